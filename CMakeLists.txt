@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.25)
+project(ckpt VERSION 0.1.0 LANGUAGES CXX)
+
+option(CKPT_TORCH "Build the LibTorch adapter, ckpt::torch" ON)
+option(CKPT_TESTS "Build the tests" OFF)
+option(CKPT_EXAMPLES "Build the example and the benchmark" ${PROJECT_IS_TOP_LEVEL})
+option(CKPT_WERROR "Treat warnings as errors" OFF)
+set(CKPT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+include(cmake/targets.cmake)
+include(cmake/dependencies.cmake)
+
+add_subdirectory(formats)
+add_subdirectory(libckpt)
+add_subdirectory(ckpt_cli)
+if(CKPT_TORCH AND CKPT_EXAMPLES)
+  add_subdirectory(examples)
+  add_subdirectory(bench)
+endif()
+if(CKPT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,23 @@
+# Everything that ./dev needs. The compiler comes from here too: this LibTorch does not link with g++ 12.
+name: libckpt
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - gxx=15
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - libtorch=2.14.*=cpu*
+  - zstd=1.5.7
+  - xxhash=0.8.3
+  - libboost-devel=1.91
+  - cli11=2.7
+  - nlohmann_json=3.12
+  - tomlplusplus=3.3
+  - fmt=12
+  - catch2=3.16
+  - cuda-nvml-dev=13.2
+  - clang-tools=22.1
+  - ruff=0.16
+  - mypy=2.3

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace ckpt {
+
+// Where a run stands. `epoch` and `batch_index` name the next batch to train.
+struct Progress {
+  std::int64_t step = 0;  // finished optimizer steps
+  std::int64_t epoch = 0;
+  std::int64_t batch_index = 0;
+  std::int64_t samples = 0;        // since the run began
+  std::int64_t epoch_samples = 0;  // since this epoch began
+
+  // Call once after each optimizer step. Counting samples keeps the place in the data right when the
+  // batch size changes.
+  void advance(std::int64_t step_samples = 0, std::int64_t batches = 1) {
+    ++step;
+    batch_index += batches;
+    samples += step_samples;
+    epoch_samples += step_samples;
+  }
+
+  void next_epoch() {
+    ++epoch;
+    batch_index = 0;
+    epoch_samples = 0;
+  }
+
+  bool operator==(const Progress&) const = default;
+};
+
+enum class Kind { minor, major, emergency };
+std::string_view name_of(Kind kind);
+
+using Metrics = std::map<std::string, double>;
+using Timestamp = std::chrono::time_point<std::chrono::system_clock, std::chrono::microseconds>;
+
+// What a checkpoint says about itself, apart from the state tree.
+struct Metadata {
+  Progress at{};
+  std::optional<double> loss{};
+  Metrics metrics{};
+  Timestamp timestamp{};
+  Kind kind = Kind::minor;
+  std::string reason{};                    // why it was taken
+  std::int64_t micro_batch_size = 0;       // for the next step; 0 if not in use
+  std::int64_t full_micro_batch_size = 0;  // what the trainer asked for
+  bool finite = true;                      // no tensor holds NaN, and the loss is finite
+  bool alarm = false;                      // taken while a health alarm was raised
+  std::string suspect{};                   // why its values may be wrong; empty if they are trusted
+};
+
+}  // namespace ckpt

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "ckpt/dtype.hpp"
+#include "formats/native/hash.hpp"
+
+struct ZSTD_CCtx_s;
+struct ZSTD_DCtx_s;
+
+namespace ckpt::internal {
+
+// Part of the format: content hashes are made per chunk. A chunk and its planes stay in a core's cache.
+inline constexpr std::size_t chunk_bytes = std::size_t{1} << 20;
+
+enum class Encoding : std::uint8_t { raw = 0, planes = 1 };
+
+struct EncodedChunk {
+  Encoding encoding;
+  std::size_t size;  // never more than the raw size
+};
+
+// One per thread.
+class ChunkEncoder {
+ public:
+  ChunkEncoder();
+
+  // `out` has room for raw.size() bytes.
+  EncodedChunk encode(DType dtype, ByteSpan raw, std::byte* out);
+
+ private:
+  std::size_t store_plane(ByteSpan plane, std::span<std::byte> out);
+
+  std::unique_ptr<ZSTD_CCtx_s, std::size_t (*)(ZSTD_CCtx_s*)> zstd_;
+  Bytes planes_;
+};
+
+// One per thread.
+class ChunkDecoder {
+ public:
+  ChunkDecoder();
+
+  // Fills `raw` exactly, or throws ErrorCode::damaged.
+  void decode(Encoding encoding, ByteSpan stored, std::span<std::byte> raw);
+
+ private:
+  std::unique_ptr<ZSTD_DCtx_s, std::size_t (*)(ZSTD_DCtx_s*)> zstd_;
+  Bytes planes_;
+};
+
+}  // namespace ckpt::internal

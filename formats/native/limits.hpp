@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+
+// Bounds on what a file can make a reader do. A writer refuses to pass them.
+namespace ckpt::internal::limits {
+
+inline constexpr std::uint64_t json_bytes = std::uint64_t{8} << 20;
+inline constexpr int json_depth = 16;
+inline constexpr std::uint64_t index_bytes = std::uint64_t{1} << 30;
+inline constexpr int tree_depth = 100;
+inline constexpr std::uint64_t tree_nodes = 8'000'000;
+inline constexpr std::uint64_t tensors = 2'000'000;
+inline constexpr std::uint64_t pieces_per_tensor = 16'384;
+inline constexpr std::uint64_t files = 65'536;
+
+}  // namespace ckpt::internal::limits

@@ -1,0 +1,62 @@
+#include "formats/native/planes.hpp"
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+#include "formats/simd.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+template <typename Word, bool Rotate>
+void split(const std::byte* __restrict numbers, std::size_t count, std::byte* __restrict planes) {
+  for (std::size_t i = 0; i < count; ++i) {
+    Word word = 0;
+    std::memcpy(&word, numbers + i * sizeof(Word), sizeof(Word));
+    if (Rotate) word = static_cast<Word>(word << 1 | word >> (8 * sizeof(Word) - 1));
+    for (std::size_t plane = 0; plane < sizeof(Word); ++plane) {
+      planes[plane * count + i] = static_cast<std::byte>(word >> (8 * plane));
+    }
+  }
+}
+
+template <typename Word, bool Rotate>
+void join(const std::byte* const* planes, std::size_t count, std::byte* __restrict numbers) {
+  std::array<const std::byte*, sizeof(Word)> from{};
+  for (std::size_t plane = 0; plane < sizeof(Word); ++plane) from[plane] = planes[plane];
+  for (std::size_t i = 0; i < count; ++i) {
+    Word word = 0;
+    for (std::size_t plane = 0; plane < sizeof(Word); ++plane) {
+      word |= static_cast<Word>(static_cast<Word>(from[plane][i]) << (8 * plane));
+    }
+    if (Rotate) word = static_cast<Word>(word >> 1 | word << (8 * sizeof(Word) - 1));
+    std::memcpy(numbers + i * sizeof(Word), &word, sizeof(Word));
+  }
+}
+
+// Turns the layout into template arguments, so that each loop is simple enough to be vectorized.
+template <typename Action>
+void with_layout(PlaneLayout layout, Action action) {
+  const auto with_word = [&]<typename Word>(Word) {
+    layout.rotate ? action.template operator()<Word, true>() : action.template operator()<Word, false>();
+  };
+  if (layout.width == 1) with_word(std::uint8_t{});
+  if (layout.width == 2) with_word(std::uint16_t{});
+  if (layout.width == 4) with_word(std::uint32_t{});
+  if (layout.width == 8) with_word(std::uint64_t{});
+}
+
+}  // namespace
+
+CKPT_VECTORIZED void split_planes(PlaneLayout layout, const std::byte* numbers, std::size_t count,
+                                  std::byte* planes) {
+  with_layout(layout, [=]<typename Word, bool Rotate>() { split<Word, Rotate>(numbers, count, planes); });
+}
+
+CKPT_VECTORIZED void join_planes(PlaneLayout layout, const std::byte* const* planes, std::size_t count,
+                                 std::byte* numbers) {
+  with_layout(layout, [=]<typename Word, bool Rotate>() { join<Word, Rotate>(planes, count, numbers); });
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,49 @@
+#include "formats/text/escape.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+
+namespace ckpt::internal {
+namespace {
+
+bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
+
+// The length of the harmless character that `text` starts with, or 0.
+std::size_t printable_length(std::string_view text) {
+  const auto lead = static_cast<std::uint8_t>(text.front());
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7F ? 1 : 0;
+  const auto length = static_cast<std::size_t>(std::countl_one(lead));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  std::uint32_t code = lead & (0x7FU >> length);
+  for (const char byte : text.substr(1, length - 1)) {
+    if (!is_continuation(byte)) return 0;
+    code = code << 6 | (byte & 0x3F);
+  }
+  constexpr std::array<std::uint32_t, 3> lowest{0xA0, 0x800, 0x10000};
+  const bool valid = code >= lowest[length - 2] && code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF);
+  const bool moves_text = (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
+  return valid && !moves_text ? length : 0;
+}
+
+}  // namespace
+
+std::string escape_for_terminal(std::string_view text) {
+  std::string escaped;
+  while (!text.empty()) {
+    const std::size_t length = printable_length(text);
+    escaped += length > 0 ? std::string(text.substr(0, length))
+                          : fmt::format("\\x{:02x}", static_cast<std::uint8_t>(text.front()));
+    text.remove_prefix(std::max<std::size_t>(length, 1));
+  }
+  return escaped;
+}
+
+std::size_t character_count(std::string_view text) {
+  return text.size() - static_cast<std::size_t>(std::ranges::count_if(text, is_continuation));
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,35 @@
+#include "formats/text/time.hpp"
+
+#include <fmt/format.h>
+
+namespace ckpt::internal {
+
+namespace chrono = std::chrono;
+
+std::string format_timestamp(Timestamp timestamp) {
+  const auto midnight = chrono::floor<chrono::days>(timestamp);
+  const chrono::year_month_day date(midnight);
+  const chrono::hh_mm_ss time(timestamp - midnight);
+  return fmt::format("{:04}-{:02}-{:02}T{:02}:{:02}:{:02}.{:06}Z", static_cast<int>(date.year()),
+                     static_cast<unsigned>(date.month()), static_cast<unsigned>(date.day()), time.hours().count(),
+                     time.minutes().count(), time.seconds().count(), time.subseconds().count());
+}
+
+std::optional<Timestamp> parse_timestamp(std::string_view text) {
+  constexpr std::string_view pattern = "0000-00-00T00:00:00.000000Z";
+  if (text.size() != pattern.size()) return std::nullopt;
+  const auto number = [&](std::size_t first, std::size_t digits) {
+    int value = 0;
+    for (const char digit : text.substr(first, digits)) value = value * 10 + (digit & 0xF);
+    return value;
+  };
+  const chrono::year_month_day date = chrono::year(number(0, 4)) / number(5, 2) / number(8, 2);
+  if (!date.ok()) return std::nullopt;
+  const Timestamp timestamp = chrono::sys_days(date) + chrono::hours(number(11, 2)) +
+                              chrono::minutes(number(14, 2)) + chrono::seconds(number(17, 2)) +
+                              chrono::microseconds(number(20, 6));
+  if (format_timestamp(timestamp) != text) return std::nullopt;
+  return timestamp;
+}
+
+}  // namespace ckpt::internal
