@@ -1,0 +1,140 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/health.hpp"
+#include "ckpt/metadata.hpp"
+#include "ckpt/retention.hpp"
+#include "ckpt/stateful.hpp"
+
+namespace ckpt {
+
+namespace internal {
+struct Access;
+class Run;
+}  // namespace internal
+
+// What a trainer exits with after Advice::stop: "try again later", as in sysexits.h.
+inline constexpr int exit_preempted = 75;
+
+struct Options {
+  // When to save, in any mix. Zero is never.
+  std::int64_t every = 0;  // steps
+  std::int64_t every_epochs = 0;
+  double every_seconds = 0;
+
+  Retention retention{};  // seeds ckpt.toml; for each setting, the last change wins, here or there
+  HealthOptions health{};
+  std::int64_t micro_batch_size = 0;  // to start with; 0 is the whole batch
+  Value config{};                     // stored in every checkpoint; no tensors
+
+  bool async = true;  // false: every save is durable on return, and needs no staging memory
+  std::optional<std::uint64_t> max_staging_bytes{};  // a larger state is streamed; by default, what is free
+  int threads = 0;                                   // 0: one per core, at most 8
+  Logger log{};
+  std::shared_ptr<Runtime> runtime{};  // by default, that of the tracked state
+};
+
+struct ResumeOptions {
+  bool required = false;  // an empty store is an error
+
+  // A store or a checkpoint's folder to take weights from if this store is empty. The run starts at step 0.
+  std::filesystem::path init_from{};
+
+  // Tracked names, "rng", or paths within a module such as "model.head". With `init_from` they choose
+  // among its weights, and a restart restores everything.
+  std::vector<std::string> only{};
+  std::vector<std::string> skip{};
+
+  bool accept_unhealthy = false;  // also take a checkpoint that holds NaN or is marked suspect
+};
+
+struct StepInfo {
+  std::optional<double> loss{};
+  Metrics metrics{};
+};
+
+struct SaveOptions {
+  bool major = false;
+  std::optional<double> loss{};  // by default, what after_step was given for this step
+  Metrics metrics{};
+};
+
+struct Advice {
+  bool stop = false;   // a signal came, and this step is on disk
+  bool saved = false;  // a snapshot of this step was taken
+  std::int64_t micro_batch_size = 0;
+};
+
+struct MicroBatch {
+  std::int64_t begin = 0;
+  std::int64_t size = 0;
+  double weight = 1;  // its share of the batch; scale a mean loss by it before the backward pass
+};
+
+// A trainer's hold on its run: the one writer of a store. For one thread at a time. A save that failed in
+// the background is thrown, once, by the next call that saves or waits; the Manager stays usable.
+class Manager {
+ public:
+  // Creates the directory if needed. Throws ErrorCode::busy if another trainer has it.
+  explicit Manager(const std::filesystem::path& directory, Options options = {});
+  Manager(Manager&&) noexcept;
+  Manager& operator=(Manager&&) noexcept;
+
+  // Waits for a save that is under way, and takes none: half a step is never saved.
+  ~Manager();
+
+  // Before resume(). A name has no dots, and "rng" is taken.
+  void track(std::string name, std::shared_ptr<Stateful> state);
+
+  // Options::config of the checkpoint that resume() would take; none in a new directory.
+  Value stored_config();
+
+  // Restores the newest good checkpoint, passing over damaged ones with a warning. Every mismatch is
+  // listed before anything is changed. Throws if there are checkpoints and none is good.
+  Progress resume(const ResumeOptions& options = {});
+
+  // After each optimizer step and at.advance(): saves if it is due, and runs the health guard.
+  Advice after_step(const Progress& at, const StepInfo& info = {});
+
+  // Before an epoch's first batch: takes the `every_epochs` save, so that it follows validation and the
+  // scheduler's step. Without this call, that save comes with the first after_step in the new epoch.
+  void start_epoch(const Progress& at);
+
+  // Returns once the state may be changed again.
+  void save(const Progress& at, const SaveOptions& options = {});
+
+  // Attaches metrics to that step's checkpoint, saving one if there is none.
+  void record(const Progress& at, const Metrics& metrics);
+
+  // Runs a whole step's forward and backward passes, a slice at a time, and returns the weighted sum of
+  // what `pass` returns. When memory runs out it drops the gradients, puts back RNGs, buffers and tracked
+  // variables, halves the slice and starts the batch again. At size 1 it saves the step before this one
+  // and throws ErrorCode::out_of_memory.
+  double run_micro_batches(const Progress& at, std::int64_t batch_size,
+                           const std::function<double(const MicroBatch&)>& pass);
+  std::int64_t micro_batch_size() const;  // 0 is the whole batch
+
+  // Returns once every save so far is durable.
+  void wait();
+
+  // Saves the last step if it is unsaved, waits, and lets go of the store. Pass `at` if it has moved
+  // since after_step, as by next_epoch(). After an error, close() can be called again.
+  void close();
+  void close(const Progress& at);
+
+ private:
+  friend struct internal::Access;
+  explicit Manager(std::unique_ptr<internal::Run> run);
+  internal::Run& run() const;
+
+  std::unique_ptr<internal::Run> run_;
+};
+
+}  // namespace ckpt

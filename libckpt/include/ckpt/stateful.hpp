@@ -1,0 +1,174 @@
+#pragma once
+
+#include <concepts>
+#include <functional>
+#include <istream>
+#include <locale>
+#include <memory>
+#include <sstream>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "ckpt/device.hpp"
+#include "ckpt/value.hpp"
+
+namespace ckpt {
+
+// Collects what does not fit. A key is a dotted path within one Stateful; "" is the whole of it.
+class Check {
+ public:
+  virtual ~Check() = default;
+
+  // False if `only` or `skip` leave this key out.
+  virtual bool wanted(const std::string& key) = 0;
+
+  virtual void mismatch(const std::string& key, const std::string& what) = 0;
+
+  // Reports a mismatch unless `saved` is a tensor that can be read into `live`.
+  virtual void tensor(const std::string& key, const Value& saved, const TensorView& live) = 0;
+};
+
+// Reads a checkpoint's tensors.
+class Loader {
+ public:
+  virtual ~Loader() = default;
+
+  virtual bool wanted(const std::string& key) = 0;
+  virtual void warn(const std::string& message) = 0;
+
+  // Queues the read. All queued reads run in parallel, in wait() or after the last restore().
+  virtual void read_into(const SavedTensor& saved, TensorView target) = 0;
+  virtual void wait() = 0;
+
+  // A copy of `saved` with its tensors read into new host memory.
+  virtual Value load(const Value& saved) = 0;
+};
+
+// Something that a checkpoint holds. Every call comes from the thread that called the Manager.
+class Stateful {
+ public:
+  virtual ~Stateful() = default;
+
+  // The state, with views of the live tensors. It should copy no tensor.
+  virtual Value capture() = 0;
+
+  // Must change nothing. In `saved`, tensors are SavedTensor nodes. An Error counts as a mismatch.
+  virtual void check(const Value& saved, Check& check) = 0;
+
+  // Called once every check has passed. Must replace all of the state: it is called again, with an
+  // older checkpoint, if this one turns out to be damaged.
+  virtual void restore(const Value& saved, Loader& loader) = 0;
+
+  // Whether `init_from` restores it.
+  virtual bool holds_weights() const { return false; }
+
+  // For run_micro_batches: returns what undoes a failed forward and backward pass. It may be called
+  // more than once.
+  virtual std::function<void()> mark() { return {}; }
+
+  virtual std::shared_ptr<Runtime> runtime() { return nullptr; }
+};
+
+// Tensors that are restored in place: one view, or a tree of them. The memory must outlive the Manager.
+std::shared_ptr<Stateful> state_of(TensorView tensor);
+std::shared_ptr<Stateful> state_of(Map tensors);
+
+// Any tree. Restore replaces it, with its tensors in new host memory.
+std::shared_ptr<Stateful> state_of(Value& tree);
+
+namespace internal {
+
+template <typename T>
+struct Plain;
+
+template <typename T>
+  requires std::is_arithmetic_v<T> && (sizeof(T) <= 8)
+struct Plain<T> {
+  using Stored = std::conditional_t<std::same_as<T, bool>, bool,
+                                    std::conditional_t<std::integral<T>, std::int64_t, double>>;
+  static Value encode(T number) { return static_cast<Stored>(number); }
+  static T decode(const Value& saved) {
+    if (std::floating_point<T> && saved.get_if<std::int64_t>()) return static_cast<T>(saved.as<std::int64_t>());
+    const auto number = static_cast<T>(saved.as<Stored>());
+    if (std::integral<T> && static_cast<Stored>(number) != saved.as<Stored>()) {
+      throw Error(ErrorCode::mismatch, describe(saved) + " does not fit this variable");
+    }
+    return number;
+  }
+};
+
+template <>
+struct Plain<std::string> {
+  static Value encode(const std::string& text) { return text; }
+  static std::string decode(const Value& saved) { return saved.as<std::string>(); }
+};
+
+template <typename T>
+concept PlainValue = requires(const Value& saved) { Plain<T>::decode(saved); };
+
+template <PlainValue T>
+struct Plain<std::vector<T>> {
+  static Value encode(const std::vector<T>& items) {
+    List list;
+    for (const auto& item : items) list.push_back(Plain<T>::encode(item));
+    return list;
+  }
+  static std::vector<T> decode(const Value& saved) {
+    std::vector<T> items;
+    for (const Value& item : saved.as<List>()) items.push_back(Plain<T>::decode(item));
+    return items;
+  }
+};
+
+// The engines and distributions of <random> keep their state as text.
+template <typename T>
+  requires requires(T random, std::stringstream text) {
+    typename T::result_type;
+    text << random;
+    text >> random;
+  }
+struct Plain<T> {
+  static Value encode(const T& random) {
+    std::ostringstream text;
+    text.imbue(std::locale::classic());
+    text << random;
+    return text.str();
+  }
+  static T decode(const Value& saved) {
+    std::istringstream text(saved.as<std::string>());
+    text.imbue(std::locale::classic());
+    T random;  // NOLINT(bugprone-random-generator-seed): overwritten below
+    if (!(text >> random) || !(text >> std::ws).eof()) {
+      throw Error(ErrorCode::mismatch, "it is the state of another kind of generator");
+    }
+    return random;
+  }
+};
+
+template <PlainValue T>
+class PlainState final : public Stateful {
+ public:
+  explicit PlainState(T& variable) : variable_(variable) {}
+  Value capture() override { return Plain<T>::encode(variable_); }
+  void check(const Value& saved, Check& /*check*/) override { Plain<T>::decode(saved); }
+  void restore(const Value& saved, Loader& /*loader*/) override { variable_ = Plain<T>::decode(saved); }
+  std::function<void()> mark() override {
+    return [this, before = variable_] { variable_ = before; };
+  }
+
+ private:
+  T& variable_;
+};
+
+}  // namespace internal
+
+// A variable of the trainer: a number, a bool, a string, an engine or distribution of <random>, or a
+// vector of these. It must outlive the Manager's last call.
+template <internal::PlainValue T>
+std::shared_ptr<Stateful> state_of(T& variable) {
+  return std::make_shared<internal::PlainState<T>>(variable);
+}
+
+}  // namespace ckpt

@@ -1,0 +1,163 @@
+#include "fs/files.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+#include <thread>
+
+#include "formats/fail.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::string_view temporary_suffix = ".tmp";
+constexpr std::size_t random_digits = 16;
+
+bool is_unsupported(const SystemError& error) {
+  return error.number() == ENOSYS || error.number() == EOPNOTSUPP || error.number() == EINVAL;
+}
+
+template <typename Call>
+std::size_t retry_if_interrupted(Call call) {
+  while (true) {
+    try {
+      return call();
+    } catch (const SystemError& error) {
+      if (error.number() != EINTR) throw;
+    }
+  }
+}
+
+}  // namespace
+
+void write_all(WritableFile& file, ByteSpan bytes) {
+  while (!bytes.empty()) {
+    const std::size_t written = retry_if_interrupted([&] { return file.write_some(bytes); });
+    if (written == 0) fail(ErrorCode::io, "the file system takes no more bytes and gives no reason");
+    bytes = bytes.subspan(written);
+  }
+}
+
+std::size_t read_all(ReadableFile& file, std::uint64_t offset, std::span<std::byte> buffer) {
+  std::size_t done = 0;
+  while (done < buffer.size()) {
+    const std::size_t count = retry_if_interrupted([&] { return file.read_some(offset + done, buffer.subspan(done)); });
+    if (count == 0) break;
+    done += count;
+  }
+  return done;
+}
+
+std::optional<std::string> read_file(FileSystem& fs, const Path& path, std::uint64_t limit) {
+  std::unique_ptr<ReadableFile> file;
+  try {
+    file = fs.open(path);
+  } catch (const SystemError& error) {
+    if (error.number() == ENOENT || error.number() == ENOTDIR) return std::nullopt;
+    throw;
+  }
+  if (file->size() > limit) {
+    fail(ErrorCode::damaged, "{} has {} bytes; the limit is {}", path.filename().native(), file->size(), limit);
+  }
+  std::string content(file->size(), '\0');
+  content.resize(read_all(*file, 0, std::as_writable_bytes(std::span(content))));
+  return content;
+}
+
+void write_file(FileSystem& fs, const Path& path, std::string_view content) {
+  const auto file = fs.create(path);
+  write_all(*file, bytes_of(content));
+  file->sync();
+  file->close();
+}
+
+void sync_directory(FileSystem& fs, const Path& path) {
+  try {
+    fs.sync_directory(path);
+  } catch (const SystemError& error) {
+    if (!is_unsupported(error)) throw;
+  }
+}
+
+void create_directories(FileSystem& fs, const Path& path) {
+  if (const auto status = fs.status(path)) {
+    if (status->type != FileType::directory) fail(ErrorCode::invalid_argument, "{} is not a directory", path.native());
+    return;
+  }
+  create_directories(fs, path.parent_path());
+  try {
+    fs.create_directory(path);
+  } catch (const SystemError& error) {
+    if (error.number() != EEXIST) throw;  // runs that start together share parents
+  }
+  sync_directory(fs, path.parent_path());
+}
+
+void remove_file_if_there(FileSystem& fs, const Path& path) {
+  try {
+    fs.remove_file(path);
+  } catch (const SystemError& error) {
+    if (error.number() != ENOENT) throw;
+  }
+}
+
+PendingFile::PendingFile(FileSystem& fs, Path path, std::string_view content)
+    : fs_(fs),
+      path_(std::move(path)),
+      temporary_(fmt::format("{}.{}{}", path_.native(), random_hex(), temporary_suffix)) {
+  try {
+    write_file(fs_, temporary_, content);
+  } catch (...) {
+    discard();
+    throw;
+  }
+}
+
+PendingFile::~PendingFile() { discard(); }
+
+void PendingFile::discard() noexcept {
+  try {
+    if (!temporary_.empty()) fs_.remove_file(temporary_);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next writer clears it
+  }
+}
+
+void PendingFile::publish() {
+  try {
+    fs_.rename(temporary_, path_);
+  } catch (const SystemError& error) {
+    if (is_unsupported(error)) {
+      fail(ErrorCode::unsupported, "{}; a store needs a file system that can rename files", error.what());
+    }
+    // NFS repeats a request whose answer was lost, and then reports that the source is gone.
+    if (error.number() != ENOENT || fs_.status(temporary_) || !fs_.status(path_)) throw;
+  }
+  temporary_.clear();
+  sync_directory(fs_, path_.parent_path());
+}
+
+bool is_temporary_of(std::string_view name, std::string_view final_name) {
+  return name.size() == final_name.size() + 1 + random_digits + temporary_suffix.size() &&
+         name.starts_with(final_name) && name.ends_with(temporary_suffix);
+}
+
+Lock take_lock(FileSystem& fs, const Path& path, LockMode mode, bool create, std::chrono::milliseconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (true) {
+    try {
+      if (auto held = fs.try_lock(path, mode, create)) return {std::move(held)};
+    } catch (const SystemError& error) {
+      if (!is_unsupported(error) && error.number() != ENOLCK) throw;
+      return {nullptr, true};
+    }
+    if (std::chrono::steady_clock::now() >= deadline) return {};
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+}
+
+std::string random_hex() {
+  std::random_device source;
+  return to_hex(std::uniform_int_distribution<std::uint64_t>()(source));
+}
+
+}  // namespace ckpt::internal

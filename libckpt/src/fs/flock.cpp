@@ -1,0 +1,70 @@
+#include <pthread.h>
+#include <sys/file.h>
+
+#include <mutex>
+#include <set>
+
+#include "fs/descriptor.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// A forked child shares its parent's locks, so a data loader's worker would keep a dead trainer's store
+// locked. Each child therefore closes the descriptors that hold locks.
+struct HeldLocks {
+  std::mutex mutex;
+  std::set<Descriptor*> descriptors;
+};
+
+HeldLocks& held_locks() {
+  static HeldLocks* const held = [] {
+    const auto close_in_child = [] {
+      for (Descriptor* descriptor : held_locks().descriptors) descriptor->close();
+      held_locks().mutex.unlock();
+    };
+    pthread_atfork([] { held_locks().mutex.lock(); }, [] { held_locks().mutex.unlock(); }, close_in_child);
+    return new HeldLocks;  // never freed: a static Manager may outlive other statics
+  }();
+  return *held;
+}
+
+class Flock final : public FileLock {
+ public:
+  Flock(const Path& path, int flags) {
+    const std::scoped_lock guard(held_locks().mutex);
+    held_locks().descriptors.insert(&descriptor_.emplace(path, flags | O_NONBLOCK, "open"));
+  }
+
+  ~Flock() override {
+    const std::scoped_lock guard(held_locks().mutex);
+    // posix_spawn runs no fork handlers, and its child has the descriptor until it calls exec.
+    ::flock(descriptor_->number(), LOCK_UN);
+    held_locks().descriptors.erase(&*descriptor_);
+    descriptor_.reset();
+  }
+
+  // 0, or the error number.
+  int take(LockMode mode) {
+    const int operation = (mode == LockMode::shared ? LOCK_SH : LOCK_EX) | LOCK_NB;
+    return ::flock(descriptor_->number(), operation) == 0 ? 0 : errno;
+  }
+
+ private:
+  std::optional<Descriptor> descriptor_;
+};
+
+}  // namespace
+
+std::unique_ptr<FileLock> try_flock(const Path& path, LockMode mode, bool create) {
+  auto lock = std::make_unique<Flock>(path, O_RDONLY | (create ? O_CREAT | O_NOFOLLOW : 0));
+  int error = lock->take(mode);
+  if (error == EBADF) {  // NFS wants a writable descriptor for an exclusive lock
+    lock = std::make_unique<Flock>(path, O_RDWR);
+    error = lock->take(mode);
+  }
+  if (error == EWOULDBLOCK) return nullptr;
+  if (error != 0) throw SystemError(error, "lock", path);
+  return lock;
+}
+
+}  // namespace ckpt::internal

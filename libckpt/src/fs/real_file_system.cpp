@@ -1,0 +1,172 @@
+#include <sys/stat.h>
+
+#include <boost/filesystem/directory.hpp>
+#include <boost/filesystem/operations.hpp>
+#include <cstdio>
+#include <system_error>
+
+#include "formats/fail.hpp"
+#include "fs/descriptor.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+ErrorCode code_for(int number) {
+  if (number == ENOSPC || number == EDQUOT) return ErrorCode::no_space;
+  return number == ENOENT ? ErrorCode::not_found : ErrorCode::io;
+}
+
+void check(bool succeeded, std::string_view action, const Path& path) {
+  if (!succeeded) throw SystemError(errno, action, path);
+}
+
+void check(const boost::system::error_code& error, std::string_view action, const Path& path) {
+  if (error) throw SystemError(error.value(), action, path);
+}
+
+class RealWritableFile final : public WritableFile {
+ public:
+  explicit RealWritableFile(const Path& path) : path_(path), file_(path, O_WRONLY | O_CREAT | O_EXCL, "create") {}
+
+  std::size_t write_some(ByteSpan bytes) override {
+    const ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
+    check(written >= 0, "write", path_);
+    return static_cast<std::size_t>(written);
+  }
+
+  void start_writeback(std::uint64_t offset, std::uint64_t size) override {
+    write_range(offset, size, SYNC_FILE_RANGE_WRITE);
+  }
+
+  void evict(std::uint64_t offset, std::uint64_t size) override {
+    write_range(offset, size, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
+    ::posix_fadvise(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size), POSIX_FADV_DONTNEED);
+  }
+
+  void sync() override { check(::fsync(file_.number()) == 0, "sync", path_); }
+  void close() override { check(file_.close(), "close", path_); }
+
+ private:
+  // A write error that is reported here is not reported again by fsync, so it must not be dropped.
+  void write_range(std::uint64_t offset, std::uint64_t size, unsigned flags) {
+    if (::sync_file_range(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size), flags) == 0) return;
+    check(errno == ENOSYS || errno == EINVAL || errno == ESPIPE || errno == EOPNOTSUPP, "write", path_);
+  }
+
+  Path path_;
+  Descriptor file_;
+};
+
+class RealReadableFile final : public ReadableFile {
+ public:
+  // O_NONBLOCK, so that a named pipe in a file's place can't hang us.
+  explicit RealReadableFile(const Path& path) : path_(path), file_(path, O_RDONLY | O_NONBLOCK, "open") {
+    struct stat status {};
+    check(::fstat(file_.number(), &status) == 0, "examine", path);
+    if (!S_ISREG(status.st_mode)) throw SystemError(S_ISDIR(status.st_mode) ? EISDIR : EINVAL, "read", path);
+    size_ = static_cast<std::uint64_t>(status.st_size);
+  }
+
+  std::uint64_t size() const override { return size_; }
+
+  std::size_t read_some(std::uint64_t offset, std::span<std::byte> buffer) override {
+    const ssize_t count = ::pread(file_.number(), buffer.data(), buffer.size(), static_cast<off_t>(offset));
+    check(count >= 0, "read", path_);
+    return static_cast<std::size_t>(count);
+  }
+
+  void prefetch(std::uint64_t offset, std::uint64_t size) override {
+    ::posix_fadvise(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size), POSIX_FADV_WILLNEED);
+  }
+
+ private:
+  Path path_;
+  Descriptor file_;
+  std::uint64_t size_ = 0;
+};
+
+class RealFileSystem final : public FileSystem {
+ public:
+  std::unique_ptr<WritableFile> create(const Path& path) override {
+    return std::make_unique<RealWritableFile>(path);
+  }
+
+  std::unique_ptr<ReadableFile> open(const Path& path) override {
+    return std::make_unique<RealReadableFile>(path);
+  }
+
+  void append(const Path& path, std::string_view text) override {
+    const Descriptor file(path, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_NONBLOCK, "open");
+    check(::write(file.number(), text.data(), text.size()) >= 0, "write", path);
+  }
+
+  void rename(const Path& from, const Path& to) override {
+    check(std::rename(from.c_str(), to.c_str()) == 0, "rename", from);
+  }
+
+  // Boost's remove() takes either kind of entry; these two must each take only their own.
+  void remove_file(const Path& path) override { check(::unlink(path.c_str()) == 0, "delete", path); }
+  void remove_directory(const Path& path) override { check(::rmdir(path.c_str()) == 0, "delete", path); }
+
+  void create_directory(const Path& path) override {
+    boost::system::error_code error;
+    const bool created = boost::filesystem::create_directory(path.native(), error);
+    check(error, "create", path);
+    if (!created) throw SystemError(EEXIST, "create", path);
+  }
+
+  void sync_directory(const Path& path) override {
+    const Descriptor directory(path, O_RDONLY | O_DIRECTORY, "open");
+    check(::fsync(directory.number()) == 0, "sync", path);
+  }
+
+  std::vector<std::string> list(const Path& path) override {
+    std::vector<std::string> names;
+    boost::system::error_code error;
+    for (boost::filesystem::directory_iterator entry(path.native(), error), end; !error && entry != end;
+         entry.increment(error)) {
+      names.push_back(entry->path().filename().native());
+    }
+    check(error, "list", path);
+    return names;
+  }
+
+  // One call where Boost needs three, which counts when listing thousands of checkpoints.
+  std::optional<FileStatus> status(const Path& path) override {
+    struct stat status {};
+    if (::lstat(path.c_str(), &status) != 0) {
+      check(errno == ENOENT || errno == ENOTDIR, "examine", path);
+      return std::nullopt;
+    }
+    const bool is_symlink = S_ISLNK(status.st_mode);
+    if (is_symlink && ::stat(path.c_str(), &status) != 0) return FileStatus{FileType::other, 0, 1, true};
+    FileType type = S_ISREG(status.st_mode) ? FileType::regular : FileType::other;
+    if (S_ISDIR(status.st_mode)) type = FileType::directory;
+    return FileStatus{type, static_cast<std::uint64_t>(status.st_size), status.st_nlink, is_symlink};
+  }
+
+  std::uint64_t free_bytes(const Path& path) override {
+    boost::system::error_code error;
+    const auto space = boost::filesystem::space(path.native(), error);
+    check(error, "find the free space of", path);
+    return space.available;
+  }
+
+  std::unique_ptr<FileLock> try_lock(const Path& path, LockMode mode, bool create) override {
+    return try_flock(path, mode, create);
+  }
+};
+
+}  // namespace
+
+SystemError::SystemError(int number, std::string_view action, const Path& path)
+    : Error(code_for(number),
+            fmt::format("can't {} {}: {}", action, path.native(), std::generic_category().message(number))),
+      number_(number) {}
+
+FileSystem& real_file_system() {
+  static FileSystem* const real = new RealFileSystem;  // never freed: a static Manager may outlive it
+  return *real;
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,115 @@
+#include "health/host_probe.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "formats/text/units.hpp"
+#include "fs/files.hpp"
+#include "health/cgroup.hpp"
+#include "health/memory_rule.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::uint64_t no_limit = std::uint64_t{1} << 60;  // version 1 writes "none" as a huge number
+constexpr std::uint64_t kibibyte = 1024;
+
+std::optional<std::uint64_t> first_number(std::string_view text) {
+  text = trim(text.substr(0, text.find('\n')));
+  std::uint64_t number = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc()) return std::nullopt;
+  return number;
+}
+
+// From lines of "name value". `name` ends in its separator.
+std::optional<std::uint64_t> field(std::string_view text, std::string_view name, std::uint64_t unit = 1) {
+  for (std::size_t at = text.find(name); at != std::string_view::npos; at = text.find(name, at + 1)) {
+    if (at > 0 && text[at - 1] != '\n') continue;
+    const auto number = first_number(text.substr(at + name.size()));
+    return number ? std::optional(*number * unit) : std::nullopt;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+HostProbe::HostProbe(Path root)
+    : root_(std::move(root)), meminfo_(open("/proc/meminfo")), status_(open("/proc/self/status")) {
+  rediscover();
+}
+
+std::unique_ptr<ReadableFile> HostProbe::open(const Path& path) const {
+  try {
+    return real_file_system().open(root_ / path.relative_path());
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+// Valid until the next call. Empty if the file can't be read.
+std::string_view HostProbe::text_of(const std::unique_ptr<ReadableFile>& file) {
+  try {
+    while (file) {
+      const std::size_t size = read_all(*file, 0, std::as_writable_bytes(std::span(buffer_)));
+      if (size < buffer_.size()) return std::string_view(buffer_).substr(0, size);
+      buffer_.resize(2 * size);
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the reading is unknown
+  }
+  return {};
+}
+
+void HostProbe::rediscover() {
+  const std::string own(text_of(open("/proc/self/cgroup")));
+  const CgroupFolders found = find_memory_cgroup(own, text_of(open("/proc/self/mountinfo")));
+  is_v2_ = found.is_v2;
+  cgroups_.clear();
+  for (const Path& folder : found.folders) {
+    auto limit = first_number(text_of(open(folder / (is_v2_ ? "memory.max" : "memory.limit_in_bytes"))));
+    // Version 1 also tells of limits above the mount, which a container can't see.
+    if (!is_v2_ && folder == found.folders.back()) {
+      limit = field(text_of(open(folder / "memory.stat")), "hierarchical_memory_limit ").value_or(limit.value_or(no_limit));
+    }
+    if (!limit || *limit >= no_limit) continue;
+    cgroups_.push_back({open(folder / (is_v2_ ? "memory.current" : "memory.usage_in_bytes")), open(folder / "memory.stat"), *limit});
+  }
+}
+
+HostReading HostProbe::read() {
+  const std::string_view meminfo = text_of(meminfo_);
+  HostReading reading{.memory_total = field(meminfo, "MemTotal:", kibibyte),
+                      .memory_available = field(meminfo, "MemAvailable:", kibibyte)};
+  if (reading.memory_total && reading.memory_available) {
+    reading.memory_used = minus(*reading.memory_total, *reading.memory_available);
+  }
+  std::uint64_t least_room = no_limit;
+  for (const Limited& cgroup : cgroups_) {
+    const auto usage = first_number(text_of(cgroup.usage));
+    const std::string_view stat = text_of(cgroup.stat);
+    const auto active = field(stat, is_v2_ ? "active_file " : "total_active_file ");
+    const auto inactive = field(stat, is_v2_ ? "inactive_file " : "total_inactive_file ");
+    if (!reading.cgroup_limit) reading.cgroup_limit = cgroup.limit;
+    if (!usage || !active || !inactive) continue;
+    const std::uint64_t used = minus(*usage, *active + *inactive);
+    if (minus(cgroup.limit, used) >= least_room) continue;
+    least_room = minus(cgroup.limit, used);
+    reading.cgroup_limit = cgroup.limit;
+    reading.cgroup_used = used;
+  }
+  return reading;
+}
+
+// The kernel's high-water mark is the user's too, so it is never reset: it counts once it has risen again.
+std::uint64_t HostProbe::peak_above_now() {
+  const std::string_view status = text_of(status_);
+  const auto peak = field(status, "VmHWM:", kibibyte);
+  const auto resident = field(status, "VmRSS:", kibibyte);
+  const auto file_pages = field(status, "RssFile:", kibibyte);
+  if (!peak || !resident || !file_pages) return 0;
+  // Code pages that were evicted since the peak are no part of a step's working memory.
+  most_file_pages_ = std::max(most_file_pages_, *file_pages);
+  if (!peak_at_reset_) peak_at_reset_ = peak;
+  return *peak > *peak_at_reset_ ? minus(*peak, minus(*resident, *file_pages) + most_file_pages_) : 0;
+}
+
+}  // namespace ckpt::internal

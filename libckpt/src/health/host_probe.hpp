@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "ckpt/health.hpp"
+#include "fs/file_system.hpp"
+
+namespace ckpt::internal {
+
+// Reads the host's memory from files that it keeps open. For one thread.
+class HostProbe {
+ public:
+  // `root` is put in front of /proc and /sys.
+  explicit HostProbe(Path root = "/");
+
+  // Finds the cgroup again: a process can be moved, and a limit set, at any time.
+  void rediscover();
+
+  HostReading read();  // all but the disk
+
+  // By how much this process's memory has been above its present size, since the last reset_peak().
+  std::uint64_t peak_above_now();
+  void reset_peak() { peak_at_reset_.reset(); }
+
+ private:
+  struct Limited {
+    std::unique_ptr<ReadableFile> usage;
+    std::unique_ptr<ReadableFile> stat;
+    std::uint64_t limit = 0;
+  };
+
+  std::unique_ptr<ReadableFile> open(const Path& path) const;
+  std::string_view text_of(const std::unique_ptr<ReadableFile>& file);
+
+  Path root_;
+  std::unique_ptr<ReadableFile> meminfo_;
+  std::unique_ptr<ReadableFile> status_;
+  std::vector<Limited> cgroups_;
+  bool is_v2_ = false;
+  std::string buffer_ = std::string(8192, '\0');
+  std::optional<std::uint64_t> peak_at_reset_;
+  std::uint64_t most_file_pages_ = 0;
+};
+
+}  // namespace ckpt::internal

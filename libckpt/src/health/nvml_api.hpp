@@ -1,0 +1,62 @@
+#pragma once
+
+#include <type_traits>
+
+// The part of NVML's C interface that we call. It is declared here so that building needs no CUDA; a test
+// checks every line against NVIDIA's own header.
+namespace ckpt::internal::nvml {
+
+using Result = int;
+using Handle = void*;
+
+inline constexpr Result success = 0;
+inline constexpr Result insufficient_size = 7;
+inline constexpr int gpu_sensor = 0;
+inline constexpr int uncorrected = 1;
+inline constexpr int since_driver_load = 0;
+inline constexpr unsigned long long thermal_slowdown_bits = 0x20 | 0x40;  // by software, by hardware
+inline constexpr unsigned long long not_available = ~0ULL;
+inline constexpr unsigned text_size = 96;
+
+struct Memory {
+  unsigned long long total;
+  unsigned long long free;
+  unsigned long long used;
+};
+
+struct Utilization {
+  unsigned gpu;
+  unsigned memory;
+};
+
+struct Process {
+  unsigned pid;
+  unsigned long long used_memory;
+  unsigned gpu_instance;
+  unsigned compute_instance;
+};
+
+// X(member, symbol, type)
+#define CKPT_NVML_FUNCTIONS(X)                                                                    \
+  X(init, nvmlInit_v2, Result())                                                                  \
+  X(shutdown, nvmlShutdown, Result())                                                             \
+  X(error_text, nvmlErrorString, const char*(Result))                                             \
+  X(count, nvmlDeviceGetCount_v2, Result(unsigned*))                                              \
+  X(handle, nvmlDeviceGetHandleByIndex_v2, Result(unsigned, Handle*))                             \
+  X(name, nvmlDeviceGetName, Result(Handle, char*, unsigned))                                     \
+  X(uuid, nvmlDeviceGetUUID, Result(Handle, char*, unsigned))                                     \
+  X(memory, nvmlDeviceGetMemoryInfo, Result(Handle, Memory*))                                     \
+  X(utilization, nvmlDeviceGetUtilizationRates, Result(Handle, Utilization*))                     \
+  X(temperature, nvmlDeviceGetTemperature, Result(Handle, int, unsigned*))                        \
+  X(slowdown, nvmlDeviceGetCurrentClocksThrottleReasons, Result(Handle, unsigned long long*))     \
+  X(ecc_errors, nvmlDeviceGetTotalEccErrors, Result(Handle, int, int, unsigned long long*))       \
+  X(processes, nvmlDeviceGetComputeRunningProcesses_v3, Result(Handle, unsigned*, Process*))
+
+// An old driver may lack any of them.
+struct Functions {
+#define CKPT_DECLARE(member, symbol, ...) std::add_pointer_t<__VA_ARGS__> member = nullptr;
+  CKPT_NVML_FUNCTIONS(CKPT_DECLARE)
+#undef CKPT_DECLARE
+};
+
+}  // namespace ckpt::internal::nvml

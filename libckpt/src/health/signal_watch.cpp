@@ -1,0 +1,93 @@
+#include "health/signal_watch.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <mutex>
+#include <utility>
+
+#include "formats/fail.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+struct Slot {
+  std::atomic<unsigned> count = 0;
+  std::atomic<pid_t> owner = 0;
+  int watchers = 0;
+  std::atomic<bool> chaining = false;
+  struct sigaction earlier {};
+};
+
+std::array<Slot, NSIG> slots;
+std::mutex slots_mutex;
+
+Slot& slot_of(int signal) { return slots[static_cast<std::size_t>(signal)]; }
+
+void on_signal(int signal, siginfo_t* info, void* context) {
+  Slot& slot = slot_of(signal);
+  ++slot.count;
+  const struct sigaction& earlier = slot.earlier;
+  if (earlier.sa_handler == SIG_IGN) return;
+  if (earlier.sa_handler != SIG_DFL) {
+    if (slot.chaining.exchange(true)) return;  // the earlier handler was once after ours, and calls it
+    earlier.sa_flags & SA_SIGINFO ? earlier.sa_sigaction(signal, info, context) : earlier.sa_handler(signal);
+    slot.chaining = false;
+  } else if (slot.owner != getpid()) {
+    // Nobody will act on it here: this is a forked loader worker, or the watch is over.
+    sigaction(signal, &earlier, nullptr);
+    raise(signal);
+  }
+}
+
+}  // namespace
+
+SignalWatch::SignalWatch(const std::vector<int>& signals) {
+  for (const int signal : signals) {
+    struct sigaction current {};
+    if (signal == SIGKILL || signal == SIGSTOP || signal >= NSIG || sigaction(signal, nullptr, &current) != 0) {
+      fail(ErrorCode::invalid_argument, "signal {} can't be caught", signal);
+    }
+  }
+  const std::scoped_lock guard(slots_mutex);
+  for (const int signal : signals) {
+    Slot& slot = slot_of(signal);
+    if (!seen_.emplace(signal, slot.count).second) continue;
+    slot.owner = getpid();
+    ++slot.watchers;
+    struct sigaction current {};
+    sigaction(signal, nullptr, &current);
+    if (current.sa_sigaction == on_signal) continue;
+    slot.earlier = current;
+    struct sigaction action {};
+    action.sa_sigaction = on_signal;
+    action.sa_flags = SA_SIGINFO | SA_RESTART;
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+SignalWatch::~SignalWatch() {
+  const std::scoped_lock guard(slots_mutex);
+  for (const auto& [signal, count] : seen_) {
+    Slot& slot = slot_of(signal);
+    if (--slot.watchers > 0) continue;
+    slot.owner = 0;
+    struct sigaction current {};
+    sigaction(signal, nullptr, &current);
+    // A handler that came after ours stays, and may go on calling ours.
+    if (current.sa_sigaction == on_signal) sigaction(signal, &slot.earlier, nullptr);
+  }
+}
+
+std::optional<int> SignalWatch::take() {
+  std::optional<int> found;
+  for (auto& [signal, seen] : seen_) {
+    const unsigned count = slot_of(signal).count;
+    if (std::exchange(seen, count) != count) found = signal;
+  }
+  return found;
+}
+
+}  // namespace ckpt::internal

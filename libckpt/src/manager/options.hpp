@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ckpt/manager.hpp"
+
+namespace ckpt::internal {
+
+// Throws ErrorCode::invalid_argument, naming the option.
+Options validated(Options options);
+
+}  // namespace ckpt::internal

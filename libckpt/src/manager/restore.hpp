@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "manager/tracked.hpp"
+#include "pipeline/tensor_reader.hpp"
+#include "store/context.hpp"
+
+namespace ckpt::internal {
+
+struct Selection {
+  std::vector<std::string> only{};
+  std::vector<std::string> skip{};
+  bool weights_only = false;
+};
+
+// Checks every selected part against the checkpoint, and throws ErrorCode::mismatch with the whole list.
+// Only then sets `changed` and restores.
+void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log, bool& changed);
+
+// One line for each leaf that differs.
+std::vector<std::string> config_differences(const Value& saved, const Value& now);
+
+}  // namespace ckpt::internal

@@ -1,0 +1,216 @@
+#include "manager/run.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <thread>
+
+#include "formats/fail.hpp"
+#include "manager/options.hpp"
+#include "store/annotate.hpp"
+#include "store/refs.hpp"
+
+namespace ckpt::internal {
+
+double steady_seconds() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+void sleep_seconds(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
+
+Run::Run(Context context, Options options, Machine machine)
+    : options_(validated(std::move(options))),
+      context_(std::move(context)),
+      machine_(std::move(machine)),
+      pid_(getpid()),
+      tracked_{.runtime = options_.runtime},
+      schedule_(options_),
+      signals_(options_.health.signals),
+      memory_(options_.health, context_.log, machine_.root),
+      saver_(context_, options_),
+      micro_batch_size_(options_.micro_batch_size) {
+  schedule_.restart({}, machine_.seconds());
+  if (options_.health.enabled) monitor_.emplace(context_, options_.health, [this] { return saver_.check_store(); });
+}
+
+// The save under way asks the monitor, which goes first.
+Run::~Run() { saver_.drain(); }
+
+bool Run::is_in_forked_child() const { return getpid() != pid_; }
+
+void Run::track(std::string name, std::shared_ptr<Stateful> state) {
+  if (restored_) fail(ErrorCode::invalid_state, "'{}' is tracked after resume(), which would leave it unrestored", name);
+  tracked_.add(std::move(name), std::move(state));
+  devices_known_ = false;
+}
+
+void Run::watch_devices() {
+  auto gpus = memory_.watch(tracked_.devices);
+  if (gpus && monitor_) monitor_->watch(memory_.gpu_probe(), std::move(*gpus));
+}
+
+void Run::find_devices() {
+  if (devices_known_) return;
+  tracked_.capture();
+  watch_devices();
+  devices_known_ = true;
+}
+
+void Run::check_may_save(const Progress& at) {
+  if (phase_ == Phase::restore_failed) fail(ErrorCode::invalid_state, "resume() failed, so the state may be half restored and is not saved");
+  if (phase_ == Phase::not_resumed) {
+    const bool has_history = saver_.with_writer([](StoreWriter& writer) {
+      return std::ranges::any_of(writer.catalog().items(), [](const Item& it) { return it.entry.is_committed(); });
+    });
+    if (has_history) {
+      fail(ErrorCode::invalid_state, "{} has checkpoints; call resume() before saving, or use a new directory", context_.directory.native());
+    }
+    phase_ = Phase::training;
+  }
+  if (std::min({at.step, at.epoch, at.batch_index, at.samples, at.epoch_samples}) < 0) {
+    fail(ErrorCode::invalid_argument, "the progress at step {} has a negative count", at.step);
+  }
+  if (at.step < latest_step_) {
+    fail(ErrorCode::invalid_state, "step {} is below the latest checkpoint, at step {}; go on from what resume() returns, or roll back first",
+         at.step, latest_step_);
+  }
+  if (open_step_ && at.step <= *open_step_) {
+    fail(ErrorCode::invalid_state, "the step after {} was begun and not finished, and half a step is never saved; call at.advance() after the optimizer's step",
+         *open_step_);
+  }
+}
+
+void Run::move_to(const Progress& at) {
+  check_may_save(at);
+  if (!at_ || at_->step != at.step) info_ = {};
+  at_ = at;
+  open_step_.reset();
+}
+
+Metadata Run::describe_step(Kind kind, std::string reason) const {
+  const Progress at = at_.value_or(Progress{});
+  const std::int64_t major_every = saver_.major_every();
+  if (kind == Kind::minor && major_every > 0 && at.step % major_every == 0) kind = Kind::major;
+  return {.at = at,
+          .loss = info_.loss,
+          .metrics = info_.metrics,
+          .timestamp = context_.now(),
+          .kind = kind,
+          .reason = std::move(reason),
+          .micro_batch_size = micro_batch_size_,
+          .full_micro_batch_size = options_.micro_batch_size,
+          .finite = std::isfinite(info_.loss.value_or(0)),
+          .alarm = memory_.is_raised()};
+}
+
+void Run::wait() {
+  try {
+    saver_.wait();
+  } catch (...) {
+    saved_.reset();
+    throw;
+  }
+}
+
+void Run::take_snapshot(Metadata metadata, bool durable) {
+  wait();
+  const Progress at = metadata.at;
+  const bool is_scheduled = metadata.kind != Kind::emergency;
+  const Map state = tracked_.capture();
+  watch_devices();
+  SaveRequest request{std::move(metadata), durable, memory_.is_host_raised(), memory_.spare_host_bytes()};
+  request.frugal |= request.spare_bytes == 0;
+  if (monitor_) request.suspect = [monitor = &*monitor_] { return monitor->suspect(); };
+  saver_.save(state, options_.config, std::move(request));
+  saved_ = at;
+  latest_step_ = at.step;
+  if (is_scheduled) schedule_.note_save(at, machine_.seconds());
+}
+
+// An earlier failure must not cost us what may be the last chance. If this one succeeds, it makes up for it.
+void Run::take_urgent_snapshot(Metadata metadata) {
+  try {
+    wait();
+  } catch (const std::exception& error) {
+    context_.log.warn("trying an emergency snapshot although the last save failed: {}", error.what());
+  }
+  take_snapshot(std::move(metadata), true);
+}
+
+Advice Run::after_step(const Progress& at, const StepInfo& info) {
+  move_to(at);
+  info_ = info;
+  find_devices();
+  const double now = machine_.seconds();
+  const std::string due = schedule_.due_after_step(at, now, saver_.major_every());
+  std::optional<MemoryAlarm> alarm;
+  if (monitor_) {
+    alarm = memory_.check({at.step, now, schedule_.steps_until_safe(at, now, saver_.save_seconds())},
+                          micro_batch_size_ != options_.micro_batch_size);
+  }
+  if (const auto signal = signals_.take()) stop_reason_ = fmt::format("stopped by signal {} ({})", *signal, strsignal(*signal));
+
+  Advice advice{.stop = !stop_reason_.empty(), .saved = alarm || !stop_reason_.empty() || !due.empty()};
+  if (alarm || advice.stop) {
+    // The snapshot holds the size that the next step will use, so that a resumed run does the same.
+    if (alarm && alarm->shrink) shrink_micro_batch(alarm->reason);
+    const std::string cause = alarm ? alarm->reason : stop_reason_;
+    context_.log.warn("{}; saving step {}", cause, at.step);
+    note_event(context_, advice.stop ? "preempted" : "alarm", "", cause);
+    take_urgent_snapshot(due.empty() ? describe_step(Kind::emergency, cause) : describe_step(Kind::minor, due + "; " + cause));
+    stop_reason_.clear();
+    if (alarm) memory_.relieve();
+  } else if (!due.empty()) {
+    take_snapshot(describe_step(Kind::minor, due), false);
+  }
+  preempted_ = advice.stop;
+  if (monitor_ && !advice.stop && monitor_->pause_seconds() > 0) machine_.sleep(monitor_->pause_seconds());
+  advice.micro_batch_size = micro_batch_size_;
+  return advice;
+}
+
+void Run::start_epoch(const Progress& at) {
+  move_to(at);
+  if (std::string due = schedule_.due_for_epoch(at); !due.empty()) take_snapshot(describe_step(Kind::minor, std::move(due)), false);
+}
+
+void Run::save(const Progress& at, const SaveOptions& options) {
+  move_to(at);
+  if (options.loss) info_.loss = options.loss;
+  for (const auto& [name, value] : options.metrics) info_.metrics[name] = value;
+  take_snapshot(describe_step(options.major ? Kind::major : Kind::minor, "manual"), false);
+}
+
+void Run::record(const Progress& at, const Metrics& metrics) {
+  wait();
+  const bool is_past = at_ && at.step < at_->step;
+  if (!is_past) move_to(at);
+  const bool attached = saver_.with_writer([&](StoreWriter& writer) {
+    const Item* item = live_at_step(writer.catalog(), at.step);
+    if (!item || !item->is_sound() || !(is_past || (saved_ && saved_->step == at.step))) return false;
+    record_metrics(writer.catalog(), std::string(item->name()), metrics);
+    writer.prune();
+    return true;
+  });
+  if (attached) return;
+  if (is_past) fail(ErrorCode::not_found, "step {} has no checkpoint to record on, and training has moved on", at.step);
+  Metadata metadata = describe_step(Kind::minor, "metrics recorded");
+  for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
+  take_snapshot(std::move(metadata), false);
+}
+
+void Run::close(const std::optional<Progress>& at) {
+  wait();
+  const bool mid_step = open_step_ && (!at || at->step <= *open_step_);
+  if (mid_step) {
+    context_.log.warn("the step after {} was begun and not finished, so closing saves nothing", *open_step_);
+  } else if (phase_ != Phase::restore_failed) {
+    if (at) move_to(*at);
+    if (at_ && *at_ != saved_.value_or(Progress{})) take_snapshot(describe_step(Kind::minor, "closing"), true);
+  }
+  const bool finished = !preempted_ && !mid_step && phase_ != Phase::restore_failed;
+  if (finished) saver_.with_writer([](StoreWriter& writer) { writer.mark_finished(); });
+  note_event(context_, finished ? "finished" : "stopped", "", "");
+}
+
+}  // namespace ckpt::internal

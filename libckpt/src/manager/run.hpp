@@ -1,0 +1,96 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <optional>
+
+#include "ckpt/manager.hpp"
+#include "health/memory_watch.hpp"
+#include "health/monitor.hpp"
+#include "health/signal_watch.hpp"
+#include "manager/saver.hpp"
+#include "manager/schedule.hpp"
+#include "manager/tracked.hpp"
+
+namespace ckpt::internal {
+
+double steady_seconds();
+void sleep_seconds(double seconds);
+
+// The rest of the world, for a trainer.
+struct Machine {
+  std::function<double()> seconds = steady_seconds;
+  std::function<void(double)> sleep = sleep_seconds;
+  Path root = "/";  // of /proc and /sys
+};
+
+// What a Manager is: the parts, wired together. Its methods are described in ckpt/manager.hpp.
+class Run {
+ public:
+  Run(Context context, Options options, Machine machine = {});
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  ~Run();
+
+  bool is_in_forked_child() const;
+
+  void track(std::string name, std::shared_ptr<Stateful> state);
+
+  // resume.cpp
+  Value stored_config();
+  Progress resume(const ResumeOptions& options);
+
+  Advice after_step(const Progress& at, const StepInfo& info);
+  void start_epoch(const Progress& at);
+  void save(const Progress& at, const SaveOptions& options);
+  void record(const Progress& at, const Metrics& metrics);
+  void wait();
+  void close(const std::optional<Progress>& at);
+
+  // micro_batches.cpp
+  double run_micro_batches(const Progress& at, std::int64_t batch_size, const std::function<double(const MicroBatch&)>& pass);
+  std::int64_t micro_batch_size() const { return micro_batch_size_; }
+
+ private:
+  void init_from(const ResumeOptions& options);
+  void start_at(const Metadata& metadata);
+  void check_may_save(const Progress& at);
+  void move_to(const Progress& at);
+  void watch_devices();
+  void find_devices();
+  Metadata describe_step(Kind kind, std::string reason) const;
+  void take_snapshot(Metadata metadata, bool durable);
+  void take_urgent_snapshot(Metadata metadata);
+  void shrink_micro_batch(const std::string& cause);
+  [[noreturn]] void give_up_for_memory(const Progress& at, bool state_is_whole, const std::string& cause);
+
+  Options options_;
+  Context context_;
+  Machine machine_;
+  pid_t pid_;
+  Tracked tracked_;
+  Schedule schedule_;
+  SignalWatch signals_;
+  MemoryWatch memory_;
+  Saver saver_;
+  std::optional<Monitor> monitor_;  // after saver_, which its thread calls
+
+  enum class Phase : std::uint8_t { not_resumed, restore_failed, training };
+  Phase phase_ = Phase::not_resumed;
+  bool restored_ = false;
+  bool devices_known_ = false;
+  std::string stop_reason_;  // a signal that has not had its snapshot yet
+  bool preempted_ = false;
+
+  std::optional<Progress> at_;  // the last step boundary
+  StepInfo info_;
+  std::optional<Progress> saved_;
+  std::int64_t latest_step_ = 0;
+  std::optional<std::int64_t> open_step_;  // run_micro_batches has begun the step after this one
+
+  std::int64_t micro_batch_size_;
+  std::int64_t batch_size_ = 0;
+};
+
+}  // namespace ckpt::internal

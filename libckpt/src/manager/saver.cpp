@@ -1,0 +1,118 @@
+#include "manager/saver.hpp"
+
+#include <system_error>
+#include <utility>
+
+#include "formats/fail.hpp"
+#include "formats/text/units.hpp"
+#include "pipeline/parallel.hpp"
+
+namespace ckpt::internal {
+
+Saver::Saver(const Context& context, const Options& options)
+    : context_(context), options_(options), snapshot_writer_(worker_count(options.threads)), writer_(context, options.retention) {
+  major_every_ = writer_.policy().major_every.value_or(0);
+  if (const Item* latest = writer_.catalog().latest()) expected_bytes_ = latest->entry.bytes;
+  check_disk();
+}
+
+void Saver::drain() const noexcept {
+  if (under_way_.valid()) under_way_.wait();
+}
+
+void Saver::wait() {
+  if (under_way_.valid()) under_way_.get();
+}
+
+bool Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
+  if (request.durable || !options_.async) return false;
+  const bool fits = options_.max_staging_bytes.value_or(snapshot.bytes) >= snapshot.bytes &&
+                    snapshot_writer_.staging.missing_bytes(snapshot.chunks) <= request.spare_bytes;
+  try {
+    if (fits && !request.frugal) snapshot_writer_.stage(snapshot);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): streaming needs no such memory
+  }
+  if (!snapshot.staged) {
+    release_staging();
+    context_.log.info("there is no room to stage {}; training waits while it is written", format_size(snapshot.bytes));
+  }
+  return snapshot.staged;
+}
+
+void Saver::save(const Map& state, const Value& config, SaveRequest request) {
+  if (request.frugal) release_staging();
+  auto snapshot = std::make_shared<Snapshot>(state, config);
+  if (!try_to_stage(*snapshot, request)) {
+    write(*snapshot, request);
+    return;
+  }
+  try {
+    under_way_ = std::async(std::launch::async, [this, snapshot, request] {
+      try {
+        write(*snapshot, request);
+      } catch (const std::exception& error) {
+        context_.log.write(LogLevel::error, error.what());
+        throw;
+      }
+    });
+  } catch (const std::system_error&) {  // no thread to be had
+    write(*snapshot, request);
+  }
+}
+
+void Saver::write(Snapshot& snapshot, const SaveRequest& request) {
+  const std::scoped_lock guard(mutex_);
+  const auto started = std::chrono::steady_clock::now();
+  if (expected_bytes_ == 0) expected_bytes_ = snapshot.bytes;
+  check_disk();
+  std::string id;
+  try {
+    id = writer_.commit(request.metadata, [&](const Path& folder, Manifest& manifest) {
+      snapshot_writer_.write(snapshot, *context_.fs, folder, manifest, request.frugal);
+      if (request.suspect) manifest.metadata.suspect = request.suspect();
+    });
+  } catch (const Error& error) {
+    note_event(context_, "save failed", "", error.what());
+    fail(error.code(), "step {} was not saved: {}; earlier checkpoints are untouched", request.metadata.at.step, error.what());
+  }
+  save_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+  context_.log.info("saved {} ({}) in {:.2f} s", id, request.metadata.reason, save_seconds_.load());
+  if (const Item* item = writer_.catalog().named(id)) {
+    expected_bytes_ = item->entry.bytes;
+    if (item->is_sound() && !item->metadata()->finite) {
+      context_.log.warn("{} holds NaN, or its loss is not finite; resume will pass over it", id);
+    }
+  }
+  writer_.prune();
+  major_every_ = writer_.policy().major_every.value_or(0);
+  check_disk();
+}
+
+bool Saver::check_disk() {
+  if (!options_.health.enabled || expected_bytes_ == 0) return false;
+  try {
+    const std::uint64_t needed = expected_bytes_ + expected_bytes_ / 10;
+    if (context_.fs->free_bytes(context_.directory) < needed) writer_.prune();
+    const std::uint64_t free = context_.fs->free_bytes(context_.directory);
+    if (!std::exchange(disk_low_, free < needed) && disk_low_) {
+      const std::string message = fmt::format(
+          "the next checkpoint needs about {} and {} has {} free; the policy lets nothing more be pruned",
+          format_size(expected_bytes_), context_.directory.native(), format_size(free));
+      context_.log.warn("{}", message);
+      note_event(context_, "alarm", "", message);
+    }
+    return free < 2 * needed;
+  } catch (const Error&) {
+    return false;  // some file systems can't tell
+  }
+}
+
+bool Saver::check_store() {
+  const std::unique_lock guard(mutex_, std::try_to_lock);
+  if (!guard) return false;  // a save is under way, and checks for itself
+  writer_.reload_policy();
+  major_every_ = writer_.policy().major_every.value_or(0);
+  return check_disk();
+}
+
+}  // namespace ckpt::internal

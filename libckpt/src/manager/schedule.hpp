@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "ckpt/manager.hpp"
+
+namespace ckpt::internal {
+
+// When a save is due. Pure: it is told the progress and the time.
+class Schedule {
+ public:
+  explicit Schedule(const Options& options) : options_(options) {}
+
+  void restart(const Progress& at, double seconds);
+
+  // The reason for a save after this step; empty if none is due.
+  std::string due_after_step(const Progress& at, double seconds, std::int64_t major_every);
+  std::string due_for_epoch(const Progress& at) const;
+
+  // For a scheduled, manual or closing save.
+  void note_save(const Progress& at, double seconds);
+
+  // Until the next scheduled save would be durable; infinite if none is foreseen.
+  double steps_until_safe(const Progress& at, double seconds, double save_seconds) const;
+
+ private:
+  const Options& options_;
+  std::int64_t step_ = 0;
+  std::int64_t saved_epoch_ = 0;
+  double saved_seconds_ = 0;
+  double step_ended_ = 0;
+  double step_seconds_ = 0;
+};
+
+}  // namespace ckpt::internal

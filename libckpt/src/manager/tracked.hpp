@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ckpt/stateful.hpp"
+
+namespace ckpt::internal {
+
+inline constexpr std::string_view rng_name = "rng";
+
+// What a trainer tracks, in the order in which it was named.
+struct Tracked {
+  struct Part {
+    std::string name;
+    std::shared_ptr<Stateful> state;
+  };
+
+  void add(std::string name, std::shared_ptr<Stateful> state);
+
+  // Also brings `devices` up to date.
+  Map capture();
+
+  // Returns what undoes a failed forward and backward pass.
+  std::function<void()> mark() const;
+
+  std::vector<Part> parts{};
+  std::shared_ptr<Runtime> runtime{};
+  Devices devices{};  // of the tracked tensors, in the order of first use
+};
+
+}  // namespace ckpt::internal

@@ -1,0 +1,208 @@
+#include "pipeline/tensor_reader.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <unordered_set>
+
+#include "formats/fail.hpp"
+#include "formats/tree/layout.hpp"
+#include "formats/tree/walk.hpp"
+#include "fs/files.hpp"
+#include "pipeline/parallel.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::uint64_t prefetch_bytes = std::uint64_t{32} << 20;
+
+TensorView allocate(const SavedTensor& saved) {
+  const std::uint64_t bytes = byte_size(saved.dtype, saved.shape);
+  void* memory = std::malloc(std::max<std::uint64_t>(bytes, 1));
+  if (!memory) fail(ErrorCode::out_of_memory, "there is no memory for {} ({} bytes)", describe(saved), bytes);
+  return {.data = memory, .dtype = saved.dtype, .shape = saved.shape, .owner = {memory, std::free}};
+}
+
+TensorView part_of(const TensorView& tensor, const Piece& piece) {
+  TensorView part = tensor;
+  part.shape = piece.shape;
+  part.strides = strides_of(tensor);
+  if (tensor.data) {
+    const auto first = std::inner_product(piece.offset.begin(), piece.offset.end(), part.strides.begin(), std::int64_t{0});
+    part.data = static_cast<std::byte*>(tensor.data) + static_cast<std::size_t>(first) * size_of(tensor.dtype);
+  }
+  return part;
+}
+
+}  // namespace
+
+// The vectors have one element per chunk.
+struct TensorReader::Plan {
+  struct Source {
+    std::size_t id;
+    const Piece* piece;
+    const Chunk* chunk;
+
+    bool is_followed_by(const Source& next) const {
+      return piece->file == next.piece->file && chunk->offset + chunk->size == next.chunk->offset;
+    }
+  };
+
+  std::deque<TensorView> parts;
+  std::vector<Source> sources;
+  std::vector<Slice> slices;
+  std::vector<Hash128> hashes;
+
+  std::mutex mutex;
+  std::size_t prefetched = 0;
+  std::size_t started = 0;
+  std::uint64_t bytes_ahead = 0;
+};
+
+void TensorReader::add_to_plan(Plan& plan, std::size_t id, const TensorView& target) const {
+  for (const Piece& piece : index().tensors[id].pieces) {
+    const TensorView& part = plan.parts.emplace_back(part_of(target, piece));
+    const std::uint64_t size = byte_size(part.dtype, part.shape);
+    for (std::size_t chunk = 0; chunk < piece.chunks.size(); ++chunk) {
+      const std::uint64_t offset = chunk * chunk_bytes;
+      plan.sources.push_back({id, &piece, &piece.chunks[chunk]});
+      plan.slices.push_back({&part, offset, std::min<std::size_t>(chunk_bytes, size - offset)});
+    }
+  }
+  plan.hashes.resize(plan.slices.size());
+}
+
+// Threads read out of order, which defeats the kernel's own read-ahead.
+void TensorReader::prefetch(Plan& plan, std::size_t chunk) {
+  std::unique_lock guard(plan.mutex);
+  const std::size_t first = plan.prefetched;
+  for (; plan.prefetched < plan.sources.size() && (plan.bytes_ahead < prefetch_bytes || plan.prefetched <= chunk);
+       ++plan.prefetched) {
+    plan.bytes_ahead += plan.sources[plan.prefetched].chunk->size;
+  }
+  for (; plan.started <= chunk; ++plan.started) plan.bytes_ahead -= plan.sources[plan.started].chunk->size;
+  const std::size_t end = plan.prefetched;
+  guard.unlock();
+  for (std::size_t next = first; next < end;) {
+    const Plan::Source& start = plan.sources[next];
+    std::uint64_t size = start.chunk->size;
+    for (++next; next < end && size < chunk_bytes && plan.sources[next - 1].is_followed_by(plan.sources[next]); ++next) {
+      size += plan.sources[next].chunk->size;
+    }
+    files_.data[start.piece->file]->prefetch(start.chunk->offset, size);
+  }
+}
+
+void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch, const Visitor& visit) {
+  prefetch(plan, job.end - 1);
+  ByteSpan buffered;
+  for (std::size_t next = job.first; next < job.end; ++next) {
+    const auto [id, piece, chunk] = plan.sources[next];
+    if (buffered.empty()) {  // small neighbours are read in one call
+      std::size_t size = chunk->size;
+      for (std::size_t last = next + 1; last < job.end && plan.sources[last - 1].is_followed_by(plan.sources[last]) &&
+                                        size + plan.sources[last].chunk->size <= chunk_bytes; ++last) {
+        size += plan.sources[last].chunk->size;
+      }
+      const std::span<std::byte> buffer(scratch.stored.data(), size);
+      if (read_all(*files_.data[piece->file], chunk->offset, buffer) < size) {
+        fail(ErrorCode::damaged, "{} ends within the tensor {}", index().files[piece->file], path_of(id));
+      }
+      buffered = buffer;
+    }
+    const ByteSpan stored = buffered.first(chunk->size);
+    buffered = buffered.subspan(chunk->size);
+    if (checksum_of(stored) != chunk->checksum) {
+      fail(ErrorCode::damaged, "the tensor {} does not match its checksum ({}, from byte {})", path_of(id),
+           index().files[piece->file], chunk->offset);
+    }
+    if (visit) scratch.raw.resize(chunk_bytes);
+    const std::span<std::byte> raw(visit ? scratch.raw.data() : plan.slices[next].packed, plan.slices[next].size);
+    scratch.decoder.decode(chunk->encoding, stored, raw);
+    plan.hashes[next] = hash_of(raw);
+    if (visit) visit(next, raw);
+  }
+}
+
+void TensorReader::decode(Plan& plan, std::size_t first, std::size_t count, const Visitor& visit) {
+  const std::vector<Job> jobs = jobs_for(std::span(plan.slices).subspan(first, count));
+  scratch_.resize(workers_);
+  parallel_for(jobs.size(), workers_, [&](std::size_t job, std::size_t worker) {
+    if (!scratch_[worker]) scratch_[worker] = std::make_unique<Scratch>();
+    decode_job(plan, {first + jobs[job].first, first + jobs[job].end}, *scratch_[worker], visit);
+  });
+}
+
+// The checksums vouch for the disk. This vouches for the way there and back.
+void TensorReader::check_hashes(const Plan& plan) const {
+  for (std::size_t next = 0; next < plan.sources.size(); next += plan.sources[next].piece->chunks.size()) {
+    const Piece& piece = *plan.sources[next].piece;
+    if (combine(std::span(plan.hashes).subspan(next, piece.chunks.size())) != piece.hash) {
+      fail(ErrorCode::damaged, "the tensor {} does not match its content hash", path_of(plan.sources[next].id));
+    }
+  }
+}
+
+std::string TensorReader::path_of(std::size_t id) const {
+  std::string found;
+  for_each_leaf(index().state, "", [&](const std::string& path, const Value& leaf) {
+    const auto* saved = leaf.get_if<SavedTensor>();
+    if (found.empty() && saved && saved->id == id) found = path;
+  });
+  return found;
+}
+
+void TensorReader::read(std::span<const ReadRequest> requests) {
+  Plan plan;
+  std::unordered_set<std::string> targets;
+  for (const auto& [id, target] : requests) {
+    validate(target);
+    const SavedTensor saved = index().saved_tensor(id);
+    if (saved.dtype != target.dtype || saved.shape != target.shape) {
+      fail(ErrorCode::mismatch, "{} is {} and can't be read into {}", path_of(id), describe(saved), describe(target));
+    }
+    if (targets.insert(tie_key(target)).second) add_to_plan(plan, id, target);
+  }
+  for (std::size_t done = 0; done < plan.slices.size();) {
+    const std::size_t count = transfer_.place_in_window(std::span(plan.slices).subspan(done));
+    decode(plan, done, count, {});
+    transfer_.copy(std::span(plan.slices).subspan(done, count), Direction::into_tensor, workers_);
+    done += count;
+  }
+  check_hashes(plan);
+}
+
+Value TensorReader::load(const Value& saved) {
+  std::map<std::size_t, TensorView> tensors;
+  Value loaded = map_leaves(saved, "", [&](const std::string& /*path*/, const Value& leaf) -> Value {
+    const auto* tensor = leaf.get_if<SavedTensor>();
+    if (!tensor) return leaf;
+    if (!tensors.contains(tensor->id)) tensors[tensor->id] = allocate(*tensor);
+    return tensors[tensor->id];
+  });
+  std::vector<ReadRequest> requests;
+  requests.reserve(tensors.size());
+  for (auto& [id, view] : tensors) requests.push_back({id, std::move(view)});
+  read(requests);
+  return loaded;
+}
+
+void TensorReader::scan(std::span<const std::size_t> ids, const Visitor& visit) {
+  Plan plan;
+  for (const std::size_t id : ids) {
+    const SavedTensor saved = index().saved_tensor(id);
+    add_to_plan(plan, id, {.dtype = saved.dtype, .shape = saved.shape});
+  }
+  decode(plan, 0, plan.slices.size(), visit);
+  check_hashes(plan);
+}
+
+void TensorReader::verify() {
+  std::vector<std::size_t> ids(index().tensors.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  scan(ids, [](std::size_t, ByteSpan) {});
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,54 @@
+#include "store/annotate.hpp"
+
+#include "formats/fail.hpp"
+#include "store/locks.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// Under the store lock, so that it stays.
+const Item& still_there(Catalog& catalog, const std::string& name) {
+  catalog.reload_state();
+  catalog.reload({name});
+  const Item* item = catalog.named(name);
+  if (!item) fail(ErrorCode::not_found, "{} has just been deleted", name);
+  if (!item->entry.is_committed()) fail(ErrorCode::invalid_state, "{} is incomplete", name);
+  if (item->status == Status::unreadable) fail(item->entry.unreadable_code, "{}: {}", name, item->entry.problem);
+  return *item;
+}
+
+}  // namespace
+
+CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned) {
+  const Lock lock = lock_store(catalog.context());
+  const Item& item = still_there(catalog, name);
+  if (!item.ours) fail(ErrorCode::invalid_state, "{} is not this run's own, so it is never pruned and takes no pin", name);
+  if (item.pinned == pinned) return catalog.info(item);
+  StoreState state = catalog.state();
+  state.pins.erase(item.sequence);
+  if (pinned) state.pins.insert(item.sequence);
+  catalog.store_state(std::move(state));
+  note_event(catalog.context(), pinned ? "pinned" : "unpinned", name, "");
+  return catalog.info(*catalog.named(name));
+}
+
+CheckpointInfo record_metrics(Catalog& catalog, const std::string& name, const Metrics& metrics) {
+  const Context& context = catalog.context();
+  if (metrics.contains("")) fail(ErrorCode::invalid_argument, "a metric needs a name");
+  const Lock lock = lock_store(context);
+  if (!still_there(catalog, name).metadata()) fail(ErrorCode::damaged, "{} has a damaged manifest", name);
+  Metrics merged = metrics;
+  try {
+    merged.merge(read_recorded_metrics(context, name));
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged) throw;
+    context.log.warn("{}: {}; the metrics recorded earlier are lost", name, error.what());
+  }
+  replace_file(*context.fs, context.directory / name / metrics_name, encode_metrics(merged));
+  std::string detail;
+  for (const auto& [metric, value] : metrics) detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", metric, value);
+  note_event(context, "recorded", name, detail);
+  return catalog.info(still_there(catalog, name));
+}
+
+}  // namespace ckpt::internal

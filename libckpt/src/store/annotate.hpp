@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "store/catalog.hpp"
+
+// What can be added to a checkpoint after its commit.
+namespace ckpt::internal {
+
+CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned);
+CheckpointInfo record_metrics(Catalog& catalog, const std::string& name, const Metrics& metrics);
+
+}  // namespace ckpt::internal

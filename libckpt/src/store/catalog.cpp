@@ -1,0 +1,228 @@
+#include "store/catalog.hpp"
+
+#include <algorithm>
+#include <tuple>
+#include <unordered_set>
+#include <utility>
+
+#include "pipeline/parallel.hpp"
+#include "store/membership.hpp"
+#include "store/names.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::size_t folders_per_thread = 256;
+
+std::optional<double> score_of(const Metadata& metadata, const std::string& metric) {
+  const auto found = metadata.metrics.find(metric);
+  if (found != metadata.metrics.end()) return found->second;
+  return metric == "loss" ? metadata.loss : std::nullopt;
+}
+
+}  // namespace
+
+Catalog::Catalog(const Context& context) : context_(context) { rescan(); }
+
+void Catalog::rescan() {
+  stored_state_ = read_state(context_);  // first, so that an error leaves the catalog as it was
+  scan();
+  derive();
+}
+
+Catalog::Catalog(const Context& context, WithoutState) : context_(context) {
+  scan();
+  derive();
+}
+
+// A trainer may commit one checkpoint and delete another while we look, and we could miss both. So if any
+// folder was in flux, we look again at those, and for new ones, until nothing has changed.
+void Catalog::scan() {
+  constexpr int max_passes = 20;
+  std::vector<Item> items;
+  std::unordered_set<std::string> committed;
+  std::vector<std::string> in_flux;
+  for (int pass = 1;; ++pass) {
+    std::vector<std::string> names = context_.fs->list(context_.directory);
+    std::erase_if(names, [&](const std::string& name) { return committed.contains(name); });
+    std::ranges::sort(names);
+    std::vector<std::optional<Entry>> entries(names.size());
+    parallel_for(names.size(), std::min(worker_count(), names.size() / folders_per_thread + 1),
+                 [&](std::size_t job, std::size_t /*worker*/) { entries[job] = load_entry(context_, names[job]); });
+
+    std::erase_if(items, [](const Item& item) { return !item.entry.is_committed(); });
+    items.reserve(items.size() + entries.size());
+    const std::vector<std::string> in_flux_before = std::exchange(in_flux, {});
+    for (std::size_t next = 0; next < names.size(); ++next) {
+      std::optional<Entry>& entry = entries[next];
+      if (entry && entry->is_committed()) {
+        committed.insert(names[next]);
+      } else if (step_in_name(names[next])) {
+        in_flux.push_back(names[next]);
+      }
+      if (entry) items.push_back({std::move(*entry)});
+    }
+    if (in_flux.empty() || in_flux == in_flux_before || pass == max_passes) break;
+  }
+  items_ = std::move(items);
+}
+
+void Catalog::reload_state() {
+  stored_state_ = read_state(context_);
+  derive();
+}
+
+void Catalog::store_state(StoreState state) {
+  replace_file(*context_.fs, context_.directory / state_name, encode_state(state));
+  stored_state_ = std::move(state);
+  derive();
+}
+
+void Catalog::reload(const std::vector<std::string>& names) {
+  std::vector<std::string> gone;
+  for (const std::string& name : names) {
+    std::optional<Entry> entry = load_entry(context_, name);
+    const auto item = std::find_if(items_.rbegin(), items_.rend(), [&](const Item& it) { return it.name() == name; });
+    if (!entry) {
+      gone.push_back(name);
+    } else if (item == items_.rend()) {
+      items_.push_back({std::move(*entry)});
+    } else {
+      item->entry = std::move(*entry);
+    }
+  }
+  forget(gone);
+}
+
+void Catalog::forget(const std::vector<std::string>& names) {
+  const std::unordered_set<std::string_view> gone(names.begin(), names.end());
+  if (!gone.empty()) std::erase_if(items_, [&](const Item& item) { return gone.contains(item.name()); });
+  for (const std::string& name : names) remembered_damage_.erase(name);
+  derive();
+}
+
+void Catalog::forget_vanished() {
+  const std::vector<std::string> names = context_.fs->list(context_.directory);
+  const std::unordered_set<std::string_view> there(names.begin(), names.end());
+  std::erase_if(items_, [&](const Item& item) { return !there.contains(item.name()); });
+  derive();
+}
+
+void Catalog::remember_damage(const std::string& name, const std::string& problem) {
+  remembered_damage_[name] = problem;
+  derive();
+}
+
+void Catalog::derive() {
+  // If state.json has gone missing under a trainer, what we knew of it still holds.
+  if (stored_state_) state_ = *stored_state_;
+  adopt_copies(items_, state_);
+  const Line line(state_.moves);
+  for (Item& item : items_) {
+    const Entry& entry = item.entry;
+    const Identity* identity = entry.identity();
+    item.ours = belongs_to(state_, entry);
+    item.sequence = item.ours ? identity->sequence : 0;
+    const bool on_line = item.ours && line.contains(item.sequence);
+    // One that is too damaged to say whose it is may well have been the latest.
+    item.live = entry.is_committed() && (on_line || !identity);
+    item.pinned = item.ours && state_.pins.contains(item.sequence);
+    item.abandoned_at.reset();
+    if (item.ours && !on_line) item.abandoned_at = time_abandoned(state_.moves, item.sequence);
+    item.status = entry.status == Status::ok && known_damage(item) ? Status::damaged : entry.status;
+  }
+  std::map<std::int64_t, std::int64_t> sequence_at_step;
+  for (Item& item : items_) {
+    if (item.ours) continue;
+    if (sequence_at_step.empty()) {
+      sequence_at_step[-1] = 0;
+      for (const Item& it : items_) {
+        if (it.ours && it.live) sequence_at_step[it.entry.step] = it.sequence;
+      }
+    }
+    item.sequence = std::prev(sequence_at_step.upper_bound(item.entry.step))->second;
+  }
+  const auto order = [](const Item& it) { return std::tuple(it.sequence, !it.ours, it.entry.step, std::string_view(it.name())); };
+  if (!std::ranges::is_sorted(items_, {}, order)) std::ranges::sort(items_, {}, order);
+}
+
+const std::string* Catalog::known_damage(const Item& item) const {
+  if (const auto found = remembered_damage_.find(item.name()); found != remembered_damage_.end()) return &found->second;
+  const auto found = state_.damage.find(item.sequence);
+  return item.ours && found != state_.damage.end() ? &found->second : nullptr;
+}
+
+const Item* Catalog::named(std::string_view name) const {
+  const auto found = std::find_if(items_.rbegin(), items_.rend(), [&](const Item& it) { return it.name() == name; });
+  return found == items_.rend() ? nullptr : &*found;
+}
+
+const Item* Catalog::latest() const {
+  const auto found = std::find_if(items_.rbegin(), items_.rend(), [](const Item& it) { return it.live; });
+  return found == items_.rend() ? nullptr : &*found;
+}
+
+// Above any number that state.json speaks of, so that no old pin or damage can stick to a new checkpoint.
+std::int64_t Catalog::next_sequence() const {
+  std::int64_t highest = items_.empty() ? 0 : items_.back().sequence;
+  if (!state_.moves.empty()) highest = std::max(highest, state_.moves.back().first - 1);
+  if (!state_.pins.empty()) highest = std::max(highest, *state_.pins.rbegin());
+  if (!state_.damage.empty()) highest = std::max(highest, state_.damage.rbegin()->first);
+  for (const auto& [folder, identity] : state_.adopted) highest = std::max(highest, identity.sequence);
+  return highest + 1;
+}
+
+Move Catalog::move_to(std::int64_t sequence, bool undo) const {
+  return {next_sequence(), sequence, latest() ? latest()->sequence : 0, undo, context_.now()};
+}
+
+std::string Catalog::problem_of(const Item& item) const {
+  if (item.entry.status != Status::ok) return item.entry.problem;
+  const std::string* damage = known_damage(item);
+  return damage ? *damage : item.entry.metrics_problem;
+}
+
+CheckpointInfo Catalog::info(const Item& item) const {
+  CheckpointInfo info{.id = item.name(),
+                      .path = context_.directory / item.name(),
+                      .step = item.entry.step,
+                      .bytes = item.entry.bytes,
+                      .status = item.status,
+                      .problem = problem_of(item),
+                      .live = item.live,
+                      .pinned = item.pinned,
+                      .copied_in = !item.ours && item.entry.identity()};
+  if (const auto& manifest = item.entry.manifest) {
+    info.metadata = manifest->metadata;
+    info.parent = manifest->parent;
+    info.tensor_bytes = manifest->tensor_bytes;
+  }
+  return info;
+}
+
+std::vector<Candidate> Catalog::candidates(const Retention& policy, std::vector<const Item*>& items) const {
+  const std::string metric = best_metric(policy);
+  std::vector<Candidate> candidates;
+  candidates.reserve(items_.size());
+  for (const Item& item : items_) {
+    if (!item.ours || (item.status != Status::ok && item.status != Status::damaged)) continue;
+    Candidate candidate{.step = item.entry.step,
+                        .bytes = item.entry.bytes,
+                        .sound = item.is_sound(),
+                        .good = item.is_good(),
+                        .pinned = item.pinned || !item.is_removable(),
+                        .abandoned_at = item.abandoned_at,
+                        .score_unreadable = !item.entry.metrics_problem.empty()};
+    if (const Metadata* metadata = item.metadata()) {
+      candidate.kind = metadata->kind;
+      candidate.timestamp = metadata->timestamp;
+      candidate.alarm = metadata->alarm;
+      candidate.score = score_of(*metadata, metric);
+    }
+    candidates.push_back(candidate);
+    items.push_back(&item);
+  }
+  return candidates;
+}
+
+}  // namespace ckpt::internal

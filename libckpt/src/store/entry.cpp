@@ -1,0 +1,109 @@
+#include "store/entry.hpp"
+
+#include <cerrno>
+
+#include "formats/fail.hpp"
+#include "formats/native/limits.hpp"
+#include "pipeline/checkpoint_files.hpp"
+#include "store/names.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+void count_bytes(Entry& entry, const std::optional<FileStatus>& status) {
+  if (!status || status->type != FileType::regular) return;
+  entry.bytes += status->size;
+  if (status->links == 1 && !status->is_symlink) entry.unshared_bytes += status->size;
+}
+
+void set_problem(Entry& entry, const Error& error) {
+  entry.status = error.code() == ErrorCode::damaged ? Status::damaged : Status::unreadable;
+  entry.unreadable_code = error.code();
+  entry.problem = error.what();
+}
+
+void add_recorded_metrics(const Context& context, Entry& entry, Metrics& metrics) {
+  const auto status = context.fs->status(context.directory / entry.name / metrics_name);
+  if (!status) return;
+  count_bytes(entry, status);
+  try {
+    for (const auto& [name, value] : read_recorded_metrics(context, entry.name)) metrics[name] = value;
+  } catch (const Error& error) {
+    entry.metrics_problem = error.what();
+  }
+}
+
+void read_committed(const Context& context, Entry& entry, const std::string& text) {
+  const Path folder = context.directory / entry.name;
+  Manifest& manifest = entry.manifest.emplace(with_context(manifest_name, [&] { return parse_manifest(text); }));
+  entry.step = manifest.metadata.at.step;
+  count_bytes(entry, context.fs->status(folder / manifest_name));
+  for (const FileEntry& file : manifest.files) {
+    const auto status = context.fs->status(folder / file.name);
+    count_bytes(entry, status);
+    if (entry.problem.empty()) entry.problem = size_problem(file, status);
+  }
+  if (!entry.problem.empty()) entry.status = Status::damaged;
+  add_recorded_metrics(context, entry, manifest.metadata.metrics);
+}
+
+// False if the folder is gone.
+bool read_without_manifest(const Context& context, Entry& entry) {
+  const Path folder = context.directory / entry.name;
+  try {
+    if (const auto text = read_file(*context.fs, folder / origin_name, limits::json_bytes)) {
+      entry.origin = parse_origin(*text);
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then nothing proves whose it is
+  }
+  if (!entry.origin && !step_in_name(entry.name)) return false;
+  if (entry.origin) entry.step = step_in_name(entry.origin->identity.id).value_or(entry.step);
+  try {
+    for (const std::string& name : context.fs->list(folder)) {
+      if (!is_checkpoint_file(name)) continue;
+      count_bytes(entry, context.fs->status(folder / name));
+      if (name != origin_name) entry.has_data = true;
+    }
+  } catch (const SystemError& error) {
+    if (error.number() == ENOENT) return false;
+    set_problem(entry, error);
+  }
+  return true;
+}
+
+}  // namespace
+
+const Identity* Entry::identity() const {
+  if (manifest) return &manifest->identity;
+  return origin ? &origin->identity : nullptr;
+}
+
+Metrics read_recorded_metrics(const Context& context, const std::string& name) {
+  const auto text = read_file(*context.fs, context.directory / name / metrics_name, limits::json_bytes);
+  return text ? with_context(metrics_name, [&] { return parse_metrics(*text); }) : Metrics{};
+}
+
+std::optional<Entry> load_entry(const Context& context, const std::string& name) {
+  const Path folder = context.directory / name;
+  const auto folder_status = context.fs->status(folder);
+  if (!folder_status || folder_status->type != FileType::directory) return std::nullopt;
+  const Entry blank{.name = name, .step = step_in_name(name).value_or(0), .is_symlink = folder_status->is_symlink};
+
+  Entry entry = blank;
+  try {
+    const auto text = read_file(*context.fs, folder / manifest_name, limits::json_bytes);
+    if (text) read_committed(context, entry, *text);
+    // A file that is missing along with the manifest is no damage: someone is deleting the checkpoint.
+    if (!text || (entry.status != Status::ok && !context.fs->status(folder / manifest_name))) {
+      entry = blank;
+      entry.status = Status::incomplete;
+      entry.problem = "it has no manifest";
+    }
+  } catch (const Error& error) {
+    set_problem(entry, error);
+  }
+  if (!entry.manifest && !read_without_manifest(context, entry)) return std::nullopt;
+  return entry;
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,60 @@
+#include "store/membership.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+namespace ckpt::internal {
+namespace {
+
+bool is_native(const StoreState& state, const Entry& entry) {
+  return entry.identity() && entry.identity()->store == state.store && entry.identity()->id == entry.name;
+}
+
+// Copies that may become the start of a store: all of one line. Empty if they are not.
+std::map<std::string, Identity> one_line_of(const std::vector<Item>& items) {
+  std::vector<const Entry*> copies;
+  for (const Item& item : items) {
+    if (item.entry.is_committed() && item.entry.identity()) copies.push_back(&item.entry);
+  }
+  // Newest first. Of two with one identity, the one under its own name stands for both.
+  std::ranges::sort(copies, {}, [](const Entry* it) {
+    return std::tuple(-it->identity()->sequence, it->is_symlink, it->identity()->id != it->name);
+  });
+  std::set<std::string> stores;
+  std::map<std::string, Identity> line;
+  const Identity* previous = nullptr;
+  for (const Entry* copy : copies) {
+    const Identity& identity = *copy->identity();
+    if (previous && *previous == identity) continue;
+    if (previous && (!stores.contains(identity.store) || previous->sequence == identity.sequence)) return {};
+    stores.insert(identity.store);
+    if (copy->manifest) stores.insert(copy->manifest->earlier_stores.begin(), copy->manifest->earlier_stores.end());
+    line[copy->name] = identity;
+    previous = &identity;
+  }
+  return line;
+}
+
+}  // namespace
+
+bool belongs_to(const StoreState& state, const Entry& entry) {
+  if (is_native(state, entry)) return true;
+  const auto adopted = state.adopted.find(entry.name);
+  return entry.identity() && adopted != state.adopted.end() && adopted->second == *entry.identity();
+}
+
+void adopt_copies(const std::vector<Item>& items, StoreState& state) {
+  const auto is_history = [&](const Item& it) { return it.entry.is_committed() && is_native(state, it.entry); };
+  if (std::ranges::any_of(items, is_history)) return;
+  auto line = one_line_of(items);
+  if (line.empty()) return;
+  std::set<std::string> known{state.store};
+  for (const auto& [folder, identity] : state.adopted) known.insert(identity.store);
+  // Pins, rollbacks and damage go by sequence number, which means nothing on another line.
+  if (std::ranges::none_of(line, [&](const auto& it) { return known.contains(it.second.store); })) {
+    state = {.store = state.store, .trainer_policy = state.trainer_policy};
+  }
+  state.adopted = std::move(line);
+}
+
+}  // namespace ckpt::internal

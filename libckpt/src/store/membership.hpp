@@ -1,0 +1,15 @@
+#pragma once
+
+#include <vector>
+
+#include "store/catalog.hpp"
+
+// Which folders are a store's own, and which were copied in.
+namespace ckpt::internal {
+
+bool belongs_to(const StoreState& state, const Entry& entry);
+
+// Until a store has written a checkpoint of its own, its history is whatever was copied into it.
+void adopt_copies(const std::vector<Item>& items, StoreState& state);
+
+}  // namespace ckpt::internal

@@ -1,0 +1,78 @@
+#include "store/newest_good.hpp"
+
+#include <algorithm>
+
+#include "formats/fail.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+std::string health_problem(const Metadata& metadata) {
+  if (!metadata.finite) return "holds NaN, or its loss is not finite";
+  return metadata.suspect.empty() ? "" : "is marked suspect: " + metadata.suspect;
+}
+
+// Newest first.
+std::vector<std::string> names_to_try(const Catalog& catalog, const Log& log) {
+  const std::string& only = catalog.context().only;
+  if (!only.empty()) return {only};
+  std::vector<std::string> names;
+  const Item* latest = catalog.latest();
+  for (const Item& item : catalog.items()) {
+    if (item.live) names.insert(names.begin(), item.name());
+    if (item.live || item.abandoned_at || (latest && item.entry.step < latest->entry.step)) continue;
+    log.warn("passing over {}: {}", item.name(), item.entry.is_committed() ? "it was copied in from elsewhere" : "it is incomplete");
+  }
+  return names;
+}
+
+// Starting from zero is right only where there is nothing at all to lose.
+void refuse_to_start_over(const Catalog& catalog) {
+  for (const Item& item : catalog.items()) {
+    if (!item.entry.is_committed() && (item.ours || !item.entry.has_data)) continue;
+    std::string_view why = "has no manifest; is a copy still under way?";
+    if (item.entry.is_committed()) why = item.ours ? "was rolled back; roll back to it by its id" : "is one of several copies from different runs; keep those of one run";
+    fail(item.entry.is_committed() ? ErrorCode::invalid_state : ErrorCode::damaged, "{} has no checkpoint to resume from: {} {}",
+         catalog.context().directory.native(), item.name(), why);
+  }
+}
+
+}  // namespace
+
+std::optional<std::string> use_newest_good(Catalog& catalog, const Search& search,
+                                           const std::function<void(OpenCheckpoint&)>& use) {
+  const std::vector<std::string> names = names_to_try(catalog, search.log);
+  if (names.empty()) {
+    refuse_to_start_over(catalog);
+    return std::nullopt;
+  }
+  std::string newest_problem;
+  bool any_unhealthy = false;
+  for (const std::string& name : names) {
+    const Item* item = catalog.named(name);
+    if (!item) continue;
+    std::string problem = item->is_sound() && !search.accept_unhealthy ? health_problem(*item->metadata()) : "";
+    any_unhealthy |= !problem.empty();
+    if (item->status == Status::damaged) problem = "is damaged: " + catalog.problem_of(*item);
+    try {
+      if (problem.empty()) {
+        OpenCheckpoint checkpoint(catalog, *item, search.workers);
+        use(checkpoint);
+        return name;
+      }
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::damaged) fail(error.code(), "{}: {}", (catalog.context().directory / name).native(), error.what());
+      problem = fmt::format("is damaged: {}", error.what());
+      if (search.is_writer) {
+        catalog.reload({name});
+        record_damage(catalog, name, error.what());
+      }
+    }
+    search.log.warn("passing over {}, which {}", name, problem);
+    if (newest_problem.empty()) newest_problem = fmt::format("{} {}", name, problem);
+  }
+  fail(ErrorCode::damaged, "{} has no good checkpoint; the newest, {}{}", catalog.context().directory.native(), newest_problem,
+       any_unhealthy ? "; resume with accept_unhealthy to take it anyway" : "");
+}
+
+}  // namespace ckpt::internal

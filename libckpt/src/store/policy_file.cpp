@@ -1,0 +1,63 @@
+#include "store/policy_file.hpp"
+
+#include "formats/fail.hpp"
+#include "retention/policy_text.hpp"
+#include "store/names.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::uint64_t max_policy_bytes = std::uint64_t{64} << 10;
+
+std::optional<std::string> read_text(const Context& context) {
+  return read_file(*context.fs, context.directory / policy_name, max_policy_bytes);
+}
+
+Retention parse(const Context& context, std::string_view text) {
+  return with_context((context.directory / policy_name).native(), [&] { return parse_policy(text); });
+}
+
+std::string value_in(const Settings& settings, std::string_view name) {
+  const auto found = settings.find(name);
+  return found == settings.end() ? "" : found->second;
+}
+
+std::string shown(const std::string& value) { return value.empty() ? "not set" : value; }
+
+}  // namespace
+
+Retention read_policy(const Context& context) { return parse(context, read_text(context).value_or("")); }
+
+void write_policy(const Context& context, const Retention& policy) {
+  const auto before = read_text(context);
+  const std::string after = rewrite_policy(before.value_or(policy_preamble()), policy);
+  if (parse(context, after) != policy) {
+    fail(ErrorCode::invalid_argument, "the policy can't be written into {}; edit it by hand", policy_name);
+  }
+  if (after != before) replace_file(*context.fs, context.directory / policy_name, after);
+}
+
+Retention merge_trainer_policy(const Context& context, const Settings& wanted, const std::optional<Settings>& last_time) {
+  const auto text = read_text(context);
+  Settings merged = text ? to_settings(parse(context, *text)) : wanted;
+  for (const Setting& setting : all_settings()) {
+    const std::string in_code = value_in(wanted, setting.name);
+    const std::string in_file = value_in(merged, setting.name);
+    if (in_code == in_file) continue;
+    if (in_code == value_in(last_time.value_or(Settings{}), setting.name)) {
+      context.log.write(in_code.empty() ? LogLevel::info : LogLevel::warning,
+                        fmt::format("{} is {} in {} and {} in the trainer's options; the file was changed last, and holds",
+                                    setting.name, shown(in_file), policy_name, shown(in_code)));
+      continue;
+    }
+    context.log.warn("{} was {} in {} and is now {}, as in the trainer's options", setting.name, shown(in_file),
+                     policy_name, shown(in_code));
+    merged.erase(std::string(setting.name));
+    if (!in_code.empty()) merged.emplace(setting.name, in_code);
+  }
+  const Retention policy = from_settings(merged);
+  write_policy(context, policy);
+  return policy;
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,190 @@
+#include "store/prune.hpp"
+
+#include <algorithm>
+#include <set>
+#include <thread>
+
+#include "store/locks.hpp"
+#include "store/names.hpp"
+#include "store/open_checkpoint.hpp"
+#include "store/policy_file.hpp"
+#include "store/prune_plan.hpp"
+#include "store/removal.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// A commit waits for the store lock, so a long prune lets go of it every so often.
+constexpr std::size_t deletions_per_turn = 100;
+constexpr std::chrono::milliseconds longest_turn{500};
+constexpr std::chrono::milliseconds pause_between_turns{5};
+constexpr std::size_t window_checks = 16;
+
+class Pruner {
+ public:
+  Pruner(Catalog& catalog, const PruneOptions& options, bool is_writer)
+      : catalog_(catalog), context_(catalog.context()), options_(options), is_writer_(is_writer) {}
+
+  WriterPrune run() && {
+    policy_ = overridden(read_policy(context_), options_.overrides);
+    if (has_leftovers() && context_.fs->status(context_.directory / store_lock_name)) {
+      const Lock lock = lock_store(context_);
+      probe_writer();
+    }
+    if (options_.dry_run) {
+      const PrunePlan plan = current_plan();
+      for (const Item* item : plan.doomed()) note_deleted(*item, plan);
+    } else {
+      for (bool first = true; !next_batch(current_plan()).empty(); first = false) {
+        if (!first) std::this_thread::sleep_for(pause_between_turns);
+        if (is_writer_ || is_sole_survivor_whole()) take_turn();
+      }
+    }
+    finish_report();
+    return {policy_, std::move(report_)};
+  }
+
+ private:
+  PrunePlan current_plan() const { return {catalog_, policy_, writer_gone_}; }
+  bool has_leftovers() const { return std::ranges::any_of(catalog_.items(), is_leftover); }
+  void probe_writer() { writer_gone_ = is_writer_ || is_writer_gone(context_); }
+
+  std::vector<const Item*> next_batch(const PrunePlan& plan) const {
+    std::vector<const Item*> batch;
+    for (const Item* item : plan.doomed()) {
+      if (batch.size() == deletions_per_turn) break;
+      if (!passed_over_.contains(item->name())) batch.push_back(item);
+    }
+    return batch;
+  }
+
+  // Sizes can't show a flipped bit, and after this prune there would be nothing to fall back on.
+  bool is_sole_survivor_whole() {
+    const PrunePlan plan = current_plan();
+    const Item* survivor = plan.sole_survivor();
+    if (!survivor || !verified_.insert(survivor->name()).second) return true;
+    const std::string name = survivor->name();
+    CheckpointInfo found;
+    try {
+      found = verify_item(catalog_, *survivor);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::not_found) throw;
+      catalog_.forget({name});
+      return false;
+    }
+    if (found.status == Status::ok) return true;
+    if (found.status != Status::damaged) throw Error(ErrorCode::io, name + ": " + found.problem);
+    report_.warnings.push_back(fmt::format("{} is damaged, so an older checkpoint stays: {}", name, found.problem));
+    record_damage(catalog_, name, found.problem);
+    catalog_.reload({name});
+    return false;
+  }
+
+  // Looks again at all that the next deletions rest on, until the plan rests on nothing stale.
+  void refresh() {
+    policy_ = overridden(read_policy(context_), options_.overrides);
+    catalog_.reload_state();
+    if (policy_.max_bytes) catalog_.forget_vanished();
+    if (has_leftovers()) probe_writer();
+    std::set<std::string> fresh;
+    while (true) {
+      const PrunePlan plan = current_plan();
+      std::vector<std::string> stale;
+      for (const auto& items : {next_batch(plan), plan.relied_on(window_checks)}) {
+        for (const Item* item : items) {
+          if (fresh.insert(item->name()).second) stale.push_back(item->name());
+        }
+      }
+      if (stale.empty()) return;
+      catalog_.reload(stale);
+    }
+  }
+
+  // A process that was killed just before its last fsync leaves a commit or a rollback that we can see, but
+  // that a power cut would take back.
+  void make_grounds_durable() {
+    if (is_writer_) return;
+    sync_directory(*context_.fs, context_.directory);
+    const auto& items = catalog_.items();
+    const auto newest = std::find_if(items.rbegin(), items.rend(), [](const Item& it) { return it.ours && it.entry.is_committed(); });
+    if (newest != items.rend()) sync_directory(*context_.fs, context_.directory / newest->name());
+  }
+
+  void take_turn() {
+    const Lock lock = lock_store(context_);
+    refresh();
+    const PrunePlan plan = current_plan();
+    const std::vector<const Item*> batch = next_batch(plan);
+    if (batch.empty()) return;
+    if (const Item* survivor = plan.sole_survivor(); survivor && !is_writer_ && !verified_.contains(survivor->name())) return;
+    make_grounds_durable();
+    const auto deadline = std::chrono::steady_clock::now() + longest_turn;
+    std::vector<std::string> removed;
+    for (const Item* item : batch) {
+      if (remove(*item)) {
+        note_event(context_, "deleted", item->name(), plan.reason(*item));
+        note_deleted(*item, plan);
+        removed.push_back(item->name());
+      }
+      if (std::chrono::steady_clock::now() > deadline) break;
+    }
+    catalog_.forget(removed);
+  }
+
+  bool remove(const Item& item) {
+    try {
+      if (is_leftover(item)) {
+        remove_leftover(context_, item.name());
+      } else if (!remove_checkpoint(context_, item.name())) {
+        passed_over_[item.name()] = "open in a reader";
+        return false;
+      }
+      return true;
+    } catch (const Error& error) {
+      passed_over_[item.name()] = "could not be deleted";
+      report_.errors.emplace_back(error.what());
+      return false;
+    }
+  }
+
+  void note_deleted(const Item& item, const PrunePlan& plan) {
+    report_.freed_bytes += item.entry.unshared_bytes;
+    deleted_.insert(item.name());
+    if (!is_writer_) decisions_.insert({item.sequence, {catalog_.info(item), false, plan.reason(item)}});
+  }
+
+  void finish_report() {
+    const PrunePlan plan = current_plan();
+    for (std::string& warning : plan.warnings()) report_.warnings.push_back(std::move(warning));
+    if (is_writer_) return;
+    for (const Item& item : catalog_.items()) {
+      if (deleted_.contains(item.name())) continue;
+      if (item.status == Status::unreadable) report_.errors.push_back(item.name() + ": " + item.entry.problem);
+      const auto passed = passed_over_.find(item.name());
+      const std::string reason = passed == passed_over_.end() ? plan.reason(item) : passed->second;
+      decisions_.insert({item.sequence, {catalog_.info(item), true, reason}});
+    }
+    report_.decisions.reserve(decisions_.size());
+    for (auto& [sequence, decision] : decisions_) report_.decisions.push_back(std::move(decision));
+  }
+
+  Catalog& catalog_;
+  const Context& context_;
+  const PruneOptions& options_;
+  bool is_writer_;
+  bool writer_gone_ = false;
+  Retention policy_;
+  std::set<std::string> verified_;
+  std::map<std::string, std::string> passed_over_;
+  std::set<std::string> deleted_;
+  std::multimap<std::int64_t, PruneDecision> decisions_;  // by sequence
+  PruneReport report_;
+};
+
+}  // namespace
+
+PruneReport prune(Catalog& catalog, const PruneOptions& options) { return Pruner(catalog, options, false).run().report; }
+
+WriterPrune prune_as_writer(Catalog& catalog) { return Pruner(catalog, {}, true).run(); }
+
+}  // namespace ckpt::internal

@@ -1,0 +1,110 @@
+#include "store/state.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "formats/fail.hpp"
+#include "formats/native/identity_json.hpp"
+#include "formats/native/limits.hpp"
+#include "formats/text/time.hpp"
+#include "store/names.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::string_view state_format = "libckpt store";
+constexpr std::string_view writer_format = "libckpt writer";
+constexpr std::array<std::string_view, 3> phase_names{"running", "stopped", "finished"};
+
+void read_moves(const Json& json, std::vector<Move>& moves) {
+  for (const Json& it : array_from_json(json)) {
+    const Move move{sequence_from_json(it.at("first")), sequence_from_json(it.at("parent")), sequence_from_json(it.at("left")), it.at("undo"),
+                    timestamp_from_json(it.at("time"))};
+    if (move.parent >= move.first || (!moves.empty() && move.first < moves.back().first)) {
+      fail(ErrorCode::damaged, "its rollbacks are out of order");
+    }
+    moves.push_back(move);
+  }
+}
+
+}  // namespace
+
+std::string encode_state(const StoreState& state) {
+  Json json{{"store", state.store},  {"adopted", Json::array()}, {"moves", Json::array()},
+            {"pins", state.pins},    {"damage", Json::array()},  {"trainer_policy", nullptr}};
+  for (const auto& [folder, identity] : state.adopted) {
+    json["adopted"].emplace_back(identity_to_json(identity))["folder"] = folder;
+  }
+  for (const Move& move : state.moves) {
+    json["moves"].push_back(
+        {{"first", move.first}, {"parent", move.parent}, {"left", move.left}, {"undo", move.undo}, {"time", format_timestamp(move.time)}});
+  }
+  for (const auto& [sequence, problem] : state.damage) {
+    json["damage"].push_back({{"sequence", sequence}, {"problem", problem}});
+  }
+  if (state.trainer_policy) json["trainer_policy"] = *state.trainer_policy;
+  return seal(state_format, json);
+}
+
+StoreState parse_state(std::string_view text) {
+  StoreState state;
+  unseal(text, state_format, [&](const Json& json) {
+    state.store = json.at("store");
+    for (const Json& it : array_from_json(json.at("adopted"))) state.adopted[it.at("folder")] = identity_from_json(it);
+    read_moves(json.at("moves"), state.moves);
+    for (const Json& it : array_from_json(json.at("pins"))) state.pins.insert(sequence_from_json(it));
+    for (const Json& it : array_from_json(json.at("damage"))) {
+      state.damage[sequence_from_json(it.at("sequence"))] = it.at("problem");
+    }
+    if (!json.at("trainer_policy").is_null()) state.trainer_policy = json.at("trainer_policy").get<Settings>();
+  });
+  return state;
+}
+
+std::optional<StoreState> read_state(const Context& context) {
+  const Path path = context.directory / state_name;
+  try {
+    const auto text = read_file(*context.fs, path, limits::json_bytes);
+    if (!text) return std::nullopt;
+    return parse_state(*text);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged) fail(error.code(), "{}: {}", state_name, error.what());
+    fail(error.code(), "{} is damaged: {}; restore it, or move it away and so forget pins and rollbacks", path.native(),
+         error.what());
+  }
+}
+
+std::string encode_writer(const WriterRecord& writer) {
+  return seal(writer_format, {{"token", writer.token},
+                              {"host", writer.host.name},
+                              {"boot", writer.host.boot},
+                              {"pid", writer.pid},
+                              {"started", format_timestamp(writer.started)},
+                              {"phase", phase_names.at(static_cast<std::size_t>(writer.phase))}});
+}
+
+WriterRecord parse_writer(std::string_view text) {
+  WriterRecord writer;
+  unseal(text, writer_format, [&](const Json& json) {
+    const auto phase = std::ranges::find(phase_names, json.at("phase").get<std::string>()) - phase_names.begin();
+    if (phase == std::ssize(phase_names)) fail(ErrorCode::damaged, "it has an unknown phase");
+    writer = {json.at("token"),
+              {json.at("host"), json.at("boot")},
+              count_from_json(json.at("pid")),
+              timestamp_from_json(json.at("started")),
+              static_cast<WriterRecord::Phase>(phase)};
+  });
+  return writer;
+}
+
+std::optional<WriterRecord> read_writer(const Context& context) {
+  try {
+    const auto text = read_file(*context.fs, context.directory / writer_name, limits::json_bytes);
+    if (text) return parse_writer(*text);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged) throw;
+  }
+  return std::nullopt;
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,253 @@
+#include "store/writer.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "formats/fail.hpp"
+#include "store/locks.hpp"
+#include "store/names.hpp"
+#include "store/policy_file.hpp"
+#include "store/prune.hpp"
+#include "store/removal.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// A crash while a folder is made or removed leaves it empty, or with a torn origin and nothing else.
+bool holds_nothing(const Item& item) {
+  const Entry& entry = item.entry;
+  return entry.status == Status::incomplete && !entry.origin && !entry.has_data && !entry.is_symlink &&
+         entry.name.starts_with(folder_name(entry.step, 1));
+}
+
+bool is_stale_temporary(std::string_view name) {
+  return is_temporary_of(name, state_name) || is_temporary_of(name, policy_name) || is_temporary_of(name, writer_name);
+}
+
+}  // namespace
+
+StoreWriter::StoreWriter(const Context& context, const Retention& wanted)
+    : context_(context), record_{random_hex(), context.host, getpid(), context.now()} {
+  const Settings settings = to_settings(from_settings(to_settings(wanted)));
+  FileSystem& fs = *context_.fs;
+  if (fs.status(context_.directory / origin_name) && fs.status(context_.directory / manifest_name)) {
+    fail(ErrorCode::invalid_argument, "{} is one checkpoint; give the run's directory, or copy it into a new one",
+         context_.directory.native());
+  }
+  create_directories(fs, context_.directory);
+
+  const Lock lock = lock_store(context_);
+  lock_ = lock_writer(context_);
+  if (lock_.unsupported) {
+    context_.log.warn("{} is on a file system without locks; start one trainer only, and let it do the pruning",
+                      context_.directory.native());
+  }
+  catalog_.emplace(context_);
+  clear_leftovers();
+  policy_ = merge_trainer_policy(context_, settings, catalog_->state().trainer_policy);
+  if (!catalog_->is_state_stored() || catalog_->state().trainer_policy != settings) {
+    StoreState state = catalog_->state();
+    state.trainer_policy = settings;
+    catalog_->store_state(std::move(state));
+  }
+  known_moves_ = catalog_->state().moves.size();
+  announce();
+}
+
+StoreWriter::~StoreWriter() {
+  try {
+    if (record_.phase == WriterRecord::Phase::running) record_.phase = WriterRecord::Phase::stopped;
+    const auto on_disk = read_writer(context_);
+    if (!announced_ || (on_disk && on_disk->token == record_.token)) {
+      replace_file(*context_.fs, context_.directory / writer_name, encode_writer(record_));
+    }
+  } catch (const std::exception& error) {
+    context_.log.write(LogLevel::info, error.what());
+  }
+}
+
+// This also shows at once whether the file system can rename. A full disk must not stop a resume, though.
+void StoreWriter::announce() {
+  try {
+    replace_file(*context_.fs, context_.directory / writer_name, encode_writer(record_));
+    announced_ = true;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::no_space) throw;
+    context_.log.warn("{}", error.what());
+  }
+}
+
+void StoreWriter::clear_leftovers() {
+  FileSystem& fs = *context_.fs;
+  std::vector<std::string> cleared;
+  for (const Item& item : catalog_->items()) {
+    if (!is_leftover(item) && !holds_nothing(item)) continue;
+    try {
+      remove_leftover(context_, item.name());
+      cleared.push_back(item.name());
+      if (!is_leftover(item)) continue;
+      context_.log.warn("{} is incomplete, left by a process that was cut short; it has been removed", item.name());
+      note_event(context_, "deleted", item.name(), "left by a writer that is gone");
+    } catch (const Error& error) {
+      context_.log.warn("{}", error.what());
+    }
+  }
+  catalog_->reload(cleared);
+  for (const std::string& name : fs.list(context_.directory)) {
+    if (is_stale_temporary(name)) remove_file_if_there(fs, context_.directory / name);
+  }
+  // The last writer may have been killed between renaming its manifest and making that durable.
+  if (const Item* latest = catalog_->latest(); latest && latest->is_sound()) {
+    sync_directory(fs, context_.directory / latest->name());
+  }
+}
+
+void StoreWriter::continue_from(const Item& item) {
+  parent_ = item.name();
+  const auto follows = [&](const Item& it) { return it.live && it.is_sound() && it.sequence > item.sequence; };
+  branch_from_ = std::ranges::any_of(catalog_->items(), follows) ? std::optional(item.sequence) : std::nullopt;
+}
+
+// What resume found must be in state.json before the first checkpoint builds on it.
+void StoreWriter::settle_line() {
+  if (!branch_from_ && catalog_->is_state_stored()) return;
+  const Lock lock = lock_store(context_);
+  check_not_superseded();
+  catalog_->reload_state();
+  StoreState state = catalog_->state();
+  if (branch_from_) state.moves.push_back(catalog_->move_to(*branch_from_, false));
+  known_moves_ = state.moves.size();  // first, since a write that reports failure may have happened
+  catalog_->store_state(std::move(state));
+  if (branch_from_) note_event(context_, "rolled back", parent_, "resume passed over what followed it");
+  branch_from_.reset();
+}
+
+// Where locks do not reach across hosts, this is what keeps two writers from mixing their lines.
+void StoreWriter::check_not_superseded() {
+  try {
+    const auto writer = announced_ ? read_writer(context_) : std::nullopt;
+    if (writer && writer->token != record_.token) {
+      fail(ErrorCode::busy, "another trainer (host {}, pid {}) has taken over {}", writer->host.name, writer->pid,
+           context_.directory.native());
+    }
+    const auto state = read_state(context_);
+    if (state && state->moves.size() > known_moves_) {
+      fail(ErrorCode::busy, "{} was rolled back from another host; restart the trainer", context_.directory.native());
+    }
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::busy) throw;
+    warn_once(error.what());  // no reason to give up a checkpoint
+  }
+}
+
+std::string StoreWriter::create_folder(std::int64_t step) {
+  for (int attempt = 1;; ++attempt) {
+    std::string name = folder_name(step, attempt);
+    try {
+      context_.fs->create_directory(context_.directory / name);
+      return name;
+    } catch (const SystemError& error) {
+      if (error.number() != EEXIST) throw;
+    }
+  }
+}
+
+void StoreWriter::write_attempt(Manifest& manifest, const Fill& fill) {
+  FileSystem& fs = *context_.fs;
+  const Path folder = context_.directory / manifest.identity.id;
+  const std::string origin = encode_origin({manifest.identity, context_.host.name, context_.host.boot});
+  write_file(fs, folder / origin_name, origin);
+  sync_directory(fs, folder);  // or a power cut could leave data that nothing proves to be ours
+  manifest.files.push_back({std::string(origin_name), origin.size(), checksum_of(bytes_of(origin))});
+
+  fill(folder, manifest);
+  sync_directory(fs, folder);
+  sync_directory(fs, context_.directory);
+
+  PendingFile pending(fs, folder / manifest_name, encode_manifest(manifest));
+  Lock lock;
+  try {
+    lock = lock_store(context_);
+  } catch (const Error& error) {
+    warn_once(error.what());  // adding a checkpoint harms nobody, so a hung pruner must not prevent it
+  }
+  check_not_superseded();
+  for (const FileEntry& file : manifest.files) {
+    const auto status = fs.status(folder / file.name);
+    if (!status || status->size != file.size) {
+      fail(ErrorCode::io, "{} does not have the {} bytes that were written", (folder / file.name).native(), file.size);
+    }
+  }
+  pending.publish();
+}
+
+void StoreWriter::discard(const std::string& name) {
+  try {
+    remove_checkpoint(context_, name);
+  } catch (const Error& error) {
+    context_.log.warn("a failed save could not be cleared away: {}", error.what());
+  }
+}
+
+std::string StoreWriter::commit(const Metadata& metadata, const Fill& fill) {
+  settle_line();
+  // A failed attempt's number is not used again while this writer lives: a pruner may have seen it.
+  last_sequence_ = std::max(last_sequence_ + 1, catalog_->next_sequence());
+  Manifest manifest{.identity = {create_folder(metadata.at.step), catalog_->state().store, last_sequence_},
+                    .parent = parent_,
+                    .metadata = metadata};
+  std::set<std::string> earlier;
+  for (const auto& [folder, identity] : catalog_->state().adopted) earlier.insert(identity.store);
+  manifest.earlier_stores.assign(earlier.begin(), earlier.end());
+
+  const std::string name = manifest.identity.id;
+  const auto take_note = [&] {
+    try {
+      catalog_->reload({name});
+    } catch (const Error& error) {
+      warn_once(error.what());
+    }
+  };
+  try {
+    write_attempt(manifest, fill);
+  } catch (...) {
+    discard(name);
+    take_note();
+    throw;
+  }
+  take_note();
+  parent_ = name;
+  note_event(context_, "saved", name, fmt::format("{}: {}", name_of(metadata.kind), metadata.reason));
+  return name;
+}
+
+void StoreWriter::warn_once(const std::string& message) {
+  // Numbers change from save to save; the complaint stays the same.
+  std::string kind = message;
+  std::erase_if(kind, [](char character) { return character >= '0' && character <= '9'; });
+  if (warned_.insert(kind).second) context_.log.warn("{}", message);
+}
+
+void StoreWriter::reload_policy() {
+  try {
+    policy_ = read_policy(context_);
+  } catch (const Error& error) {
+    warn_once(fmt::format("nothing is pruned: {}", error.what()));
+  }
+}
+
+void StoreWriter::prune() {
+  try {
+    catalog_->reload_state();
+    const auto [policy, report] = prune_as_writer(*catalog_);
+    policy_ = policy;
+    for (const std::string& warning : report.warnings) warn_once(warning);
+    for (const std::string& error : report.errors) warn_once(error);
+  } catch (const Error& error) {
+    warn_once(fmt::format("nothing is pruned: {}", error.what()));
+  }
+}
+
+}  // namespace ckpt::internal

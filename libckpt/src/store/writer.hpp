@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+
+#include "store/catalog.hpp"
+
+namespace ckpt::internal {
+
+// The one writer of a store. Not for two threads at once.
+class StoreWriter {
+ public:
+  // Creates the store if need be, takes the writer lock and clears what earlier writers left.
+  StoreWriter(const Context& context, const Retention& wanted);
+  StoreWriter(const StoreWriter&) = delete;
+  StoreWriter& operator=(const StoreWriter&) = delete;
+  ~StoreWriter();
+
+  Catalog& catalog() { return *catalog_; }
+  const Retention& policy() const { return policy_; }
+
+  // Sound checkpoints that follow `item` leave the line with the next commit.
+  void continue_from(const Item& item);
+
+  // `fill` writes the folder's files durably and enters them in the manifest. Returns the id once the
+  // checkpoint is durable. After an error nothing of it is left, as far as the disk allows.
+  using Fill = std::function<void(const Path& folder, Manifest& manifest)>;
+  std::string commit(const Metadata& metadata, const Fill& fill);
+
+  // These only warn, and once about each thing: a run must not end because cleaning up failed.
+  void prune();
+  void reload_policy();
+
+  void mark_finished() { record_.phase = WriterRecord::Phase::finished; }
+
+ private:
+  void announce();
+  void clear_leftovers();
+  void check_not_superseded();
+  void settle_line();
+  std::string create_folder(std::int64_t step);
+  void write_attempt(Manifest& manifest, const Fill& fill);
+  void discard(const std::string& name);
+  void warn_once(const std::string& message);
+
+  const Context& context_;
+  Lock lock_;
+  WriterRecord record_;
+  bool announced_ = false;
+  std::optional<Catalog> catalog_;
+  Retention policy_;
+  std::size_t known_moves_ = 0;
+  std::int64_t last_sequence_ = 0;
+  std::string parent_;
+  std::optional<std::int64_t> branch_from_;
+  std::set<std::string> warned_;
+};
+
+}  // namespace ckpt::internal
