@@ -1,0 +1,20 @@
+ckpt_add_program(ckpt
+  describe.cpp
+  health.cpp
+  inspect.cpp
+  json.cpp
+  list.cpp
+  main.cpp
+  output.cpp
+  pin.cpp
+  policy.cpp
+  prune.cpp
+  record.cpp
+  rollback.cpp
+  verify.cpp)
+target_compile_definitions(ckpt PRIVATE CKPT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ckpt PRIVATE ckpt::ckpt ckpt_internals CLI11::CLI11)
+
+# Each command would spend most of its compile time on the same JSON templates.
+set_target_properties(ckpt PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

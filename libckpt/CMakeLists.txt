@@ -6,3 +6,7 @@ target_include_directories(ckpt_core SYSTEM PRIVATE ${TOMLPP_INCLUDE_DIR})
 target_link_libraries(ckpt_core
   PUBLIC ckpt_formats
   PRIVATE ckpt_internals Boost::filesystem Threads::Threads ${CMAKE_DL_LIBS})
+
+if(CKPT_TORCH)
+  add_subdirectory(torch)
+endif()

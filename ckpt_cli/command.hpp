@@ -1,0 +1,69 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/retention.hpp"
+
+namespace CLI {
+class App;
+}
+
+namespace ckpt::cli {
+
+enum class Exit : int { done = 0, failed = 1, usage = 2, damaged = 3, busy = 4, check_failed = 5 };
+
+// What a command's file needs of CLI11, whose header is too slow to compile in each of them.
+class Arguments {
+ public:
+  explicit Arguments(CLI::App& app) : app_(app) {}
+
+  void directory(std::string& value);
+  void required(const std::string& name, std::string& value, const std::string& help);
+  void required(const std::string& name, std::vector<std::string>& values, const std::string& help);
+  void optional(const std::string& name, std::optional<std::string>& value, const std::string& help);
+  void flag(const std::string& name, bool& value, const std::string& help);
+
+  // `take` may throw Error, which becomes a usage error that names the flag.
+  void option(const std::string& name, const std::string& value_name, const std::string& help,
+              const std::function<void(const std::string&)>& take);
+
+  void json(bool& value) { flag("--json", value, "Print JSON"); }
+  void dry_run(bool& value) { flag("-n,--dry-run", value, "Say what would happen, and change nothing"); }
+  void policy(Retention& policy);
+
+ private:
+  CLI::App& app_;
+};
+
+class Command {
+ public:
+  struct Help {
+    std::string name;
+    std::string summary;
+    std::vector<std::string> examples;
+  };
+
+  virtual ~Command() = default;
+  virtual Help declare(Arguments& arguments) = 0;
+  virtual Exit run() = 0;
+};
+
+using Commands = std::vector<std::unique_ptr<Command>>;
+
+void add_list(Commands& commands);
+void add_inspect(Commands& commands);
+void add_verify(Commands& commands);
+void add_prune(Commands& commands);
+void add_rollback(Commands& commands);
+void add_policy(Commands& commands);
+void add_pin(Commands& commands);
+void add_record(Commands& commands);
+void add_health(Commands& commands);
+
+inline constexpr const char* ref_help = "A step, an id, latest or best";
+
+}  // namespace ckpt::cli

@@ -1,0 +1,142 @@
+#include "ckpt/health.hpp"
+
+#include <thread>
+
+#include "formats/fail.hpp"
+#include "formats/text/time.hpp"
+#include "health/limits.hpp"
+#include "json.hpp"
+#include "output.hpp"
+#include "store/context.hpp"
+
+namespace ckpt::cli {
+
+using namespace internal;
+
+namespace {
+
+Json gpu_json(const GpuReading& gpu) {
+  Json processes = gpu.processes ? Json::array() : Json();
+  for (const GpuProcess& process : gpu.processes.value_or(std::vector<GpuProcess>{})) {
+    processes.push_back({{"pid", process.pid}, {"memory_used", or_null(process.memory_used)}});
+  }
+  return {{"index", gpu.index},
+          {"name", or_null(gpu.name)},
+          {"uuid", or_null(gpu.uuid)},
+          {"memory_total", or_null(gpu.memory_total)},
+          {"memory_used", or_null(gpu.memory_used)},
+          {"load", or_null(gpu.load)},
+          {"temperature", or_null(gpu.temperature)},
+          {"thermal_slowdown", or_null(gpu.thermal_slowdown)},
+          {"ecc_errors", or_null(gpu.ecc_errors)},
+          {"processes", processes}};
+}
+
+Json health_json(const HealthReport& report, const std::vector<std::string>& problems) {
+  Json gpus = Json::array();
+  for (const GpuReading& gpu : report.gpus) gpus.push_back(gpu_json(gpu));
+  const HostReading& host = report.host;
+  return {{"timestamp", format_timestamp(system_time())},
+          {"gpus", gpus},
+          {"no_gpu_reason", report.gpus.empty() ? Json(report.no_gpu_reason) : Json()},
+          {"gpu_memory_total", or_null(report.gpu_memory_total)},
+          {"gpu_memory_used", or_null(report.gpu_memory_used)},
+          {"gpu_mean_load", or_null(report.gpu_mean_load)},
+          {"host", {{"memory_total", or_null(host.memory_total)},
+                    {"memory_used", or_null(host.memory_used)},
+                    {"memory_available", or_null(host.memory_available)},
+                    {"cgroup_limit", or_null(host.cgroup_limit)},
+                    {"cgroup_used", or_null(host.cgroup_used)},
+                    {"disk_free", or_null(host.disk_free)}}},
+          {"summary", report.summary()},
+          {"problems", problems}};
+}
+
+template <typename T, typename Format>
+std::string shown(const std::optional<T>& value, Format format) {
+  return value ? std::string(format(*value)) : "unknown";
+}
+
+std::string process_list(const std::vector<GpuProcess>& processes) {
+  std::string text;
+  for (const GpuProcess& process : processes) {
+    text += fmt::format("{}{} ({})", text.empty() ? "" : ", ", process.pid, shown(process.memory_used, format_size));
+  }
+  return text.empty() ? "none" : text;
+}
+
+void print_health(const HealthReport& report) {
+  Table table({">GPU", "NAME", ">USED", ">TOTAL", ">LOAD", ">TEMP", "SLOWED", ">ECC", "UUID", "PROCESSES"});
+  for (const GpuReading& gpu : report.gpus) {
+    table.add({std::to_string(gpu.index), gpu.name.value_or("unknown"), shown(gpu.memory_used, format_size), shown(gpu.memory_total, format_size),
+               shown(gpu.load, [](double load) { return fmt::format("{:.0f}%", 100 * load); }),
+               shown(gpu.temperature, [](double degrees) { return fmt::format("{:.0f} C", degrees); }),
+               shown(gpu.thermal_slowdown, [](bool slowed) { return slowed ? "yes" : "no"; }),
+               shown(gpu.ecc_errors, [](std::uint64_t count) { return std::to_string(count); }), gpu.uuid.value_or("unknown"),
+               shown(gpu.processes, process_list)});
+  }
+  report.gpus.empty() ? print_line("no GPU: " + report.no_gpu_reason) : table.print();
+  print_line(report.summary());
+}
+
+double parse_share(std::string_view text) {
+  const bool has_sign = text.ends_with('%');
+  const double number = parse_number(text.substr(0, text.size() - (has_sign ? 1 : 0)));
+  const double share = has_sign || number > 1 ? number / 100 : number;
+  if (!(share >= 0 && share <= 1)) fail(ErrorCode::invalid_argument, "'{}' is not a share such as 90% or 0.9", text);
+  return share;
+}
+
+class HealthCommand final : public Command {
+ public:
+  Help declare(Arguments& arguments) override {
+    arguments.optional("DIR", directory_, "Whose disk to report (default: here)");
+    arguments.flag("--check", check_, "Exit 5 past a limit, or if a card is slowed by heat or has ECC errors");
+    arguments.option("--max-memory", "SHARE", "The limit for each GPU, the cgroup and RAM (default 90%)",
+                     [this](const std::string& text) { limits_.memory = parse_share(text); });
+    arguments.option("--max-temperature", "CELSIUS", "The limit for each GPU (default 85)",
+                     [this](const std::string& text) { limits_.temperature = static_cast<double>(parse_count(text)); });
+    arguments.option("--min-disk", "SIZE", "The limit for free disk (default none)",
+                     [this](const std::string& text) { limits_.disk_free = parse_size(text); });
+    arguments.flag("--watch", watch_, "Print one line per reading, until interrupted or --check fails");
+    arguments.option("--interval", "TIME", "Between readings (default 2s)",
+                     [this](const std::string& text) { interval_ = std::max(parse_duration(text), std::chrono::seconds(1)); });
+    arguments.json(json_);
+    return {"health", "Show GPUs, memory and free disk now", {"ckpt health", "ckpt health --watch --json", "ckpt health runs --check --min-disk 200G"}};
+  }
+
+  Exit run() override {
+    const std::string directory = directory_.value_or(".");
+    if (!real_file_system().status(directory)) fail(ErrorCode::not_found, "{} does not exist", directory);
+    for (;; std::this_thread::sleep_for(interval_)) {
+      const HealthReport report = read_health(directory);
+      const std::vector<std::string> problems = limits_passed(report, limits_);
+      if (json_) {
+        print_json(health_json(report, problems), watch_ ? -1 : 2);
+      } else {
+        watch_ ? print_line(format_timestamp(system_time()).substr(11, 8) + "  " + report.summary()) : print_health(report);
+      }
+      flush_output();
+      if (check_) {
+        for (const std::string& unknown : limits_unchecked(report)) print_warning(unknown);
+        for (const std::string& problem : problems) print_error(problem);
+        if (!problems.empty()) return Exit::check_failed;
+      }
+      if (!watch_) return Exit::done;
+    }
+  }
+
+ private:
+  std::optional<std::string> directory_;
+  HealthLimits limits_;
+  std::chrono::seconds interval_{2};
+  bool check_ = false;
+  bool watch_ = false;
+  bool json_ = false;
+};
+
+}  // namespace
+
+void add_health(Commands& commands) { commands.push_back(std::make_unique<HealthCommand>()); }
+
+}  // namespace ckpt::cli

@@ -1,0 +1,44 @@
+#include "json.hpp"
+
+#include <cstdio>
+
+#include "formats/native/identity_json.hpp"
+
+namespace ckpt::cli {
+
+// In ASCII, so that no name in it can steer a terminal.
+void print_json(const Json& json, int indent) {
+  std::puts(json.dump(indent, ' ', true, Json::error_handler_t::replace).c_str());
+}
+
+Json to_json(const CheckpointInfo& info) {
+  Json json = internal::metadata_to_json(info.metadata.value_or(Metadata{}));
+  auto& fields = json.get_ref<Json::object_t&>();
+  if (!info.metadata) {
+    for (auto& [name, value] : fields) value = nullptr;
+  }
+  fields["step"] = info.step;
+  Json result = Json::object();
+  auto& all = result.get_ref<Json::object_t&>();
+  all.reserve(fields.size() + 10);
+  all.emplace_back("id", info.id);
+  all.emplace_back("path", info.path.native());
+  for (auto& [name, value] : fields) all.emplace_back(name, std::move(value));
+  all.emplace_back("parent", info.parent.empty() ? Json() : Json(info.parent));
+  all.emplace_back("bytes", info.bytes);
+  all.emplace_back("tensor_bytes", info.tensor_bytes);
+  all.emplace_back("live", info.live);
+  all.emplace_back("pinned", info.pinned);
+  all.emplace_back("copied_in", info.copied_in);
+  all.emplace_back("status", name_of(info.status));
+  all.emplace_back("problem", info.problem.empty() ? Json() : Json(info.problem));
+  return result;
+}
+
+Json to_json(const std::vector<CheckpointInfo>& infos) {
+  Json array = Json::array();
+  for (const CheckpointInfo& info : infos) array.push_back(to_json(info));
+  return array;
+}
+
+}  // namespace ckpt::cli

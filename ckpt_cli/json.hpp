@@ -1,0 +1,21 @@
+#pragma once
+
+#include "ckpt/store.hpp"
+#include "formats/native/sealed_json.hpp"
+
+namespace ckpt::cli {
+
+using internal::Json;
+
+void print_json(const Json& json, int indent = 2);
+
+// The same fields for every checkpoint; null where there is no manifest to read them from.
+Json to_json(const CheckpointInfo& info);
+Json to_json(const std::vector<CheckpointInfo>& infos);
+
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+}  // namespace ckpt::cli

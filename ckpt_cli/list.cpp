@@ -1,0 +1,67 @@
+#include "describe.hpp"
+#include "json.hpp"
+#include "output.hpp"
+
+namespace ckpt::cli {
+namespace {
+
+void print_table(const std::vector<CheckpointInfo>& infos) {
+  Table table({"ID", ">STEP", ">EPOCH", ">BATCH", ">LOSS", "KIND", ">SIZE", "SAVED (UTC)", "STATUS"});
+  std::uint64_t bytes = 0;
+  for (const CheckpointInfo& info : infos) {
+    bytes += info.bytes;
+    const Metadata metadata = info.metadata.value_or(Metadata{});
+    const auto known = [&](const auto& value) { return info.metadata ? fmt::to_string(value) : "-"; };
+    table.add({info.id, std::to_string(info.step), known(metadata.at.epoch), known(metadata.at.batch_index),
+               metadata.loss ? fmt::format("{:#.5g}", *metadata.loss) : "-", known(name_of(metadata.kind)),
+               format_size(info.bytes), known(short_time(metadata.timestamp)), standing(info)});
+  }
+  if (!infos.empty()) table.print();
+  print_line(fmt::format("{}, {}", counted(infos.size(), "checkpoint"), format_size(bytes)));
+}
+
+Exit check_age(const Store& store, std::chrono::seconds max_age) {
+  const RunStatus status = store.status();
+  if (status.finished) return Exit::done;
+  if (!status.last_progress) {
+    print_error(fmt::format("{} has no checkpoint, and no trainer has started on it", store.directory().native()));
+    return Exit::check_failed;
+  }
+  const auto age = std::chrono::floor<Timestamp::duration>(std::chrono::system_clock::now()) - *status.last_progress;
+  if (age <= max_age) return Exit::done;
+  print_error(fmt::format("{} has stalled: it has not finished, and has saved nothing for {}", store.directory().native(),
+                          internal::format_duration(std::chrono::floor<std::chrono::seconds>(age))));
+  return Exit::check_failed;
+}
+
+class ListCommand final : public Command {
+ public:
+  Help declare(Arguments& arguments) override {
+    arguments.directory(directory_);
+    arguments.flag("-a,--all", all_, "Also rolled-back, incomplete and copied-in folders");
+    arguments.option("--max-age", "TIME", "Exit 5 if an unfinished run has saved nothing for this long",
+                     [this](const std::string& text) { max_age_ = internal::parse_duration(text); });
+    arguments.json(json_);
+    return {"list", "Show a run's checkpoints, oldest first",
+            {"ckpt list runs/gpt", "ckpt list runs/gpt --all --json", "ckpt list runs/gpt --max-age 2h >/dev/null"}};
+  }
+
+  Exit run() override {
+    const Store store(directory_);
+    const std::vector<CheckpointInfo> infos = store.list(all_);
+    json_ ? print_json(to_json(infos)) : print_table(infos);
+    return max_age_ ? check_age(store, *max_age_) : Exit::done;
+  }
+
+ private:
+  std::string directory_;
+  bool all_ = false;
+  bool json_ = false;
+  std::optional<std::chrono::seconds> max_age_;
+};
+
+}  // namespace
+
+void add_list(Commands& commands) { commands.push_back(std::make_unique<ListCommand>()); }
+
+}  // namespace ckpt::cli

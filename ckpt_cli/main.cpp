@@ -1,0 +1,118 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdio>
+
+#include "command.hpp"
+#include "formats/fail.hpp"
+#include "output.hpp"
+#include "retention/settings.hpp"
+
+namespace ckpt::cli {
+
+void Arguments::directory(std::string& value) { required("DIR", value, "The run's directory"); }
+
+void Arguments::required(const std::string& name, std::string& value, const std::string& help) {
+  app_.add_option(name, value, help)->required()->type_name("");
+}
+
+void Arguments::required(const std::string& name, std::vector<std::string>& values, const std::string& help) {
+  app_.add_option(name, values, help)->required()->type_name("");
+}
+
+void Arguments::optional(const std::string& name, std::optional<std::string>& value, const std::string& help) {
+  app_.add_option_function<std::string>(name, [&value](const std::string& text) { value = text; }, help)->type_name("");
+}
+
+void Arguments::flag(const std::string& name, bool& value, const std::string& help) { app_.add_flag(name, value, help); }
+
+void Arguments::option(const std::string& name, const std::string& value_name, const std::string& help,
+                       const std::function<void(const std::string&)>& take) {
+  const auto take_each = [take, flag = name.substr(0, name.find(','))](const std::string& text) {
+    internal::with_context(flag, [&] { take(text); });
+  };
+  app_.add_option(name)->description(help)->type_name(value_name)->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->each(take_each);
+}
+
+void Arguments::policy(Retention& policy) {
+  for (const internal::Setting& setting : internal::all_settings()) {
+    std::string flag = "--" + std::string(setting.name);
+    std::ranges::replace(flag, '_', '-');
+    option(flag, std::string(setting.value_name), std::string(setting.help),
+           [&policy, &setting](const std::string& text) { setting.set(policy, text); });
+  }
+}
+
+namespace {
+
+constexpr const char* footer =
+    "A checkpoint's own folder can stand for DIR and REF. `ckpt COMMAND --help` has examples.\n\n"
+    "Exit codes: 0 done, 1 failed, 2 bad usage, 3 damage found, 4 store busy, 5 a check did not hold.";
+
+// The usual formatter would reflow the examples.
+class Formatter final : public CLI::Formatter {
+ public:
+  std::string make_help(const CLI::App* app, std::string name, CLI::AppFormatMode mode) const override {
+    std::string help = CLI::Formatter::make_help(app, std::move(name), mode);
+    if (mode == CLI::AppFormatMode::Sub) return help;
+    help.erase(help.find_last_not_of('\n') + 1);
+    return help + "\n\n" + endings.at(app) + "\n";
+  }
+
+  std::map<const CLI::App*, std::string> endings;
+};
+
+Exit run(int argc, char** argv) {
+  Commands commands;
+  for (const auto add : {add_list, add_inspect, add_verify, add_prune, add_rollback, add_policy, add_pin, add_record, add_health}) {
+    add(commands);
+  }
+  CLI::App app("Lists, checks, prunes and rewinds the checkpoints of training runs.", "ckpt");
+  const auto formatter = std::make_shared<Formatter>();
+  app.formatter(formatter);
+  formatter->endings[&app] = footer;
+  app.set_version_flag("--version", "ckpt " CKPT_VERSION);
+  app.require_subcommand(0, 1);
+
+  std::vector<CLI::App*> parsers;
+  for (const auto& command : commands) {
+    CLI::App* parser = parsers.emplace_back(app.add_subcommand("unnamed"));
+    Arguments arguments(*parser);
+    const Command::Help help = command->declare(arguments);
+    parser->name(help.name)->description(help.summary);
+    std::string& ending = formatter->endings[parser] = "Examples:";
+    for (const std::string& example : help.examples) ending += "\n  " + example;
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return Exit::done;
+  } catch (const CLI::ParseError& error) {
+    const auto chosen = app.get_subcommands();
+    print_error(fmt::format("{}; see `ckpt {}--help`", error.what(), chosen.empty() ? "" : chosen.front()->get_name() + " "));
+    return Exit::usage;
+  }
+  for (std::size_t position = 0; position < commands.size(); ++position) {
+    if (parsers[position]->parsed()) return commands[position]->run();
+  }
+  std::fputs(app.help().c_str(), stderr);
+  return Exit::usage;
+}
+
+}  // namespace
+}  // namespace ckpt::cli
+
+int main(int argc, char** argv) {
+  using namespace ckpt::cli;
+  try {
+    const Exit exit = run(argc, argv);
+    flush_output();
+    return static_cast<int>(exit);
+  } catch (const ckpt::Error& error) {
+    print_error(error.what());
+    return static_cast<int>(exit_for(error));
+  } catch (const std::exception& error) {
+    print_error(error.what());
+    return static_cast<int>(Exit::failed);
+  }
+}

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/error.hpp"
+#include "command.hpp"
+#include "formats/text/units.hpp"
+
+// Results go to stdout and messages to stderr. All text is escaped on its way there.
+namespace ckpt::cli {
+
+using internal::format_size;
+
+void print_line(std::string_view text);
+void print_error(std::string_view message) noexcept;
+void print_warning(std::string_view message);
+
+// Throws if stdout could not take what was printed.
+void flush_output();
+
+Exit exit_for(const Error& error);
+
+// "1 checkpoint", "3 checkpoints"
+std::string counted(std::size_t count, std::string_view thing);
+
+class Table {
+ public:
+  // A heading that starts with '>' is that of a right-aligned column. Empty headings print no line.
+  explicit Table(std::vector<std::string> headings);
+
+  void add(std::vector<std::string> cells);
+  void print() const;
+
+ private:
+  std::vector<bool> right_aligned_;
+  std::vector<std::vector<std::string>> rows_;
+};
+
+}  // namespace ckpt::cli

@@ -1,0 +1,40 @@
+#include "json.hpp"
+#include "output.hpp"
+
+namespace ckpt::cli {
+namespace {
+
+class PinCommand final : public Command {
+ public:
+  explicit PinCommand(bool pin) : pin_(pin) {}
+
+  Help declare(Arguments& arguments) override {
+    arguments.directory(directory_);
+    arguments.optional("REF", ref_, std::string(ref_help) + " (default latest)");
+    arguments.json(json_);
+    if (pin_) return {"pin", "Keep a checkpoint whatever the policy says", {"ckpt pin runs/gpt 4000", "ckpt pin runs/gpt best"}};
+    return {"unpin", "Leave a checkpoint to the policy again", {"ckpt unpin runs/gpt 4000"}};
+  }
+
+  Exit run() override {
+    Store store(directory_);
+    const std::string ref = ref_.value_or("latest");
+    const CheckpointInfo info = pin_ ? store.pin(ref) : store.unpin(ref);
+    json_ ? print_json(to_json(info)) : print_line(info.id + (pin_ ? " is pinned" : " is not pinned"));
+    return Exit::done;
+  }
+
+ private:
+  bool pin_;
+  std::string directory_;
+  std::optional<std::string> ref_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+void add_pin(Commands& commands) {
+  for (const bool pin : {true, false}) commands.push_back(std::make_unique<PinCommand>(pin));
+}
+
+}  // namespace ckpt::cli

@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Trains, is killed, resumes, and shows that nothing was lost. Then manages the run with ckpt.
+set -euo pipefail
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+flags=(--steps 200 --every 20 --keep-last 3 --major-every 100)
+
+say() { printf '\n== %s\n' "$*"; }
+show() { printf '\n$ %s\n' "$*" && "$@"; }
+
+# Every tensor's hash, the optimizer's options and counters, the schedule and the random state.
+state_of() { ckpt inspect "$1" --json | sed -n '/^  "state"/,$p'; }
+
+say "An unbroken run, to compare with"
+ckpt-train-lm --dir unbroken "${flags[@]}" >unbroken.log
+sed -n '1p;$p' unbroken.log
+
+say "The same run, killed with SIGKILL after step 130"
+mkfifo steps
+ckpt-train-lm --dir run "${flags[@]}" >steps &
+trainer=$!
+{
+  while read -r line; do
+    [[ $line != "step 130 "* ]] || { echo "$line" && kill -KILL "$trainer"; }
+  done <steps
+  wait "$trainer" && status=0 || status=$?
+} 2>/dev/null
+((status == 137)) || { echo "the trainer was not killed: it exited with $status" >&2 && exit 1; }
+show ckpt list run
+
+say "The same command again resumes it"
+ckpt-train-lm --dir run "${flags[@]}" >resumed.log
+sed -n '1p;$p' resumed.log
+state_of unbroken >unbroken.state
+state_of run >resumed.state
+tail -n "$(wc -l <resumed.log)" unbroken.log | cmp - resumed.log
+grep -q exp_avg_sq resumed.state
+cmp unbroken.state resumed.state
+echo "Weights, optimizer state and every loss are bit-identical to the unbroken run."
+
+say "Managing the run"
+show ckpt list run
+show ckpt inspect run
+show ckpt verify run
+show ckpt rollback run 160
+show ckpt list run --all
+show ckpt rollback run --undo
+show ckpt prune run --keep-last 1

@@ -1,0 +1,90 @@
+#include <ckpt/torch.hpp>
+#include <cstdio>
+#include <cstdlib>
+
+#include "corpus.hpp"
+#include "model.hpp"
+#include "settings.hpp"
+
+namespace {
+
+// Rows of context + 1 bytes: each byte but the last is an input, and each but the first a target.
+torch::Tensor load_rows(const std::string& path, std::int64_t context) {
+  std::string text = read_corpus(path);
+  if (std::ssize(text) <= context) throw std::runtime_error(c10::str(path, " has ", text.size(), " bytes of text; training needs ", context + 1));
+  return torch::from_blob(text.data(), {std::ssize(text)}, torch::kUInt8).clone().unfold(0, context + 1, context);
+}
+
+int train(const Settings& settings) {
+  // A GPU repeats itself bit for bit only with these two.
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  torch::manual_seed(0);
+
+  const torch::Device device(settings.device);
+  const ModelShape shape;
+  const torch::Tensor rows = load_rows(settings.data, shape.context);
+  Transformer model(shape);
+  model.to(device);
+  torch::optim::AdamW optimizer(model.parameters(), 3e-3);
+  torch::optim::StepLR scheduler(optimizer, /*step_size=*/50, /*gamma=*/0.95);
+  std::vector<torch::Tensor> leaked;
+
+  ckpt::Manager manager(settings.directory, {.every = settings.every,
+                                             .retention = settings.retention,
+                                             .micro_batch_size = settings.micro_batch_size,
+                                             .config = ckpt::Map{{"rows", rows.size(0)}, {"batch_size", settings.batch_size}}});
+  manager.track("model", ckpt::state_of(model));
+  manager.track("optimizer", ckpt::state_of(optimizer, model));
+  manager.track("scheduler", ckpt::state_of(scheduler));
+  ckpt::Progress at = manager.resume();
+  if (at.step > 0) std::fprintf(stderr, "resumed after %lld steps\n", static_cast<long long>(at.step));
+
+  ckpt::ShuffleSampler sampler(rows.size(0), at);
+  while (at.step < settings.steps) {
+    const auto indices = sampler.next(settings.batch_size);
+    if (!indices) {
+      at.next_epoch();
+      sampler.reset();
+      continue;
+    }
+    const auto batch = rows.index_select(0, torch::tensor(std::vector<std::int64_t>(indices->begin(), indices->end())));
+
+    optimizer.zero_grad();
+    const double loss = manager.run_micro_batches(at, batch.size(0), [&](const ckpt::MicroBatch& part) {
+      const auto part_loss = model.loss(batch.narrow(0, part.begin, part.size).to(device, torch::kLong));
+      (part_loss * part.weight).backward();
+      return part_loss.item<double>();
+    });
+    torch::nn::utils::clip_grad_norm_(model.parameters(), 1.0);
+    optimizer.step();
+    scheduler.step();
+
+    at.advance(batch.size(0));
+    std::printf("step %lld loss %.17g\n", static_cast<long long>(at.step), loss);
+    std::fflush(stdout);
+    if (manager.after_step(at, {.loss = loss}).stop) return ckpt::exit_preempted;
+
+    if (const auto bytes = static_cast<std::int64_t>(settings.leak_mib * (1 << 20)); bytes > 0) {
+      leaked.push_back(torch::ones({bytes}, torch::dtype(torch::kUInt8).device(device)));
+    }
+  }
+  manager.close();
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return train(parse_settings(argc, argv));
+  } catch (const ckpt::Error& error) {
+    std::fprintf(stderr, "ckpt-train-lm: %s\n", error.what());
+    return error.code() == ckpt::ErrorCode::busy ? 4 : error.code() == ckpt::ErrorCode::damaged ? 3 : 1;
+  } catch (const c10::Error& error) {
+    std::fprintf(stderr, "ckpt-train-lm: %s\n", error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "ckpt-train-lm: %s\n", error.what());
+  }
+  return 1;
+}

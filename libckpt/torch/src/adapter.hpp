@@ -1,0 +1,33 @@
+#pragma once
+
+#include "ckpt/torch.hpp"
+
+// What the adapter's files share.
+namespace ckpt::internal {
+
+// One object per device; null for the CPU.
+std::shared_ptr<Device> device_for(at::Device device);
+std::optional<at::Device> torch_device_of(const Device& device);
+
+std::shared_ptr<Runtime> torch_runtime();
+
+Bytes generator_state(const at::Generator& generator);
+void set_generator_state(at::Generator generator, const Bytes& state);
+
+// None for an undefined tensor. Sparse and quantized tensors become tagged nodes of plain ones.
+Value capture_tensor(const at::Tensor& tensor);
+void check_tensor(const std::string& key, const Value& saved, const at::Tensor& live, Check& check);
+void restore_tensor(const Value& saved, const at::Tensor& live, Loader& loader);
+
+// A tensor for what was saved, on `device`. It is filled once the loader has waited.
+at::Tensor new_tensor(const Value& saved, at::Device device, Loader& loader);
+
+// The shape of a saved tensor of any layout.
+Shape saved_shape(const Value& saved);
+
+class TorchState : public Stateful {
+ public:
+  std::shared_ptr<Runtime> runtime() final { return torch_runtime(); }
+};
+
+}  // namespace ckpt::internal

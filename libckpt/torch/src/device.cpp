@@ -1,0 +1,106 @@
+#include <ATen/Context.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <mutex>
+#include <unordered_map>
+
+#include "adapter.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+at::Tensor byte_tensor(const void* data, std::size_t bytes, at::Device device) {
+  return at::for_blob(const_cast<void*>(data), {static_cast<std::int64_t>(bytes)})
+      .options(at::dtype(at::kByte).device(device))
+      .target_device(device)
+      .make_tensor();
+}
+
+// Uses only LibTorch's device-neutral calls, so it needs no CUDA header and serves any accelerator.
+class TorchDevice final : public Device {
+ public:
+  explicit TorchDevice(at::Device device)
+      : device_(device), allocator_(dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()))) {}
+
+  at::Device device() const { return device_; }
+  std::string name() const override { return device_.str(); }
+
+  // On the caller's current stream. Byte for byte, so LibTorch needs no temporary on the device.
+  void copy_to_host(void* host, const void* device, std::size_t bytes) override {
+    byte_tensor(host, bytes, at::kCPU).copy_(byte_tensor(device, bytes, device_), /*non_blocking=*/true);
+  }
+
+  void copy_to_device(void* device, const void* host, std::size_t bytes) override {
+    byte_tensor(device, bytes, device_).copy_(byte_tensor(host, bytes, at::kCPU), /*non_blocking=*/true);
+  }
+
+  void synchronize() override { c10::impl::VirtualGuardImpl(device_.type()).synchronizeDevice(device_.index()); }
+
+  std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
+    try {
+      const c10::DeviceGuard guard(device_);  // or CUDA would make a context on device 0
+      auto* pinned = new at::DataPtr(at::globalContext().getPinnedMemoryAllocator(device_.type())->allocate(bytes));
+      return {pinned->get(), [pinned, type = device_.type()](void* /*memory*/) {
+                delete pinned;
+                // We let go of staging when the host is short of memory, so it must not stay in a cache.
+                if (at::HostAllocator* cache = at::getHostAllocator(type)) cache->empty_cache();
+              }};
+    } catch (const c10::Error&) {
+      return nullptr;
+    }
+  }
+
+  std::optional<int> cuda_index() const override {
+    return device_.is_cuda() || device_.is_privateuseone() ? std::optional<int>(device_.index()) : std::nullopt;
+  }
+
+  std::optional<DeviceMemory> memory() override {
+    std::optional<DeviceMemory> memory;
+    try {
+      if (!allocator_) return memory;
+      const auto stats = allocator_->getDeviceStats(device_.index());
+      constexpr auto all = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+      memory = {.allocated = static_cast<std::uint64_t>(stats.allocated_bytes[all].current),
+                .reserved = static_cast<std::uint64_t>(stats.reserved_bytes[all].current),
+                .peak = static_cast<std::uint64_t>(stats.allocated_bytes[all].peak),
+                .retries = static_cast<std::uint64_t>(stats.num_alloc_retries)};
+      memory->free = allocator_->getMemoryInfo(device_.index()).first;
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): what is not set stays unknown
+    }
+    return memory;
+  }
+
+  void reset_peak() override {
+    if (allocator_) allocator_->resetPeakStats(device_.index());
+  }
+
+  void empty_cache() override {
+    if (allocator_) allocator_->emptyCache();
+  }
+
+ private:
+  at::Device device_;
+  c10::DeviceAllocator* allocator_;
+};
+
+}  // namespace
+
+std::shared_ptr<Device> device_for(at::Device device) {
+  if (device.is_cpu()) return nullptr;
+  static std::mutex mutex;
+  static std::unordered_map<at::Device, std::shared_ptr<Device>> known;
+  const std::scoped_lock guard(mutex);
+  std::shared_ptr<Device>& slot = known[device];
+  if (!slot) slot = std::make_shared<TorchDevice>(device);
+  return slot;
+}
+
+std::optional<at::Device> torch_device_of(const Device& device) {
+  const auto* ours = dynamic_cast<const TorchDevice*>(&device);
+  return ours ? std::optional(ours->device()) : std::nullopt;
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,105 @@
+#include <ATen/MemoryOverlap.h>
+
+#include <unordered_set>
+
+#include "adapter.hpp"
+
+namespace ckpt {
+namespace internal {
+namespace {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+// In the order of PyTorch's state_dict: each module's parameters, its buffers, then its children.
+void collect(const torch::nn::Module& module, const std::string& prefix, NamedTensors& tensors) {
+  for (const auto& own : {module.named_parameters(false), module.named_buffers(false)}) {
+    for (const auto& item : own) tensors.emplace_back(prefix + item.key(), item.value());
+  }
+  for (const auto& child : module.named_children()) collect(*child.value(), prefix + child.key() + ".", tensors);
+}
+
+at::Tensor backup_of(const at::Tensor& buffer) {
+  try {
+    return buffer.detach().clone();
+  } catch (const c10::OutOfMemoryError&) {
+    return buffer.detach().cpu();
+  }
+}
+
+class ModuleState final : public TorchState {
+ public:
+  explicit ModuleState(std::shared_ptr<torch::nn::Module> module) : module_(std::move(module)) {}
+
+  bool holds_weights() const override { return true; }
+
+  Value capture() override {
+    Map state;
+    for (const auto& [name, tensor] : tensors()) {
+      try {
+        state.set(name, capture_tensor(tensor));
+      } catch (const Error& error) {
+        throw Error(error.code(), name + ": " + error.what());
+      }
+    }
+    return state;
+  }
+
+  void check(const Value& saved, Check& check) override {
+    const Map& entries = saved.as<Map>();
+    std::unordered_set<std::string> names;
+    for (const auto& [name, tensor] : tensors()) {
+      names.insert(name);
+      if (!check.wanted(name)) continue;
+      const Value* entry = entries.find(name);
+      entry ? check_tensor(name, *entry, tensor, check) : check.mismatch(name, "is not in the checkpoint");
+    }
+    for (const auto& [key, entry] : entries) {
+      const std::string name = to_string(key);
+      if (!names.contains(name) && check.wanted(name)) check.mismatch(name, "is only in the checkpoint");
+    }
+  }
+
+  void restore(const Value& saved, Loader& loader) override {
+    for (const auto& [name, tensor] : tensors()) {
+      if (loader.wanted(name)) restore_tensor(saved.as<Map>().at(name), tensor, loader);
+    }
+  }
+
+  // A forward pass moves buffers, such as BatchNorm's, before it can fail.
+  std::function<void()> mark() override {
+    std::vector<std::pair<at::Tensor, at::Tensor>> backups;
+    for (const at::Tensor& buffer : module_->buffers()) backups.emplace_back(buffer, backup_of(buffer));
+    return [this, backups = std::move(backups)] {
+      const at::NoGradGuard no_grad;
+      for (at::Tensor& parameter : module_->parameters()) parameter.mutable_grad().reset();
+      for (const auto& [buffer, backup] : backups) {
+        // An expanded buffer can't be written to, so it has not changed.
+        const bool is_expanded = buffer.layout() == at::kStrided && at::has_internal_overlap(buffer) == at::MemOverlap::Yes;
+        if (!is_expanded) buffer.copy_(backup);
+      }
+    };
+  }
+
+ private:
+  NamedTensors tensors() const {
+    NamedTensors found;
+    collect(*module_, "", found);
+    return found;
+  }
+
+  std::shared_ptr<torch::nn::Module> module_;
+};
+
+}  // namespace
+}  // namespace internal
+
+std::shared_ptr<Stateful> state_of(std::shared_ptr<torch::nn::Module> module) {
+  if (!module) throw Error(ErrorCode::invalid_argument, "the module is null");
+  return std::make_shared<internal::ModuleState>(std::move(module));
+}
+
+std::shared_ptr<Stateful> state_of(torch::nn::Module& module) {
+  return state_of(std::shared_ptr<torch::nn::Module>(std::shared_ptr<void>(), &module));
+}
+
+}  // namespace ckpt

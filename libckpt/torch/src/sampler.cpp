@@ -1,0 +1,58 @@
+#include <algorithm>
+#include <bit>
+
+#include "ckpt/torch.hpp"
+
+namespace ckpt {
+namespace {
+
+// SplitMix64's finalizer.
+std::uint64_t scramble(std::uint64_t bits) {
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+  return bits ^ bits >> 31;
+}
+
+// A Feistel network is a permutation that needs no table, so a billion samples cost no memory and no time
+// to resume. Runs in progress depend on these exact numbers: they must never change.
+std::uint64_t shuffled(std::uint64_t position, std::uint64_t size, std::uint64_t key) {
+  constexpr std::uint64_t rounds = 8;
+  const int half = std::max((static_cast<int>(std::bit_width(size - 1)) + 1) / 2, 3);
+  const std::uint64_t mask = (std::uint64_t{1} << half) - 1;
+  do {
+    for (std::uint64_t round = 0; round < rounds; ++round) {
+      const std::uint64_t right = position & mask;
+      position = right << half | ((position >> half ^ scramble(key + (right * rounds + round))) & mask);
+    }
+  } while (position >= size);
+  return position;
+}
+
+}  // namespace
+
+ShuffleSampler::ShuffleSampler(std::size_t size, const Progress& at, std::uint64_t seed) : size_(size), at_(&at), seed_(seed) {}
+
+void ShuffleSampler::reset(std::optional<std::size_t> new_size) {
+  size_ = new_size.value_or(size_);
+  position_.reset();
+}
+
+std::optional<std::vector<std::size_t>> ShuffleSampler::next(std::size_t batch_size) {
+  if (batch_size == 0) throw Error(ErrorCode::invalid_argument, "the batch size is 0");
+  if (!position_) {
+    epoch_ = at_->epoch;
+    const auto samples = static_cast<std::size_t>(at_->epoch_samples);
+    position_ = samples > 0 ? samples : static_cast<std::size_t>(at_->batch_index) * batch_size;
+  }
+  std::size_t& position = *position_;
+  if (position >= size_) return std::nullopt;
+  const std::uint64_t key = scramble(scramble(seed_ + 1) + static_cast<std::uint64_t>(epoch_));
+  std::vector<std::size_t> indices(std::min(batch_size, size_ - position));
+  for (std::size_t& index : indices) index = shuffled(position++, size_, key);
+  return indices;
+}
+
+void ShuffleSampler::save(torch::serialize::OutputArchive& /*archive*/) const {}
+void ShuffleSampler::load(torch::serialize::InputArchive& /*archive*/) {}
+
+}  // namespace ckpt
