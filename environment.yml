@@ -21,3 +21,6 @@ dependencies:
   - clang-tools=22.1
   - ruff=0.16
   - mypy=2.3
+  # For the tests' independent reader of the format.
+  - python-xxhash=3
+  - zstandard=0.25

@@ -13,6 +13,7 @@ namespace {
 struct Settings {
   std::string directory = ".";
   std::string device = "cpu";
+  std::string data = DEFAULT_DATA;
   int rounds = 5;
   int steps = 20;
   std::int64_t layers = 12;
@@ -22,7 +23,7 @@ struct Settings {
 struct Trained {
   explicit Trained(const Settings& settings) : device(settings.device), model({.context = 64, .width = 768, .heads = 12, .layers = settings.layers}) {
     model.to(device);
-    std::string text = read_corpus(DEFAULT_DATA);
+    std::string text = read_corpus(settings.data);
     const auto rows = torch::from_blob(text.data(), {std::ssize(text)}, torch::kUInt8).unfold(0, 65, 64);
     for (int step = 1; step <= settings.steps; ++step) {
       optimizer.zero_grad();
@@ -164,6 +165,7 @@ int main(int argc, char** argv) try {
   app.option_defaults()->take_last()->always_capture_default();
   app.add_option("--dir", settings.directory, "On the disk to measure; needs 3 GB")->check(CLI::ExistingDirectory);
   app.add_option("--device", settings.device, "Where the state lives");
+  app.add_option("--data", settings.data, "Text to train on");
   app.add_option("--rounds", settings.rounds, "Timed rounds")->check(CLI::Range(1, 1000));
   app.add_option("--steps", settings.steps, "Training steps before them")->check(CLI::Range(1, 1'000'000));
   app.add_option("--layers", settings.layers, "Each is 85 MB of state")->check(CLI::Range(1, 1000));

@@ -1,0 +1,75 @@
+find_package(Catch2 3.3 REQUIRED)
+include(Catch)
+find_path(NVML_INCLUDE_DIR nvml.h REQUIRED
+  PATH_SUFFIXES ../targets/x86_64-linux/include ../targets/sbsa-linux/include PATHS /usr/local/cuda/include)
+
+add_library(nvml_stand_in SHARED support/nvml_stand_in.cpp)
+ckpt_set_defaults(nvml_stand_in)
+set_target_properties(nvml_stand_in PROPERTIES
+  OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/nvml)
+target_include_directories(nvml_stand_in SYSTEM PUBLIC ${NVML_INCLUDE_DIR})
+target_link_libraries(nvml_stand_in PRIVATE nlohmann_json::nlohmann_json)
+# Loaded at the start, it is what dlopen finds, also on a machine that has the real one.
+target_link_options(nvml_stand_in INTERFACE LINKER:--no-as-needed)
+target_compile_definitions(nvml_stand_in INTERFACE STAND_IN_NVML_DIR="$<TARGET_FILE_DIR:nvml_stand_in>")
+
+# Unity builds, since the headers of Catch2 and LibTorch take longer to compile than the tests.
+function(ckpt_add_tests target batch_size)
+  ckpt_add_program(${target} ${ARGN})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${batch_size})
+  target_compile_options(${target} PRIVATE -O1 -Wno-deprecated-declarations)
+  target_include_directories(${target} PRIVATE .)
+  target_compile_definitions(${target} PRIVATE TEST_SOURCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+  target_link_libraries(${target} PRIVATE ckpt::ckpt ckpt_internals Catch2::Catch2WithMain)
+  add_dependencies(${target} ckpt)
+endfunction()
+
+ckpt_add_tests(ckpt-tests 5
+  cli/commands_test.cpp
+  faults/damage_test.cpp
+  faults/io_errors_test.cpp
+  faults/power_cut_test.cpp
+  faults/processes_test.cpp
+  format/parsers_test.cpp
+  format/round_trip_test.cpp
+  health/guard_test.cpp
+  health/nvml_declarations_test.cpp
+  health/probes_test.cpp
+  health/rules_test.cpp
+  manager/resume_test.cpp
+  manager/saving_test.cpp
+  retention/decide_test.cpp
+  retention/policy_test.cpp
+  store/copies_test.cpp
+  store/lineage_test.cpp
+  store/prune_test.cpp
+  support/simulated_file_system.cpp)
+target_link_libraries(ckpt-tests PRIVATE nvml_stand_in)
+catch_discover_tests(ckpt-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)
+
+# Only Clang can link the fuzzers, but every build compiles them.
+add_library(ckpt_fuzzer OBJECT fuzz/parsers_fuzzer.cpp)
+ckpt_set_defaults(ckpt_fuzzer)
+target_compile_definitions(ckpt_fuzzer PRIVATE FUZZ_TARGET="index")
+target_link_libraries(ckpt_fuzzer PRIVATE ckpt::ckpt ckpt_internals)
+
+if(CKPT_TORCH)
+  ckpt_add_tests(ckpt-torch-tests 0
+    adapter/accelerator_test.cpp
+    adapter/data_test.cpp
+    adapter/example_test.cpp
+    adapter/micro_batches_test.cpp
+    adapter/optimizers_test.cpp
+    adapter/simulated_accelerator.cpp
+    adapter/simulation_test.cpp
+    adapter/tensors_test.cpp)
+  target_link_libraries(ckpt-torch-tests PRIVATE ckpt::torch nvml_stand_in)
+  add_dependencies(ckpt-torch-tests ckpt-train-lm)
+  # LibTorch's threads spin while they wait, so two such tests on few cores crawl.
+  catch_discover_tests(ckpt-torch-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600 RUN_SERIAL ON)
+
+  # Always built, so that it can't rot; gpu/run runs it.
+  ckpt_add_tests(ckpt-gpu-tests 0 gpu/cuda_test.cpp adapter/accelerator_test.cpp)
+  target_link_libraries(ckpt-gpu-tests PRIVATE ckpt::torch)
+  add_dependencies(ckpt-gpu-tests ckpt-train-lm)
+endif()

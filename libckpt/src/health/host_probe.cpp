@@ -1,5 +1,7 @@
 #include "health/host_probe.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <charconv>
 
@@ -34,7 +36,7 @@ std::optional<std::uint64_t> field(std::string_view text, std::string_view name,
 }  // namespace
 
 HostProbe::HostProbe(Path root)
-    : root_(std::move(root)), meminfo_(open("/proc/meminfo")), status_(open("/proc/self/status")) {
+    : root_(std::move(root)), meminfo_(open("/proc/meminfo")), status_(open("/proc/self/status")), statm_(open("/proc/self/statm")) {
   rediscover();
 }
 
@@ -97,6 +99,13 @@ HostReading HostProbe::read() {
     reading.cgroup_used = used;
   }
   return reading;
+}
+
+std::optional<std::uint64_t> HostProbe::own_size() {
+  static const auto page_bytes = static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));
+  const std::string_view sizes = text_of(statm_);
+  const auto pages = first_number(sizes.substr(std::min(sizes.find(' '), sizes.size())));
+  return pages ? std::optional(*pages * page_bytes) : std::nullopt;
 }
 
 // The kernel's high-water mark is the user's too, so it is never reset: it counts once it has risen again.

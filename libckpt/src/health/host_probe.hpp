@@ -20,6 +20,9 @@ class HostProbe {
 
   HostReading read();  // all but the disk
 
+  // This process's resident size: a tenth of the cost of read().
+  std::optional<std::uint64_t> own_size();
+
   // By how much this process's memory has been above its present size, since the last reset_peak().
   std::uint64_t peak_above_now();
   void reset_peak() { peak_at_reset_.reset(); }
@@ -37,6 +40,7 @@ class HostProbe {
   Path root_;
   std::unique_ptr<ReadableFile> meminfo_;
   std::unique_ptr<ReadableFile> status_;
+  std::unique_ptr<ReadableFile> statm_;
   std::vector<Limited> cgroups_;
   bool is_v2_ = false;
   std::string buffer_ = std::string(8192, '\0');

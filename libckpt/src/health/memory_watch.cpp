@@ -15,6 +15,22 @@ constexpr double rediscover_seconds = 1;
 // Our own staging memory stays this far under the threshold, so that it can't be what raises an alarm.
 constexpr double staging_clearance = 0.10;
 
+// Far from the limits, a step reads only this process's size. The rest is read when that has grown by a
+// small share of the room, and often enough to notice other processes.
+constexpr double calm_clearance = 0.25;
+constexpr std::uint64_t calm_share = 64;
+constexpr double calm_seconds = 0.25;
+
+std::uint64_t room_under(double share, std::initializer_list<std::optional<MemoryReading>> pools) {
+  std::uint64_t room = std::numeric_limits<std::uint64_t>::max();
+  for (const auto& pool : pools) {
+    if (!pool) continue;
+    const double limit = std::max(share, 0.0) * static_cast<double>(pool->capacity);
+    room = std::min(room, minus(static_cast<std::uint64_t>(limit), pool->peak));
+  }
+  return room;
+}
+
 // The kernel needs some page cache to run at all, and its counters lag.
 double host_margin(double capacity) { return std::min(32.0 * (1 << 20), 0.05 * capacity); }
 
@@ -115,9 +131,14 @@ std::optional<MemoryAlarm> MemoryWatch::check(const Moment& now, bool already_re
     }
   };
   for (Pool& pool : devices_) judge(pool, read_device(pool));
+  const auto own_size = host_probe_.own_size();
+  if (own_size && *own_size < host_calm_below_ && now.seconds < host_calm_until_) return result;
   const auto [ram, cgroup] = read_host();
   judge(cgroup_, cgroup);
   judge(ram_, ram);
+  const std::uint64_t room = room_under(options_.memory_threshold - calm_clearance, {ram, cgroup});
+  host_calm_below_ = room > 0 && !is_host_raised() ? own_size.value_or(0) + room / calm_share : 0;
+  host_calm_until_ = now.seconds + calm_seconds;
   return result;
 }
 
@@ -136,13 +157,8 @@ bool MemoryWatch::is_raised() const {
 
 std::uint64_t MemoryWatch::spare_host_bytes() {
   if (is_host_raised()) return 0;
-  std::uint64_t spare = std::numeric_limits<std::uint64_t>::max();
-  const double share = std::max(options_.memory_threshold - staging_clearance, 0.0);
   const auto [ram, cgroup] = read_host();
-  for (const auto& pool : {ram, cgroup}) {
-    if (pool) spare = std::min(spare, minus(static_cast<std::uint64_t>(share * static_cast<double>(pool->capacity)), pool->peak));
-  }
-  return spare;
+  return room_under(options_.memory_threshold - staging_clearance, {ram, cgroup});
 }
 
 }  // namespace ckpt::internal

@@ -60,6 +60,10 @@ class MemoryWatch {
   std::vector<Pool> devices_;
   std::optional<double> last_check_;
   double last_discovery_ = 0;
+
+  // While the host is far from its limits, its full reading can wait until one of these is passed.
+  double host_calm_until_ = 0;
+  std::uint64_t host_calm_below_ = 0;
 };
 
 }  // namespace ckpt::internal

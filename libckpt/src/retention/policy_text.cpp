@@ -6,7 +6,7 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
-#include <set>
+#include <map>
 #include <vector>
 
 #include "formats/fail.hpp"
@@ -66,9 +66,12 @@ Found find_settings(std::string_view text) {
          error.source().begin.line, error.description());
   }
   Found found;
-  for (const auto& [key, node] : table) {
-    with_context(fmt::format("line {}", key.source().begin.line), [&] {
-      const Setting& setting = setting_named(key.str());
+  std::map<std::size_t, std::string_view> keys_by_line;
+  for (const auto& [key, node] : table) keys_by_line[key.source().begin.line] = key.str();
+  for (const auto& [line, key] : keys_by_line) {
+    const toml::node& node = table.at(key);
+    with_context(fmt::format("line {}", line), [&] {
+      const Setting& setting = setting_named(key);
       if (!found.places.emplace(setting.name, node.source()).second) {
         fail(ErrorCode::invalid_argument, "{} is set twice", setting.name);
       }

@@ -1,0 +1,59 @@
+#include "adapter/support.hpp"
+// After LibTorch's headers.
+#include "support/memory_cgroup.hpp"
+
+TEST_CASE("the demo is killed and resumes bit for bit") {
+  const Outcome outcome = run_shell(TEST_SOURCE_DIR "/../examples/demo.sh");
+  INFO(outcome.err);
+  CHECK(outcome.status == 0);
+  CHECK_THAT(outcome.out, ContainsSubstring("bit-identical"));
+}
+
+TEST_CASE("the SLURM script's signal reaches the trainer, which saves, exits 75 and is requeued") {
+  const TempDir temp;
+  // SLURM sends its warning to the batch shell alone. scontrol is stood in for.
+  write_text(temp / "bin/scontrol", "#!/bin/sh\necho \"$@\" >scontrol.log\n");
+  fs::permissions(temp / "bin/scontrol", fs::perms::owner_all);
+  const std::string signal = GENERATE("USR1", "TERM");
+  const Outcome stopped = run_shell("cd " + shell_word(temp.path) + "; PATH=$PWD/bin:$PATH SLURM_JOB_ID=42 bash " TEST_SOURCE_DIR "/../examples/train.sbatch >log & "
+                                    "until grep -qs '^step 3 ' log || ! kill -0 $!; do sleep 0.05; done; kill -" + signal + " $!; wait $!");
+  INFO(stopped.err);
+  CHECK(stopped.status == 75);
+  CHECK(read_text(temp / "scontrol.log") == (signal == "USR1" ? "requeue 42\n" : ""));
+  const std::int64_t last = losses_in(read_text(temp / "log")).rbegin()->first;
+  CHECK(emergency_steps(temp / "runs/lm") == Steps{last});
+
+  const std::string steps = "--steps " + std::to_string(last + 5);
+  const auto resumed = losses_in(run_shell(train_lm(temp / "runs/lm", steps)).out);
+  CHECK(resumed.size() == 5);
+  CHECK(std::ranges::includes(losses_in(run_shell(train_lm(temp / "unbroken", steps)).out), resumed));
+  CHECK(stored_state(temp / "runs/lm") == stored_state(temp / "unbroken"));
+}
+
+TEST_CASE("when the kernel kills a leaking trainer, an emergency checkpoint is at most 10 steps old") {
+  const std::string leak = GENERATE("0.5", "2", "9", "40");
+  const MemoryCgroup cgroup(leak == "0.5" ? 260 : 500);
+  const TempDir temp;
+  const Outcome killed = run_shell("(echo $BASHPID >" + shell_word(cgroup.path / "cgroup.procs") + "; exec " +
+                                   train_lm(temp.path, "--steps 5000 --every 1000 --keep-last 2 --leak-mib " + leak) + ")");
+  CAPTURE(leak, killed.err);
+  REQUIRE(killed.status == 137);
+  const auto losses = losses_in(killed.out);
+  const Steps snapshots = emergency_steps(temp.path);
+  REQUIRE(snapshots.size() == 2);
+  const std::int64_t last = losses.rbegin()->first;
+  CHECK(last - snapshots.back() <= 10);
+
+  const auto resumed = losses_in(run_shell(train_lm(temp.path, "--steps " + std::to_string(last + 1))).out);
+  REQUIRE_FALSE(resumed.empty());
+  CHECK(resumed.begin()->first == snapshots.back() + 1);
+  if (last > snapshots.back()) CHECK(resumed.begin()->second == losses.at(snapshots.back() + 1));
+}
+
+TEST_CASE("a second trainer on the same store exits 4") {
+  const TempDir temp;
+  const ckpt::Manager first(temp.path);
+  const Outcome second = run_shell(train_lm(temp.path, "--steps 1"));
+  CHECK(second.status == 4);
+  CHECK_THAT(second.err, ContainsSubstring("pid " + std::to_string(getpid())));
+}

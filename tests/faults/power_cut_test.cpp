@@ -1,0 +1,195 @@
+#include <regex>
+#include <set>
+
+#include "store/writer.hpp"
+#include "support/simulated_store.hpp"
+
+namespace {
+
+using Disk = SimulatedFileSystem;
+
+// What users can see of a store, as named facts. A checkpoint is a fact only if all its bytes are right.
+using Facts = std::map<std::string, std::string>;
+
+Facts facts_of(Disk& disk) {
+  if (!disk.status("/runs/gpt")) return {};
+  Store store = store_on(disk);
+  Facts facts;
+  if (const Retention policy = store.policy(); policy.keep_last) facts["policy"] = std::to_string(*policy.keep_last);
+  if (store.status().finished) facts["finished"] = "yes";
+  for (const CheckpointInfo& info : store.verify()) {
+    if (info.status == Status::incomplete) continue;
+    if (info.status != Status::ok || !info.metadata) throw std::runtime_error(info.id + " is damaged: " + info.problem);
+    facts[info.id] = fmt::format("live {}, pinned {}, metrics {}", info.live, info.pinned, info.metadata->metrics.size());
+    if (info.live) facts["latest"] = info.id;
+  }
+  return facts;
+}
+
+struct Action {
+  std::string name;
+  std::function<void(Disk&)> run;
+  std::string killed_after{};  // its process dies after renaming this file, so it is never acknowledged
+};
+
+void train_on(Disk& disk, int steps, bool close = false) {
+  ToyTrainer trainer(context_on(disk), orderly({.every = 1, .retention = {.keep_last = 3}}));
+  trainer.train_to(trainer.resume() + steps);
+  if (close) trainer.manager.close();
+}
+
+// Without a prune, and with a writer that leaves no trace of its end.
+void save_one(Disk& disk, std::int64_t step) {
+  const Context context = context_on(disk);
+  StoreWriter writer(context, {.keep_last = 3});
+  std::vector<float> weights = ToyTrainer::weights_at(step);
+  Snapshot snapshot({{"model", Map{{"weights", view(weights)}}}}, {});
+  writer.commit({.at = {.step = step}}, [&](const Path& folder, Manifest& manifest) { SnapshotWriter(1).write(snapshot, disk, folder, manifest, false); });
+}
+
+const PruneOptions prune_hard{.overrides = {.keep_last = 1, .keep_abandoned_for = std::chrono::seconds(0)}};
+
+const std::vector<Action> story{
+    {"save", [](Disk& disk) { train_on(disk, 1); }},
+    {"save", [](Disk& disk) { train_on(disk, 1); }},
+    {"pin", [](Disk& disk) { store_on(disk).pin("1"); }},
+    {"save", [](Disk& disk) { train_on(disk, 1); }},
+    {"save", [](Disk& disk) { train_on(disk, 1); }},
+    {"save and prune", [](Disk& disk) { train_on(disk, 1, true); }},
+    {"record", [](Disk& disk) { store_on(disk).record("4", {{"val", 1}}); }},
+    {"policy", [](Disk& disk) { store_on(disk).set_policy({.keep_last = 5}); }},
+    {"rollback", [](Disk& disk) { store_on(disk).rollback("3"); }},
+    {"undo", [](Disk& disk) { store_on(disk).undo_rollback(); }},
+    {"rollback", [](Disk& disk) { store_on(disk).rollback("3"); }},
+    {"save", [](Disk& disk) { train_on(disk, 1); }},
+    {"unpin", [](Disk& disk) { store_on(disk).unpin("1"); }},
+    {"undo", [](Disk& disk) { store_on(disk).undo_rollback(); }, "state.json"},
+    {"prune", [](Disk& disk) { store_on(disk).prune(prune_hard); }},
+    {"save", [](Disk& disk) { save_one(disk, 6); }, "manifest.json"},
+    {"prune", [](Disk& disk) { store_on(disk).prune(prune_hard); }},
+    {"save", [](Disk& disk) { save_one(disk, 7); }, "manifest.json"},
+    {"resume", [](Disk& disk) { train_on(disk, 0); }},
+};
+
+class PowerCuts {
+ public:
+  // `removed_sync` names a kind of fsync that does nothing in this run.
+  explicit PowerCuts(std::string removed_sync = "") : removed_sync_(std::move(removed_sync)) {}
+
+  // Throws at the first promise that is broken.
+  void run() {
+    Disk rehearsal;
+    std::vector<Facts> after;
+    for (const Action& action : story) {
+      action.run(rehearsal);
+      after.push_back(facts_of(rehearsal));
+    }
+    Disk disk;
+    allowed_ = {{}};
+    for (std::size_t next = 0; next < story.size(); ++next) {
+      allowed_.push_back(after[next]);
+      play(story[next], disk);
+      if (story[next].killed_after.empty()) allowed_ = {after[next]};
+      cut(disk);
+    }
+  }
+
+  std::set<std::string> sync_kinds;
+  int operations = 0;
+  int cuts = 0;
+  int cuts_in_recovery = 0;
+
+ private:
+  static std::string kind_of(const Disk::Operation& operation) {
+    static const std::regex varying(R"(step-[-\d]+|\.[0-9a-f]{16})");
+    return operation.name + " " + std::regex_replace(operation.path.native(), varying, "*");
+  }
+
+  void play(const Action& action, Disk& disk) {
+    std::string previous = "the start";
+    bool dead = false;
+    disk.hook = [&](Disk::Operation& operation) {
+      if (dead) throw SystemError(EIO, "outlive", operation.path);
+      dead = operation.name == "renamed" && operation.path.filename() == action.killed_after;
+      if (!operation.changes) return;
+      ++operations;
+      cut(disk);
+      const std::string kind = kind_of(operation) + " after " + std::exchange(previous, kind_of(operation));
+      if (!operation.name.starts_with("sync")) return;
+      sync_kinds.insert(kind);
+      operation.skip = kind == removed_sync_;
+    };
+    try {
+      action.run(disk);
+    } catch (const Error&) {
+      if (!dead) throw;
+    }
+    disk.hook = {};
+  }
+
+  static std::string value_in(const Facts& facts, const std::string& name) { return facts.contains(name) ? facts.at(name) : "absent"; }
+
+  // Each fact is as it was before the action under way, or as it will be after it.
+  static void check(const Facts& found, const std::vector<Facts>& allowed) {
+    Facts names = found;
+    for (const Facts& facts : allowed) names.insert(facts.begin(), facts.end());
+    for (const auto& [name, unused] : names) {
+      const std::string value = value_in(found, name);
+      if (std::ranges::none_of(allowed, [&](const Facts& it) { return value_in(it, name) == value; })) throw std::runtime_error(name + " is " + value);
+    }
+  }
+
+  void cut(const Disk& disk) {
+    for (const double survival : {0.0, 1.0, 0.5, 0.5, 0.5, 0.7, 0.7, 0.3}) {
+      ++cuts;
+      const auto image = disk.after_power_cut(random_, survival);
+      const Facts found = facts_of(*image);
+      check(found, allowed_);
+      recover(*image, found, removed_sync_.empty() && survival == 0.3);
+    }
+  }
+
+  // Recovery is no more than starting the trainer.
+  void recover(Disk& image, Facts found, bool cut_again) {
+    found.erase("finished");
+    const auto check_unchanged = [&](Disk& disk) {
+      Facts now = facts_of(disk);
+      now.erase("finished");
+      if (!found.contains("policy")) now.erase("policy");
+      check(now, {found});
+    };
+    image.hook = [&](Disk::Operation& operation) {
+      if (!cut_again || !operation.changes) return;
+      ++cuts_in_recovery;
+      const auto again = image.after_power_cut(random_, 0.5);
+      check_unchanged(*again);
+      recover(*again, found, false);
+    };
+    {
+      ToyTrainer trainer(context_on(image), orderly({.retention = {.keep_last = 3}}));
+      const std::int64_t expected = found.contains("latest") ? std::stoll(found.at("latest").substr(5)) : 0;
+      if (trainer.resume() != expected || !trainer.is_intact()) throw std::runtime_error("resumed from the wrong state");
+    }
+    image.hook = {};
+    check_unchanged(image);
+    if (has_litter(image)) throw std::runtime_error("recovery left litter");
+  }
+
+  std::string removed_sync_;
+  std::mt19937 random_{1};
+  std::vector<Facts> allowed_;
+};
+
+}  // namespace
+
+TEST_CASE("a power cut at any operation, and again in recovery, loses nothing that was acknowledged") {
+  PowerCuts whole;
+  REQUIRE_NOTHROW(whole.run());
+  CHECK(whole.cuts_in_recovery > whole.operations);
+  std::printf("%d operations, %d power cuts, %d more in recovery, %zu kinds of fsync\n", whole.operations, whole.cuts, whole.cuts_in_recovery, whole.sync_kinds.size());
+
+  for (const std::string& kind : whole.sync_kinds) {
+    INFO("without " << kind);
+    CHECK_THROWS(PowerCuts(kind).run());
+  }
+}
