@@ -19,6 +19,8 @@ dependencies:
   - catch2=3.16
   - cuda-nvml-dev=13.2
   - clang-tools=22.1
+  - clangxx=22.1
+  - compiler-rt=22.1
   - ruff=0.16
   - mypy=2.3
   # For the tests' independent reader of the format.

@@ -21,20 +21,25 @@ struct Settings {
 
 // The example's transformer at the size of GPT-2, with AdamW moments from real steps on real text.
 struct Trained {
-  explicit Trained(const Settings& settings) : device(settings.device), model({.context = 64, .width = 768, .heads = 12, .layers = settings.layers}) {
+  explicit Trained(const Settings& settings)
+      : device(settings.device),
+        model({.context = 64, .width = 768, .heads = 12, .layers = settings.layers}) {
     model.to(device);
     std::string text = read_corpus(settings.data);
     const auto rows = torch::from_blob(text.data(), {std::ssize(text)}, torch::kUInt8).unfold(0, 65, 64);
     for (int step = 1; step <= settings.steps; ++step) {
       optimizer.zero_grad();
-      const auto loss = model.loss(rows.index_select(0, torch::randint(rows.size(0), {2})).to(device, torch::kLong));
+      const auto loss =
+          model.loss(rows.index_select(0, torch::randint(rows.size(0), {2})).to(device, torch::kLong));
       loss.backward();
       optimizer.step();
-      if (step == 1 || step == settings.steps) std::printf("training: step %d, loss %.3f\n", step, loss.item<double>());
+      if (step == 1 || step == settings.steps)
+        std::printf("training: step %d, loss %.3f\n", step, loss.item<double>());
     }
     optimizer.zero_grad();
     for (const torch::Tensor& parameter : model.parameters()) {
-      const auto& state = static_cast<torch::optim::AdamWParamState&>(*optimizer.state().at(parameter.unsafeGetTensorImpl()));
+      const auto& state =
+          static_cast<torch::optim::AdamWParamState&>(*optimizer.state().at(parameter.unsafeGetTensorImpl()));
       tensors.insert(tensors.end(), {parameter.detach(), state.exp_avg(), state.exp_avg_sq()});
     }
   }
@@ -63,7 +68,8 @@ void save_with_torch(Trained& state, const fs::path& folder) {
 
 // Into objects of its own, since torch::load replaces tensors where resume fills them.
 double time_torch_load(const Settings& settings, const fs::path& folder) {
-  auto model = std::make_shared<Transformer>(ModelShape{.context = 64, .width = 768, .heads = 12, .layers = settings.layers});
+  auto model = std::make_shared<Transformer>(
+      ModelShape{.context = 64, .width = 768, .heads = 12, .layers = settings.layers});
   model->to(torch::Device(settings.device));
   torch::optim::AdamW optimizer(model->parameters());
   return seconds_for([&] {
@@ -73,13 +79,15 @@ double time_torch_load(const Settings& settings, const fs::path& folder) {
 }
 
 // The mean cost of after_step with nothing due, when steps take `step_time`.
-double idle_microseconds(Trained& state, const fs::path& folder, int steps, std::chrono::microseconds step_time) {
+double idle_microseconds(Trained& state, const fs::path& folder, int steps,
+                         std::chrono::microseconds step_time) {
   ckpt::Manager manager(folder, {.every = 1'000'000'000});
   state.track_with(manager);
   ckpt::Progress at = manager.resume();
   double total = 0;
   for (int step = 0; step <= steps; ++step) {
-    for (const auto end = std::chrono::steady_clock::now() + step_time; std::chrono::steady_clock::now() < end;) {
+    for (const auto end = std::chrono::steady_clock::now() + step_time;
+         std::chrono::steady_clock::now() < end;) {
     }
     at.advance();
     const double seconds = seconds_for([&] { manager.after_step(at, {.loss = 1.0}); });
@@ -95,7 +103,8 @@ void run(const Settings& settings, const fs::path& work) {
   std::vector<torch::Tensor> copies;
   for (const torch::Tensor& tensor : state.tensors) {
     raw_bytes += static_cast<double>(tensor.nbytes());
-    copies.push_back(torch::empty(tensor.sizes(), torch::dtype(tensor.dtype()).pinned_memory(state.device.is_cuda())));
+    copies.push_back(
+        torch::empty(tensor.sizes(), torch::dtype(tensor.dtype()).pinned_memory(state.device.is_cuda())));
   }
   ckpt::Manager manager(work / "ours");
   state.track_with(manager);
@@ -108,10 +117,12 @@ void run(const Settings& settings, const fs::path& work) {
   for (int round = 0; round <= settings.rounds; ++round) {
     if (round == 1) {  // round 0 has warmed every buffer
       first_blocked = blocked.median();
-      for (Series* series : {&copy, &blocked, &durable, &torch_save, &cold, &warm, &torch_cold, &torch_warm}) series->clear();
+      for (Series* series : {&copy, &blocked, &durable, &torch_save, &cold, &warm, &torch_cold, &torch_warm})
+        series->clear();
     }
     copy.add(seconds_for([&] {
-      for (std::size_t i = 0; i < copies.size(); ++i) copies[i].copy_(state.tensors[i], /*non_blocking=*/true);
+      for (std::size_t i = 0; i < copies.size(); ++i)
+        copies[i].copy_(state.tensors[i], /*non_blocking=*/true);
       state.synchronize();
     }));
     std::this_thread::sleep_for(std::chrono::milliseconds(300));  // until LibTorch's threads stop spinning
@@ -126,7 +137,8 @@ void run(const Settings& settings, const fs::path& work) {
     for (const torch::Tensor& tensor : state.tensors) tensor.zero_();
     state.synchronize();
     for (Series* series : {&cold, &warm}) series->add(seconds_for([&] { manager.resume(); }));
-    for (std::size_t i = 0; i < copies.size(); ++i) TORCH_CHECK(copies[i].equal(state.tensors[i].cpu()), "the restore is wrong");
+    for (std::size_t i = 0; i < copies.size(); ++i)
+      TORCH_CHECK(copies[i].equal(state.tensors[i].cpu()), "the restore is wrong");
     for (Series* series : {&torch_cold, &torch_warm}) series->add(time_torch_load(settings, work / "torch"));
 
     ckpt::Store store(work / "ours");
@@ -137,8 +149,9 @@ void run(const Settings& settings, const fs::path& work) {
     sync();
   }
 
-  std::printf("\n%.2f GB in %zu tensors on %s, %u cores; medians of %d interleaved rounds\n", raw_bytes / 1e9, state.tensors.size(),
-              settings.device.c_str(), std::thread::hardware_concurrency(), settings.rounds);
+  std::printf("\n%.2f GB in %zu tensors on %s, %u cores; medians of %d interleaved rounds\n", raw_bytes / 1e9,
+              state.tensors.size(), settings.device.c_str(), std::thread::hardware_concurrency(),
+              settings.rounds);
   copy.print("plain copy into warm buffers");
   blocked.print("libckpt: training blocked");
   std::printf("  %-34s %7.3f s\n", "libckpt: blocked by the first save", first_blocked);
@@ -150,11 +163,16 @@ void run(const Settings& settings, const fs::path& work) {
   warm.print("libckpt: restore, warm cache");
   std::printf("\nblocked:    %.2fx a plain copy\n", blocked.median() / copy.median());
   std::printf("to durable: %.2fx faster than torch::save + fsync\n", torch_save.median() / durable.median());
-  std::printf("restore:    %.2fx faster than torch::load cold, %.2fx warm\n", torch_cold.median() / cold.median(), torch_warm.median() / warm.median());
-  std::printf("size:       %.3f of raw (torch::save: %.3f)\n", our_bytes / raw_bytes, torch_bytes / raw_bytes);
-  std::printf("after_step with nothing due: %.2f us back to back, %.1f us with 1 ms steps, %.1f us with 10 ms steps\n",
-              idle_microseconds(state, work / "idle", 1'000'000, {}), idle_microseconds(state, work / "idle", 2000, std::chrono::milliseconds(1)),
-              idle_microseconds(state, work / "idle", 200, std::chrono::milliseconds(10)));
+  std::printf("restore:    %.2fx faster than torch::load cold, %.2fx warm\n",
+              torch_cold.median() / cold.median(), torch_warm.median() / warm.median());
+  std::printf("size:       %.3f of raw (torch::save: %.3f)\n", our_bytes / raw_bytes,
+              torch_bytes / raw_bytes);
+  std::printf(
+      "after_step with nothing due: %.2f us back to back, %.1f us with 1 ms steps, %.1f us with 10 ms "
+      "steps\n",
+      idle_microseconds(state, work / "idle", 1'000'000, {}),
+      idle_microseconds(state, work / "idle", 2000, std::chrono::milliseconds(1)),
+      idle_microseconds(state, work / "idle", 200, std::chrono::milliseconds(10)));
 }
 
 }  // namespace
@@ -163,7 +181,8 @@ int main(int argc, char** argv) try {
   Settings settings;
   CLI::App app("Measures libckpt beside a plain copy and torch::save.", "ckpt-bench");
   app.option_defaults()->take_last()->always_capture_default();
-  app.add_option("--dir", settings.directory, "On the disk to measure; needs 3 GB")->check(CLI::ExistingDirectory);
+  app.add_option("--dir", settings.directory, "On the disk to measure; needs 3 GB")
+      ->check(CLI::ExistingDirectory);
   app.add_option("--device", settings.device, "Where the state lives");
   app.add_option("--data", settings.data, "Text to train on");
   app.add_option("--rounds", settings.rounds, "Timed rounds")->check(CLI::Range(1, 1000));

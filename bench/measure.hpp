@@ -40,7 +40,8 @@ inline void sync_path(const std::filesystem::path& path, bool evict = false) {
 }
 
 inline void evict_from_cache(const std::filesystem::path& folder) {
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) sync_path(entry.path(), true);
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder))
+    sync_path(entry.path(), true);
 }
 
 inline double bytes_under(const std::filesystem::path& folder) {

@@ -4,7 +4,9 @@
 
 namespace ckpt::cli {
 
-std::string short_time(Timestamp timestamp) { return internal::format_timestamp(timestamp).substr(0, 19).replace(10, 1, " "); }
+std::string short_time(Timestamp timestamp) {
+  return internal::format_timestamp(timestamp).substr(0, 19).replace(10, 1, " ");
+}
 
 std::string standing(const CheckpointInfo& info) {
   std::string text(name_of(info.status));

@@ -42,12 +42,13 @@ Json health_json(const HealthReport& report, const std::vector<std::string>& pro
           {"gpu_memory_total", or_null(report.gpu_memory_total)},
           {"gpu_memory_used", or_null(report.gpu_memory_used)},
           {"gpu_mean_load", or_null(report.gpu_mean_load)},
-          {"host", {{"memory_total", or_null(host.memory_total)},
-                    {"memory_used", or_null(host.memory_used)},
-                    {"memory_available", or_null(host.memory_available)},
-                    {"cgroup_limit", or_null(host.cgroup_limit)},
-                    {"cgroup_used", or_null(host.cgroup_used)},
-                    {"disk_free", or_null(host.disk_free)}}},
+          {"host",
+           {{"memory_total", or_null(host.memory_total)},
+            {"memory_used", or_null(host.memory_used)},
+            {"memory_available", or_null(host.memory_available)},
+            {"cgroup_limit", or_null(host.cgroup_limit)},
+            {"cgroup_used", or_null(host.cgroup_used)},
+            {"disk_free", or_null(host.disk_free)}}},
           {"summary", report.summary()},
           {"problems", problems}};
 }
@@ -60,7 +61,8 @@ std::string shown(const std::optional<T>& value, Format format) {
 std::string process_list(const std::vector<GpuProcess>& processes) {
   std::string text;
   for (const GpuProcess& process : processes) {
-    text += fmt::format("{}{} ({})", text.empty() ? "" : ", ", process.pid, shown(process.memory_used, format_size));
+    text += fmt::format("{}{} ({})", text.empty() ? "" : ", ", process.pid,
+                        shown(process.memory_used, format_size));
   }
   return text.empty() ? "none" : text;
 }
@@ -68,12 +70,13 @@ std::string process_list(const std::vector<GpuProcess>& processes) {
 void print_health(const HealthReport& report) {
   Table table({">GPU", "NAME", ">USED", ">TOTAL", ">LOAD", ">TEMP", "SLOWED", ">ECC", "UUID", "PROCESSES"});
   for (const GpuReading& gpu : report.gpus) {
-    table.add({std::to_string(gpu.index), gpu.name.value_or("unknown"), shown(gpu.memory_used, format_size), shown(gpu.memory_total, format_size),
+    table.add({std::to_string(gpu.index), gpu.name.value_or("unknown"), shown(gpu.memory_used, format_size),
+               shown(gpu.memory_total, format_size),
                shown(gpu.load, [](double load) { return fmt::format("{:.0f}%", 100 * load); }),
                shown(gpu.temperature, [](double degrees) { return fmt::format("{:.0f} C", degrees); }),
                shown(gpu.thermal_slowdown, [](bool slowed) { return slowed ? "yes" : "no"; }),
-               shown(gpu.ecc_errors, [](std::uint64_t count) { return std::to_string(count); }), gpu.uuid.value_or("unknown"),
-               shown(gpu.processes, process_list)});
+               shown(gpu.ecc_errors, [](std::uint64_t count) { return std::to_string(count); }),
+               gpu.uuid.value_or("unknown"), shown(gpu.processes, process_list)});
   }
   report.gpus.empty() ? print_line("no GPU: " + report.no_gpu_reason) : table.print();
   print_line(report.summary());
@@ -83,7 +86,8 @@ double parse_share(std::string_view text) {
   const bool has_sign = text.ends_with('%');
   const double number = parse_number(text.substr(0, text.size() - (has_sign ? 1 : 0)));
   const double share = has_sign || number > 1 ? number / 100 : number;
-  if (!(share >= 0 && share <= 1)) fail(ErrorCode::invalid_argument, "'{}' is not a share such as 90% or 0.9", text);
+  if (!(share >= 0 && share <= 1))
+    fail(ErrorCode::invalid_argument, "'{}' is not a share such as 90% or 0.9", text);
   return share;
 }
 
@@ -91,18 +95,23 @@ class HealthCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.optional("DIR", directory_, "Whose disk to report (default: here)");
-    arguments.flag("--check", check_, "Exit 5 past a limit, or if a card is slowed by heat or has ECC errors");
+    arguments.flag("--check", check_,
+                   "Exit 5 past a limit, or if a card is slowed by heat or has ECC errors");
     arguments.option("--max-memory", "SHARE", "The limit for each GPU, the cgroup and RAM (default 90%)",
                      [this](const std::string& text) { limits_.memory = parse_share(text); });
-    arguments.option("--max-temperature", "CELSIUS", "The limit for each GPU (default 85)",
-                     [this](const std::string& text) { limits_.temperature = static_cast<double>(parse_count(text)); });
+    arguments.option(
+        "--max-temperature", "CELSIUS", "The limit for each GPU (default 85)",
+        [this](const std::string& text) { limits_.temperature = static_cast<double>(parse_count(text)); });
     arguments.option("--min-disk", "SIZE", "The limit for free disk (default none)",
                      [this](const std::string& text) { limits_.disk_free = parse_size(text); });
     arguments.flag("--watch", watch_, "Print one line per reading, until interrupted or --check fails");
-    arguments.option("--interval", "TIME", "Between readings (default 2s)",
-                     [this](const std::string& text) { interval_ = std::max(parse_duration(text), std::chrono::seconds(1)); });
+    arguments.option("--interval", "TIME", "Between readings (default 2s)", [this](const std::string& text) {
+      interval_ = std::max(parse_duration(text), std::chrono::seconds(1));
+    });
     arguments.json(json_);
-    return {"health", "Show GPUs, memory and free disk now", {"ckpt health", "ckpt health --watch --json", "ckpt health runs --check --min-disk 200G"}};
+    return {"health",
+            "Show GPUs, memory and free disk now",
+            {"ckpt health", "ckpt health --watch --json", "ckpt health runs --check --min-disk 200G"}};
   }
 
   Exit run() override {
@@ -114,7 +123,8 @@ class HealthCommand final : public Command {
       if (json_) {
         print_json(health_json(report, problems), watch_ ? -1 : 2);
       } else {
-        watch_ ? print_line(format_timestamp(system_time()).substr(11, 8) + "  " + report.summary()) : print_health(report);
+        watch_ ? print_line(format_timestamp(system_time()).substr(11, 8) + "  " + report.summary())
+               : print_health(report);
       }
       flush_output();
       if (check_) {

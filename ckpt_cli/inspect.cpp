@@ -42,8 +42,10 @@ Json tree_json(const Value& value) {
   if (const auto* number = value.get_if<std::int64_t>()) return *number;
   if (const auto* number = value.get_if<double>()) return number_to_json(*number);
   if (const auto* text = value.get_if<std::string>()) return *text;
-  if (const auto* bytes = value.get_if<Bytes>()) return {{"bytes", bytes->size()}, {"hash", to_hex(hash_of(*bytes))}};
-  if (const auto* tagged = value.get_if<Tagged>()) return {{"tag", tagged->tag()}, {"value", tree_json(tagged->value())}};
+  if (const auto* bytes = value.get_if<Bytes>())
+    return {{"bytes", bytes->size()}, {"hash", to_hex(hash_of(*bytes))}};
+  if (const auto* tagged = value.get_if<Tagged>())
+    return {{"tag", tagged->tag()}, {"value", tree_json(tagged->value())}};
   if (const auto* tensor = value.get_if<SavedTensor>()) {
     return {{"dtype", name_of(tensor->dtype)}, {"shape", tensor->shape}, {"hash", to_hex(tensor->hash)}};
   }
@@ -63,8 +65,11 @@ Json row_json(const TensorRow& row, bool with_stats) {
   json["tied_to"] = row.tied_to.empty() ? Json() : Json(row.tied_to);
   if (!with_stats) return json;
   const TensorStats stats = row.stats.value_or(TensorStats{});
-  json.update({{"min", or_null(stats.min)}, {"max", or_null(stats.max)}, {"mean", or_null(stats.mean)},
-               {"nan_count", row.stats ? Json(stats.nans) : Json()}, {"inf_count", row.stats ? Json(stats.infinities) : Json()}});
+  json.update({{"min", or_null(stats.min)},
+               {"max", or_null(stats.max)},
+               {"mean", or_null(stats.mean)},
+               {"nan_count", row.stats ? Json(stats.nans) : Json()},
+               {"inf_count", row.stats ? Json(stats.infinities) : Json()}});
   return json;
 }
 
@@ -73,10 +78,11 @@ void print_metadata(const Checkpoint& checkpoint) {
   const Metadata metadata = info.metadata.value_or(Metadata{});
   Table table({"", ""});
   table.add({"id", info.id});
-  table.add({"position", fmt::format("step {}, epoch {}, batch {}, {} samples", metadata.at.step, metadata.at.epoch,
-                                     metadata.at.batch_index, metadata.at.samples)});
+  table.add({"position", fmt::format("step {}, epoch {}, batch {}, {} samples", metadata.at.step,
+                                     metadata.at.epoch, metadata.at.batch_index, metadata.at.samples)});
   if (metadata.loss) table.add({"loss", fmt::to_string(*metadata.loss)});
-  for (const auto& [name, value] : metadata.metrics) table.add({"metric", fmt::format("{} = {}", name, value)});
+  for (const auto& [name, value] : metadata.metrics)
+    table.add({"metric", fmt::format("{} = {}", name, value)});
   table.add({"saved", short_time(metadata.timestamp) + " UTC"});
   table.add({"kind", fmt::format("{} ({})", name_of(metadata.kind), metadata.reason)});
   if (metadata.micro_batch_size > 0) table.add({"micro-batch", std::to_string(metadata.micro_batch_size)});
@@ -85,7 +91,8 @@ void print_metadata(const Checkpoint& checkpoint) {
   for (const std::string& note : {info.problem, metadata.suspect}) {
     if (!note.empty()) table.add({"", note});
   }
-  table.add({"size", fmt::format("{} on disk, {} in tensors", format_size(info.bytes), format_size(info.tensor_bytes))});
+  table.add({"size", fmt::format("{} on disk, {} in tensors", format_size(info.bytes),
+                                 format_size(info.tensor_bytes))});
   for_each_leaf(checkpoint.config(), "", [&](const std::string& path, const Value& leaf) {
     if (!checkpoint.config().is_none()) table.add({"config", fmt::format("{} = {}", path, describe(leaf))});
   });
@@ -100,7 +107,8 @@ void add_outline(Table& table, const std::string& name, const Value& value, std:
     ++count;
     if (row.tied_to.empty()) bytes += bytes_in(row);
   }
-  table.add({std::string(2 * depth, ' ') + name, describe(value), count > 0 ? std::to_string(count) : "", count > 0 ? format_size(bytes) : ""});
+  table.add({std::string(2 * depth, ' ') + name, describe(value), count > 0 ? std::to_string(count) : "",
+             count > 0 ? format_size(bytes) : ""});
   const auto* tagged = value.get_if<Tagged>();
   const auto* map = (tagged ? tagged->value() : value).get_if<Map>();
   if (!map || map->size() > most_children || depth > 1) return;
@@ -115,7 +123,8 @@ void print_tensors(const std::vector<TensorRow>& rows, bool with_stats) {
   const auto number = [](std::optional<double> it) { return it ? fmt::format("{:.4g}", *it) : "-"; };
   for (const TensorRow& row : rows) {
     std::vector<std::string> cells{row.name, std::string(name_of(row.tensor.dtype)),
-                                   fmt::format("[{}]", fmt::join(row.tensor.shape, ", ")), format_size(bytes_in(row))};
+                                   fmt::format("[{}]", fmt::join(row.tensor.shape, ", ")),
+                                   format_size(bytes_in(row))};
     if (row.stats) {
       cells.insert(cells.end(), {number(row.stats->min), number(row.stats->max), number(row.stats->mean),
                                  std::to_string(row.stats->nans), std::to_string(row.stats->infinities)});
@@ -135,8 +144,10 @@ class InspectCommand final : public Command {
     arguments.flag("--tensors", tensors_, "List every tensor");
     arguments.flag("--stats", stats_, "Also read them, for min, max, mean and the count of NaN");
     arguments.json(json_);
-    return {"inspect", "Show what one checkpoint holds",
-            {"ckpt inspect runs/gpt", "ckpt inspect runs/gpt 100 --stats", "ckpt inspect runs/gpt/step-00000100 --tensors --json"}};
+    return {"inspect",
+            "Show what one checkpoint holds",
+            {"ckpt inspect runs/gpt", "ckpt inspect runs/gpt 100 --stats",
+             "ckpt inspect runs/gpt/step-00000100 --tensors --json"}};
   }
 
   Exit run() override {
@@ -151,7 +162,8 @@ class InspectCommand final : public Command {
   }
 
  private:
-  void print_as_json(const Checkpoint& checkpoint, const Value& state, const std::vector<TensorRow>& rows) const {
+  void print_as_json(const Checkpoint& checkpoint, const Value& state,
+                     const std::vector<TensorRow>& rows) const {
     Json json = to_json(checkpoint.info());
     json["config"] = tree_json(checkpoint.config());
     json["state"] = tree_json(state);

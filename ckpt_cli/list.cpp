@@ -24,12 +24,15 @@ Exit check_age(const Store& store, std::chrono::seconds max_age) {
   const RunStatus status = store.status();
   if (status.finished) return Exit::done;
   if (!status.last_progress) {
-    print_error(fmt::format("{} has no checkpoint, and no trainer has started on it", store.directory().native()));
+    print_error(
+        fmt::format("{} has no checkpoint, and no trainer has started on it", store.directory().native()));
     return Exit::check_failed;
   }
-  const auto age = std::chrono::floor<Timestamp::duration>(std::chrono::system_clock::now()) - *status.last_progress;
+  const auto age =
+      std::chrono::floor<Timestamp::duration>(std::chrono::system_clock::now()) - *status.last_progress;
   if (age <= max_age) return Exit::done;
-  print_error(fmt::format("{} has stalled: it has not finished, and has saved nothing for {}", store.directory().native(),
+  print_error(fmt::format("{} has stalled: it has not finished, and has saved nothing for {}",
+                          store.directory().native(),
                           internal::format_duration(std::chrono::floor<std::chrono::seconds>(age))));
   return Exit::check_failed;
 }
@@ -42,8 +45,10 @@ class ListCommand final : public Command {
     arguments.option("--max-age", "TIME", "Exit 5 if an unfinished run has saved nothing for this long",
                      [this](const std::string& text) { max_age_ = internal::parse_duration(text); });
     arguments.json(json_);
-    return {"list", "Show a run's checkpoints, oldest first",
-            {"ckpt list runs/gpt", "ckpt list runs/gpt --all --json", "ckpt list runs/gpt --max-age 2h >/dev/null"}};
+    return {"list",
+            "Show a run's checkpoints, oldest first",
+            {"ckpt list runs/gpt", "ckpt list runs/gpt --all --json",
+             "ckpt list runs/gpt --max-age 2h >/dev/null"}};
   }
 
   Exit run() override {

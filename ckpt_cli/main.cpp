@@ -19,18 +19,27 @@ void Arguments::required(const std::string& name, std::vector<std::string>& valu
   app_.add_option(name, values, help)->required()->type_name("");
 }
 
-void Arguments::optional(const std::string& name, std::optional<std::string>& value, const std::string& help) {
-  app_.add_option_function<std::string>(name, [&value](const std::string& text) { value = text; }, help)->type_name("");
+void Arguments::optional(const std::string& name, std::optional<std::string>& value,
+                         const std::string& help) {
+  app_.add_option_function<std::string>(
+          name, [&value](const std::string& text) { value = text; }, help)
+      ->type_name("");
 }
 
-void Arguments::flag(const std::string& name, bool& value, const std::string& help) { app_.add_flag(name, value, help); }
+void Arguments::flag(const std::string& name, bool& value, const std::string& help) {
+  app_.add_flag(name, value, help);
+}
 
 void Arguments::option(const std::string& name, const std::string& value_name, const std::string& help,
                        const std::function<void(const std::string&)>& take) {
   const auto take_each = [take, flag = name.substr(0, name.find(','))](const std::string& text) {
     internal::with_context(flag, [&] { take(text); });
   };
-  app_.add_option(name)->description(help)->type_name(value_name)->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->each(take_each);
+  app_.add_option(name)
+      ->description(help)
+      ->type_name(value_name)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->each(take_each);
 }
 
 void Arguments::policy(Retention& policy) {
@@ -63,7 +72,8 @@ class Formatter final : public CLI::Formatter {
 
 Exit run(int argc, char** argv) {
   Commands commands;
-  for (const auto add : {add_list, add_inspect, add_verify, add_prune, add_rollback, add_policy, add_pin, add_record, add_health}) {
+  for (const auto add : {add_list, add_inspect, add_verify, add_prune, add_rollback, add_policy, add_pin,
+                         add_record, add_health}) {
     add(commands);
   }
   CLI::App app("Lists, checks, prunes and rewinds the checkpoints of training runs.", "ckpt");
@@ -89,7 +99,8 @@ Exit run(int argc, char** argv) {
     return Exit::done;
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
-    print_error(fmt::format("{}; see `ckpt {}--help`", error.what(), chosen.empty() ? "" : chosen.front()->get_name() + " "));
+    print_error(fmt::format("{}; see `ckpt {}--help`", error.what(),
+                            chosen.empty() ? "" : chosen.front()->get_name() + " "));
     return Exit::usage;
   }
   for (std::size_t position = 0; position < commands.size(); ++position) {

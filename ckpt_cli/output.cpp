@@ -17,7 +17,8 @@ namespace {
 
 bool wants_colour() {
   const char* terminal = std::getenv("TERM");
-  return isatty(STDOUT_FILENO) && !std::getenv("NO_COLOR") && terminal && std::string_view(terminal) != "dumb";
+  return isatty(STDOUT_FILENO) && !std::getenv("NO_COLOR") && terminal &&
+         std::string_view(terminal) != "dumb";
 }
 
 void print_message(std::string_view prefix, std::string_view message) {
@@ -39,7 +40,8 @@ void print_error(std::string_view message) noexcept {
 }
 
 void flush_output() {
-  if (std::fflush(stdout) != 0 || std::ferror(stdout)) throw Error(ErrorCode::io, "can't write to standard output");
+  if (std::fflush(stdout) != 0 || std::ferror(stdout))
+    throw Error(ErrorCode::io, "can't write to standard output");
 }
 
 Exit exit_for(const Error& error) {
@@ -48,7 +50,9 @@ Exit exit_for(const Error& error) {
   return error.code() == ErrorCode::busy ? Exit::busy : Exit::failed;
 }
 
-std::string counted(std::size_t count, std::string_view thing) { return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s"); }
+std::string counted(std::size_t count, std::string_view thing) {
+  return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s");
+}
 
 Table::Table(std::vector<std::string> headings) {
   for (std::string& heading : headings) {
@@ -66,7 +70,8 @@ void Table::add(std::vector<std::string> cells) {
 void Table::print() const {
   std::vector<std::size_t> widths(right_aligned_.size());
   for (const auto& row : rows_) {
-    for (std::size_t column = 0; column < row.size(); ++column) widths[column] = std::max(widths[column], character_count(row[column]));
+    for (std::size_t column = 0; column < row.size(); ++column)
+      widths[column] = std::max(widths[column], character_count(row[column]));
   }
   for (const auto& row : rows_) {
     std::string line;

@@ -12,7 +12,10 @@ class PinCommand final : public Command {
     arguments.directory(directory_);
     arguments.optional("REF", ref_, std::string(ref_help) + " (default latest)");
     arguments.json(json_);
-    if (pin_) return {"pin", "Keep a checkpoint whatever the policy says", {"ckpt pin runs/gpt 4000", "ckpt pin runs/gpt best"}};
+    if (pin_)
+      return {"pin",
+              "Keep a checkpoint whatever the policy says",
+              {"ckpt pin runs/gpt 4000", "ckpt pin runs/gpt best"}};
     return {"unpin", "Leave a checkpoint to the policy again", {"ckpt unpin runs/gpt 4000"}};
   }
 

@@ -32,10 +32,13 @@ class PolicyCommand final : public Command {
   Help declare(Arguments& arguments) override {
     arguments.directory(directory_);
     arguments.policy(changes_);
-    arguments.option("--unset", "NAME", "Remove a setting; may be repeated", [this](const std::string& name) { unset_.push_back(name); });
+    arguments.option("--unset", "NAME", "Remove a setting; may be repeated",
+                     [this](const std::string& name) { unset_.push_back(name); });
     arguments.json(json_);
-    return {"policy", "Show or change the retention policy in ckpt.toml; deletes nothing",
-            {"ckpt policy runs/gpt", "ckpt policy runs/gpt --keep-best 2 --best-metric val_loss", "ckpt policy runs/gpt --max-bytes 500G --unset keep-within"}};
+    return {"policy",
+            "Show or change the retention policy in ckpt.toml; deletes nothing",
+            {"ckpt policy runs/gpt", "ckpt policy runs/gpt --keep-best 2 --best-metric val_loss",
+             "ckpt policy runs/gpt --max-bytes 500G --unset keep-within"}};
   }
 
   Exit run() override {

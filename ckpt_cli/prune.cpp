@@ -17,8 +17,10 @@ class PruneCommand final : public Command {
     arguments.flag("-r,--recursive", recursive_, "Every run under DIR that has a ckpt.toml, each by its own");
     arguments.flag("-q,--quiet", quiet_, "Print only what went wrong");
     arguments.json(json_);
-    return {"prune", "Delete what the policy does not keep; flags override it for this call",
-            {"ckpt prune runs/gpt --dry-run", "ckpt prune runs/gpt --keep-last 3 --major-every 1000", "ckpt prune --recursive --quiet runs"}};
+    return {"prune",
+            "Delete what the policy does not keep; flags override it for this call",
+            {"ckpt prune runs/gpt --dry-run", "ckpt prune runs/gpt --keep-last 3 --major-every 1000",
+             "ckpt prune --recursive --quiet runs"}};
   }
 
   Exit run() override {
@@ -28,7 +30,8 @@ class PruneCommand final : public Command {
       return exit_;
     }
     if (options_.overrides != Retention{}) {
-      internal::fail(ErrorCode::invalid_argument, "--recursive goes by each run's ckpt.toml, and takes no policy flags");
+      internal::fail(ErrorCode::invalid_argument,
+                     "--recursive goes by each run's ckpt.toml, and takes no policy flags");
     }
     Json reports = Json::array();
     const auto report_failure = [&](const std::filesystem::path& path, const Error& error) {
@@ -55,7 +58,8 @@ class PruneCommand final : public Command {
   Json prune(const std::filesystem::path& path) {
     const PruneReport report = Store(path).prune(options_);
     if (is_talkative()) print_report(path, report);
-    for (const std::string& warning : report.warnings) print_warning(fmt::format("{}: {}", path.native(), warning));
+    for (const std::string& warning : report.warnings)
+      print_warning(fmt::format("{}: {}", path.native(), warning));
     for (const std::string& error : report.errors) print_error(fmt::format("{}: {}", path.native(), error));
     if (!report.errors.empty()) exit_ = std::max(exit_, Exit::failed);
     return json_ ? report_json(path, report) : Json();
@@ -64,10 +68,18 @@ class PruneCommand final : public Command {
   Json report_json(const std::filesystem::path& path, const PruneReport& report) const {
     Json checkpoints = Json::array();
     for (const auto& [checkpoint, keep, reason] : report.decisions) {
-      checkpoints.push_back({{"id", checkpoint.id}, {"step", checkpoint.step}, {"bytes", checkpoint.bytes}, {"keep", keep}, {"reason", reason}});
+      checkpoints.push_back({{"id", checkpoint.id},
+                             {"step", checkpoint.step},
+                             {"bytes", checkpoint.bytes},
+                             {"keep", keep},
+                             {"reason", reason}});
     }
-    return {{"path", path.native()},           {"dry_run", options_.dry_run}, {"checkpoints", std::move(checkpoints)},
-            {"freed_bytes", report.freed_bytes}, {"warnings", report.warnings}, {"errors", report.errors}};
+    return {{"path", path.native()},
+            {"dry_run", options_.dry_run},
+            {"checkpoints", std::move(checkpoints)},
+            {"freed_bytes", report.freed_bytes},
+            {"warnings", report.warnings},
+            {"errors", report.errors}};
   }
 
   void print_report(const std::filesystem::path& path, const PruneReport& report) const {
@@ -79,8 +91,9 @@ class PruneCommand final : public Command {
       dropped += keep ? 0 : 1;
     }
     if (!report.decisions.empty()) table.print();
-    print_line(fmt::format("{} {}, freeing {}; {} kept", options_.dry_run ? "would delete" : "deleted", counted(dropped, "checkpoint"),
-                           format_size(report.freed_bytes), report.decisions.size() - dropped));
+    print_line(fmt::format("{} {}, freeing {}; {} kept", options_.dry_run ? "would delete" : "deleted",
+                           counted(dropped, "checkpoint"), format_size(report.freed_bytes),
+                           report.decisions.size() - dropped));
   }
 
   std::string directory_;

@@ -12,10 +12,13 @@ class RecordCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.directory(directory_);
-    arguments.required("REF_AND_METRICS", words_, std::string(ref_help) + " (default latest), then NAME=NUMBER for each metric");
+    arguments.required("REF_AND_METRICS", words_,
+                       std::string(ref_help) + " (default latest), then NAME=NUMBER for each metric");
     arguments.json(json_);
-    return {"record", "Attach metrics to a checkpoint, such as an evaluator's",
-            {"ckpt record runs/gpt 4000 val_loss=2.31 accuracy=0.62", "ckpt record runs/gpt/step-00004000 bleu=27.4"}};
+    return {"record",
+            "Attach metrics to a checkpoint, such as an evaluator's",
+            {"ckpt record runs/gpt 4000 val_loss=2.31 accuracy=0.62",
+             "ckpt record runs/gpt/step-00004000 bleu=27.4"}};
   }
 
   Exit run() override {
@@ -29,7 +32,8 @@ class RecordCommand final : public Command {
     }
     if (metrics.empty()) fail(ErrorCode::invalid_argument, "give at least one NAME=NUMBER");
     const CheckpointInfo info = Store(directory_).record(has_ref ? words_.front() : "latest", metrics);
-    json_ ? print_json(to_json(info)) : print_line(fmt::format("recorded {} on {}", counted(metrics.size(), "metric"), info.id));
+    json_ ? print_json(to_json(info))
+          : print_line(fmt::format("recorded {} on {}", counted(metrics.size(), "metric"), info.id));
     return Exit::done;
   }
 

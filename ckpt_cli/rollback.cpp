@@ -20,21 +20,29 @@ class RollbackCommand final : public Command {
     arguments.flag("--undo", undo_, "Take back the last rollback");
     arguments.dry_run(dry_run_);
     arguments.json(json_);
-    return {"rollback", "Make the run resume from an earlier checkpoint; deletes nothing",
-            {"ckpt rollback runs/gpt 4000", "ckpt rollback runs/gpt best --dry-run", "ckpt rollback runs/gpt --undo"}};
+    return {"rollback",
+            "Make the run resume from an earlier checkpoint; deletes nothing",
+            {"ckpt rollback runs/gpt 4000", "ckpt rollback runs/gpt best --dry-run",
+             "ckpt rollback runs/gpt --undo"}};
   }
 
   Exit run() override {
     Store store(directory_);
     std::error_code ignored;
     const bool path_names_checkpoint = !std::filesystem::equivalent(directory_, store.directory(), ignored);
-    if (undo_ == (ref_ || path_names_checkpoint)) internal::fail(ErrorCode::invalid_argument, "give either a checkpoint to go back to, or --undo");
-    const RollbackReport report = undo_ ? store.undo_rollback(dry_run_) : store.rollback(ref_.value_or("latest"), dry_run_);
+    if (undo_ == (ref_ || path_names_checkpoint))
+      internal::fail(ErrorCode::invalid_argument, "give either a checkpoint to go back to, or --undo");
+    const RollbackReport report =
+        undo_ ? store.undo_rollback(dry_run_) : store.rollback(ref_.value_or("latest"), dry_run_);
     if (json_) {
-      print_json({{"dry_run", dry_run_}, {"latest", to_json(report.latest)}, {"abandoned", to_json(report.abandoned)}, {"revived", to_json(report.revived)}});
+      print_json({{"dry_run", dry_run_},
+                  {"latest", to_json(report.latest)},
+                  {"abandoned", to_json(report.abandoned)},
+                  {"revived", to_json(report.revived)}});
       return Exit::done;
     }
-    print_line(fmt::format("the run {} from {}", dry_run_ ? "would resume" : "now resumes", report.latest.id));
+    print_line(
+        fmt::format("the run {} from {}", dry_run_ ? "would resume" : "now resumes", report.latest.id));
     print_ids(dry_run_ ? "would set aside" : "set aside", report.abandoned);
     print_ids(dry_run_ ? "would bring back" : "brought back", report.revived);
     return Exit::done;

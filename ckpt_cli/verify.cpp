@@ -12,19 +12,25 @@ class VerifyCommand final : public Command {
     arguments.directory(directory_);
     arguments.optional("REF", ref_, std::string(ref_help) + " (default: all)");
     arguments.json(json_);
-    return {"verify", "Read every byte and check it; exit 3 on damage", {"ckpt verify runs/gpt", "ckpt verify runs/gpt latest"}};
+    return {"verify",
+            "Read every byte and check it; exit 3 on damage",
+            {"ckpt verify runs/gpt", "ckpt verify runs/gpt latest"}};
   }
 
   Exit run() override {
     const std::vector<CheckpointInfo> infos = Store(directory_).verify(ref_);
-    const auto count = [&](Status status) { return static_cast<std::size_t>(std::ranges::count(infos, status, &CheckpointInfo::status)); };
+    const auto count = [&](Status status) {
+      return static_cast<std::size_t>(std::ranges::count(infos, status, &CheckpointInfo::status));
+    };
     if (json_) {
       print_json(to_json(infos));
     } else {
       Table table({"", "", ""});
-      for (const CheckpointInfo& info : infos) table.add({info.id, std::string(name_of(info.status)), info.problem});
+      for (const CheckpointInfo& info : infos)
+        table.add({info.id, std::string(name_of(info.status)), info.problem});
       table.print();
-      print_line(fmt::format("{} whole, {} damaged", counted(count(Status::ok), "checkpoint"), count(Status::damaged)));
+      print_line(fmt::format("{} whole, {} damaged", counted(count(Status::ok), "checkpoint"),
+                             count(Status::damaged)));
     }
     if (count(Status::damaged) > 0) return Exit::damaged;
     return count(Status::unreadable) > 0 ? Exit::failed : Exit::done;

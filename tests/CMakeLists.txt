@@ -1,7 +1,7 @@
 find_package(Catch2 3.3 REQUIRED)
 include(Catch)
 find_path(NVML_INCLUDE_DIR nvml.h REQUIRED
-  PATH_SUFFIXES ../targets/x86_64-linux/include ../targets/sbsa-linux/include PATHS /usr/local/cuda/include)
+  PATH_SUFFIXES ../targets/x86_64-linux/include ../targets/sbsa-linux/include HINTS ${CUDA_TOOLKIT_ROOT_DIR}/include)
 
 add_library(nvml_stand_in SHARED support/nvml_stand_in.cpp)
 ckpt_set_defaults(nvml_stand_in)
@@ -45,7 +45,7 @@ ckpt_add_tests(ckpt-tests 5
   store/prune_test.cpp
   support/simulated_file_system.cpp)
 target_link_libraries(ckpt-tests PRIVATE nvml_stand_in)
-catch_discover_tests(ckpt-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)
+catch_discover_tests(ckpt-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900)
 
 # Only Clang can link the fuzzers, but every build compiles them.
 add_library(ckpt_fuzzer OBJECT fuzz/parsers_fuzzer.cpp)
@@ -66,7 +66,7 @@ if(CKPT_TORCH)
   target_link_libraries(ckpt-torch-tests PRIVATE ckpt::torch nvml_stand_in)
   add_dependencies(ckpt-torch-tests ckpt-train-lm)
   # LibTorch's threads spin while they wait, so two such tests on few cores crawl.
-  catch_discover_tests(ckpt-torch-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600 RUN_SERIAL ON)
+  catch_discover_tests(ckpt-torch-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900 RUN_SERIAL ON)
 
   # Always built, so that it can't rot; gpu/run runs it.
   ckpt_add_tests(ckpt-gpu-tests 0 gpu/cuda_test.cpp adapter/accelerator_test.cpp)

@@ -25,7 +25,8 @@ std::string read_corpus(const fs::path& path) {
   std::set<fs::path> files;
   for (fs::recursive_directory_iterator entry(path), end; entry != end; ++entry) {
     // A run's own directory would make the text change as it trains.
-    if (entry->path().filename().string().starts_with('.') || (entry->is_directory() && fs::exists(entry->path() / "ckpt.toml"))) {
+    if (entry->path().filename().string().starts_with('.') ||
+        (entry->is_directory() && fs::exists(entry->path() / "ckpt.toml"))) {
       entry.disable_recursion_pending();
     } else if (entry->is_regular_file()) {
       files.insert(entry->path());

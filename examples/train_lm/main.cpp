@@ -11,8 +11,12 @@ namespace {
 // Rows of context + 1 bytes: each byte but the last is an input, and each but the first a target.
 torch::Tensor load_rows(const std::string& path, std::int64_t context) {
   std::string text = read_corpus(path);
-  if (std::ssize(text) <= context) throw std::runtime_error(c10::str(path, " has ", text.size(), " bytes of text; training needs ", context + 1));
-  return torch::from_blob(text.data(), {std::ssize(text)}, torch::kUInt8).clone().unfold(0, context + 1, context);
+  if (std::ssize(text) <= context)
+    throw std::runtime_error(
+        c10::str(path, " has ", text.size(), " bytes of text; training needs ", context + 1));
+  return torch::from_blob(text.data(), {std::ssize(text)}, torch::kUInt8)
+      .clone()
+      .unfold(0, context + 1, context);
 }
 
 int train(const Settings& settings) {
@@ -30,10 +34,11 @@ int train(const Settings& settings) {
   torch::optim::StepLR scheduler(optimizer, /*step_size=*/50, /*gamma=*/0.95);
   std::vector<torch::Tensor> leaked;
 
-  ckpt::Manager manager(settings.directory, {.every = settings.every,
-                                             .retention = settings.retention,
-                                             .micro_batch_size = settings.micro_batch_size,
-                                             .config = ckpt::Map{{"rows", rows.size(0)}, {"batch_size", settings.batch_size}}});
+  ckpt::Manager manager(settings.directory,
+                        {.every = settings.every,
+                         .retention = settings.retention,
+                         .micro_batch_size = settings.micro_batch_size,
+                         .config = ckpt::Map{{"rows", rows.size(0)}, {"batch_size", settings.batch_size}}});
   manager.track("model", ckpt::state_of(model));
   manager.track("optimizer", ckpt::state_of(optimizer, model));
   manager.track("scheduler", ckpt::state_of(scheduler));
@@ -48,7 +53,8 @@ int train(const Settings& settings) {
       sampler.reset();
       continue;
     }
-    const auto batch = rows.index_select(0, torch::tensor(std::vector<std::int64_t>(indices->begin(), indices->end())));
+    const auto batch =
+        rows.index_select(0, torch::tensor(std::vector<std::int64_t>(indices->begin(), indices->end())));
 
     optimizer.zero_grad();
     const double loss = manager.run_micro_batches(at, batch.size(0), [&](const ckpt::MicroBatch& part) {

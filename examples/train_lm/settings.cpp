@@ -38,7 +38,9 @@ Settings parse_settings(int argc, char** argv) {
   app.add_option("--device", settings.device, "Such as cuda or cuda:1 (default cpu)");
   count("--batch-size", settings.batch_size, "Rows per step (default 16)", 1);
   count("--micro-batch-size", settings.micro_batch_size, "Rows per pass (default: the whole batch)");
-  app.add_option("--leak-mib", settings.leak_mib, "Leak this much per step on the device, to see the health guard act")->check(CLI::Range(0.0, 1e9));
+  app.add_option("--leak-mib", settings.leak_mib,
+                 "Leak this much per step on the device, to see the health guard act")
+      ->check(CLI::Range(0.0, 1e9));
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -80,7 +80,8 @@ bool overlap(const Piece& a, const Piece& b) {
 void check_pieces_fill(const TensorRecord& tensor) {
   std::uint64_t covered = 0;
   for (auto piece = tensor.pieces.begin(); piece != tensor.pieces.end(); ++piece) {
-    if (std::any_of(tensor.pieces.begin(), piece, [&](const Piece& other) { return overlap(*piece, other); })) {
+    if (std::any_of(tensor.pieces.begin(), piece,
+                    [&](const Piece& other) { return overlap(*piece, other); })) {
       fail(ErrorCode::damaged, "two pieces of a tensor overlap");
     }
     covered += element_count(piece->shape);
@@ -93,7 +94,8 @@ TensorRecord read_tensor(WireReader& wire, std::size_t file_count) {
   const std::optional<DType> dtype = dtype_named(name);
   if (!dtype) fail(ErrorCode::unsupported, "it uses the dtype '{}'; use a newer libckpt", name.substr(0, 64));
   TensorRecord tensor{*dtype, read_lengths(wire, wire.count("dimensions", max_dimensions)), {}};
-  if (!checked_byte_size(tensor.dtype, tensor.shape)) fail(ErrorCode::damaged, "a tensor has an impossible size");
+  if (!checked_byte_size(tensor.dtype, tensor.shape))
+    fail(ErrorCode::damaged, "a tensor has an impossible size");
   for (auto left = wire.count("pieces", limits::pieces_per_tensor, smallest_piece_record); left > 0; --left) {
     tensor.pieces.push_back(read_piece(wire, tensor, file_count));
   }
@@ -134,7 +136,8 @@ std::string encode_index(const std::vector<std::string>& files, const std::vecto
   }
   wire.bytes.append(trees);
   if (wire.bytes.size() > limits::index_bytes) {
-    fail(ErrorCode::invalid_argument, "the state holds more than {} bytes outside tensors; keep large data in tensors",
+    fail(ErrorCode::invalid_argument,
+         "the state holds more than {} bytes outside tensors; keep large data in tensors",
          limits::index_bytes);
   }
   return std::move(wire.bytes);
@@ -153,8 +156,8 @@ Index parse_index(std::string_view bytes) {
     index.tensors.push_back(read_tensor(wire, index.files.size()));
   }
   index.state = read_tree(wire, [&](std::uint64_t id) { return index.saved_tensor(id); });
-  index.config =
-      read_tree(wire, [](std::uint64_t) -> SavedTensor { fail(ErrorCode::damaged, "the config holds a tensor"); });
+  index.config = read_tree(
+      wire, [](std::uint64_t) -> SavedTensor { fail(ErrorCode::damaged, "the config holds a tensor"); });
   if (!index.state.get_if<Map>()) fail(ErrorCode::damaged, "the state is not a map");
   if (wire.remaining() > 0) fail(ErrorCode::damaged, "it has {} bytes after its end", wire.remaining());
   return index;

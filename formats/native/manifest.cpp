@@ -71,11 +71,14 @@ void check_files(const Manifest& manifest) {
 }  // namespace
 
 Json identity_to_json(const Identity& identity) {
-  return {{"id", identity.id}, {"store", identity.store}, {"sequence", identity.sequence}};
+  return {{"id", identity.id},
+          {"store", identity.store},
+          {"sequence", identity.sequence},
+          {"writer", identity.writer}};
 }
 
 Identity identity_from_json(const Json& json) {
-  return {json.at("id"), json.at("store"), sequence_from_json(json.at("sequence"))};
+  return {json.at("id"), json.at("store"), sequence_from_json(json.at("sequence")), json.at("writer")};
 }
 
 std::int64_t sequence_from_json(const Json& json) {
@@ -141,13 +144,15 @@ std::string encode_origin(const Origin& origin) {
   Json json = identity_to_json(origin.identity);
   json["host"] = origin.host;
   json["boot"] = origin.boot;
+  json["parent"] = origin.parent;
   return seal(origin_format, json);
 }
 
 Origin parse_origin(std::string_view text) {
   Origin origin;
-  unseal(text, origin_format,
-         [&](const Json& json) { origin = {identity_from_json(json), json.at("host"), json.at("boot")}; });
+  unseal(text, origin_format, [&](const Json& json) {
+    origin = {identity_from_json(json), json.at("host"), json.at("boot"), json.at("parent")};
+  });
   return origin;
 }
 

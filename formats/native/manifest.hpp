@@ -22,6 +22,7 @@ struct Identity {
   std::string id;             // the name that its folder was given
   std::string store;          // random, and the same for all that one store writes
   std::int64_t sequence = 0;  // rises with every attempt in that store
+  std::string writer{};       // random per trainer start; tells a store from its copies
 
   bool operator==(const Identity&) const = default;
 };
@@ -49,6 +50,7 @@ struct Origin {
   Identity identity;
   std::string host;
   std::string boot;  // changes when the host restarts
+  std::string parent;
 };
 
 std::string encode_manifest(const Manifest& manifest);

@@ -30,7 +30,8 @@ void check_nesting(std::string_view text, ErrorCode code) {
     } else if (character == '"') {
       in_string = true;
     } else if (character == '{' || character == '[') {
-      if (members.size() > limits::json_depth) fail(code, "it is nested deeper than {} levels", limits::json_depth);
+      if (members.size() > limits::json_depth)
+        fail(code, "it is nested deeper than {} levels", limits::json_depth);
       members.push_back(0);
     } else if ((character == '}' || character == ']') && members.size() > 1) {
       members.pop_back();
@@ -48,10 +49,12 @@ void check_limits(std::string_view text, ErrorCode code) {
 void check_support(const Json& json, std::string_view format) {
   if (json.at("format") != format) fail(ErrorCode::damaged, "it is no {} file", format);
   if (json.at("version") != format_version) {
-    fail(ErrorCode::unsupported, "it has format version {}; use a newer libckpt", dump(json.at("version"), -1));
+    fail(ErrorCode::unsupported, "it has format version {}; use a newer libckpt",
+         dump(json.at("version"), -1));
   }
   if (!array_from_json(json.at("features")).empty()) {
-    fail(ErrorCode::unsupported, "it needs the features {}; use a newer libckpt", dump(json.at("features"), -1));
+    fail(ErrorCode::unsupported, "it needs the features {}; use a newer libckpt",
+         dump(json.at("features"), -1));
   }
 }
 
@@ -108,7 +111,8 @@ Json metrics_to_json(const Metrics& metrics) {
 
 Metrics metrics_from_json(const Json& json) {
   Metrics metrics;
-  for (const auto& [name, value] : json.get_ref<const Json::object_t&>()) metrics[name] = number_from_json(value);
+  for (const auto& [name, value] : json.get_ref<const Json::object_t&>())
+    metrics[name] = number_from_json(value);
   return metrics;
 }
 

@@ -18,7 +18,8 @@ class Budget {
   explicit Budget(ErrorCode code) : code_(code) {}
 
   void spend(int depth) {
-    if (depth > limits::tree_depth) fail(code_, "the tree is nested deeper than {} levels", limits::tree_depth);
+    if (depth > limits::tree_depth)
+      fail(code_, "the tree is nested deeper than {} levels", limits::tree_depth);
     if (++nodes_ > limits::tree_nodes) {
       fail(code_, "the tree has more than {} nodes; keep long lists in tensors", limits::tree_nodes);
     }
@@ -35,26 +36,27 @@ class TreeWriter {
 
   void write(const Value& value, int depth) {
     budget_.spend(depth);
-    std::visit(Overloaded{
-                   [&](std::monostate) { begin(Tag::none); },
-                   [&](bool flag) { begin(flag ? Tag::yes : Tag::no); },
-                   [&](std::int64_t number) { begin(Tag::integer).varint(zigzag(number)); },
-                   [&](double number) { begin(Tag::real).fixed64(std::bit_cast<std::uint64_t>(number)); },
-                   [&](const std::string& text) { begin(Tag::text).text(text); },
-                   [&](const Bytes& bytes) {
-                     begin(Tag::bytes).text({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
-                   },
-                   [&](const List& list) { write_items(Tag::list, list, depth); },
-                   [&](const Tuple& tuple) { write_items(Tag::tuple, tuple.items, depth); },
-                   [&](const Map& map) { write_map(map, depth); },
-                   [&](const Tagged& tagged) {
-                     begin(Tag::tagged).text(tagged.tag());
-                     write(tagged.value(), depth + 1);
-                   },
-                   [&](const SavedTensor& tensor) { begin(Tag::tensor).varint(tensor.id); },
-                   [&](const TensorView&) { fail(ErrorCode::invalid_argument, "a tensor is not allowed here"); },
-               },
-               value.node());
+    std::visit(
+        Overloaded{
+            [&](std::monostate) { begin(Tag::none); },
+            [&](bool flag) { begin(flag ? Tag::yes : Tag::no); },
+            [&](std::int64_t number) { begin(Tag::integer).varint(zigzag(number)); },
+            [&](double number) { begin(Tag::real).fixed64(std::bit_cast<std::uint64_t>(number)); },
+            [&](const std::string& text) { begin(Tag::text).text(text); },
+            [&](const Bytes& bytes) {
+              begin(Tag::bytes).text({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+            },
+            [&](const List& list) { write_items(Tag::list, list, depth); },
+            [&](const Tuple& tuple) { write_items(Tag::tuple, tuple.items, depth); },
+            [&](const Map& map) { write_map(map, depth); },
+            [&](const Tagged& tagged) {
+              begin(Tag::tagged).text(tagged.tag());
+              write(tagged.value(), depth + 1);
+            },
+            [&](const SavedTensor& tensor) { begin(Tag::tensor).varint(tensor.id); },
+            [&](const TensorView&) { fail(ErrorCode::invalid_argument, "a tensor is not allowed here"); },
+        },
+        value.node());
   }
 
  private:
@@ -133,7 +135,8 @@ class TreeReader {
  private:
   List read_items(int depth) {
     List items;
-    for (auto left = wire_.count("items", limits::tree_nodes); left > 0; --left) items.push_back(read(depth + 1));
+    for (auto left = wire_.count("items", limits::tree_nodes); left > 0; --left)
+      items.push_back(read(depth + 1));
     return items;
   }
 

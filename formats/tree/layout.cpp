@@ -45,14 +45,15 @@ void cover(const Block& block, std::size_t dimension, std::int64_t first, std::i
 }
 
 template <std::int64_t Size>
-void copy_elements(const Shape& shape, std::size_t dimension, const std::byte* from, const Shape& from_strides,
-                   std::byte* to, const Shape& to_strides) {
+void copy_elements(const Shape& shape, std::size_t dimension, const std::byte* from,
+                   const Shape& from_strides, std::byte* to, const Shape& to_strides) {
   const std::int64_t length = shape[dimension];
   const std::int64_t from_step = from_strides[dimension] * Size;
   const std::int64_t to_step = to_strides[dimension] * Size;
   if (dimension + 1 < shape.size()) {
     for (std::int64_t i = 0; i < length; ++i) {
-      copy_elements<Size>(shape, dimension + 1, from + i * from_step, from_strides, to + i * to_step, to_strides);
+      copy_elements<Size>(shape, dimension + 1, from + i * from_step, from_strides, to + i * to_step,
+                          to_strides);
     }
   } else if (from_step == Size && to_step == Size) {
     std::memcpy(to, from, static_cast<std::size_t>(length * Size));

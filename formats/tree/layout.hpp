@@ -17,7 +17,9 @@ std::optional<std::uint64_t> checked_byte_size(DType dtype, const Shape& shape);
 
 // For shapes that passed the check above.
 std::uint64_t element_count(const Shape& shape);
-inline std::uint64_t byte_size(DType dtype, const Shape& shape) { return element_count(shape) * size_of(dtype); }
+inline std::uint64_t byte_size(DType dtype, const Shape& shape) {
+  return element_count(shape) * size_of(dtype);
+}
 
 Shape strides_of(const TensorView& view);
 bool is_row_major(const TensorView& view);

@@ -26,7 +26,8 @@ Word largest_magnitude(std::span<const std::byte> bytes, Word mask) {
   return largest;
 }
 
-CKPT_VECTORIZED std::uint64_t largest_magnitude(std::span<const std::byte> bytes, int width, std::uint64_t mask) {
+CKPT_VECTORIZED std::uint64_t largest_magnitude(std::span<const std::byte> bytes, int width,
+                                                std::uint64_t mask) {
   if (width == 1) return largest_magnitude(bytes, static_cast<std::uint8_t>(mask));
   if (width == 2) return largest_magnitude(bytes, static_cast<std::uint16_t>(mask));
   if (width == 4) return largest_magnitude(bytes, static_cast<std::uint32_t>(mask));
@@ -56,7 +57,8 @@ double read_small_float(DType dtype, const std::byte* bytes, std::uint64_t bits)
   const auto exponent = static_cast<int>(magnitude >> traits.mantissa_bits);
   const std::uint64_t leading_one = std::uint64_t{1} << traits.mantissa_bits;
   const std::uint64_t mantissa = (magnitude & (leading_one - 1)) | (exponent > 0 ? leading_one : 0);
-  return sign * std::ldexp(static_cast<double>(mantissa), std::max(exponent, 1) - bias - traits.mantissa_bits);
+  return sign *
+         std::ldexp(static_cast<double>(mantissa), std::max(exponent, 1) - bias - traits.mantissa_bits);
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ Overloaded(Cases...) -> Overloaded<Cases...>;
 std::string child_path(const std::string& parent, const std::string& child);
 
 // Calls `visit` for each direct child of a map, list or tuple. Returns false for any other node.
-bool for_each_child(const Value& value, const std::function<void(const std::string& key, const Value&)>& visit);
+bool for_each_child(const Value& value,
+                    const std::function<void(const std::string& key, const Value&)>& visit);
 
 // Calls `visit` for every node that has no children of its own, looking through tags.
 void for_each_leaf(const Value& value, const std::string& path,

@@ -10,12 +10,16 @@ torch::Device accelerator();
 inline torch::Tensor take_share(double share) {
   static const auto capacity = [] {
     auto* allocator = at::getDeviceAllocator(accelerator().type());
-    return static_cast<double>(allocator->getMemoryInfo(0).first) + static_cast<double>(allocator->getDeviceStats(0).reserved_bytes[0].current);
+    return static_cast<double>(allocator->getMemoryInfo(0).first) +
+           static_cast<double>(allocator->getDeviceStats(0).reserved_bytes[0].current);
   }();
-  return torch::empty({static_cast<std::int64_t>(share * capacity)}, torch::dtype(torch::kUInt8).device(accelerator()));
+  return torch::empty({static_cast<std::int64_t>(share * capacity)},
+                      torch::dtype(torch::kUInt8).device(accelerator()));
 }
 
-inline at::CachingDeviceAllocator::DeviceStats accelerator_stats() { return at::getDeviceAllocator(accelerator().type())->getDeviceStats(0); }
+inline at::CachingDeviceAllocator::DeviceStats accelerator_stats() {
+  return at::getDeviceAllocator(accelerator().type())->getDeviceStats(0);
+}
 
 // A model on the device under a Manager, on a device that is otherwise empty.
 struct DeviceTrainer {

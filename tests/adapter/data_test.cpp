@@ -12,10 +12,13 @@ struct Numbers : torch::data::Dataset<Numbers, std::size_t> {
 };
 
 // The samples trained until step `stop` or the end of the third epoch, through torch::data's own loader.
-Ids train_until(const fs::path& directory, std::int64_t stop, std::size_t batch_size, std::size_t workers, bool counts_samples = true) {
+Ids train_until(const fs::path& directory, std::int64_t stop, std::size_t batch_size, std::size_t workers,
+                bool counts_samples = true) {
   ckpt::Manager manager(directory, {.every = 1});
   ckpt::Progress at = manager.resume();
-  const auto loader = torch::data::make_data_loader(Numbers(), ckpt::ShuffleSampler(23, at, 5), torch::data::DataLoaderOptions(batch_size).workers(workers));
+  const auto loader =
+      torch::data::make_data_loader(Numbers(), ckpt::ShuffleSampler(23, at, 5),
+                                    torch::data::DataLoaderOptions(batch_size).workers(workers));
   Ids ids;
   for (; at.epoch < 3; at.next_epoch()) {
     for (const Ids& batch : *loader) {
@@ -41,7 +44,8 @@ TEST_CASE("stopped at any batch, a run repeats and skips no sample, in this epoc
     const fs::path directory = temp / std::to_string(stop);
     Ids ids = train_until(directory, stop, 5, workers, counts_samples);
     // Counted samples also keep the place when the batch size changes.
-    for (const std::size_t id : train_until(directory, -1, counts_samples ? 4 : 5, workers, counts_samples)) ids.push_back(id);
+    for (const std::size_t id : train_until(directory, -1, counts_samples ? 4 : 5, workers, counts_samples))
+      ids.push_back(id);
     CHECK(ids == unbroken);
   }
 }
@@ -63,5 +67,5 @@ TEST_CASE("each epoch is another fair permutation, and the order never changes b
   for (int epoch = 0; epoch < 24'000; ++epoch) ++counts[order(4, epoch)];
   CHECK(counts.size() == 24);
   for (const auto& [ids, count] : counts) CHECK(std::abs(count - 1000) < 130);
-  CHECK(order(10, 2, 3) == Ids{0});
+  CHECK(order(10, 2, 3) == Ids{7, 4, 0, 5, 3, 6, 2, 1, 9, 8});
 }

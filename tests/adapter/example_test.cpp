@@ -15,8 +15,12 @@ TEST_CASE("the SLURM script's signal reaches the trainer, which saves, exits 75 
   write_text(temp / "bin/scontrol", "#!/bin/sh\necho \"$@\" >scontrol.log\n");
   fs::permissions(temp / "bin/scontrol", fs::perms::owner_all);
   const std::string signal = GENERATE("USR1", "TERM");
-  const Outcome stopped = run_shell("cd " + shell_word(temp.path) + "; PATH=$PWD/bin:$PATH SLURM_JOB_ID=42 bash " TEST_SOURCE_DIR "/../examples/train.sbatch >log & "
-                                    "until grep -qs '^step 3 ' log || ! kill -0 $!; do sleep 0.05; done; kill -" + signal + " $!; wait $!");
+  const Outcome stopped =
+      run_shell("cd " + shell_word(temp.path) +
+                "; PATH=$PWD/bin:$PATH SLURM_JOB_ID=42 bash " TEST_SOURCE_DIR
+                "/../examples/train.sbatch >log & "
+                "until grep -qs '^step 3 ' log || ! kill -0 $!; do sleep 0.05; done; kill -" +
+                signal + " $!; wait $!");
   INFO(stopped.err);
   CHECK(stopped.status == 75);
   CHECK(read_text(temp / "scontrol.log") == (signal == "USR1" ? "requeue 42\n" : ""));
@@ -34,8 +38,9 @@ TEST_CASE("when the kernel kills a leaking trainer, an emergency checkpoint is a
   const std::string leak = GENERATE("0.5", "2", "9", "40");
   const MemoryCgroup cgroup(leak == "0.5" ? 260 : 500);
   const TempDir temp;
-  const Outcome killed = run_shell("(echo $BASHPID >" + shell_word(cgroup.path / "cgroup.procs") + "; exec " +
-                                   train_lm(temp.path, "--steps 5000 --every 1000 --keep-last 2 --leak-mib " + leak) + ")");
+  const Outcome killed =
+      run_shell("(echo $BASHPID >" + shell_word(cgroup.path / "cgroup.procs") + "; exec " +
+                train_lm(temp.path, "--steps 5000 --every 1000 --keep-last 2 --leak-mib " + leak) + ")");
   CAPTURE(leak, killed.err);
   REQUIRE(killed.status == 137);
   const auto losses = losses_in(killed.out);

@@ -14,7 +14,8 @@ TEST_CASE("after running out of memory, a step is as if it had used small slices
     auto net = small_net();
     torch::optim::AdamW optimizer(net->parameters());
     std::mt19937 own_random(1);
-    ckpt::Manager manager(temp.path, {.micro_batch_size = micro_batch_size, .log = [](ckpt::LogLevel, std::string_view) {}});
+    ckpt::Manager manager(
+        temp.path, {.micro_batch_size = micro_batch_size, .log = [](ckpt::LogLevel, std::string_view) {}});
     manager.track("model", ckpt::state_of(net));
     manager.track("own_random", ckpt::state_of(own_random));
     std::vector<double> losses;
@@ -22,7 +23,10 @@ TEST_CASE("after running out of memory, a step is as if it had used small slices
       const torch::Tensor batch = torch::randn({14, 4});
       optimizer.zero_grad();
       losses.push_back(manager.run_micro_batches(at, 14, [&](const ckpt::MicroBatch& part) {
-        const torch::Tensor loss = (net->forward(batch.narrow(0, part.begin, part.size)) + static_cast<int>(own_random() % 3)).square().mean();
+        const torch::Tensor loss =
+            (net->forward(batch.narrow(0, part.begin, part.size)) + static_cast<int>(own_random() % 3))
+                .square()
+                .mean();
         (loss * part.weight).backward();
         if (part.size > fits) run_out_of_memory();
         return loss.item<double>();
@@ -54,11 +58,15 @@ TEST_CASE("out of memory at size 1 saves the last finished step and throws") {
     run_out_of_memory();
     return 0.0;
   };
-  CHECK_THAT(error_from(ckpt::ErrorCode::out_of_memory, [&] { manager.run_micro_batches(at, 8, pass); }), ContainsSubstring("step 7 is saved"));
+  CHECK_THAT(error_from(ckpt::ErrorCode::out_of_memory, [&] { manager.run_micro_batches(at, 8, pass); }),
+             ContainsSubstring("step 7 is saved"));
   CHECK(sizes == Steps{8, 4, 2, 1});
   CHECK(emergency_steps(temp.path) == Steps{7});
   net->buffers()[0].fill_(9);
   manager.resume();
   CHECK(same_bits(net->buffers()[0], mean));
-  CHECK_THROWS_AS(manager.run_micro_batches(at, 8, [&](const ckpt::MicroBatch&) { return net->forward(torch::randn({3})).item<double>(); }), c10::Error);
+  CHECK_THROWS_AS(
+      manager.run_micro_batches(
+          at, 8, [&](const ckpt::MicroBatch&) { return net->forward(torch::randn({3})).item<double>(); }),
+      c10::Error);
 }

@@ -20,7 +20,10 @@ void check_resume(const Options& first, const std::optional<Options>& second) {
   const TempDir temp;
   const auto make = [&](torch::nn::Sequential& net, const Options& a, const Options& b) {
     if (!second) return std::make_unique<Optimizer>(net->parameters(), a);
-    auto optimizer = std::make_unique<Optimizer>(std::vector{optim::OptimizerParamGroup(net[0]->parameters()), optim::OptimizerParamGroup(net[4]->parameters())}, a);
+    auto optimizer =
+        std::make_unique<Optimizer>(std::vector{optim::OptimizerParamGroup(net[0]->parameters()),
+                                                optim::OptimizerParamGroup(net[4]->parameters())},
+                                    a);
     static_cast<Options&>(optimizer->param_groups()[1].options()) = b;
     return optimizer;
   };
@@ -45,7 +48,8 @@ void check_resume(const Options& first, const std::optional<Options>& second) {
   CHECK(live_steps(temp.path) == Steps{3});
   CHECK(same_state(*unbroken, *resumed));
   for (std::size_t group = 0; group < fresh->param_groups().size(); ++group) {
-    CHECK((static_cast<Options&>(fresh->param_groups()[group].options()) == static_cast<Options&>(original->param_groups()[group].options())));
+    CHECK((static_cast<Options&>(fresh->param_groups()[group].options()) ==
+           static_cast<Options&>(original->param_groups()[group].options())));
   }
 }
 
@@ -53,13 +57,27 @@ void check_resume(const Options& first, const std::optional<Options>& second) {
 
 TEST_CASE("all six optimizers resume bit for bit, with every option of every group") {
   torch::manual_seed(0);
-  check_resume<optim::SGD, optim::SGDOptions>(optim::SGDOptions(0.1).momentum(0.9).nesterov(true).weight_decay(0.01), optim::SGDOptions(0.2).momentum(0.5).dampening(0.1));
-  check_resume<optim::Adam, optim::AdamOptions>(optim::AdamOptions(0.1).betas({0.8, 0.9}).eps(1e-4).weight_decay(0.1), optim::AdamOptions(0.2).amsgrad(true));
-  check_resume<optim::AdamW, optim::AdamWOptions>(optim::AdamWOptions(0.1).betas({0.8, 0.9}).eps(1e-4).weight_decay(0.2), optim::AdamWOptions(0.2).amsgrad(true));
-  check_resume<optim::Adagrad, optim::AdagradOptions>(optim::AdagradOptions(0.1).lr_decay(0.1).initial_accumulator_value(0.3), optim::AdagradOptions(0.2).eps(1e-3).weight_decay(0.1));
-  check_resume<optim::RMSprop, optim::RMSpropOptions>(optim::RMSpropOptions(0.1).alpha(0.8).momentum(0.5).centered(true), optim::RMSpropOptions(0.2).eps(1e-3).weight_decay(0.1));
-  check_resume<optim::LBFGS, optim::LBFGSOptions>(optim::LBFGSOptions(0.1).max_iter(3).max_eval(7).history_size(4).tolerance_grad(1e-9).tolerance_change(1e-11), {});
-  check_resume<optim::LBFGS, optim::LBFGSOptions>(optim::LBFGSOptions(0.5).max_iter(2).line_search_fn("strong_wolfe"), {});
+  check_resume<optim::SGD, optim::SGDOptions>(
+      optim::SGDOptions(0.1).momentum(0.9).nesterov(true).weight_decay(0.01),
+      optim::SGDOptions(0.2).momentum(0.5).dampening(0.1));
+  check_resume<optim::Adam, optim::AdamOptions>(
+      optim::AdamOptions(0.1).betas({0.8, 0.9}).eps(1e-4).weight_decay(0.1),
+      optim::AdamOptions(0.2).amsgrad(true));
+  check_resume<optim::AdamW, optim::AdamWOptions>(
+      optim::AdamWOptions(0.1).betas({0.8, 0.9}).eps(1e-4).weight_decay(0.2),
+      optim::AdamWOptions(0.2).amsgrad(true));
+  check_resume<optim::Adagrad, optim::AdagradOptions>(
+      optim::AdagradOptions(0.1).lr_decay(0.1).initial_accumulator_value(0.3),
+      optim::AdagradOptions(0.2).eps(1e-3).weight_decay(0.1));
+  check_resume<optim::RMSprop, optim::RMSpropOptions>(
+      optim::RMSpropOptions(0.1).alpha(0.8).momentum(0.5).centered(true),
+      optim::RMSpropOptions(0.2).eps(1e-3).weight_decay(0.1));
+  check_resume<optim::LBFGS, optim::LBFGSOptions>(
+      optim::LBFGSOptions(0.1).max_iter(3).max_eval(7).history_size(4).tolerance_grad(1e-9).tolerance_change(
+          1e-11),
+      {});
+  check_resume<optim::LBFGS, optim::LBFGSOptions>(
+      optim::LBFGSOptions(0.5).max_iter(2).line_search_fn("strong_wolfe"), {});
 }
 
 TEST_CASE("optimizer state is matched by name when both sides have names") {
@@ -69,14 +87,17 @@ TEST_CASE("optimizer state is matched by name when both sides have names") {
   std::vector<torch::Tensor> reversed = restored->parameters();
   std::ranges::reverse(reversed);
   optim::AdamW fresh(reversed);
-  CHECK_THAT(error_from(ckpt::ErrorCode::mismatch, [&] { save_and_restore(ckpt::state_of(original), ckpt::state_of(fresh)); }),
+  CHECK_THAT(error_from(ckpt::ErrorCode::mismatch,
+                        [&] { save_and_restore(ckpt::state_of(original), ckpt::state_of(fresh)); }),
              ContainsSubstring("it.state.0.exp_avg is float32[8, 4] in the checkpoint"));
   CHECK(fresh.state().empty());
   save_and_restore(ckpt::state_of(original, *saved), ckpt::state_of(fresh, *restored));
   const auto moment = [](optim::AdamW& optimizer, const torch::Tensor& parameter) {
-    return static_cast<optim::AdamWParamState&>(*optimizer.state().at(parameter.unsafeGetTensorImpl())).exp_avg();
+    return static_cast<optim::AdamWParamState&>(*optimizer.state().at(parameter.unsafeGetTensorImpl()))
+        .exp_avg();
   };
-  for (std::size_t i = 0; i < reversed.size(); ++i) CHECK(same_bits(moment(original, saved->parameters()[i]), moment(fresh, restored->parameters()[i])));
+  for (std::size_t i = 0; i < reversed.size(); ++i)
+    CHECK(same_bits(moment(original, saved->parameters()[i]), moment(fresh, restored->parameters()[i])));
 }
 
 TEST_CASE("another kind of optimizer is a mismatch") {
@@ -84,7 +105,10 @@ TEST_CASE("another kind of optimizer is a mismatch") {
   optim::AdamW adamw(net->parameters());
   optim::Adam adam(net->parameters());
   optim::SGD sgd(net->parameters(), 0.1);
-  const auto refusal = [&](optim::Optimizer& into) { return error_from(ckpt::ErrorCode::mismatch, [&] { save_and_restore(ckpt::state_of(adamw), ckpt::state_of(into)); }); };
+  const auto refusal = [&](optim::Optimizer& into) {
+    return error_from(ckpt::ErrorCode::mismatch,
+                      [&] { save_and_restore(ckpt::state_of(adamw), ckpt::state_of(into)); });
+  };
   CHECK_THAT(refusal(adam), ContainsSubstring("AdamW's in the checkpoint"));
   CHECK_THAT(refusal(sgd), ContainsSubstring("lacks momentum"));
 }

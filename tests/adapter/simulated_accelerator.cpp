@@ -1,5 +1,6 @@
 // A device for LibTorch's PrivateUse1 slot: a caching allocator under a hard cap, copies and statistics, and
-// no arithmetic. Its addresses can't be touched by the host, and its copies happen only when it is waited for.
+// no arithmetic. Its addresses can't be touched by the host, and its copies happen only when it is waited
+// for.
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/ops/as_strided_native.h>
@@ -17,7 +18,8 @@ constexpr std::uintptr_t device_bit = std::uintptr_t{1} << 62;
 const torch::Device simulated(at::kPrivateUse1, 0);
 
 void* toggled(const void* address) {
-  return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) ^ device_bit);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) ^
+                                 device_bit);  // NOLINT(performance-no-int-to-ptr)
 }
 
 std::vector<std::function<void()>> queued_copies;
@@ -33,11 +35,17 @@ struct SimulatedAllocator final : c10::DeviceAllocator {
   };
 
   c10::DataPtr allocate(std::size_t size) override;
-  void copy_data(void* to, const void* from, std::size_t size) const override { std::memcpy(toggled(to), toggled(from), size); }
+  void copy_data(void* to, const void* from, std::size_t size) const override {
+    std::memcpy(toggled(to), toggled(from), size);
+  }
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t /*pool*/) override { stats.reserved_bytes[0].current = stats.allocated_bytes[0].current; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    stats.reserved_bytes[0].current = stats.allocated_bytes[0].current;
+  }
   void recordStream(const c10::DataPtr& /*memory*/, c10::Stream /*stream*/) override {}
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override { return stats; }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
+    return stats;
+  }
   void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}
   void resetPeakStats(c10::DeviceIndex /*device*/) override { stats.allocated_bytes[0].reset_peak(); }
 
@@ -53,12 +61,14 @@ SimulatedAllocator allocator;
 
 c10::DataPtr SimulatedAllocator::allocate(std::size_t size) {
   const std::int64_t needed = stats.allocated_bytes[0].current + static_cast<std::int64_t>(size);
-  TORCH_CHECK_WITH(OutOfMemoryError, needed <= capacity - simulation.others_bytes, "the simulated device is out of memory");
+  TORCH_CHECK_WITH(OutOfMemoryError, needed <= capacity - simulation.others_bytes,
+                   "the simulated device is out of memory");
   stats.num_alloc_retries += simulation.retries ? 1 : 0;
   stats.allocation[0].increase(1);
   stats.allocated_bytes[0].increase(size);
   stats.reserved_bytes[0].current = std::max(stats.reserved_bytes[0].current, needed);
-  void* memory = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* memory =
+      mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   const auto release = [](void* context) {
     const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
     finish_copies();
@@ -85,20 +95,30 @@ struct SimulatedHooks final : at::PrivateUse1HooksInterface {
   }
 };
 
-at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                 std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
                  std::optional<bool> /*pin*/, std::optional<at::MemoryFormat> format) {
-  return at::detail::empty_generic(size, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(size, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                   c10::dtype_or_default(dtype), format);
 }
 
-at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef strides, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
-                         std::optional<at::Device> /*device*/, std::optional<bool> /*pin*/) {
-  return at::detail::empty_strided_generic(size, strides, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype));
+at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef strides, std::optional<at::ScalarType> dtype,
+                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+                         std::optional<bool> /*pin*/) {
+  return at::detail::empty_strided_generic(size, strides, &allocator,
+                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                           c10::dtype_or_default(dtype));
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
-  TORCH_CHECK(from.is_contiguous() && to.is_contiguous() && from.dtype() == to.dtype(), "a real device would allocate for this copy");
-  const auto address = [](const at::Tensor& it) { return it.is_cpu() ? it.data_ptr() : toggled(it.data_ptr()); };
-  queued_copies.emplace_back([target = address(to), source = address(from), size = to.nbytes()] { std::memcpy(target, source, size); });
+  TORCH_CHECK(from.is_contiguous() && to.is_contiguous() && from.dtype() == to.dtype(),
+              "a real device would allocate for this copy");
+  const auto address = [](const at::Tensor& it) {
+    return it.is_cpu() ? it.data_ptr() : toggled(it.data_ptr());
+  };
+  queued_copies.emplace_back([target = address(to), source = address(from), size = to.nbytes()] {
+    std::memcpy(target, source, size);
+  });
   if (!non_blocking) finish_copies();
   return to;
 }
@@ -109,8 +129,11 @@ torch::Device accelerator() {
   static const bool registered = [] {
     static SimulatedGuard guard;
     static const c10::impl::DeviceGuardImplRegistrar registrar(at::kPrivateUse1, &guard);
-    static torch::Library kernels(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
-    kernels.impl("empty.memory_format", empty).impl("empty_strided", empty_strided).impl("_copy_from", copy_from);
+    static torch::Library kernels(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__,
+                                  __LINE__);
+    kernels.impl("empty.memory_format", empty)
+        .impl("empty_strided", empty_strided)
+        .impl("_copy_from", copy_from);
     kernels.impl("as_strided", at::native::as_strided_tensorimpl);
     c10::SetAllocator(at::kPrivateUse1, &allocator);
     at::RegisterPrivateUse1HooksInterface(new SimulatedHooks);

@@ -48,8 +48,9 @@ TEST_CASE("a hot card pauses training until it has cooled") {
   const TempDir temp;
   Bag model({torch::ones({4}).to(accelerator())});
   double pause = 0;
-  ToyTrainer trainer(Context{temp.path}, {.health = {.probe_interval_seconds = 0.02, .max_pause_seconds = 0.5}}, 100,
-                     {.sleep = [&](double seconds) { pause = seconds; }, .root = ToyTrainer::quiet_machine()});
+  ToyTrainer trainer(
+      Context{temp.path}, {.health = {.probe_interval_seconds = 0.02, .max_pause_seconds = 0.5}}, 100,
+      {.sleep = [&](double seconds) { pause = seconds; }, .root = ToyTrainer::quiet_machine()});
   trainer.manager.track("on_device", state_of(model));
   const auto train_until_pause_is = [&](double wanted) {
     for (int step = 0; step < 30'000; ++step, std::this_thread::sleep_for(std::chrono::milliseconds(1))) {

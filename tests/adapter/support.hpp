@@ -10,12 +10,15 @@
 #include "support/process.hpp"
 
 inline bool same_bits(const torch::Tensor& a, const torch::Tensor& b) {
-  const auto bytes = [](const torch::Tensor& it) { return it.detach().cpu().contiguous().flatten().clone().view(torch::kUInt8); };
+  const auto bytes = [](const torch::Tensor& it) {
+    return it.detach().cpu().contiguous().flatten().clone().view(torch::kUInt8);
+  };
   return a.dtype() == b.dtype() && a.sizes() == b.sizes() && (a.numel() == 0 || bytes(a).equal(bytes(b)));
 }
 
 inline bool same_state(const torch::nn::Module& a, const torch::nn::Module& b) {
-  return std::ranges::equal(a.parameters(), b.parameters(), same_bits) && std::ranges::equal(a.buffers(), b.buffers(), same_bits);
+  return std::ranges::equal(a.parameters(), b.parameters(), same_bits) &&
+         std::ranges::equal(a.buffers(), b.buffers(), same_bits);
 }
 
 // Its forward pass moves buffers and draws random numbers.
@@ -31,7 +34,8 @@ struct Bag : torch::nn::Module {
   }
 };
 
-inline void save_and_restore(const std::shared_ptr<ckpt::Stateful>& from, const std::shared_ptr<ckpt::Stateful>& into, bool async = true) {
+inline void save_and_restore(const std::shared_ptr<ckpt::Stateful>& from,
+                             const std::shared_ptr<ckpt::Stateful>& into, bool async = true) {
   const TempDir temp;
   {
     ckpt::Manager manager(temp.path, {.async = async, .log = [](ckpt::LogLevel, std::string_view) {}});
@@ -57,4 +61,6 @@ inline std::string train_lm(const fs::path& directory, const std::string& flags)
   return "ckpt-train-lm --dir " + shell_word(directory) + " " + flags;
 }
 
-inline nlohmann::json stored_state(const fs::path& directory) { return run_ckpt({"inspect", directory, "--json"}).json().at("state"); }
+inline nlohmann::json stored_state(const fs::path& directory) {
+  return run_ckpt({"inspect", directory, "--json"}).json().at("state");
+}

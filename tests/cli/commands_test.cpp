@@ -13,8 +13,11 @@ TEST_CASE("list --json has its documented fields, oldest first") {
   fs::create_directory(temp / "step-00000130");
   const auto rows = run_ckpt({"list", temp.path, "--json", "--all"}).json();
   REQUIRE(rows.size() == 4);
-  const nlohmann::json expected{{"id", "step-00000100"}, {"path", temp / "step-00000100"}, {"step", 100}, {"epoch", 0}, {"batch_index", 100},
-                                {"loss", 0.01}, {"kind", "major"}, {"live", true}, {"status", "ok"}};
+  const nlohmann::json expected{{"id", "step-00000100"}, {"path", temp / "step-00000100"},
+                                {"step", 100},           {"epoch", 0},
+                                {"batch_index", 100},    {"loss", 0.01},
+                                {"kind", "major"},       {"live", true},
+                                {"status", "ok"}};
   for (const auto& [name, value] : expected.items()) CHECK(rows[0][name] == value);
   std::size_t bytes = 0;
   for (const auto& [path, content] : contents_of(temp / "step-00000100")) bytes += content.size();
@@ -37,11 +40,14 @@ TEST_CASE("each command does its job, and reports in JSON") {
     return outcome.json();
   };
   const auto tensor = json("inspect", {"2", "--stats"})["tensors"][0];
-  CHECK((tensor["name"] == "model.weights" && tensor["shape"][0] == 100 && tensor["max"] == 2 + 1.0F / 3 && tensor["nan_count"] == 0));
+  CHECK((tensor["name"] == "model.weights" && tensor["shape"][0] == 100 && tensor["max"] == 2 + 1.0F / 3 &&
+         tensor["nan_count"] == 0));
   CHECK(json("verify", {}).size() == 4);
   CHECK(json("pin", {"1"})["pinned"] == true);
-  CHECK(json("record", {"2", "val=0.5", "acc=1e-1"})["metrics"] == nlohmann::json{{"val", 0.5}, {"acc", 0.1}});
-  CHECK(json("policy", {"--keep-best", "1", "--best-metric=val", "--max-bytes", "1.5 TiB", "--keep-within", "1h30m"})["keep_within"] == 5400);
+  CHECK(json("record", {"2", "val=0.5", "acc=1e-1"})["metrics"] ==
+        nlohmann::json{{"val", 0.5}, {"acc", 0.1}});
+  CHECK(json("policy", {"--keep-best", "1", "--best-metric=val", "--max-bytes", "1.5 TiB", "--keep-within",
+                        "1h30m"})["keep_within"] == 5400);
   CHECK(json("policy", {"--unset", "keep-within", "--unset", "keep_best"})["max_bytes"] == 3LL << 39);
   CHECK(json("rollback", {"best", "--dry-run"})["abandoned"].size() == 2);
   CHECK(json("rollback", {"000003"})["latest"]["step"] == 3);
@@ -91,7 +97,8 @@ TEST_CASE("a wrong path, ref or flag gets one clear line and changes nothing") {
 }
 
 TEST_CASE("every command has help with examples") {
-  for (const std::string command : {"list", "inspect", "verify", "prune", "rollback", "policy", "pin", "unpin", "record", "health"}) {
+  for (const std::string command :
+       {"list", "inspect", "verify", "prune", "rollback", "policy", "pin", "unpin", "record", "health"}) {
     CHECK_THAT(run_ckpt({"--help"}).out, ContainsSubstring(command));
     CHECK_THAT(run_ckpt({command, "--help"}).out, ContainsSubstring("Examples:\n  ckpt " + command));
   }
@@ -106,7 +113,8 @@ TEST_CASE("damage exits 3 and names the tensor, and names can't steer a terminal
     manager.save({.step = 1}, {.metrics = {{"\x1b[31m", 1}}});
   }
   damage_data(temp / "step-00000001");
-  for (const char* flags : {"inspect --tensors", "inspect --tensors --json", "inspect --stats", "verify", "verify --json", "list --json"}) {
+  for (const char* flags : {"inspect --tensors", "inspect --tensors --json", "inspect --stats", "verify",
+                            "verify --json", "list --json"}) {
     const Outcome outcome = run_shell(std::string("ckpt ") + flags + " " + shell_word(temp.path));
     CHECK((outcome.out + outcome.err).find_first_of("\x1b\x07\x9b") == std::string::npos);
   }
@@ -117,13 +125,16 @@ TEST_CASE("damage exits 3 and names the tensor, and names can't steer a terminal
 
 TEST_CASE("from cron, each run is pruned by its own policy, silently, and past a bad one") {
   const TempDir temp;
-  for (const char* name : {"root/a", "root/b bad", "root/deep/c", "root/no policy", "outside"}) train(temp / name, 4, {.every = 1});
+  for (const char* name : {"root/a", "root/b bad", "root/deep/c", "root/no policy", "outside"})
+    train(temp / name, 4, {.every = 1});
   write_text(temp / "root/a/ckpt.toml", "keep_last = 1\n");
   write_text(temp / "root/deep/c/ckpt.toml", "keep_last = 2\n");
   write_text(temp / "outside/ckpt.toml", "keep_last = 1\n");
   fs::remove(temp / "root/no policy/ckpt.toml");
   fs::create_directory_symlink(temp / "outside", temp / "root/link");
-  const auto cron = [&] { return run_shell("env -i \"$(command -v ckpt)\" prune --recursive --quiet " + shell_word(temp / "root")); };
+  const auto cron = [&] {
+    return run_shell("env -i \"$(command -v ckpt)\" prune --recursive --quiet " + shell_word(temp / "root"));
+  };
 
   write_text(temp / "root/b bad/ckpt.toml", "keep_lats = 1\n");
   const Outcome first = cron();
@@ -131,7 +142,8 @@ TEST_CASE("from cron, each run is pruned by its own policy, silently, and past a
   CHECK_THAT(first.out + first.err, ContainsSubstring("b bad/ckpt.toml: line 1"));
   CHECK(live_steps(temp / "root/a") == Steps{4});
   CHECK(live_steps(temp / "root/deep/c") == Steps{3, 4});
-  for (const char* name : {"root/b bad", "root/no policy", "outside"}) CHECK(live_steps(temp / name).size() == 4);
+  for (const char* name : {"root/b bad", "root/no policy", "outside"})
+    CHECK(live_steps(temp / name).size() == 4);
 
   write_text(temp / "root/b bad/ckpt.toml", "keep_last = 1\n");
   const Outcome second = cron();
@@ -139,7 +151,7 @@ TEST_CASE("from cron, each run is pruned by its own policy, silently, and past a
   CHECK(live_steps(temp / "root/b bad") == Steps{4});
 }
 
-TEST_CASE("--max-age exits 5 for a stalled run, and 0 for one that finished") {
+TEST_CASE("list --max-age exits 5 for a stalled run, and 0 for one that finished") {
   const TempDir temp;
   const auto status = [&](const char* age) { return run_ckpt({"list", temp.path, "--max-age", age}).status; };
   const auto three_hours_ago = [] { return system_time() - std::chrono::hours(3); };

@@ -62,18 +62,21 @@ TEST_CASE("the version 1 store opens whole") {
   std::vector<std::string> rows;
   for (const CheckpointInfo& info : store.verify()) {
     const Metadata metadata = info.metadata.value_or(Metadata{});
-    rows.push_back(fmt::format("{} {} {} live={} pinned={} samples={} loss={} metrics={}", info.id, name_of(info.status), name_of(metadata.kind), info.live,
-                               info.pinned, metadata.at.samples, metadata.loss.value_or(0), metadata.metrics.size()));
+    rows.push_back(fmt::format("{} {} {} live={} pinned={} samples={} loss={} metrics={}", info.id,
+                               name_of(info.status), name_of(metadata.kind), info.live, info.pinned,
+                               metadata.at.samples, metadata.loss.value_or(0), metadata.metrics.size()));
   }
-  CHECK(rows == std::vector<std::string>{"step-00000001 ok minor live=true pinned=true samples=4 loss=1 metrics=0",
-                                         "step-00000002 ok major live=false pinned=false samples=8 loss=0.5 metrics=0",
-                                         "step-00000002-2 ok major live=true pinned=false samples=8 loss=0.5 metrics=1"});
+  CHECK(rows == std::vector<std::string>{
+                    "step-00000001 ok minor live=true pinned=true samples=4 loss=1 metrics=0",
+                    "step-00000002 ok major live=false pinned=false samples=8 loss=0.5 metrics=0",
+                    "step-00000002-2 ok major live=true pinned=false samples=8 loss=0.5 metrics=1"});
   CHECK(store.policy() == Retention{.keep_last = 3, .major_every = 2, .max_bytes = 1 << 30});
 
   const Checkpoint checkpoint = store.open();
   CHECK(checkpoint.config() == Value(Map{{"name", "fixture"}}));
   const Map tree = checkpoint.load(checkpoint.state().at("tree")).as<Map>();
-  CHECK(tree.at(-1) == Value(Tuple{{Value(), true, false, INT64_MIN, -0.0, "é", Bytes{std::byte{0xFF}}, List{}, Tagged("set", List{1})}}));
+  CHECK(tree.at(-1) == Value(Tuple{{Value(), true, false, INT64_MIN, -0.0, "é", Bytes{std::byte{0xFF}},
+                                    List{}, Tagged("set", List{1})}}));
   CHECK(tree.at("tied").as<TensorView>().data == tree.at("zeros").as<TensorView>().data);
   CHECK((packed_bytes(tree.at("zeros").as<TensorView>()) == Bytes(1'100'000)));
   CHECK(tree.at("dtypes").as<Map>().size() == 47);

@@ -60,7 +60,8 @@ TEST_CASE("any one operation can fail: nothing is lost, nothing is left, and a r
     };
     std::optional<ToyTrainer> trainer;
     with_retry([&] { trainer.emplace(context_on(*disk), options); });
-    with_retry([&] { REQUIRE(trainer->resume() == 2); });
+    with_retry([&] { trainer->resume(); });
+    REQUIRE(trainer->at.step == 2);
     trainer->take_step();
     with_retry([&] { trainer->manager.save(trainer->at); });
     with_retry([&] { trainer->manager.record(trainer->at, {{"val", 1}}); });
@@ -72,7 +73,9 @@ TEST_CASE("any one operation can fail: nothing is lost, nothing is left, and a r
     disk->hook = {};
 
     CAPTURE(error, failed_at, what);
-    if (error == short_transfer || (error == EINTR && (what.starts_with("read") || what.starts_with("write")))) REQUIRE(errors == 0);
+    if (error == short_transfer ||
+        (error == EINTR && (what.starts_with("read") || what.starts_with("write"))))
+      REQUIRE(errors == 0);
     const auto image = disk->after_power_cut(random, 0);
     ToyTrainer restarted(context_on(*image), options);
     REQUIRE((restarted.resume() == 3 && restarted.is_intact()));
@@ -88,14 +91,17 @@ TEST_CASE("a failed background save is raised by the next save, wait or close") 
   SimulatedFileSystem disk;
   std::atomic<int> failures = 1;
   disk.hook = [&](SimulatedFileSystem::Operation& operation) {
-    if (operation.name == "close" && operation.path.extension() == ".data" && failures-- > 0) throw SystemError(EIO, "close", operation.path);
+    if (operation.name == "close" && operation.path.extension() == ".data" && failures-- > 0)
+      throw SystemError(EIO, "close", operation.path);
   };
   ToyTrainer trainer(context_on(disk), {.every = 1});
   trainer.train_to(1);
-  const std::vector<std::function<void()>> calls{[&] { trainer.train_to(2); }, [&] { trainer.manager.save(trainer.at); },
-                                                 [&] { trainer.manager.wait(); }, [&] { trainer.manager.close(); }};
-  CHECK_THAT(error_from(ErrorCode::io, calls[GENERATE(0, 1, 2, 3)]), ContainsSubstring("step 1 was not saved"));
-  CHECK(store_on(disk).list(true).empty());
+  const std::vector<std::function<void()>> calls{
+      [&] { trainer.train_to(2); }, [&] { trainer.manager.save(trainer.at); },
+      [&] { trainer.manager.wait(); }, [&] { trainer.manager.close(); }};
+  const std::size_t call = GENERATE(0, 1, 2, 3);
+  CHECK_THAT(error_from(ErrorCode::io, calls[call]), ContainsSubstring("step 1 was not saved"));
+  CHECK(steps_of(store_on(disk).list(true)) == (call == 2 ? Steps{} : Steps{trainer.at.step}));
   trainer.manager.close();
   CHECK(steps_of(store_on(disk).list(true)) == Steps{trainer.at.step});
 }
@@ -108,7 +114,8 @@ TEST_CASE("a failed save prunes nothing, not even the checkpoint that was resume
   trainer.resume();
   bool renamed = false;
   disk.hook = [&](SimulatedFileSystem::Operation& operation) {
-    if (std::exchange(renamed, operation.name == "renamed" && operation.path.filename() == "manifest.json")) throw SystemError(EIO, "sync", operation.path);
+    if (std::exchange(renamed, operation.name == "renamed" && operation.path.filename() == "manifest.json"))
+      throw SystemError(EIO, "sync", operation.path);
   };
   error_from(ErrorCode::io, [&] { trainer.train_to(2); });
   disk.hook = {};
@@ -118,7 +125,8 @@ TEST_CASE("a failed save prunes nothing, not even the checkpoint that was resume
 // The simulation has no hard links and no directory rename at all.
 TEST_CASE("a store works without locks or directory fsync, and with a rename that reports failure") {
   SimulatedFileSystem disk;
-  const auto [name, error] = GENERATE(std::pair("lock", ENOSYS), std::pair("lock", ENOLCK), std::pair("sync directory", EINVAL), std::pair("renamed", ENOENT));
+  const auto [name, error] = GENERATE(std::pair("lock", ENOSYS), std::pair("lock", ENOLCK),
+                                      std::pair("sync directory", EINVAL), std::pair("renamed", ENOENT));
   disk.hook = [&](SimulatedFileSystem::Operation& operation) {
     if (operation.name == name) throw SystemError(error, name, operation.path);
   };
@@ -137,7 +145,8 @@ TEST_CASE("a file system that can't rename files is refused when the store is op
   disk.hook = [&](SimulatedFileSystem::Operation& operation) {
     if (operation.name == "rename") throw SystemError(ENOSYS, "rename", operation.path);
   };
-  CHECK_THAT(error_from(ErrorCode::unsupported, [&] { ToyTrainer(context_on(disk), {}); }), ContainsSubstring("can rename files"));
+  CHECK_THAT(error_from(ErrorCode::unsupported, [&] { ToyTrainer(context_on(disk), {}); }),
+             ContainsSubstring("can rename files"));
 }
 
 TEST_CASE("where locks do not reach across hosts, the older trainer stops committing") {
@@ -150,8 +159,10 @@ TEST_CASE("where locks do not reach across hosts, the older trainer stops commit
   Context elsewhere = context_on(disk);
   elsewhere.host = {"node7", "another boot"};
   const bool is_rollback = GENERATE(true, false);
-  is_rollback ? static_cast<void>(Access::make<Store>(elsewhere).rollback("1")) : static_cast<void>(ToyTrainer(elsewhere, {}));
-  CHECK_THAT(error_from(ErrorCode::busy, [&] { first.train_to(3); }), ContainsSubstring(is_rollback ? "rolled back" : "node7"));
+  is_rollback ? static_cast<void>(Access::make<Store>(elsewhere).rollback("1"))
+              : static_cast<void>(ToyTrainer(elsewhere, {}));
+  CHECK_THAT(error_from(ErrorCode::busy, [&] { first.train_to(3); }),
+             ContainsSubstring(is_rollback ? "rolled back" : "node7"));
   CHECK(steps_of(store_on(disk).list(true)) == Steps{1, 2});
 }
 
@@ -159,18 +170,21 @@ TEST_CASE("too little disk is announced ahead of time, after pruning what the po
   SimulatedFileSystem disk;
   std::atomic<bool> is_full = false;
   disk.hook = [&](SimulatedFileSystem::Operation&) { disk.free = is_full ? 100 : 1 << 30; };
-  ToyTrainer trainer(context_on(disk), {.every = 1, .health = {.probe_interval_seconds = 0.01}, .async = false});
+  ToyTrainer trainer(context_on(disk),
+                     {.every = 1, .health = {.probe_interval_seconds = 0.01}, .async = false});
   trainer.train_to(3);
   store_on(disk).set_policy({.keep_last = 2});
   is_full = true;
-  for (int waited = 0; waited < 30'000 && trainer.warnings.text().empty(); ++waited) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  for (int waited = 0; waited < 30'000 && trainer.warnings.text().empty(); ++waited)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   CHECK_THAT(trainer.warnings.text(), ContainsSubstring("the next checkpoint needs about"));
   CHECK(steps_of(store_on(disk).list()) == Steps{2, 3});
 }
 
 TEST_CASE("the I/O of a save does not grow with the number kept, and a listing reads no tensor data") {
   SimulatedFileSystem disk;
-  ToyTrainer trainer(context_on(disk), orderly({.every = 1, .retention = {.keep_last = 2, .major_every = 2}}));
+  ToyTrainer trainer(context_on(disk),
+                     orderly({.every = 1, .retention = {.keep_last = 2, .major_every = 2}}));
   const auto operations_for_two_saves = [&] {
     int count = 0;
     disk.hook = [&](SimulatedFileSystem::Operation& operation) {
@@ -187,8 +201,10 @@ TEST_CASE("the I/O of a save does not grow with the number kept, and a listing r
   CHECK(operations_for_two_saves() == with_few);
 
   std::atomic<int> other_reads = 0;
-  disk.hook = [&](SimulatedFileSystem::Operation& operation) { other_reads += operation.name == "open" && operation.path.filename().native().starts_with("rank-"); };
-  CHECK(store_on(disk).list().size() == 201);
+  disk.hook = [&](SimulatedFileSystem::Operation& operation) {
+    other_reads += operation.name == "open" && operation.path.filename().native().starts_with("rank-");
+  };
+  CHECK(store_on(disk).list().size() == 202);
   store_on(disk).prune({.overrides = {.keep_last = 1, .keep_major = 1}, .dry_run = true});
   CHECK(other_reads == 0);
   disk.hook = {};
@@ -201,9 +217,10 @@ TEST_CASE("a really full disk gives an error, keeps older checkpoints, leaves no
     ToyTrainer trainer(run, {.every = 1}, 200'000);
     trainer.train_to(3);
     trainer.manager.wait();
-    disk.fill(GENERATE(0, 100'000));
+    disk.fill(GENERATE(0, 8192));
     trainer.train_to(4);
-    CHECK_THAT(error_from(ErrorCode::no_space, [&] { trainer.manager.wait(); }), ContainsSubstring("No space left"));
+    CHECK_THAT(error_from(ErrorCode::no_space, [&] { trainer.manager.wait(); }),
+               ContainsSubstring("No space left"));
     CHECK_THAT(trainer.warnings.text(), ContainsSubstring("the next checkpoint needs about"));
     CHECK(steps_of(Store(run).list(true)) == Steps{1, 2, 3});
   }
@@ -225,7 +242,8 @@ TEST_CASE("a read-only store can be read, verified and started from, and refuses
   CHECK(run_ckpt({"inspect", run, "2", "--stats"}).status == 0);
   CHECK(run_ckpt({"verify", run}).status == 3);
   CHECK(run_ckpt({"prune", run, "--keep-last", "2", "--dry-run"}).status == 0);
-  for (const Outcome& outcome : {run_ckpt({"prune", run, "--keep-last", "2"}), run_ckpt({"rollback", run, "1"}), run_ckpt({"pin", run, "1"})}) {
+  for (const Outcome& outcome : {run_ckpt({"prune", run, "--keep-last", "2"}),
+                                 run_ckpt({"rollback", run, "1"}), run_ckpt({"pin", run, "1"})}) {
     CHECK(outcome.status == 1);
     CHECK_THAT(outcome.err, ContainsSubstring("Read-only file system"));
   }

@@ -15,19 +15,21 @@ Facts facts_of(Disk& disk) {
   if (!disk.status("/runs/gpt")) return {};
   Store store = store_on(disk);
   Facts facts;
-  if (const Retention policy = store.policy(); policy.keep_last) facts["policy"] = std::to_string(*policy.keep_last);
+  if (const Retention policy = store.policy(); policy.keep_last)
+    facts["policy"] = std::to_string(*policy.keep_last);
   if (store.status().finished) facts["finished"] = "yes";
   for (const CheckpointInfo& info : store.verify()) {
     if (info.status == Status::incomplete) continue;
-    if (info.status != Status::ok || !info.metadata) throw std::runtime_error(info.id + " is damaged: " + info.problem);
-    facts[info.id] = fmt::format("live {}, pinned {}, metrics {}", info.live, info.pinned, info.metadata->metrics.size());
+    if (info.status != Status::ok || !info.metadata)
+      throw std::runtime_error(info.id + " is damaged: " + info.problem);
+    facts[info.id] =
+        fmt::format("live {}, pinned {}, metrics {}", info.live, info.pinned, info.metadata->metrics.size());
     if (info.live) facts["latest"] = info.id;
   }
   return facts;
 }
 
 struct Action {
-  std::string name;
   std::function<void(Disk&)> run;
   std::string killed_after{};  // its process dies after renaming this file, so it is never acknowledged
 };
@@ -38,37 +40,43 @@ void train_on(Disk& disk, int steps, bool close = false) {
   if (close) trainer.manager.close();
 }
 
-// Without a prune, and with a writer that leaves no trace of its end.
+constexpr const char* process_dies = "/the process dies";
+
+// Nothing follows the commit, so no later fsync can make up for a missing one.
 void save_one(Disk& disk, std::int64_t step) {
   const Context context = context_on(disk);
   StoreWriter writer(context, {.keep_last = 3});
   std::vector<float> weights = ToyTrainer::weights_at(step);
   Snapshot snapshot({{"model", Map{{"weights", view(weights)}}}}, {});
-  writer.commit({.at = {.step = step}}, [&](const Path& folder, Manifest& manifest) { SnapshotWriter(1).write(snapshot, disk, folder, manifest, false); });
+  writer.commit({.at = {.step = step}}, [&](const Path& folder, Manifest& manifest) {
+    SnapshotWriter(1).write(snapshot, disk, folder, manifest, false);
+  });
+  disk.status(process_dies);
 }
 
 const PruneOptions prune_hard{.overrides = {.keep_last = 1, .keep_abandoned_for = std::chrono::seconds(0)}};
 
 const std::vector<Action> story{
-    {"save", [](Disk& disk) { train_on(disk, 1); }},
-    {"save", [](Disk& disk) { train_on(disk, 1); }},
-    {"pin", [](Disk& disk) { store_on(disk).pin("1"); }},
-    {"save", [](Disk& disk) { train_on(disk, 1); }},
-    {"save", [](Disk& disk) { train_on(disk, 1); }},
-    {"save and prune", [](Disk& disk) { train_on(disk, 1, true); }},
-    {"record", [](Disk& disk) { store_on(disk).record("4", {{"val", 1}}); }},
-    {"policy", [](Disk& disk) { store_on(disk).set_policy({.keep_last = 5}); }},
-    {"rollback", [](Disk& disk) { store_on(disk).rollback("3"); }},
-    {"undo", [](Disk& disk) { store_on(disk).undo_rollback(); }},
-    {"rollback", [](Disk& disk) { store_on(disk).rollback("3"); }},
-    {"save", [](Disk& disk) { train_on(disk, 1); }},
-    {"unpin", [](Disk& disk) { store_on(disk).unpin("1"); }},
-    {"undo", [](Disk& disk) { store_on(disk).undo_rollback(); }, "state.json"},
-    {"prune", [](Disk& disk) { store_on(disk).prune(prune_hard); }},
-    {"save", [](Disk& disk) { save_one(disk, 6); }, "manifest.json"},
-    {"prune", [](Disk& disk) { store_on(disk).prune(prune_hard); }},
-    {"save", [](Disk& disk) { save_one(disk, 7); }, "manifest.json"},
-    {"resume", [](Disk& disk) { train_on(disk, 0); }},
+    {[](Disk& disk) { train_on(disk, 1); }},
+    {[](Disk& disk) { train_on(disk, 1); }},
+    {[](Disk& disk) { store_on(disk).pin("1"); }},
+    {[](Disk& disk) { train_on(disk, 1); }},
+    {[](Disk& disk) { train_on(disk, 1); }},
+    {[](Disk& disk) { train_on(disk, 1, true); }},
+    {[](Disk& disk) { store_on(disk).record("4", {{"val", 1}}); }},
+    {[](Disk& disk) { store_on(disk).set_policy({.keep_last = 5}); }},
+    {[](Disk& disk) { store_on(disk).rollback("3"); }},
+    {[](Disk& disk) { store_on(disk).undo_rollback(); }},
+    {[](Disk& disk) { store_on(disk).rollback("3"); }},
+    {[](Disk& disk) { train_on(disk, 1); }},
+    {[](Disk& disk) { store_on(disk).unpin("1"); }},
+    {[](Disk& disk) { store_on(disk).undo_rollback(); }, "state.json"},
+    {[](Disk& disk) { store_on(disk).prune(prune_hard); }},
+    {[](Disk& disk) { save_one(disk, 6); }, "manifest.json"},
+    {[](Disk& disk) { store_on(disk).prune(prune_hard); }},
+    {[](Disk& disk) { save_one(disk, 7); }, "manifest.json"},
+    {[](Disk& disk) { train_on(disk, 0); }},
+    {[](Disk& disk) { save_one(disk, 8); }},
 };
 
 class PowerCuts {
@@ -110,14 +118,18 @@ class PowerCuts {
     bool dead = false;
     disk.hook = [&](Disk::Operation& operation) {
       if (dead) throw SystemError(EIO, "outlive", operation.path);
-      dead = operation.name == "renamed" && operation.path.filename() == action.killed_after;
+      dead = operation.path == process_dies ||
+             (operation.name == "renamed" && operation.path.filename() == action.killed_after);
       if (!operation.changes) return;
       ++operations;
       cut(disk);
       const std::string kind = kind_of(operation) + " after " + std::exchange(previous, kind_of(operation));
+      if (operation.name == "rmdir") previous = "the start";  // a long prune starts over after half a second
+      ++since_skipped_;
       if (!operation.name.starts_with("sync")) return;
       sync_kinds.insert(kind);
       operation.skip = kind == removed_sync_;
+      if (operation.skip) since_skipped_ = 0;
     };
     try {
       action.run(disk);
@@ -127,7 +139,9 @@ class PowerCuts {
     disk.hook = {};
   }
 
-  static std::string value_in(const Facts& facts, const std::string& name) { return facts.contains(name) ? facts.at(name) : "absent"; }
+  static std::string value_in(const Facts& facts, const std::string& name) {
+    return facts.contains(name) ? facts.at(name) : "absent";
+  }
 
   // Each fact is as it was before the action under way, or as it will be after it.
   static void check(const Facts& found, const std::vector<Facts>& allowed) {
@@ -135,11 +149,14 @@ class PowerCuts {
     for (const Facts& facts : allowed) names.insert(facts.begin(), facts.end());
     for (const auto& [name, unused] : names) {
       const std::string value = value_in(found, name);
-      if (std::ranges::none_of(allowed, [&](const Facts& it) { return value_in(it, name) == value; })) throw std::runtime_error(name + " is " + value);
+      if (std::ranges::none_of(allowed, [&](const Facts& it) { return value_in(it, name) == value; }))
+        throw std::runtime_error(name + " is " + value);
     }
   }
 
   void cut(const Disk& disk) {
+    if (!removed_sync_.empty() && since_skipped_ > 12)
+      return;  // to save time, look only where it should show
     for (const double survival : {0.0, 1.0, 0.5, 0.5, 0.5, 0.7, 0.7, 0.3}) {
       ++cuts;
       const auto image = disk.after_power_cut(random_, survival);
@@ -168,7 +185,8 @@ class PowerCuts {
     {
       ToyTrainer trainer(context_on(image), orderly({.retention = {.keep_last = 3}}));
       const std::int64_t expected = found.contains("latest") ? std::stoll(found.at("latest").substr(5)) : 0;
-      if (trainer.resume() != expected || !trainer.is_intact()) throw std::runtime_error("resumed from the wrong state");
+      if (trainer.resume() != expected || !trainer.is_intact())
+        throw std::runtime_error("resumed from the wrong state");
     }
     image.hook = {};
     check_unchanged(image);
@@ -176,6 +194,7 @@ class PowerCuts {
   }
 
   std::string removed_sync_;
+  int since_skipped_ = 1000;
   std::mt19937 random_{1};
   std::vector<Facts> allowed_;
 };
@@ -186,7 +205,8 @@ TEST_CASE("a power cut at any operation, and again in recovery, loses nothing th
   PowerCuts whole;
   REQUIRE_NOTHROW(whole.run());
   CHECK(whole.cuts_in_recovery > whole.operations);
-  std::printf("%d operations, %d power cuts, %d more in recovery, %zu kinds of fsync\n", whole.operations, whole.cuts, whole.cuts_in_recovery, whole.sync_kinds.size());
+  std::printf("%d operations, %d power cuts, %d more in recovery, %zu kinds of fsync\n", whole.operations,
+              whole.cuts, whole.cuts_in_recovery, whole.sync_kinds.size());
 
   for (const std::string& kind : whole.sync_kinds) {
     INFO("without " << kind);

@@ -22,8 +22,10 @@ void require_in_child(bool holds, const std::string& what) {
 }
 
 int train_forever(const fs::path& directory, Shared& shared) {
-  ToyTrainer trainer(directory, {.every = 1, .retention = {.keep_last = 3, .major_every = soak_major_every}}, soak_weights);
-  require_in_child(trainer.resume() >= shared.acknowledged && trainer.is_intact(), "an acknowledged step was lost");
+  ToyTrainer trainer(directory, {.every = 1, .retention = {.keep_last = 3, .major_every = soak_major_every}},
+                     soak_weights);
+  require_in_child(trainer.resume() >= shared.acknowledged && trainer.is_intact(),
+                   "an acknowledged step was lost");
   while (true) {
     trainer.train_to(trainer.at.step + 1);
     trainer.manager.wait();
@@ -44,10 +46,14 @@ int read_forever(const fs::path& directory, Shared& shared) {
     const std::int64_t acknowledged = shared.acknowledged;
     const Store store(directory);
     const auto infos = store.list();
-    require_in_child(!infos.empty() && std::ranges::all_of(infos, [](const auto& it) { return it.status == Status::ok; }), "a listing was wrong");
+    require_in_child(
+        !infos.empty() && std::ranges::all_of(infos, [](const auto& it) { return it.status == Status::ok; }),
+        "a listing was wrong");
     const Checkpoint latest = store.open();
     latest.read_into(latest.state().at("model").as<Map>().at("weights").as<SavedTensor>(), view(weights));
-    require_in_child(latest.info().step >= acknowledged && weights == ToyTrainer::weights_at(latest.info().step, soak_weights), "a read was wrong");
+    require_in_child(latest.info().step >= acknowledged &&
+                         weights == ToyTrainer::weights_at(latest.info().step, soak_weights),
+                     "a read was wrong");
   }
 }
 
@@ -73,8 +79,11 @@ TEST_CASE("soak: a trainer is killed again and again, beside two pruners and a r
   const char* wanted = std::getenv("CKPT_SOAK_KILLS");
   const int kills = wanted ? std::stoi(wanted) : 20;
   const TempDir temp;
-  Shared& shared = *new (mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)) Shared{};
-  ToyTrainer(temp.path, {.every = 1, .retention = {.keep_last = 3, .major_every = soak_major_every}}, soak_weights).train_to(2);
+  Shared& shared = *new (
+      mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)) Shared{};
+  ToyTrainer(temp.path, {.every = 1, .retention = {.keep_last = 3, .major_every = soak_major_every}},
+             soak_weights)
+      .train_to(2);
   Child reader([&] { return read_forever(temp.path, shared); });
   Child steady_pruner([&] { return prune_forever(temp.path, shared); });
   std::mt19937 random(1);
@@ -83,7 +92,8 @@ TEST_CASE("soak: a trainer is killed again and again, beside two pruners and a r
     Child trainer([&] { return train_forever(temp.path, shared); });
     Child pruner([&] { return prune_forever(temp.path, shared); });
     // One round in four dies early, while it opens the store.
-    for (int waited = 0; round % 4 != 0 && shared.acknowledged == before && waited < 20'000; ++waited) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    for (int waited = 0; round % 4 != 0 && shared.acknowledged == before && waited < 20'000; ++waited)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
     std::this_thread::sleep_for(std::chrono::microseconds(random() % (round % 4 == 0 ? 10'000 : 100'000)));
     REQUIRE(trainer.kill_it() == 128 + SIGKILL);
     REQUIRE(pruner.kill_it() == 128 + SIGKILL);
@@ -96,9 +106,11 @@ TEST_CASE("soak: a trainer is killed again and again, beside two pruners and a r
   const auto infos = Store(temp.path).verify();
   for (const CheckpointInfo& info : infos) CHECK(info.status == Status::ok);
   Steps must_stay{last - 1, last};
-  for (std::int64_t step = soak_major_every; step < last - 1; step += soak_major_every) must_stay.insert(must_stay.end() - 2, step);
+  for (std::int64_t step = soak_major_every; step < last - 1; step += soak_major_every)
+    must_stay.insert(must_stay.end() - 2, step);
   CHECK(std::ranges::includes(steps_of(infos), must_stay));
-  std::printf("%d kills, %ld saves, %ld prunes, %ld reads\n", kills, last, shared.prunes.load(), shared.reads.load());
+  std::printf("%d kills, %ld saves, %ld prunes, %ld reads\n", kills, last, shared.prunes.load(),
+              shared.reads.load());
 }
 
 TEST_CASE("a second trainer and a rollback are refused under a live trainer, naming it") {
@@ -124,7 +136,8 @@ TEST_CASE("a forked loader worker does not keep a dead trainer's lock") {
   Child trainer([&] {
     const Manager manager(temp.path, {.health = {.enabled = false}});
     close(test_over[1]);
-    start_child([&] { return static_cast<int>(write(worker_started[1], "!", 1) + read(test_over[0], &byte, 1)); });
+    start_child(
+        [&] { return static_cast<int>(write(worker_started[1], "!", 1) + read(test_over[0], &byte, 1)); });
     return pause();
   });
   REQUIRE(read(worker_started[0], &byte, 1) == 1);

@@ -21,7 +21,9 @@ void rewrite_manifest(const fs::path& folder, const std::function<void(Json&)>& 
 
 void rewrite_index(const fs::path& folder, const std::string& index) {
   write_text(folder / "rank-00000.index", index);
-  rewrite_manifest(folder, [&](Json& json) { json["files"][2].update({{"size", index.size()}, {"checksum", to_hex(checksum_of(bytes_of(index)))}}); });
+  rewrite_manifest(folder, [&](Json& json) {
+    json["files"][2].update({{"size", index.size()}, {"checksum", to_hex(checksum_of(bytes_of(index)))}});
+  });
 }
 
 std::string index_with(const std::function<void(WireWriter&)>& write) {
@@ -37,8 +39,10 @@ std::string index_with(const std::function<void(WireWriter&)>& write) {
 TEST_CASE("a newer format is refused by name, is not taken for damage, and is never pruned") {
   const TempDir temp;
   train(temp.path, 3, {.every = 1});
-  const auto [field, value, named] = GENERATE(std::tuple("version", Json(2), "version 2"), std::tuple("features", Json{"deltas"}, "deltas"));
-  for (const char* id : {"step-00000001", "step-00000003"}) rewrite_manifest(temp / id, [&](Json& json) { json[field] = value; });
+  const auto [field, value, named] =
+      GENERATE(std::tuple("version", Json(2), "version 2"), std::tuple("features", Json{"deltas"}, "deltas"));
+  for (const char* id : {"step-00000001", "step-00000003"})
+    rewrite_manifest(temp / id, [&](Json& json) { json[field] = value; });
   ToyTrainer trainer(temp.path);
   CHECK_THAT(error_from(ErrorCode::unsupported, [&] { trainer.resume(); }), ContainsSubstring(named));
   CHECK(Store(temp.path).prune({.overrides = {.keep_last = 1}}).errors.size() == 2);
@@ -58,7 +62,9 @@ TEST_CASE("no name inside a file leads outside its folder") {
   Store(temp / "run").prune({.overrides = {.keep_last = 1}});
   CHECK(live_steps(temp / "run") == Steps{2, 3, 4});
   CHECK(read_text(temp / "secret") == "keep me");
-  CHECK_THAT(error_from(ErrorCode::damaged, [&] { parse_index(encode_index({name}, {}, encode_trees(Map{}, {}))); }), ContainsSubstring("outside its folder"));
+  CHECK_THAT(
+      error_from(ErrorCode::damaged, [&] { parse_index(encode_index({name}, {}, encode_trees(Map{}, {}))); }),
+      ContainsSubstring("outside its folder"));
 }
 
 TEST_CASE("claims past the limits are refused under a memory cap") {
@@ -95,13 +101,15 @@ TEST_CASE("claims past the limits are refused under a memory cap") {
       {index_with([](WireWriter& wire) {
          wire.varint(0);
          for (int level = 0; level < 100'000; ++level) wire.bytes += "\x07\x01";
-       }), "deeper than 100"}};
+       }),
+       "deeper than 100"}};
   for (const auto& [index, words] : indexes) {
     rewrite_index(folder, index);
     check_refused(words);
   }
   const std::string deep = "{\"a\":" + std::string(100'000, '[');
-  write_text(folder / "manifest.json", deep + "  \"checksum\": \"" + to_hex(checksum_of(bytes_of(deep))) + "\"\n}\n");
+  write_text(folder / "manifest.json",
+             deep + "  \"checksum\": \"" + to_hex(checksum_of(bytes_of(deep))) + "\"\n}\n");
   check_refused("deeper than 16");
   fs::resize_file(folder / "manifest.json", std::uint64_t{50} << 30);
   check_refused("the limit is 8388608");
@@ -115,7 +123,8 @@ TEST_CASE("what could not be read back is refused when it is saved") {
   manager.track("tree", state_of(tree));
   CHECK_THAT(error_from(ErrorCode::invalid_argument, [&] { manager.save({}); }), ContainsSubstring("deeper"));
   tree = Map{{"bad", TensorView{.shape = {3}}}};
-  CHECK_THAT(error_from(ErrorCode::invalid_argument, [&] { manager.save({}); }), ContainsSubstring("tree.bad"));
+  CHECK_THAT(error_from(ErrorCode::invalid_argument, [&] { manager.save({}); }),
+             ContainsSubstring("tree.bad"));
   CHECK(Store(temp.path).list(true).empty());
 }
 
@@ -125,11 +134,17 @@ TEST_CASE("a tensor in pieces is read whole, and pieces must fill it") {
   TensorRecord tensor{DType::uint8, {2, 3}, {}};
   for (const auto& [column, bytes] : {std::pair(0, std::string("ad")), std::pair(1, std::string("bcef"))}) {
     write_text(temp / bytes, file_header(data_magic) + bytes);
-    tensor.pieces.push_back({{0, column}, {2, std::ssize(bytes) / 2}, files.data.size(), combine(std::vector<Hash128>(1, hash_of(bytes_of(bytes)))),
-                             {{file_header_bytes, static_cast<std::uint32_t>(bytes.size()), Encoding::raw, checksum_of(bytes_of(bytes))}}});
+    tensor.pieces.push_back({{0, column},
+                             {2, std::ssize(bytes) / 2},
+                             files.data.size(),
+                             combine(std::vector<Hash128>(1, hash_of(bytes_of(bytes)))),
+                             {{file_header_bytes, static_cast<std::uint32_t>(bytes.size()), Encoding::raw,
+                               checksum_of(bytes_of(bytes))}}});
     files.data.push_back(real_file_system().open(temp / bytes));
   }
-  const auto parse = [&] { return parse_index(encode_index({"ad", "bcef"}, {tensor}, encode_trees(Map{{"t", SavedTensor{}}}, {}))); };
+  const auto parse = [&] {
+    return parse_index(encode_index({"ad", "bcef"}, {tensor}, encode_trees(Map{{"t", SavedTensor{}}}, {})));
+  };
   files.index = parse();
   TensorReader reader(std::move(files), 2);
   const Value loaded = reader.load(reader.index().state.as<Map>().at("t"));
@@ -151,10 +166,15 @@ TEST_CASE("sizes and times are read as people type them") {
   CHECK(parse_duration("1H 30min").count() == 5400);
   CHECK(parse_duration("1.5 hours").count() == 5400);
   CHECK(parse_count("000100") == 100);
-  for (const char* bad : {"", "G", "-1G", "1,5G", "5 parsecs", "99999999P", "1.2.3M", "nan"}) error_from(ErrorCode::invalid_argument, [&] { parse_size(bad); });
-  for (const char* bad : {"", "90", "h", "1h30", "-2h", "3 months", "1e99d"}) error_from(ErrorCode::invalid_argument, [&] { parse_duration(bad); });
-  for (const std::uint64_t bytes : {0ULL, 1ULL, 1000ULL, 1024ULL, 500ULL << 30, 20'000'000'000ULL, 123'456'789ULL}) CHECK(parse_size(format_exact_size(bytes)) == bytes);
-  for (const int seconds : {0, 59, 5400, 700'001}) CHECK(parse_duration(format_duration(std::chrono::seconds(seconds))).count() == seconds);
+  for (const char* bad : {"", "G", "-1G", "1,5G", "5 parsecs", "99999999P", "1.2.3M", "nan"})
+    error_from(ErrorCode::invalid_argument, [&] { parse_size(bad); });
+  for (const char* bad : {"", "90", "h", "1h30", "-2h", "3 months", "1e99d"})
+    error_from(ErrorCode::invalid_argument, [&] { parse_duration(bad); });
+  for (const std::uint64_t bytes :
+       {0ULL, 1ULL, 1000ULL, 1024ULL, 500ULL << 30, 20'000'000'000ULL, 123'456'789ULL})
+    CHECK(parse_size(format_exact_size(bytes)) == bytes);
+  for (const int seconds : {0, 59, 5400, 700'001})
+    CHECK(parse_duration(format_duration(std::chrono::seconds(seconds))).count() == seconds);
 }
 
 TEST_CASE("text for a terminal keeps accents and loses control characters") {

@@ -34,8 +34,10 @@ TEST_CASE("tensors of many chunks go from any layout into any other") {
     CAPTURE(seed);
     const TempDir temp;
     RandomTrees random(seed);
-    const DType dtype = std::array{DType::uint8, DType::bfloat16, DType::float32, DType::complex128}[seed % 4];
-    const Shape shape{3 + random.below(4), 100 + random.below(50), 2100 / static_cast<std::int64_t>(size_of(dtype)), 2};
+    const DType dtype =
+        std::array{DType::uint8, DType::bfloat16, DType::float32, DType::complex128}[seed % 4];
+    const Shape shape{3 + random.below(4), 100 + random.below(50),
+                      2100 / static_cast<std::int64_t>(size_of(dtype)), 2};
     const TensorView source = random.tensor(dtype, shape);
     const TensorView target = random.tensor(dtype, shape);
     const Checkpoint checkpoint = saved(temp.path, source, {.async = seed < 4});
@@ -70,7 +72,9 @@ TEST_CASE("weights shrink, and noise does not grow") {
 TEST_CASE("an infinity in a tensor is finite enough, and a NaN is not") {
   const TempDir temp;
   std::vector<float> mask(600'000, -INFINITY);
-  const auto is_finite = [&](const char* name) { return saved(temp / name, view(mask)).info().metadata.value_or(Metadata{}).finite; };
+  const auto is_finite = [&](const char* name) {
+    return saved(temp / name, view(mask)).info().metadata.value_or(Metadata{}).finite;
+  };
   CHECK(is_finite("mask"));
   mask.back() = -NAN;
   CHECK_FALSE(is_finite("nan"));
@@ -80,8 +84,10 @@ TEST_CASE("statistics count NaN and infinities apart from the numbers") {
   const TempDir temp;
   std::vector<float> numbers{1, -3, NAN, 8, INFINITY, NAN};
   const Checkpoint checkpoint = saved(temp.path, view(numbers));
-  const TensorStats stats = checkpoint.stats(checkpoint.state().at("tree").as<SavedTensor>()).value_or(TensorStats{});
-  CHECK(std::tuple(stats.min, stats.max, stats.mean, stats.nans, stats.infinities) == std::tuple(-3.0, 8.0, 2.0, 2U, 1U));
+  const TensorStats stats =
+      checkpoint.stats(checkpoint.state().at("tree").as<SavedTensor>()).value_or(TensorStats{});
+  CHECK(std::tuple(stats.min, stats.max, stats.mean, stats.nans, stats.infinities) ==
+        std::tuple(-3.0, 8.0, 2.0, 2U, 1U));
 }
 
 TEST_CASE("a reader written from the format's description reads our files") {
@@ -89,12 +95,17 @@ TEST_CASE("a reader written from the format's description reads our files") {
   RandomTrees random(3);
   std::vector<float> weights = ToyTrainer::weights_at(5, 300'000);
   const TensorView halves = random.tensor(DType::bfloat16, {40, 50});
-  saved(temp.path, Map{{"w", view(weights)}, {-7, Tuple{{true, 0.5, "é", Value()}}}, {"t", Tagged("set", List{halves})}});
-  const Outcome outcome = run_shell("python3 " TEST_SOURCE_DIR "/format/read_checkpoint.py " + shell_word(temp / "step-00000000"));
+  saved(
+      temp.path,
+      Map{{"w", view(weights)}, {-7, Tuple{{true, 0.5, "é", Value()}}}, {"t", Tagged("set", List{halves})}});
+  const Outcome outcome = run_shell("python3 " TEST_SOURCE_DIR "/format/read_checkpoint.py " +
+                                    shell_word(temp / "step-00000000"));
   INFO(outcome.err);
   REQUIRE(outcome.status == 0);
   const auto tree = outcome.json()["state"]["tree"];
   CHECK(tree["-7"] == nlohmann::json{true, 0.5, "é", nullptr});
   CHECK(tree["w"]["bytes"] == to_hex(checksum_of(std::as_bytes(std::span(weights)))));
-  CHECK(tree["t"]["set"][0] == nlohmann::json{{"dtype", "bfloat16"}, {"shape", {40, 50}}, {"bytes", to_hex(checksum_of(packed_bytes(halves)))}});
+  CHECK(tree["t"]["set"][0] == nlohmann::json{{"dtype", "bfloat16"},
+                                              {"shape", {40, 50}},
+                                              {"bytes", to_hex(checksum_of(packed_bytes(halves)))}});
 }

@@ -38,7 +38,8 @@ std::string resealed(std::string_view text) {
 
 void fuzz_index(std::string_view input) {
   const Index index = parse_index(input);
-  const Index again = parse_index(encode_index(index.files, index.tensors, encode_trees(index.state, index.config)));
+  const Index again =
+      parse_index(encode_index(index.files, index.tensors, encode_trees(index.state, index.config)));
   require(again.state == index.state && again.config == index.config);
 }
 
@@ -51,7 +52,8 @@ void fuzz_chunk(std::string_view input) {
   decoder.decode(encoding, std::span(encoded).first(size), decoded);
   require(std::ranges::equal(decoded, raw));
   if (input.size() < 2) return;
-  decoded.resize(1 + static_cast<std::uint8_t>(input[0]) * std::size_t{256} + static_cast<std::uint8_t>(input[1]));
+  decoded.resize(1 + static_cast<std::uint8_t>(input[0]) * std::size_t{256} +
+                 static_cast<std::uint8_t>(input[1]));
   decoder.decode(Encoding::planes, bytes_of(input.substr(2)), decoded);
 }
 
@@ -97,9 +99,11 @@ void fuzz_text(std::string_view input) {
 
 }  // namespace
 
-extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {  // NOLINT(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const char* data,
+                                      std::size_t size) {  // NOLINT(readability-identifier-naming)
   static const std::map<std::string_view, void (*)(std::string_view)> targets{
-      {"index", fuzz_index}, {"chunk", fuzz_chunk}, {"manifest", fuzz_manifest}, {"state", fuzz_state}, {"policy", fuzz_policy}, {"text", fuzz_text}};
+      {"index", fuzz_index}, {"chunk", fuzz_chunk},   {"manifest", fuzz_manifest},
+      {"state", fuzz_state}, {"policy", fuzz_policy}, {"text", fuzz_text}};
   may_refuse([&] { targets.at(FUZZ_TARGET)({data, size}); });
   return 0;
 }

@@ -12,12 +12,14 @@ TEST_CASE("NVML's readings are those of the card that LibTorch uses") {
   const ckpt::HealthReport report = ckpt::read_health();
   REQUIRE_FALSE(report.gpus.empty());
   const ckpt::GpuReading& gpu = report.gpus[0];
-  CHECK_THAT(run_shell("nvidia-smi -L").out, ContainsSubstring(gpu.name.value_or("?") + " (UUID: " + gpu.uuid.value_or("?")));
+  CHECK_THAT(run_shell("nvidia-smi -L").out,
+             ContainsSubstring(gpu.name.value_or("?") + " (UUID: " + gpu.uuid.value_or("?")));
   CHECK(gpu.memory_used >= half.nbytes());
   CHECK(gpu.memory_used < gpu.memory_total);
   CHECK((gpu.temperature > 5 && gpu.temperature < 110));
   CHECK((gpu.load && gpu.thermal_slowdown && gpu.processes));
-  CHECK_THAT(run_shell("CUDA_VISIBLE_DEVICES=" + gpu.uuid.value_or("") + " ckpt health").out, ContainsSubstring("1 GPU: memory"));
+  CHECK_THAT(run_shell("CUDA_VISIBLE_DEVICES=" + gpu.uuid.value_or("") + " ckpt health").out,
+             ContainsSubstring("1 GPU: memory"));
 }
 
 TEST_CASE("the guard sees the real card's temperature") {
@@ -35,7 +37,8 @@ TEST_CASE("a snapshot comes after the trainer's queued work, on any stream") {
   manager.save({});
   manager.wait();
   {
-    const c10::StreamGuard side(c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(accelerator()));
+    const c10::StreamGuard side(
+        c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(accelerator()));
     for (int round = 0; round < 20; ++round) {
       matrix.mm(matrix);
       counter += 1;
@@ -49,11 +52,13 @@ TEST_CASE("a snapshot comes after the trainer's queued work, on any stream") {
 
 TEST_CASE("the example resumes bit for bit on the GPU after SIGKILL, and moves to the CPU") {
   const TempDir temp;
-  const std::string flags = "--device cuda --data " + shell_word(fs::canonical("/proc/self/exe")) + " --every 20 --steps ";
+  const std::string flags =
+      "--device cuda --data " + shell_word(fs::canonical("/proc/self/exe")) + " --every 20 --steps ";
   const auto unbroken = losses_in(run_shell(train_lm(temp / "unbroken", flags + "400")).out);
   REQUIRE(unbroken.size() == 400);
-  const Outcome killed = run_shell("cd " + shell_word(temp.path) + "; " + train_lm("run", flags + "400") +
-                                   " >log & until grep -qs '^step 70 ' log || ! kill -0 $!; do sleep 0.01; done; kill -KILL $!; wait $!");
+  const Outcome killed = run_shell(
+      "cd " + shell_word(temp.path) + "; " + train_lm("run", flags + "400") +
+      " >log & until grep -qs '^step 70 ' log || ! kill -0 $!; do sleep 0.01; done; kill -KILL $!; wait $!");
   REQUIRE(killed.status == 137);
   const auto resumed = losses_in(run_shell(train_lm(temp / "run", flags + "400")).out);
   CHECK((resumed.size() > 1 && resumed.size() < 400));
@@ -69,16 +74,19 @@ TEST_CASE("the example, leaking on the GPU, dies with a recent emergency checkpo
   const TempDir temp;
   at::getDeviceAllocator(at::kCUDA)->emptyCache();
   const std::string leak = GENERATE("100", "700", "5000");
-  const std::string flags = "--device cuda --data " + shell_word(fs::canonical("/proc/self/exe")) + " --every 10000 --steps ";
+  const std::string flags =
+      "--device cuda --data " + shell_word(fs::canonical("/proc/self/exe")) + " --every 10000 --steps ";
   const Outcome died = run_shell(train_lm(temp.path, flags + "10000 --leak-mib " + leak));
   CAPTURE(leak, died.err);
   CHECK_THAT(died.err, ContainsSubstring("out of memory"));
   const std::int64_t last = losses_in(died.out).rbegin()->first;
   const Steps snapshots = emergency_steps(temp.path);
   REQUIRE_FALSE(snapshots.empty());
-  std::printf("leaking %s MiB per step: last step %ld, %zu snapshots, the last at %ld\n", leak.c_str(), last, snapshots.size(), snapshots.back());
+  std::printf("leaking %s MiB per step: last step %ld, %zu snapshots, the last at %ld\n", leak.c_str(), last,
+              snapshots.size(), snapshots.back());
   CHECK(last - snapshots.back() <= 10);
-  CHECK(losses_in(run_shell(train_lm(temp.path, flags + std::to_string(last + 1))).out).begin()->first == snapshots.back() + 1);
+  CHECK(losses_in(run_shell(train_lm(temp.path, flags + std::to_string(last + 1))).out).begin()->first ==
+        snapshots.back() + 1);
 }
 
 TEST_CASE("the example survives a batch that does not fit the GPU") {
@@ -86,7 +94,8 @@ TEST_CASE("the example survives a batch that does not fit the GPU") {
   at::getDeviceAllocator(at::kCUDA)->emptyCache();
   const torch::Tensor ballast = take_share(0.9);
   write_text(temp / "text", std::string(20 << 20, 'a'));
-  const Outcome outcome = run_shell(train_lm(temp / "run", "--device cuda --steps 2 --batch-size 100000 --data " + shell_word(temp / "text")));
+  const Outcome outcome = run_shell(train_lm(
+      temp / "run", "--device cuda --steps 2 --batch-size 100000 --data " + shell_word(temp / "text")));
   CAPTURE(outcome.err);
   CHECK(outcome.status == 0);
   CHECK_THAT(outcome.err, ContainsSubstring("micro-batches go from 100000 to 50000: out of memory"));

@@ -1,7 +1,7 @@
 #include "health/signal_watch.hpp"
 #include "support/memory_cgroup.hpp"
 #include "support/process.hpp"
-#include "support/toy_trainer.hpp"
+#include "support/simulated_store.hpp"
 
 namespace {
 
@@ -33,7 +33,8 @@ TEST_CASE("a signal only sets a flag, and the next step boundary saves and stops
 
 TEST_CASE("preemption snapshots rotate, and do not flush the history") {
   const TempDir temp;
-  ToyTrainer trainer(temp.path, {.every = 10, .retention = {.keep_last = 2}, .health = {.signals = {SIGUSR2}}});
+  ToyTrainer trainer(temp.path,
+                     {.every = 10, .retention = {.keep_last = 2}, .health = {.signals = {SIGUSR2}}});
   trainer.train_to(20);
   for (std::int64_t step = 21; step <= 26; ++step) {
     raise(SIGUSR2);
@@ -54,11 +55,14 @@ TEST_CASE("a forked worker can still be terminated") {
 TEST_CASE("host memory over the threshold forces a durable snapshot and a smaller micro-batch") {
   const TempDir temp;
   const auto set_available = [&](int percent) {
-    write_text(temp / "proc/meminfo", "MemTotal: 100000000 kB\nMemAvailable: " + std::to_string(percent * 1'000'000) + " kB\n");
+    write_text(temp / "proc/meminfo",
+               "MemTotal: 100000000 kB\nMemAvailable: " + std::to_string(percent * 1'000'000) + " kB\n");
   };
   set_available(50);
   const bool shrink = GENERATE(true, false);
-  const Options options{.every = 100, .health = {.shrink_micro_batch = shrink, .memory_interval_seconds = 0}, .micro_batch_size = 32};
+  const Options options{.every = 100,
+                        .health = {.shrink_micro_batch = shrink, .memory_interval_seconds = 0},
+                        .micro_batch_size = 32};
   {
     ToyTrainer trainer(Context{temp / "run"}, options, 100, {.root = temp.path});
     CHECK(trainer.train_to(10).micro_batch_size == 32);
@@ -86,7 +90,10 @@ TEST_CASE("half a step is never saved") {
   trainer.manager.run_micro_batches(trainer.at, 4, [](const MicroBatch&) { return 0.0; });
   trainer.weights[0] = -1;  // the optimizer got this far, and threw
   error_from(ErrorCode::invalid_state, [&] { trainer.manager.save(trainer.at); });
-  error_from(ErrorCode::out_of_memory, [&] { trainer.manager.run_micro_batches(trainer.at, 4, [](const MicroBatch&) -> double { throw std::bad_alloc(); }); });
+  error_from(ErrorCode::out_of_memory, [&] {
+    trainer.manager.run_micro_batches(trainer.at, 4,
+                                      [](const MicroBatch&) -> double { throw std::bad_alloc(); });
+  });
   trainer.manager.close();
   CHECK(live_steps(temp.path).empty());
 }
@@ -101,10 +108,26 @@ TEST_CASE("a state larger than free memory is saved and restored within a fixed 
     cgroup.join();
     std::vector<float> weights = ToyTrainer::weights_at(1, 100 << 20);
     Manager manager(temp.path, {.log = [](LogLevel, std::string_view) {}});
-    manager.track("transposed", state_of(TensorView{.data = weights.data(), .shape = {64, 100 << 14}, .strides = {1, 64}}));
+    manager.track("transposed",
+                  state_of(TensorView{.data = weights.data(), .shape = {64, 100 << 14}, .strides = {1, 64}}));
     manager.save({.step = 1});
     const float last = std::exchange(weights.back(), 0);
     return manager.resume().step == 1 && weights.back() == last ? 0 : 1;
   }));
   CHECK(status == 0);
+}
+
+TEST_CASE("an emergency snapshot that fails is tried again, and the batch size is known from the samples") {
+  const TempDir temp;
+  write_text(temp / "proc/meminfo", "MemTotal: 100000000 kB\nMemAvailable: 8000000 kB\n");
+  SimulatedFileSystem disk;
+  int failures = 2;
+  disk.hook = [&](SimulatedFileSystem::Operation& operation) {
+    if (operation.name == "create" && operation.path.extension() == ".data" && failures-- > 0)
+      throw SystemError(EIO, "create", operation.path);
+  };
+  ToyTrainer trainer(context_on(disk), {}, 100, {.root = temp.path});
+  for (const int step : {1, 2}) error_from(ErrorCode::io, [&] { trainer.train_to(step); });
+  CHECK(trainer.train_to(50).micro_batch_size == 2);
+  CHECK(steps_of(store_on(disk).list()) == Steps{3});
 }

@@ -43,7 +43,8 @@ struct Ours<nvmlProcessInfo_t> {
 }  // namespace
 
 TEST_CASE("our declarations of NVML are those of nvml.h") {
-#define CHECK_SIGNATURE(member, symbol, ...) CHECK(std::is_same_v<Ours<decltype(&(symbol))>::Type, decltype(ours::Functions::member)>);
+#define CHECK_SIGNATURE(member, symbol, ...) \
+  CHECK(std::is_same_v<Ours<decltype(&(symbol))>::Type, decltype(ours::Functions::member)>);
   CKPT_NVML_FUNCTIONS(CHECK_SIGNATURE)
 
 #define CHECK_FIELD(theirs, their_field, our_field)                                \
@@ -61,7 +62,8 @@ TEST_CASE("our declarations of NVML are those of nvml.h") {
   CHECK(ours::gpu_sensor == NVML_TEMPERATURE_GPU);
   CHECK(ours::uncorrected == NVML_MEMORY_ERROR_TYPE_UNCORRECTED);
   CHECK(ours::since_driver_load == NVML_VOLATILE_ECC);
-  CHECK(ours::thermal_slowdown_bits == (nvmlClocksEventReasonSwThermalSlowdown | nvmlClocksThrottleReasonHwThermalSlowdown));
+  CHECK(ours::thermal_slowdown_bits ==
+        (nvmlClocksEventReasonSwThermalSlowdown | nvmlClocksThrottleReasonHwThermalSlowdown));
   CHECK(ours::not_available == static_cast<unsigned long long>(NVML_VALUE_NOT_AVAILABLE));
   CHECK(ours::text_size == NVML_DEVICE_NAME_V2_BUFFER_SIZE);
   CHECK(ours::text_size == NVML_DEVICE_UUID_V2_BUFFER_SIZE);

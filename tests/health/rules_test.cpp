@@ -13,7 +13,8 @@ struct Watched {
   Alarm step(double level, double working = 0, std::uint64_t retries = 0) {
     ++now;
     const auto bytes = [](double share) { return static_cast<std::uint64_t>(share * capacity); };
-    const Alarm alarm = rule.observe({now, static_cast<double>(now), until_safe}, {bytes(level), bytes(level + working), bytes(1), retries});
+    const Alarm alarm = rule.observe({now, static_cast<double>(now), until_safe},
+                                     {bytes(level), bytes(level + working), bytes(1), retries});
     if (alarm != Alarm::none) snapshots.push_back(now);
     return alarm;
   }
@@ -30,7 +31,8 @@ struct Watched {
 TEST_CASE("a run that sits at 92% gets one snapshot") {
   Watched run;
   std::mt19937 random(1);
-  for (int step = 0; step < 10'000; ++step) run.step(0.62 + std::uniform_real_distribution(-0.01, 0.01)(random), 0.30);
+  for (int step = 0; step < 10'000; ++step)
+    run.step(0.62 + std::uniform_real_distribution(-0.01, 0.01)(random), 0.30);
   CHECK(run.snapshots == Steps{1});
 }
 
@@ -39,7 +41,8 @@ TEST_CASE("warming up, a jump and noise raise no alarm") {
     Watched run;
     std::mt19937 random(seed);
     for (const double level : {0.10, 0.30, 0.36, 0.39, 0.40}) run.step(level, 0.15);
-    for (int step = 0; step < 2000; ++step) run.step((step < 500 ? 0.42 : 0.68) + std::uniform_real_distribution(-0.03, 0.03)(random), 0.15);
+    for (int step = 0; step < 2000; ++step)
+      run.step((step < 500 ? 0.42 : 0.68) + std::uniform_real_distribution(-0.03, 0.03)(random), 0.15);
     CHECK(run.snapshots.empty());
   }
 }

@@ -25,8 +25,8 @@ TEST_CASE("the trainer's own values come back") {
   const auto open = [&](Own& own) {
     Manager manager(temp.path);
     int number = 0;
-    for (const auto& state : {state_of(own.best), state_of(own.seed), state_of(own.flag), state_of(own.name), state_of(own.history),
-                              state_of(own.engine), state_of(own.normal)}) {
+    for (const auto& state : {state_of(own.best), state_of(own.seed), state_of(own.flag), state_of(own.name),
+                              state_of(own.history), state_of(own.engine), state_of(own.normal)}) {
       manager.track(std::to_string(number++), state);
     }
     return manager;
@@ -45,7 +45,9 @@ TEST_CASE("every mismatch is listed before anything is changed") {
   std::int64_t count = 300;
   {
     Manager manager(temp.path);
-    manager.track("model", state_of(Map{{"a", view(a)}, {"b", view(b)}, {"c", view(c)}, {"d", view(d)}, {"e", view(e)}}));
+    manager.track(
+        "model",
+        state_of(Map{{"a", view(a)}, {"b", view(b)}, {"c", view(c)}, {"d", view(d)}, {"e", view(e)}}));
     manager.track("count", state_of(count));
     manager.save({.step = 1});
   }
@@ -54,13 +56,17 @@ TEST_CASE("every mismatch is listed before anything is changed") {
   TensorView as_integers = view(c);
   as_integers.dtype = DType::int32;
   Manager manager(temp.path);
-  manager.track("model", state_of(Map{{"a", view(a)}, {"b", view(wide)}, {"c", as_integers}, {"e", view(a)}, {"new", view(d)}}));
+  manager.track(
+      "model",
+      state_of(Map{{"a", view(a)}, {"b", view(wide)}, {"c", as_integers}, {"e", view(a)}, {"new", view(d)}}));
   manager.track("count", state_of(narrow));
   manager.track("extra", state_of(count));
   const std::string message = error_from(ErrorCode::mismatch, [&] { manager.resume(); });
-  for (const char* line : {"model.b is float32[4] in the checkpoint and float32[5] here", "model.c is float32[4] in the checkpoint and int32[4] here",
-                           "model.d is only in the checkpoint", "model.e is tied to model.a", "model.new is not in the checkpoint",
-                           "count does not fit: 300", "extra is not in the checkpoint"}) {
+  for (const char* line :
+       {"model.b is float32[4] in the checkpoint and float32[5] here",
+        "model.c is float32[4] in the checkpoint and int32[4] here", "model.d is only in the checkpoint",
+        "model.e is tied to model.a", "model.new is not in the checkpoint", "count does not fit: 300",
+        "extra is not in the checkpoint"}) {
     CHECK_THAT(message, ContainsSubstring(line));
   }
   CHECK(a == std::vector<float>(4, 0));
@@ -78,8 +84,10 @@ TEST_CASE("resume passes over damaged and half-written checkpoints, and says so"
     ToyTrainer trainer(temp.path, {.every = 1});
     CHECK(trainer.resume() == 1);
     CHECK(trainer.is_intact());
-    for (const char* words : {"step-00000005 is incomplete", "step-00000004, which is damaged: the tensor model.weights",
-                              "step-00000003, which is damaged: rank-00000.data has 30 bytes", "step-00000002, which is damaged: manifest.json"}) {
+    for (const char* words :
+         {"step-00000005 is incomplete", "step-00000004, which is damaged: the tensor model.weights",
+          "step-00000003, which is damaged: rank-00000.data has 30 bytes",
+          "step-00000002, which is damaged: manifest.json"}) {
       CHECK_THAT(trainer.warnings.text(), ContainsSubstring(words));
     }
     CHECK(Store(temp.path).find("4").status == Status::damaged);
@@ -93,7 +101,8 @@ TEST_CASE("with every checkpoint damaged, resume throws and nothing can be saved
   train(temp.path, 2, {.every = 1});
   for (const char* id : {"step-00000001", "step-00000002"}) damage_data(temp / id);
   ToyTrainer trainer(temp.path);
-  CHECK_THAT(error_from(ErrorCode::damaged, [&] { trainer.resume(); }), ContainsSubstring("no good checkpoint"));
+  CHECK_THAT(error_from(ErrorCode::damaged, [&] { trainer.resume(); }),
+             ContainsSubstring("no good checkpoint"));
   error_from(ErrorCode::invalid_state, [&] { trainer.manager.save({.step = 3}); });
   trainer.manager.close();
   CHECK(live_steps(temp.path) == Steps{1, 2});
@@ -137,10 +146,12 @@ TEST_CASE("only and skip choose what is restored") {
   CHECK(restored("base", {.only = {"model"}}) == std::tuple(9, 1, 2, 0));
   CHECK(restored("base", {.only = {"model.head", "counter"}}) == std::tuple(9, 0, 2, 3));
   CHECK(restored("base", {.skip = {"model.head", "rng"}}) == std::tuple(9, 1, 0, 3));
-  CHECK_THAT(error_from(ErrorCode::mismatch, [&] { restored("base", {.skip = {"model.haed"}}); }), ContainsSubstring("model.haed"));
+  CHECK_THAT(error_from(ErrorCode::mismatch, [&] { restored("base", {.skip = {"model.haed"}}); }),
+             ContainsSubstring("model.haed"));
 
   SECTION("init_from gives weights to an empty store, and nothing to one that has its own") {
-    const ResumeOptions options{.init_from = temp / GENERATE("base", "base/step-00000009"), .skip = {"model.head"}};
+    const ResumeOptions options{.init_from = temp / GENERATE("base", "base/step-00000009"),
+                                .skip = {"model.head"}};
     CHECK(restored("tuned", options) == std::tuple(0, 1, 0, 0));
     body[0] = head[0] = 7;
     open(temp / "tuned").save({.step = 1});

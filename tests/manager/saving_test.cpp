@@ -24,8 +24,8 @@ TEST_CASE("a checkpoint holds the position, the loss and the time") {
 TEST_CASE("steps, seconds and majors trigger saves in any mix") {
   const TempDir temp;
   double seconds = 0;
-  ToyTrainer trainer(Context{temp.path}, {.every = 10, .every_seconds = 60, .retention = {.major_every = 25}}, 100,
-                     {.seconds = [&] { return seconds; }, .root = ToyTrainer::quiet_machine()});
+  ToyTrainer trainer(Context{temp.path}, {.every = 10, .every_seconds = 60, .retention = {.major_every = 25}},
+                     100, {.seconds = [&] { return seconds; }, .root = ToyTrainer::quiet_machine()});
   trainer.train_to(12);
   seconds = 61;
   trainer.train_to(31);
@@ -73,7 +73,8 @@ TEST_CASE("a save is unaffected by any change after it returns") {
   for (const CheckpointInfo& info : Store(temp.path).list()) {
     const Checkpoint checkpoint = Store(info.path).open();
     std::vector<float> weights(1'000'000);
-    checkpoint.read_into(checkpoint.state().at("model").as<Map>().at("weights").as<SavedTensor>(), view(weights));
+    checkpoint.read_into(checkpoint.state().at("model").as<Map>().at("weights").as<SavedTensor>(),
+                         view(weights));
     CHECK((weights == ToyTrainer::weights_at(info.step, weights.size())));
     CHECK(checkpoint.state().at("counter") == Value(info.step));
   }
@@ -116,16 +117,19 @@ TEST_CASE("a store with checkpoints is not reused by accident") {
   const TempDir temp;
   train(temp.path, 10, {.every = 5});
   ToyTrainer trainer(temp.path, {.every = 5});
-  CHECK_THAT(error_from(ErrorCode::invalid_state, [&] { trainer.train_to(1); }), ContainsSubstring("resume()"));
+  CHECK_THAT(error_from(ErrorCode::invalid_state, [&] { trainer.train_to(1); }),
+             ContainsSubstring("resume()"));
   trainer.resume();
-  CHECK_THAT(error_from(ErrorCode::invalid_state, [&] { trainer.manager.save({.step = 9}); }), ContainsSubstring("roll back"));
+  CHECK_THAT(error_from(ErrorCode::invalid_state, [&] { trainer.manager.save({.step = 9}); }),
+             ContainsSubstring("roll back"));
   CHECK(live_steps(temp.path) == Steps{5, 10});
 }
 
 TEST_CASE("bad options and names are refused before anything is made") {
   const TempDir temp;
-  for (const Options& options : {Options{.every = -1}, Options{.every_seconds = NAN}, Options{.retention = {.keep_last = -2}},
-                                 Options{.health = {.memory_threshold = 90}}, Options{.health = {.signals = {SIGKILL}}}}) {
+  for (const Options& options :
+       {Options{.every = -1}, Options{.every_seconds = NAN}, Options{.retention = {.keep_last = -2}},
+        Options{.health = {.memory_threshold = 90}}, Options{.health = {.signals = {SIGKILL}}}}) {
     error_from(ErrorCode::invalid_argument, [&] { Manager(temp / "run", options); });
   }
   CHECK_FALSE(fs::exists(temp / "run"));
@@ -135,4 +139,19 @@ TEST_CASE("bad options and names are refused before anything is made") {
   }
   trainer.manager.close();
   error_from(ErrorCode::invalid_state, [&] { trainer.train_to(1); });
+}
+
+TEST_CASE("an epoch's save follows what the trainer does after record") {
+  const TempDir temp;
+  int scheduler_steps = 0;
+  ToyTrainer trainer(temp.path, {.every_epochs = 1});
+  trainer.manager.track("scheduler", state_of(scheduler_steps));
+  trainer.train_to(3);
+  trainer.at.next_epoch();
+  trainer.manager.record(trainer.at, {{"val", 1}});
+  ++scheduler_steps;
+  if (GENERATE(true, false)) trainer.manager.start_epoch(trainer.at);
+  trainer.manager.close();
+  CHECK(live_steps(temp.path) == Steps{3, 3});
+  CHECK(Store(temp.path).open().state().at("scheduler") == Value(1));
 }

@@ -14,12 +14,18 @@ const Timestamp start = Timestamp{} + std::chrono::years(50);
 
 // One letter for each checkpoint, at steps 1, 2, ... an hour apart and of 10 bytes each:
 // m minor, M major, e emergency, d damaged, n not finite, p pinned, a abandoned, ! taken during an alarm.
-std::vector<Candidate> history(std::string_view letters, const std::vector<std::optional<double>>& scores = {}) {
+std::vector<Candidate> history(std::string_view letters,
+                               const std::vector<std::optional<double>>& scores = {}) {
   std::vector<Candidate> all;
   for (const char letter : letters) {
     const std::int64_t step = std::ssize(all) + 1;
-    Candidate it{.step = step, .timestamp = start + step * 1h, .bytes = 10, .sound = letter != 'd', .good = letter != 'd' && letter != 'n',
-                 .alarm = letter == '!', .pinned = letter == 'p'};
+    Candidate it{.step = step,
+                 .timestamp = start + step * 1h,
+                 .bytes = 10,
+                 .sound = letter != 'd',
+                 .good = letter != 'd' && letter != 'n',
+                 .alarm = letter == '!',
+                 .pinned = letter == 'p'};
     if (letter == 'M' || letter == 'e') it.kind = letter == 'M' ? Kind::major : Kind::emergency;
     if (letter == 'a') it.abandoned_at = start + 24h;
     if (all.size() < scores.size()) it.score = scores[all.size()];
@@ -72,8 +78,10 @@ TEST_CASE("retention follows its table") {
 TEST_CASE("the best stay, with the newest two that await a score, and NaN never ranks") {
   const Retention policy{.keep_last = 1, .keep_best = 2};
   CHECK(kept(history("mmmmm", {3, 1, 4, 2, 5}), policy) == ".K.KK");
-  CHECK(kept(history("mmmmm", {3, 1, 4, 2, 0}), {.keep_last = 1, .keep_best = 2, .best_mode = BestMode::max}) == "K.K.K");
-  CHECK(kept(history("mmndam", {NAN, 3, 0, 0, 0, 5}), {.keep_last = 1, .keep_best = 1, .keep_abandoned_for = 0s}) == ".K.K.K");
+  CHECK(kept(history("mmmmm", {3, 1, 4, 2, 0}),
+             {.keep_last = 1, .keep_best = 2, .best_mode = BestMode::max}) == "K.K.K");
+  CHECK(kept(history("mmndam", {NAN, 3, 0, 0, 0, 5}),
+             {.keep_last = 1, .keep_best = 1, .keep_abandoned_for = 0s}) == ".K.K.K");
   CHECK(kept(history("mmmmmm", {1, 2}), policy) == "KK..KK");
   CHECK(kept(history("mmm", {1, 2, 3}), {.keep_best = 1, .max_bytes = 1}) == "K.K");
   CHECK(decide(history("mmm"), policy, start).metric_missing);
@@ -89,7 +97,9 @@ TEST_CASE("keep_within counts from the newest checkpoint that is not in the futu
 
 TEST_CASE("whatever the policy, the newest good one stays and a second prune deletes nothing") {
   std::mt19937 random(7);
-  const auto sometimes = [&] { return random() % 2 ? std::optional<std::int64_t>(random() % 4) : std::nullopt; };
+  const auto sometimes = [&] {
+    return random() % 2 ? std::optional<std::int64_t>(random() % 4) : std::nullopt;
+  };
   for (int round = 0; round < 3000; ++round) {
     std::string letters(random() % 12, ' ');
     std::vector<std::optional<double>> scores;
@@ -97,11 +107,16 @@ TEST_CASE("whatever the policy, the newest good one stays and a second prune del
       letter = "mmmMednpa!"[random() % 10];
       scores.emplace_back(sometimes());
     }
-    const Retention policy{sometimes(), sometimes(), sometimes(), sometimes(), sometimes(), {}, {}, 1h * sometimes().value_or(0), {}, 20 * sometimes().value_or(0)};
+    const Retention policy{sometimes(), sometimes(),
+                           sometimes(), sometimes(),
+                           sometimes(), {},
+                           {},          1h * sometimes().value_or(0),
+                           {},          20 * sometimes().value_or(0)};
     const std::vector<Candidate> all = history(letters, scores);
     const std::string marks = kept(all, policy);
     CAPTURE(round, letters, marks);
-    if (const auto newest = letters.find_last_of("mMep!"); newest != std::string::npos) REQUIRE(marks[newest] == 'K');
+    if (const auto newest = letters.find_last_of("mMep!"); newest != std::string::npos)
+      REQUIRE(marks[newest] == 'K');
     std::vector<Candidate> left;
     for (std::size_t i = 0; i < all.size(); ++i) {
       if (marks[i] == 'K') left.push_back(all[i]);
@@ -117,7 +132,8 @@ TEST_CASE("for saves on the grid, the survivors are llm.c's") {
       for (const std::int64_t major : {0, 1, 2, 5, 7}) {
         CAPTURE(every, keep, major);
         const TempDir temp;
-        ToyTrainer trainer(temp.path, {.every = every, .retention = {.keep_last = keep, .major_every = major * every}});
+        ToyTrainer trainer(temp.path,
+                           {.every = every, .retention = {.keep_last = keep, .major_every = major * every}});
         std::set<std::int64_t> expected;
         for (std::int64_t step = every; step <= 12 * every; step += every) {
           trainer.train_to(step);

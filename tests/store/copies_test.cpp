@@ -38,19 +38,23 @@ TEST_CASE("copies of several runs, or half a copy, are no reason to start from z
   copy_tree(temp / "a/step-00000001", temp / "mixed/step-00000001");
   SECTION("several runs") {
     copy_tree(temp / "b/step-00000002", temp / "mixed/step-00000002");
-    CHECK_THAT(error_from(ErrorCode::invalid_state, [&] { resumed_step(temp / "mixed"); }), ContainsSubstring("different runs"));
+    CHECK_THAT(error_from(ErrorCode::invalid_state, [&] { resumed_step(temp / "mixed"); }),
+               ContainsSubstring("different runs"));
   }
   SECTION("half a copy") {
     fs::remove(temp / "mixed/step-00000001/manifest.json");
-    CHECK_THAT(error_from(ErrorCode::damaged, [&] { resumed_step(temp / "mixed"); }), ContainsSubstring("no manifest"));
+    CHECK_THAT(error_from(ErrorCode::damaged, [&] { resumed_step(temp / "mixed"); }),
+               ContainsSubstring("no manifest"));
     CHECK(fs::exists(temp / "mixed/step-00000001/rank-00000.data"));
   }
 }
 
 TEST_CASE("a checkpoint copied into a run loads by name, and is neither latest nor pruned") {
   const TempDir temp;
-  train(temp / "other", 50, {.every = 10});
   train(temp / "run", 2, {.every = 1});
+  const bool is_fork = GENERATE(false, true);
+  if (is_fork) copy_tree(temp / "run", temp / "other");
+  train(temp / "other", 50, {.every = 10});
   copy_tree(temp / "other/step-00000050", temp / "run/step-00000050");
   copy_tree(temp / "run/step-00000001", temp / "run/backup");
   train(temp / "run", 3, {.retention = {.keep_last = 1}});
@@ -68,11 +72,14 @@ TEST_CASE("an unreadable state.json stops prune and resume, but not reading") {
   flip_bit(temp / "state.json", 40);
   Warnings warnings;
   Store store(temp.path, warnings.logger());
-  CHECK_THAT(error_from(ErrorCode::damaged, [&] { store.prune({.overrides = {.keep_last = 1}}); }), ContainsSubstring("state.json"));
+  CHECK_THAT(error_from(ErrorCode::damaged, [&] { store.prune({.overrides = {.keep_last = 1}}); }),
+             ContainsSubstring("state.json"));
   error_from(ErrorCode::damaged, [&] { resumed_step(temp.path); });
   CHECK(steps_of(store.list()) == Steps{1, 2, 3});
   CHECK(store.open("2").info().step == 2);
   CHECK(store.verify().back().status == Status::damaged);
   fs::remove(temp / "state.json");
+  CHECK_THAT(error_from(ErrorCode::damaged, [&] { store.prune({.overrides = {.keep_last = 1}}); }),
+             ContainsSubstring("is missing"));
   CHECK(resumed_step(temp.path) == 3);
 }

@@ -37,7 +37,8 @@ TEST_CASE("a rollback verifies its target, and a dry run changes nothing") {
   damage_data(temp / "step-00000002");
   const auto before = contents_of(temp.path);
   Store store(temp.path);
-  CHECK_THAT(error_from(ErrorCode::damaged, [&] { store.rollback("2"); }), ContainsSubstring("model.weights"));
+  CHECK_THAT(error_from(ErrorCode::damaged, [&] { store.rollback("2"); }),
+             ContainsSubstring("model.weights"));
   CHECK(steps_of(store.rollback("1", true).abandoned) == Steps{2, 3});
   CHECK(contents_of(temp.path) == before);
 }
@@ -57,7 +58,8 @@ TEST_CASE("any mix of saves, rollbacks and undos gives the line of a plain paren
         const std::string id = Store(temp.path).find("latest").id;
         REQUIRE(parents.emplace(id, std::exchange(head, id)).second);
       } else if (choice == 2) {
-        const std::string target = std::next(parents.begin(), static_cast<int>(random() % parents.size()))->first;
+        const std::string target =
+            std::next(parents.begin(), static_cast<int>(random() % parents.size()))->first;
         Store(temp.path).rollback(target);
         if (target != head) undo_stack.push_back(std::exchange(head, target));
       } else if (!undo_stack.empty()) {
@@ -78,11 +80,15 @@ TEST_CASE("refs are taken as people type them") {
   train(temp.path, 200, {.every = 100});
   Store store(temp.path);
   store.record("100", {{"loss", 0.0}});
-  for (const std::string& ref : std::vector<std::string>{"100", "000100", " 100 ", "step-00000100", "step-00000100/", "Step-100", "BEST", temp / "step-00000100/"}) {
+  for (const std::string& ref :
+       std::vector<std::string>{"100", "000100", " 100 ", "step-00000100", "step-00000100/", "Step-100",
+                                "BEST", temp / "step-00000100/"}) {
     CHECK(store.find(ref).id == "step-00000100");
   }
   CHECK(store.find("LATEST").step == 200);
   CHECK(Store(temp / "step-00000100/rank-00000.data").find("latest").step == 100);
-  CHECK_THAT(error_from(ErrorCode::not_found, [&] { store.find("120"); }), ContainsSubstring("nearest is at step 100"));
-  for (const char* ref : {"", "newest", "-100", "../step-00000100", "1e2"}) error_from(ErrorCode::not_found, [&] { store.find(ref); });
+  CHECK_THAT(error_from(ErrorCode::not_found, [&] { store.find("120"); }),
+             ContainsSubstring("nearest is at step 100"));
+  for (const char* ref : {"", "newest", "-100", "../step-00000100", "1e2"})
+    error_from(ErrorCode::not_found, [&] { store.find(ref); });
 }

@@ -34,7 +34,9 @@ TEST_CASE("a dry run gives each reason and the bytes that would really be freed"
   CHECK(contents_of(temp.path) == before);
   std::vector<std::string> reasons;
   for (const auto& it : plan.decisions) reasons.push_back((it.keep ? "+" : "-") + it.reason);
-  CHECK(reasons == std::vector<std::string>{"+pinned", "-minor, and outside the window", "+major", "-minor, and outside the window", "+the newest sound checkpoint"});
+  CHECK(reasons == std::vector<std::string>{"+pinned", "-minor, and outside the window", "+major",
+                                            "-minor, and outside the window",
+                                            "+the newest sound checkpoint"});
 
   CHECK(store.prune(last_one).freed_bytes == plan.freed_bytes);
   std::uint64_t gone = 0;
@@ -58,7 +60,9 @@ TEST_CASE("the last older checkpoint goes only if a newer one is whole") {
 
 TEST_CASE("a trainer looks again at what it relies on before it deletes") {
   const TempDir temp;
-  ToyTrainer trainer(temp.path, {.every = 1, .retention = {.keep_last = 2, .keep_best = 1, .best_metric = "val"}, .async = false});
+  ToyTrainer trainer(
+      temp.path,
+      {.every = 1, .retention = {.keep_last = 2, .keep_best = 1, .best_metric = "val"}, .async = false});
   trainer.train_to(2);
   Store(temp.path).record("1", {{"val", 0.5}});
   trainer.train_to(5);
@@ -107,7 +111,9 @@ TEST_CASE("only what is provably ours is deleted") {
   train(temp / "run", 5, {.retention = {.keep_last = 1}});
   CHECK(live_steps(temp / "run") == Steps{2, 5});
   CHECK(contents_of(temp / "archived") == archived);
-  for (const char* name : {"run/step-00000001/notes.txt", "run/step-00000000/rank-00000.data", "run/logs/manifest.json", "data"}) CHECK(fs::exists(temp / name));
+  for (const char* name :
+       {"run/step-00000001/notes.txt", "run/step-00000000/rank-00000.data", "run/logs/manifest.json", "data"})
+    CHECK(fs::exists(temp / name));
 }
 
 TEST_CASE("a dead writer's leftover is cleared once that is proven") {
@@ -126,10 +132,10 @@ TEST_CASE("a dead writer's leftover is cleared once that is proven") {
     CHECK(resumed_step(temp.path) == 1);
   }
   SECTION("from another host, by a later commit") {
-    die_while_saving(temp.path, {"node7", "another boot"});
-    copy_tree(leftover, temp / "aside/it");
-    train(temp.path, 3, {.every = 1});
-    fs::rename(temp / "aside/it", leftover);
+    ToyTrainer trainer(Context{.directory = temp.path, .host = {"node7", "another boot"}},
+                       {.every = 1, .async = false});
+    trainer.train_to(trainer.resume() + 9);
+    fs::remove(leftover / "manifest.json");  // as when a deletion is cut short
     Store(temp.path).prune();
   }
   CHECK_FALSE(fs::exists(leftover));
@@ -171,4 +177,16 @@ TEST_CASE("an events file that can't be written blocks nothing") {
   fs::create_directory(temp / "events.jsonl");
   train(temp.path, 3, {.every = 1, .retention = {.keep_last = 1}});
   CHECK(live_steps(temp.path) == Steps{3});
+}
+
+TEST_CASE("folders that have lost their manifests are no leftovers if they are pinned, or all there is") {
+  const TempDir temp;
+  train(temp.path, 3, {.every = 1});
+  Store(temp.path).pin("1");
+  fs::remove(temp / "step-00000001/manifest.json");
+  Store(temp.path).prune();
+  for (const char* id : {"step-00000002", "step-00000003"}) fs::remove(temp / id / "manifest.json");
+  CHECK(Store(temp.path).prune().freed_bytes == 0);
+  error_from(ErrorCode::damaged, [&] { resumed_step(temp.path); });
+  CHECK(steps_of(Store(temp.path).list(true)) == Steps{1, 2, 3});
 }

@@ -91,7 +91,8 @@ inline Steps live_steps(const fs::path& directory) { return steps_of(ckpt::Store
 
 inline Steps emergency_steps(const fs::path& directory) {
   auto infos = ckpt::Store(directory).list();
-  std::erase_if(infos, [](const auto& it) { return !it.metadata || it.metadata->kind != ckpt::Kind::emergency; });
+  std::erase_if(infos,
+                [](const auto& it) { return !it.metadata || it.metadata->kind != ckpt::Kind::emergency; });
   return steps_of(infos);
 }
 

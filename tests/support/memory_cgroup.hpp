@@ -9,11 +9,13 @@
 class MemoryCgroup {
  public:
   explicit MemoryCgroup(std::uint64_t mebibytes) {
-    const auto own = ckpt::internal::find_memory_cgroup(read_text("/proc/self/cgroup"), read_text("/proc/self/mountinfo"));
+    const auto own =
+        ckpt::internal::find_memory_cgroup(read_text("/proc/self/cgroup"), read_text("/proc/self/mountinfo"));
     std::error_code error;
     if (!own.folders.empty()) {
       // In version 2, only the root can have both processes and children with controllers.
-      path = (own.is_v2 ? own.folders.back() : own.folders.front()) / ("ckpt-test-" + std::to_string(getpid()));
+      path =
+          (own.is_v2 ? own.folders.back() : own.folders.front()) / ("ckpt-test-" + std::to_string(getpid()));
       fs::create_directory(path, error);
     }
     const fs::path limit = path / (own.is_v2 ? "memory.max" : "memory.limit_in_bytes");

@@ -33,7 +33,9 @@ nvmlReturn_t answer_text(nvmlDevice_t device, const char* field, char* text, uns
 
 nvmlReturn_t nvmlInit_v2() { return gpus().is_array() ? NVML_SUCCESS : NVML_ERROR_DRIVER_NOT_LOADED; }
 nvmlReturn_t nvmlShutdown() { return NVML_SUCCESS; }
-const char* nvmlErrorString(nvmlReturn_t result) { return result == NVML_ERROR_DRIVER_NOT_LOADED ? "Driver Not Loaded" : "Unknown Error"; }
+const char* nvmlErrorString(nvmlReturn_t result) {
+  return result == NVML_ERROR_DRIVER_NOT_LOADED ? "Driver Not Loaded" : "Unknown Error";
+}
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned* count) {
   *count = static_cast<unsigned>(gpus().size());
@@ -45,8 +47,12 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* device)
   return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char* name, unsigned length) { return answer_text(device, "name", name, length); }
-nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char* uuid, unsigned length) { return answer_text(device, "uuid", uuid, length); }
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char* name, unsigned length) {
+  return answer_text(device, "name", name, length);
+}
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char* uuid, unsigned length) {
+  return answer_text(device, "uuid", uuid, length);
+}
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) {
   return answer(device, "memory", [&](const nlohmann::json& it) {
@@ -66,15 +72,20 @@ nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensor
 }
 
 nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t device, unsigned long long* reasons) {
-  return answer(device, "slowed", [&](bool it) { *reasons = it ? nvmlClocksThrottleReasonHwThermalSlowdown : nvmlClocksEventReasonGpuIdle; });
+  return answer(device, "slowed", [&](bool it) {
+    *reasons = it ? nvmlClocksThrottleReasonHwThermalSlowdown : nvmlClocksEventReasonGpuIdle;
+  });
 }
 
-nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type, nvmlEccCounterType_t counter, unsigned long long* count) {
-  if (type != NVML_MEMORY_ERROR_TYPE_UNCORRECTED || counter != NVML_VOLATILE_ECC) return NVML_ERROR_INVALID_ARGUMENT;
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type,
+                                         nvmlEccCounterType_t counter, unsigned long long* count) {
+  if (type != NVML_MEMORY_ERROR_TYPE_UNCORRECTED || counter != NVML_VOLATILE_ECC)
+    return NVML_ERROR_INVALID_ARGUMENT;
   return answer(device, "ecc", [&](unsigned long long it) { *count = it; });
 }
 
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned* count, nvmlProcessInfo_t* infos) {
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned* count,
+                                                     nvmlProcessInfo_t* infos) {
   const unsigned room = *count;
   const nvmlReturn_t result = answer(device, "processes", [&](const nlohmann::json& it) {
     *count = static_cast<unsigned>(it.size());

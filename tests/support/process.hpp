@@ -17,11 +17,14 @@ struct Outcome {
 
 inline std::string shell_word(const std::string& text) {
   std::string quoted = "'";
-  for (const char character : text) quoted += character == '\'' ? std::string("'\\''") : std::string(1, character);
+  for (const char character : text)
+    quoted += character == '\'' ? std::string("'\\''") : std::string(1, character);
   return quoted + "'";
 }
 
-inline int exit_status(int wait_status) { return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status); }
+inline int exit_status(int wait_status) {
+  return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
 
 inline int wait_for(pid_t child) {
   int status = 0;
@@ -46,9 +49,11 @@ pid_t start_child(Action action) {
 // The programs are found beside this one.
 inline Outcome run_shell(const std::string& command) {
   const TempDir temp;
-  const std::string script = "PATH=" + shell_word(fs::canonical("/proc/self/exe").parent_path()) + ":$PATH; { " + command +
-                             "\n} >" + shell_word(temp / "out") + " 2>" + shell_word(temp / "err");
-  const int status = wait_for(start_child([&] { return execlp("bash", "bash", "-c", script.c_str(), nullptr); }));
+  const std::string script = "PATH=" + shell_word(fs::canonical("/proc/self/exe").parent_path()) +
+                             ":$PATH; { " + command + "\n} >" + shell_word(temp / "out") + " 2>" +
+                             shell_word(temp / "err");
+  const int status =
+      wait_for(start_child([&] { return execlp("bash", "bash", "-c", script.c_str(), nullptr); }));
   return {status, read_text(temp / "out"), read_text(temp / "err")};
 }
 

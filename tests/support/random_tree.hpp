@@ -18,8 +18,10 @@ inline ckpt::Bytes packed_bytes(const ckpt::TensorView& view) {
   for (std::size_t element = 0; element < bytes.size() / size; ++element) {
     auto rest = static_cast<std::int64_t>(element);
     std::int64_t offset = 0;
-    for (std::size_t d = view.shape.size(); d-- > 0; rest /= view.shape[d]) offset += rest % view.shape[d] * strides[d];
-    std::memcpy(&bytes[element * size], static_cast<std::byte*>(view.data) + offset * static_cast<std::int64_t>(size), size);
+    for (std::size_t d = view.shape.size(); d-- > 0; rest /= view.shape[d])
+      offset += rest % view.shape[d] * strides[d];
+    std::memcpy(&bytes[element * size],
+                static_cast<std::byte*>(view.data) + offset * static_cast<std::int64_t>(size), size);
   }
   return bytes;
 }
@@ -37,7 +39,9 @@ class RandomTrees {
  public:
   explicit RandomTrees(std::uint64_t seed) : random_(seed) {}
 
-  std::int64_t below(std::int64_t end) { return static_cast<std::int64_t>(random_() % static_cast<std::uint64_t>(end)); }
+  std::int64_t below(std::int64_t end) {
+    return static_cast<std::int64_t>(random_() % static_cast<std::uint64_t>(end));
+  }
 
   // With its dimensions in any order in memory, and gaps between them.
   ckpt::TensorView tensor(ckpt::DType dtype, const ckpt::Shape& shape) {
@@ -47,10 +51,12 @@ class RandomTrees {
     if (strided) std::ranges::shuffle(order, random_);
     ckpt::Shape strides(shape.size());
     std::int64_t span = strided ? 1 + below(2) : 1;
-    for (const std::size_t d : order) span = (strides[d] = span) * std::max<std::int64_t>(shape[d], 1) + (strided ? below(3) : 0);
+    for (const std::size_t d : order)
+      span = (strides[d] = span) * std::max<std::int64_t>(shape[d], 1) + (strided ? below(3) : 0);
     const auto memory = std::make_shared<ckpt::Bytes>(static_cast<std::size_t>(span) * ckpt::size_of(dtype));
     const std::array<int, 4> masks{below(2) ? 0xFF : 0, 0xFF, below(2) ? 0xFF : 0x81, below(2) ? 0xFF : 0x3};
-    for (std::size_t i = 0; i < memory->size(); ++i) (*memory)[i] = static_cast<std::byte>(random_() & masks[i % 4]);
+    for (std::size_t i = 0; i < memory->size(); ++i)
+      (*memory)[i] = static_cast<std::byte>(random_() & masks[i % 4]);
     return {.data = memory->data(), .dtype = dtype, .shape = shape, .strides = strides, .owner = memory};
   }
 
@@ -93,7 +99,8 @@ class RandomTrees {
         return ckpt::Tagged(text(), tree(depth - 1));
       default:
         ckpt::Map map;
-        for (const ckpt::Value& item : list(depth)) map.set(below(2) ? ckpt::Key(text()) : ckpt::Key(below(100) - 50), item);
+        for (const ckpt::Value& item : list(depth))
+          map.set(below(2) ? ckpt::Key(text()) : ckpt::Key(below(100) - 50), item);
         return map;
     }
   }

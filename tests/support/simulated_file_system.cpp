@@ -7,7 +7,8 @@
 using namespace ckpt::internal;
 
 struct SimulatedFileSystem::OpenFile final : WritableFile, ReadableFile {
-  OpenFile(SimulatedFileSystem& fs, Path path, std::shared_ptr<Node> node) : fs(fs), path(std::move(path)), node(std::move(node)) {}
+  OpenFile(SimulatedFileSystem& fs, Path path, std::shared_ptr<Node> node)
+      : fs(fs), path(std::move(path)), node(std::move(node)) {}
 
   std::size_t write_some(ByteSpan bytes) override {
     const std::scoped_lock guard(fs.mutex_);
@@ -39,8 +40,10 @@ struct SimulatedFileSystem::OpenFile final : WritableFile, ReadableFile {
 
   std::size_t read_some(std::uint64_t offset, std::span<std::byte> buffer) override {
     const std::scoped_lock guard(fs.mutex_);
-    const std::size_t wanted = fs.begin("read", path, false).shorten ? (buffer.size() + 1) / 2 : buffer.size();
-    return node->content.copy(reinterpret_cast<char*>(buffer.data()), wanted, std::min<std::size_t>(offset, size()));
+    const std::size_t wanted =
+        fs.begin("read", path, false).shorten ? (buffer.size() + 1) / 2 : buffer.size();
+    return node->content.copy(reinterpret_cast<char*>(buffer.data()), wanted,
+                              std::min<std::size_t>(offset, size()));
   }
 
   SimulatedFileSystem& fs;
@@ -116,7 +119,8 @@ void SimulatedFileSystem::append(const Path& path, std::string_view text) {
 void SimulatedFileSystem::rename(const Path& from, const Path& to) {
   const std::scoped_lock guard(mutex_);
   begin("rename", to, true);
-  if (existing(from)->is_directory || from.parent_path() != to.parent_path()) throw SystemError(EXDEV, "rename", from);
+  if (existing(from)->is_directory || from.parent_path() != to.parent_path())
+    throw SystemError(EXDEV, "rename", from);
   change(to.parent_path(), {{from.filename(), nullptr}, {to.filename(), find(from)}});
   begin("renamed", to, false);
 }
@@ -180,7 +184,9 @@ std::unique_ptr<FileLock> SimulatedFileSystem::try_lock(const Path& path, LockMo
   return std::make_unique<HeldLock>(*this, node);
 }
 
-std::shared_ptr<SimulatedFileSystem::Node> SimulatedFileSystem::surviving(const Node& node, std::mt19937& random, double survival) {
+std::shared_ptr<SimulatedFileSystem::Node> SimulatedFileSystem::surviving(const Node& node,
+                                                                          std::mt19937& random,
+                                                                          double survival) {
   const auto survives = [&] { return std::bernoulli_distribution(survival)(random); };
   auto copy = std::make_shared<Node>(Node{node.is_directory, node.content});
   if (node.synced_size < node.content.size() && !survives()) {
@@ -200,7 +206,8 @@ std::shared_ptr<SimulatedFileSystem::Node> SimulatedFileSystem::surviving(const 
   return copy;
 }
 
-std::unique_ptr<SimulatedFileSystem> SimulatedFileSystem::after_power_cut(std::mt19937& random, double survival) const {
+std::unique_ptr<SimulatedFileSystem> SimulatedFileSystem::after_power_cut(std::mt19937& random,
+                                                                          double survival) const {
   auto image = std::make_unique<SimulatedFileSystem>();
   image->root_ = surviving(*root_, random, survival);
   return image;

@@ -17,9 +17,9 @@ class SimulatedFileSystem final : public ckpt::internal::FileSystem {
   struct Operation {
     std::string name;
     Path path;
-    bool changes;     // anything that a power cut could lose or keep
-    bool skip{};      // set by the hook: report success and do nothing
-    bool shorten{};   // set by the hook: move only half the bytes
+    bool changes;    // anything that a power cut could lose or keep
+    bool skip{};     // set by the hook: report success and do nothing
+    bool shorten{};  // set by the hook: move only half the bytes
   };
 
   // Sees each operation before it happens, and may throw.
@@ -40,7 +40,8 @@ class SimulatedFileSystem final : public ckpt::internal::FileSystem {
   std::vector<std::string> list(const Path& path) override;
   std::optional<ckpt::internal::FileStatus> status(const Path& path) override;
   std::uint64_t free_bytes(const Path& path) override;
-  std::unique_ptr<ckpt::internal::FileLock> try_lock(const Path& path, ckpt::internal::LockMode mode, bool create) override;
+  std::unique_ptr<ckpt::internal::FileLock> try_lock(const Path& path, ckpt::internal::LockMode mode,
+                                                     bool create) override;
 
   std::uint64_t free = std::uint64_t{1} << 40;
 

@@ -19,6 +19,8 @@ inline Options orderly(Options options = {}) {
 
 // What a finished recovery must not leave.
 inline bool has_litter(SimulatedFileSystem& disk) {
-  return std::ranges::any_of(store_on(disk).list(true), [](const auto& it) { return it.status == Status::incomplete; }) ||
-         std::ranges::any_of(disk.list("/runs/gpt"), [](const std::string& name) { return name.ends_with(".tmp"); });
+  return std::ranges::any_of(store_on(disk).list(true),
+                             [](const auto& it) { return it.status == Status::incomplete; }) ||
+         std::ranges::any_of(disk.list("/runs/gpt"),
+                             [](const std::string& name) { return name.ends_with(".tmp"); });
 }

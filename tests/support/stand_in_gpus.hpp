@@ -9,14 +9,15 @@ class StandInGpus {
  public:
   explicit StandInGpus(int count) {
     for (int index = 0; index < count; ++index) {
-      gpus.push_back({{"name", "Stand-in " + std::to_string(index)},
-                      {"uuid", "GPU-" + std::string(8, static_cast<char>('a' + index)) + "-1111-2222-3333-444444444444"},
-                      {"memory", {(index + 1LL) << 30, 16LL << 30}},
-                      {"load", 20 + 40 * index},
-                      {"temperature", 50 + index},
-                      {"slowed", false},
-                      {"ecc", 0},
-                      {"processes", {{100 + index, 1 << 29}}}});
+      gpus.push_back(
+          {{"name", "Stand-in " + std::to_string(index)},
+           {"uuid", "GPU-" + std::string(8, static_cast<char>('a' + index)) + "-1111-2222-3333-444444444444"},
+           {"memory", {(index + 1LL) << 30, 16LL << 30}},
+           {"load", 20 + 40 * index},
+           {"temperature", 50 + index},
+           {"slowed", false},
+           {"ecc", 0},
+           {"processes", {{100 + index, 1 << 29}}}});
     }
     publish();
     setenv("STAND_IN_GPUS", (temp_ / "gpus.json").c_str(), 1);

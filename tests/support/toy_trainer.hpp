@@ -7,7 +7,9 @@ namespace ckpt::internal {}
 using namespace ckpt;
 using namespace ckpt::internal;
 
-inline TensorView view(std::vector<float>& numbers) { return {.data = numbers.data(), .shape = {std::ssize(numbers)}}; }
+inline TensorView view(std::vector<float>& numbers) {
+  return {.data = numbers.data(), .shape = {std::ssize(numbers)}};
+}
 
 // A trainer with raw buffers, whose weights tell which step they are from.
 struct ToyTrainer {
@@ -15,14 +17,17 @@ struct ToyTrainer {
       : ToyTrainer(Context{directory}, std::move(options), size) {}
 
   // With the real machine's memory left out, so that a busy host raises no alarm in a test.
-  ToyTrainer(Context context, Options options, std::size_t size = 100, Machine machine = {.root = quiet_machine()})
-      : weights(weights_at(0, size)), manager(open(std::move(context), std::move(options), std::move(machine))) {
+  ToyTrainer(Context context, Options options, std::size_t size = 100,
+             Machine machine = {.root = quiet_machine()})
+      : weights(weights_at(0, size)),
+        manager(open(std::move(context), std::move(options), std::move(machine))) {
     manager.track("model", state_of(Map{{"weights", view(weights)}}));
   }
 
   static std::vector<float> weights_at(std::int64_t step, std::size_t size = 100) {
     std::vector<float> weights(size);
-    for (std::size_t i = 0; i < size; ++i) weights[i] = static_cast<float>(step) + 1.0F / static_cast<float>(i + 3);
+    for (std::size_t i = 0; i < size; ++i)
+      weights[i] = static_cast<float>(step) + 1.0F / static_cast<float>(i + 3);
     return weights;
   }
 
@@ -51,7 +56,8 @@ struct ToyTrainer {
 
   Manager open(Context context, Options options, Machine machine) {
     context.log = Log(warnings.logger());
-    return Access::make<Manager>(std::make_unique<Run>(std::move(context), std::move(options), std::move(machine)));
+    return Access::make<Manager>(
+        std::make_unique<Run>(std::move(context), std::move(options), std::move(machine)));
   }
 
   Warnings warnings;

@@ -79,7 +79,8 @@ struct MicroBatch {
 };
 
 // A trainer's hold on its run: the one writer of a store. For one thread at a time. A save that failed in
-// the background is thrown, once, by the next call that saves or waits; the Manager stays usable.
+// the background is thrown, once, by the next call that saves or waits, after that call's own save; the
+// Manager stays usable.
 class Manager {
  public:
   // Creates the directory if needed. Throws ErrorCode::busy if another trainer has it.
@@ -116,7 +117,7 @@ class Manager {
   // Runs a whole step's forward and backward passes, a slice at a time, and returns the weighted sum of
   // what `pass` returns. When memory runs out it drops the gradients, puts back RNGs, buffers and tracked
   // variables, halves the slice and starts the batch again. At size 1 it saves the step before this one
-  // and throws ErrorCode::out_of_memory.
+  // and throws ErrorCode::out_of_memory; so call it before the step changes anything that is tracked.
   double run_micro_batches(const Progress& at, std::int64_t batch_size,
                            const std::function<double(const MicroBatch&)>& pass);
   std::int64_t micro_batch_size() const;  // 0 is the whole batch

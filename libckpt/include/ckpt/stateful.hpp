@@ -90,7 +90,8 @@ struct Plain<T> {
                                     std::conditional_t<std::integral<T>, std::int64_t, double>>;
   static Value encode(T number) { return static_cast<Stored>(number); }
   static T decode(const Value& saved) {
-    if (std::floating_point<T> && saved.get_if<std::int64_t>()) return static_cast<T>(saved.as<std::int64_t>());
+    if (std::floating_point<T> && saved.get_if<std::int64_t>())
+      return static_cast<T>(saved.as<std::int64_t>());
     const auto number = static_cast<T>(saved.as<Stored>());
     if (std::integral<T> && static_cast<Stored>(number) != saved.as<Stored>()) {
       throw Error(ErrorCode::mismatch, describe(saved) + " does not fit this variable");

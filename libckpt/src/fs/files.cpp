@@ -41,7 +41,8 @@ void write_all(WritableFile& file, ByteSpan bytes) {
 std::size_t read_all(ReadableFile& file, std::uint64_t offset, std::span<std::byte> buffer) {
   std::size_t done = 0;
   while (done < buffer.size()) {
-    const std::size_t count = retry_if_interrupted([&] { return file.read_some(offset + done, buffer.subspan(done)); });
+    const std::size_t count =
+        retry_if_interrupted([&] { return file.read_some(offset + done, buffer.subspan(done)); });
     if (count == 0) break;
     done += count;
   }
@@ -57,7 +58,8 @@ std::optional<std::string> read_file(FileSystem& fs, const Path& path, std::uint
     throw;
   }
   if (file->size() > limit) {
-    fail(ErrorCode::damaged, "{} has {} bytes; the limit is {}", path.filename().native(), file->size(), limit);
+    fail(ErrorCode::damaged, "{} has {} bytes; the limit is {}", path.filename().native(), file->size(),
+         limit);
   }
   std::string content(file->size(), '\0');
   content.resize(read_all(*file, 0, std::as_writable_bytes(std::span(content))));
@@ -81,7 +83,8 @@ void sync_directory(FileSystem& fs, const Path& path) {
 
 void create_directories(FileSystem& fs, const Path& path) {
   if (const auto status = fs.status(path)) {
-    if (status->type != FileType::directory) fail(ErrorCode::invalid_argument, "{} is not a directory", path.native());
+    if (status->type != FileType::directory)
+      fail(ErrorCode::invalid_argument, "{} is not a directory", path.native());
     return;
   }
   create_directories(fs, path.parent_path());
@@ -141,7 +144,8 @@ bool is_temporary_of(std::string_view name, std::string_view final_name) {
          name.starts_with(final_name) && name.ends_with(temporary_suffix);
 }
 
-Lock take_lock(FileSystem& fs, const Path& path, LockMode mode, bool create, std::chrono::milliseconds patience) {
+Lock take_lock(FileSystem& fs, const Path& path, LockMode mode, bool create,
+               std::chrono::milliseconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
   while (true) {
     try {

@@ -26,7 +26,8 @@ void check(const boost::system::error_code& error, std::string_view action, cons
 
 class RealWritableFile final : public WritableFile {
  public:
-  explicit RealWritableFile(const Path& path) : path_(path), file_(path, O_WRONLY | O_CREAT | O_EXCL, "create") {}
+  explicit RealWritableFile(const Path& path)
+      : path_(path), file_(path, O_WRONLY | O_CREAT | O_EXCL, "create") {}
 
   std::size_t write_some(ByteSpan bytes) override {
     const ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
@@ -39,8 +40,10 @@ class RealWritableFile final : public WritableFile {
   }
 
   void evict(std::uint64_t offset, std::uint64_t size) override {
-    write_range(offset, size, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
-    ::posix_fadvise(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size), POSIX_FADV_DONTNEED);
+    write_range(offset, size,
+                SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
+    ::posix_fadvise(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size),
+                    POSIX_FADV_DONTNEED);
   }
 
   void sync() override { check(::fsync(file_.number()) == 0, "sync", path_); }
@@ -49,7 +52,8 @@ class RealWritableFile final : public WritableFile {
  private:
   // A write error that is reported here is not reported again by fsync, so it must not be dropped.
   void write_range(std::uint64_t offset, std::uint64_t size, unsigned flags) {
-    if (::sync_file_range(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size), flags) == 0) return;
+    if (::sync_file_range(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size), flags) == 0)
+      return;
     check(errno == ENOSYS || errno == EINVAL || errno == ESPIPE || errno == EOPNOTSUPP, "write", path_);
   }
 
@@ -61,7 +65,7 @@ class RealReadableFile final : public ReadableFile {
  public:
   // O_NONBLOCK, so that a named pipe in a file's place can't hang us.
   explicit RealReadableFile(const Path& path) : path_(path), file_(path, O_RDONLY | O_NONBLOCK, "open") {
-    struct stat status {};
+    struct stat status{};
     check(::fstat(file_.number(), &status) == 0, "examine", path);
     if (!S_ISREG(status.st_mode)) throw SystemError(S_ISDIR(status.st_mode) ? EISDIR : EINVAL, "read", path);
     size_ = static_cast<std::uint64_t>(status.st_size);
@@ -76,7 +80,8 @@ class RealReadableFile final : public ReadableFile {
   }
 
   void prefetch(std::uint64_t offset, std::uint64_t size) override {
-    ::posix_fadvise(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size), POSIX_FADV_WILLNEED);
+    ::posix_fadvise(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size),
+                    POSIX_FADV_WILLNEED);
   }
 
  private:
@@ -133,7 +138,7 @@ class RealFileSystem final : public FileSystem {
 
   // One call where Boost needs three, which counts when listing thousands of checkpoints.
   std::optional<FileStatus> status(const Path& path) override {
-    struct stat status {};
+    struct stat status{};
     if (::lstat(path.c_str(), &status) != 0) {
       check(errno == ENOENT || errno == ENOTDIR, "examine", path);
       return std::nullopt;

@@ -8,7 +8,8 @@ namespace {
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
-  for (std::size_t end = 0; end != std::string_view::npos; text.remove_prefix(std::min(end, text.size() - 1) + 1)) {
+  for (std::size_t end = 0; end != std::string_view::npos;
+       text.remove_prefix(std::min(end, text.size() - 1) + 1)) {
     end = text.find(separator);
     parts.push_back(text.substr(0, end));
     if (text.empty()) break;

@@ -16,7 +16,8 @@ std::optional<Answer> ask(Function* function, nvml::Handle handle, Args... args)
 
 std::optional<std::string> ask_text(decltype(nvml::Functions::name) function, nvml::Handle handle) {
   std::array<char, nvml::text_size + 1> text{};
-  if (!function || !handle || function(handle, text.data(), nvml::text_size) != nvml::success) return std::nullopt;
+  if (!function || !handle || function(handle, text.data(), nvml::text_size) != nvml::success)
+    return std::nullopt;
   return text.data();
 }
 
@@ -48,7 +49,8 @@ GpuProbe::GpuProbe() {
     problem_ = "NVIDIA's driver library, libnvidia-ml.so.1, is not installed";
     return;
   }
-#define CKPT_FIND(member, symbol, ...) api_.member = reinterpret_cast<decltype(api_.member)>(dlsym(library, #symbol));
+#define CKPT_FIND(member, symbol, ...) \
+  api_.member = reinterpret_cast<decltype(api_.member)>(dlsym(library, #symbol));
   CKPT_NVML_FUNCTIONS(CKPT_FIND)
 #undef CKPT_FIND
   if (!api_.init || !api_.shutdown || !api_.count || !api_.handle || !api_.error_text) {
@@ -86,7 +88,8 @@ GpuReading GpuProbe::read(int index) const {
                      .name = ask_text(api_.name, handle),
                      .uuid = uuids_.at(static_cast<std::size_t>(index)),
                      .temperature = ask<unsigned>(api_.temperature, handle, nvml::gpu_sensor),
-                     .ecc_errors = ask<unsigned long long>(api_.ecc_errors, handle, nvml::uncorrected, nvml::since_driver_load),
+                     .ecc_errors = ask<unsigned long long>(api_.ecc_errors, handle, nvml::uncorrected,
+                                                           nvml::since_driver_load),
                      .processes = ask_processes(api_, handle)};
   if (const auto bytes = memory(index)) {
     reading.memory_total = bytes->total;

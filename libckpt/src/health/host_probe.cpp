@@ -36,7 +36,10 @@ std::optional<std::uint64_t> field(std::string_view text, std::string_view name,
 }  // namespace
 
 HostProbe::HostProbe(Path root)
-    : root_(std::move(root)), meminfo_(open("/proc/meminfo")), status_(open("/proc/self/status")), statm_(open("/proc/self/statm")) {
+    : root_(std::move(root)),
+      meminfo_(open("/proc/meminfo")),
+      status_(open("/proc/self/status")),
+      statm_(open("/proc/self/statm")) {
   rediscover();
 }
 
@@ -70,10 +73,12 @@ void HostProbe::rediscover() {
     auto limit = first_number(text_of(open(folder / (is_v2_ ? "memory.max" : "memory.limit_in_bytes"))));
     // Version 1 also tells of limits above the mount, which a container can't see.
     if (!is_v2_ && folder == found.folders.back()) {
-      limit = field(text_of(open(folder / "memory.stat")), "hierarchical_memory_limit ").value_or(limit.value_or(no_limit));
+      limit = field(text_of(open(folder / "memory.stat")), "hierarchical_memory_limit ")
+                  .value_or(limit.value_or(no_limit));
     }
     if (!limit || *limit >= no_limit) continue;
-    cgroups_.push_back({open(folder / (is_v2_ ? "memory.current" : "memory.usage_in_bytes")), open(folder / "memory.stat"), *limit});
+    cgroups_.push_back({open(folder / (is_v2_ ? "memory.current" : "memory.usage_in_bytes")),
+                        open(folder / "memory.stat"), *limit});
   }
 }
 

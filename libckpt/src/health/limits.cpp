@@ -8,24 +8,30 @@ namespace ckpt::internal {
 
 std::vector<std::string> limits_passed(const HealthReport& report, const HealthLimits& limits) {
   std::vector<std::string> problems;
-  const auto check_memory = [&](std::string_view pool, std::optional<std::uint64_t> used, std::optional<std::uint64_t> total) {
+  const auto check_memory = [&](std::string_view pool, std::optional<std::uint64_t> used,
+                                std::optional<std::uint64_t> total) {
     if (!used || !total || *total == 0) return;
     const double share = static_cast<double>(*used) / static_cast<double>(*total);
-    if (share > limits.memory) problems.push_back(fmt::format("{} memory is at {:.1f}%, over {:g}%", pool, 100 * share, 100 * limits.memory));
+    if (share > limits.memory)
+      problems.push_back(
+          fmt::format("{} memory is at {:.1f}%, over {:g}%", pool, 100 * share, 100 * limits.memory));
   };
   for (const GpuReading& gpu : report.gpus) {
     const std::string name = fmt::format("GPU {}", gpu.index);
     check_memory(name, gpu.memory_used, gpu.memory_total);
     if (gpu.temperature > limits.temperature) {
-      problems.push_back(fmt::format("{} is at {:.0f} C, over {:g} C", name, gpu.temperature.value_or(0), limits.temperature));
+      problems.push_back(fmt::format("{} is at {:.0f} C, over {:g} C", name, gpu.temperature.value_or(0),
+                                     limits.temperature));
     }
     if (gpu.thermal_slowdown.value_or(false)) problems.push_back(name + " is slowed by heat");
-    if (gpu.ecc_errors > 0U) problems.push_back(fmt::format("{} has {} uncorrected ECC errors", name, gpu.ecc_errors.value_or(0)));
+    if (gpu.ecc_errors > 0U)
+      problems.push_back(fmt::format("{} has {} uncorrected ECC errors", name, gpu.ecc_errors.value_or(0)));
   }
   check_memory("cgroup", report.host.cgroup_used, report.host.cgroup_limit);
   check_memory("host", report.host.memory_used, report.host.memory_total);
   if (report.host.disk_free && *report.host.disk_free < limits.disk_free) {
-    problems.push_back(fmt::format("the disk has {} free, under {}", format_size(*report.host.disk_free), format_size(limits.disk_free)));
+    problems.push_back(fmt::format("the disk has {} free, under {}", format_size(*report.host.disk_free),
+                                   format_size(limits.disk_free)));
   }
   return problems;
 }

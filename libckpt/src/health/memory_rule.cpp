@@ -15,7 +15,8 @@ constexpr double snapshots_in_margin = 64;
 Alarm MemoryRule::observe(const Moment& now, const MemoryReading& reading) {
   const auto capacity = static_cast<double>(reading.capacity);
   if (!history_.empty() && history_.back().step >= now.step) history_.clear();  // resumed from earlier
-  const Point point{now.step, capacity - static_cast<double>(reading.level), capacity - static_cast<double>(reading.peak)};
+  const Point point{now.step, capacity - static_cast<double>(reading.level),
+                    capacity - static_cast<double>(reading.peak)};
   history_.push_back(point);
   if (history_.size() > longest_window + 1) history_.pop_front();
   readings_with_retries_ = retries_ && reading.retries > *retries_ ? readings_with_retries_ + 1 : 0;
@@ -50,7 +51,9 @@ Alarm MemoryRule::cause(const Moment& now, const MemoryReading& reading, double 
 // A rise is believed only as far ahead as it has lasted, and at the pace of its slower half. So warming up
 // and single jumps raise no alarm, while a fast leak needs only three readings.
 bool MemoryRule::trend_reaches_limit(const Moment& now, double margin) const {
-  const auto pace = [](const Point& from, const Point& to) { return (from.free - to.free) / static_cast<double>(to.step - from.step); };
+  const auto pace = [](const Point& from, const Point& to) {
+    return (from.free - to.free) / static_cast<double>(to.step - from.step);
+  };
   const Point& newest = history_.back();
   for (std::size_t window = 2; window < history_.size(); window *= 2) {
     const Point& oldest = history_[history_.size() - 1 - window];

@@ -42,7 +42,8 @@ std::string explain(Alarm alarm, const std::string& pool, const MemoryReading& r
   if (alarm == Alarm::trend) what = " and will reach its limit before the next checkpoint";
   if (alarm == Alarm::retries) what = " and its allocator keeps retrying";
   if (alarm == Alarm::still_rising) what = " and still rising";
-  return fmt::format("{} memory is at {:.1f}% of {}{}", pool, 100 * reading.pressure(), format_size(reading.capacity), what);
+  return fmt::format("{} memory is at {:.1f}% of {}{}", pool, 100 * reading.pressure(),
+                     format_size(reading.capacity), what);
 }
 
 }  // namespace
@@ -72,7 +73,8 @@ std::optional<std::vector<int>> MemoryWatch::watch(const Devices& devices) {
       }
     }
     // A high mark from before the run is no news about its steps, and would hide theirs.
-    if (const auto reading = read_device(pool); reading && reading->pressure() > options_.memory_threshold) device->reset_peak();
+    if (const auto reading = read_device(pool); reading && reading->pressure() > options_.memory_threshold)
+      device->reset_peak();
     devices_.push_back(std::move(pool));
   }
   if (devices_.size() == known) return std::nullopt;
@@ -93,14 +95,15 @@ std::optional<MemoryReading> MemoryWatch::read_device(const Pool& pool) const {
     free = minus(card->total, card->used);  // under WSL, use can exceed the total
   }
   if (!allocator || allocator->reserved + *free == 0) return std::nullopt;
-  return MemoryReading{allocator->allocated, std::max(allocator->peak, allocator->allocated), allocator->reserved + *free,
-                       allocator->retries};
+  return MemoryReading{allocator->allocated, std::max(allocator->peak, allocator->allocated),
+                       allocator->reserved + *free, allocator->retries};
 }
 
 std::pair<std::optional<MemoryReading>, std::optional<MemoryReading>> MemoryWatch::read_host() {
   const HostReading host = host_probe_.read();
   const std::uint64_t above = host_probe_.peak_above_now();
-  const auto pool = [&](std::optional<std::uint64_t> used, std::optional<std::uint64_t> limit) -> std::optional<MemoryReading> {
+  const auto pool = [&](std::optional<std::uint64_t> used,
+                        std::optional<std::uint64_t> limit) -> std::optional<MemoryReading> {
     if (!used || !limit || *limit == 0) return std::nullopt;
     return MemoryReading{*used, *used + above, *limit};
   };
@@ -118,7 +121,8 @@ std::optional<MemoryAlarm> MemoryWatch::check(const Moment& now, bool already_re
   std::optional<MemoryAlarm> result;
   const auto judge = [&](Pool& pool, const std::optional<MemoryReading>& reading) {
     if (!reading) {
-      if (&pool != &cgroup_ && !std::exchange(pool.unknown, true)) log_.warn("{} memory is unknown, so it is not watched", pool.name);
+      if (&pool != &cgroup_ && !std::exchange(pool.unknown, true))
+        log_.warn("{} memory is unknown, so it is not watched", pool.name);
       return;
     }
     const Alarm alarm = pool.rule.observe(now, *reading);
@@ -126,7 +130,8 @@ std::optional<MemoryAlarm> MemoryWatch::check(const Moment& now, bool already_re
     if (!result) result = {explain(alarm, pool.name, *reading)};
     // A smaller batch on a GPU frees nothing on the host.
     const bool holds_activations = pool.device || devices_.empty();
-    if (options_.shrink_micro_batch && holds_activations && pool.shrink.should_shrink(*reading, already_reduced)) {
+    if (options_.shrink_micro_batch && holds_activations &&
+        pool.shrink.should_shrink(*reading, already_reduced)) {
       result->shrink = true;
     }
   };
@@ -152,7 +157,8 @@ void MemoryWatch::relieve() {
 }
 
 bool MemoryWatch::is_raised() const {
-  return is_host_raised() || std::ranges::any_of(devices_, [](const Pool& pool) { return pool.rule.is_raised(); });
+  return is_host_raised() ||
+         std::ranges::any_of(devices_, [](const Pool& pool) { return pool.rule.is_raised(); });
 }
 
 std::uint64_t MemoryWatch::spare_host_bytes() {

@@ -37,19 +37,19 @@ struct Process {
 };
 
 // X(member, symbol, type)
-#define CKPT_NVML_FUNCTIONS(X)                                                                    \
-  X(init, nvmlInit_v2, Result())                                                                  \
-  X(shutdown, nvmlShutdown, Result())                                                             \
-  X(error_text, nvmlErrorString, const char*(Result))                                             \
-  X(count, nvmlDeviceGetCount_v2, Result(unsigned*))                                              \
-  X(handle, nvmlDeviceGetHandleByIndex_v2, Result(unsigned, Handle*))                             \
-  X(name, nvmlDeviceGetName, Result(Handle, char*, unsigned))                                     \
-  X(uuid, nvmlDeviceGetUUID, Result(Handle, char*, unsigned))                                     \
-  X(memory, nvmlDeviceGetMemoryInfo, Result(Handle, Memory*))                                     \
-  X(utilization, nvmlDeviceGetUtilizationRates, Result(Handle, Utilization*))                     \
-  X(temperature, nvmlDeviceGetTemperature, Result(Handle, int, unsigned*))                        \
-  X(slowdown, nvmlDeviceGetCurrentClocksThrottleReasons, Result(Handle, unsigned long long*))     \
-  X(ecc_errors, nvmlDeviceGetTotalEccErrors, Result(Handle, int, int, unsigned long long*))       \
+#define CKPT_NVML_FUNCTIONS(X)                                                                \
+  X(init, nvmlInit_v2, Result())                                                              \
+  X(shutdown, nvmlShutdown, Result())                                                         \
+  X(error_text, nvmlErrorString, const char*(Result))                                         \
+  X(count, nvmlDeviceGetCount_v2, Result(unsigned*))                                          \
+  X(handle, nvmlDeviceGetHandleByIndex_v2, Result(unsigned, Handle*))                         \
+  X(name, nvmlDeviceGetName, Result(Handle, char*, unsigned))                                 \
+  X(uuid, nvmlDeviceGetUUID, Result(Handle, char*, unsigned))                                 \
+  X(memory, nvmlDeviceGetMemoryInfo, Result(Handle, Memory*))                                 \
+  X(utilization, nvmlDeviceGetUtilizationRates, Result(Handle, Utilization*))                 \
+  X(temperature, nvmlDeviceGetTemperature, Result(Handle, int, unsigned*))                    \
+  X(slowdown, nvmlDeviceGetCurrentClocksThrottleReasons, Result(Handle, unsigned long long*)) \
+  X(ecc_errors, nvmlDeviceGetTotalEccErrors, Result(Handle, int, int, unsigned long long*))   \
   X(processes, nvmlDeviceGetComputeRunningProcesses_v3, Result(Handle, unsigned*, Process*))
 
 // An old driver may lack any of them.

@@ -43,7 +43,8 @@ HealthReport read_health(const std::filesystem::path& directory) {
   const GpuProbe probe;
   HealthReport report{.no_gpu_reason = probe.problem(), .host = HostProbe().read()};
   for (const int index : visible_gpus(probe.uuids())) report.gpus.push_back(probe.read(index));
-  if (report.gpus.empty() && report.no_gpu_reason.empty()) report.no_gpu_reason = "CUDA_VISIBLE_DEVICES leaves none";
+  if (report.gpus.empty() && report.no_gpu_reason.empty())
+    report.no_gpu_reason = "CUDA_VISIBLE_DEVICES leaves none";
   report.gpu_memory_total = sum_of(report.gpus, &GpuReading::memory_total);
   report.gpu_memory_used = sum_of(report.gpus, &GpuReading::memory_used);
   if (const auto load = sum_of(report.gpus, &GpuReading::load)) {
@@ -59,9 +60,10 @@ HealthReport read_health(const std::filesystem::path& directory) {
 std::string HealthReport::summary() const {
   std::string line = "no GPU";
   if (!gpus.empty()) {
-    line = fmt::format("{} GPU{}: memory {}, load {}, {}", gpus.size(), gpus.size() == 1 ? "" : "s",
-                       share(gpu_memory_used, gpu_memory_total),
-                       gpu_mean_load ? fmt::format("{:.0f}%", 100 * *gpu_mean_load) : "unknown", hottest(gpus));
+    line =
+        fmt::format("{} GPU{}: memory {}, load {}, {}", gpus.size(), gpus.size() == 1 ? "" : "s",
+                    share(gpu_memory_used, gpu_memory_total),
+                    gpu_mean_load ? fmt::format("{:.0f}%", 100 * *gpu_mean_load) : "unknown", hottest(gpus));
   }
   line += " | RAM " + share(host.memory_used, host.memory_total);
   if (host.cgroup_limit) line += " | cgroup " + share(host.cgroup_used, host.cgroup_limit);

@@ -18,7 +18,7 @@ struct Slot {
   std::atomic<pid_t> owner = 0;
   int watchers = 0;
   std::atomic<bool> chaining = false;
-  struct sigaction earlier {};
+  struct sigaction earlier{};
 };
 
 std::array<Slot, NSIG> slots;
@@ -33,7 +33,7 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   if (earlier.sa_handler == SIG_IGN) return;
   if (earlier.sa_handler != SIG_DFL) {
     if (slot.chaining.exchange(true)) return;  // the earlier handler was once after ours, and calls it
-    earlier.sa_flags & SA_SIGINFO ? earlier.sa_sigaction(signal, info, context) : earlier.sa_handler(signal);
+    earlier.sa_flags& SA_SIGINFO ? earlier.sa_sigaction(signal, info, context) : earlier.sa_handler(signal);
     slot.chaining = false;
   } else if (slot.owner != getpid()) {
     // Nobody will act on it here: this is a forked loader worker, or the watch is over.
@@ -46,8 +46,9 @@ void on_signal(int signal, siginfo_t* info, void* context) {
 
 SignalWatch::SignalWatch(const std::vector<int>& signals) {
   for (const int signal : signals) {
-    struct sigaction current {};
-    if (signal == SIGKILL || signal == SIGSTOP || signal >= NSIG || sigaction(signal, nullptr, &current) != 0) {
+    struct sigaction current{};
+    if (signal == SIGKILL || signal == SIGSTOP || signal >= NSIG ||
+        sigaction(signal, nullptr, &current) != 0) {
       fail(ErrorCode::invalid_argument, "signal {} can't be caught", signal);
     }
   }
@@ -57,11 +58,11 @@ SignalWatch::SignalWatch(const std::vector<int>& signals) {
     if (!seen_.emplace(signal, slot.count).second) continue;
     slot.owner = getpid();
     ++slot.watchers;
-    struct sigaction current {};
+    struct sigaction current{};
     sigaction(signal, nullptr, &current);
     if (current.sa_sigaction == on_signal) continue;
     slot.earlier = current;
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_sigaction = on_signal;
     action.sa_flags = SA_SIGINFO | SA_RESTART;
     sigaction(signal, &action, nullptr);
@@ -74,7 +75,7 @@ SignalWatch::~SignalWatch() {
     Slot& slot = slot_of(signal);
     if (--slot.watchers > 0) continue;
     slot.owner = 0;
-    struct sigaction current {};
+    struct sigaction current{};
     sigaction(signal, nullptr, &current);
     // A handler that came after ours stays, and may go on calling ours.
     if (current.sa_sigaction == on_signal) sigaction(signal, &slot.earlier, nullptr);

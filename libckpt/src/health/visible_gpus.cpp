@@ -22,7 +22,9 @@ std::optional<int> gpu_named(std::string_view name, const Uuids& uuids) {
     std::from_chars(name.data(), name.data() + name.size(), index);
     return index >= 0 && index < std::ssize(uuids) ? std::optional(index) : std::nullopt;
   }
-  const auto matches = [&](const std::optional<std::string>& uuid) { return uuid && lowercase(*uuid).starts_with(lowercase(name)); };
+  const auto matches = [&](const std::optional<std::string>& uuid) {
+    return uuid && lowercase(*uuid).starts_with(lowercase(name));
+  };
   if (std::ranges::count_if(uuids, matches) != 1) return std::nullopt;
   return static_cast<int>(std::ranges::find_if(uuids, matches) - uuids.begin());
 }
@@ -34,7 +36,8 @@ std::optional<std::string> uuid_from_driver(int cuda_index) {
   auto* uuid_of = reinterpret_cast<int (*)(void*, int)>(dlsym(driver, "cuDeviceGetUuid"));
   int device = 0;
   std::array<unsigned char, 16> bytes{};
-  const bool known = device_at && uuid_of && device_at(&device, cuda_index) == 0 && uuid_of(bytes.data(), device) == 0;
+  const bool known =
+      device_at && uuid_of && device_at(&device, cuda_index) == 0 && uuid_of(bytes.data(), device) == 0;
   dlclose(driver);
   if (!known) return std::nullopt;
   std::string uuid = fmt::format("{:02x}", fmt::join(bytes, ""));
@@ -47,7 +50,8 @@ std::optional<std::string> uuid_from_driver(int cuda_index) {
 std::vector<int> visible_gpus(const char* variable, const Uuids& uuids) {
   std::vector<int> indices;
   // A MIG instance's own UUID does not say which card it is on.
-  if (!variable || (std::string_view(variable).starts_with("MIG-") && !std::string_view(variable).starts_with("MIG-GPU-"))) {
+  if (!variable || (std::string_view(variable).starts_with("MIG-") &&
+                    !std::string_view(variable).starts_with("MIG-GPU-"))) {
     indices.resize(uuids.size());
     std::iota(indices.begin(), indices.end(), 0);
     return indices;
@@ -63,7 +67,9 @@ std::vector<int> visible_gpus(const char* variable, const Uuids& uuids) {
   return indices;
 }
 
-std::vector<int> visible_gpus(const Uuids& uuids) { return visible_gpus(std::getenv("CUDA_VISIBLE_DEVICES"), uuids); }
+std::vector<int> visible_gpus(const Uuids& uuids) {
+  return visible_gpus(std::getenv("CUDA_VISIBLE_DEVICES"), uuids);
+}
 
 std::optional<int> nvml_index_of(int cuda_index, const Uuids& uuids) {
   if (const auto uuid = uuid_from_driver(cuda_index)) return gpu_named(*uuid, uuids);

@@ -17,7 +17,8 @@ std::unique_ptr<Run> open_run(const std::filesystem::path& directory, Options op
 
 }  // namespace
 
-Manager::Manager(const std::filesystem::path& directory, Options options) : run_(open_run(directory, std::move(options))) {}
+Manager::Manager(const std::filesystem::path& directory, Options options)
+    : run_(open_run(directory, std::move(options))) {}
 Manager::Manager(std::unique_ptr<Run> run) : run_(std::move(run)) {}
 Manager::Manager(Manager&&) noexcept = default;
 
@@ -33,11 +34,14 @@ Manager::~Manager() {
 
 Run& Manager::run() const {
   if (!run_) throw Error(ErrorCode::invalid_state, "this Manager is closed");
-  if (run_->is_in_forked_child()) throw Error(ErrorCode::invalid_state, "a Manager can't be used in a forked process");
+  if (run_->is_in_forked_child())
+    throw Error(ErrorCode::invalid_state, "a Manager can't be used in a forked process");
   return *run_;
 }
 
-void Manager::track(std::string name, std::shared_ptr<Stateful> state) { run().track(std::move(name), std::move(state)); }
+void Manager::track(std::string name, std::shared_ptr<Stateful> state) {
+  run().track(std::move(name), std::move(state));
+}
 Value Manager::stored_config() { return run().stored_config(); }
 Progress Manager::resume(const ResumeOptions& options) { return run().resume(options); }
 Advice Manager::after_step(const Progress& at, const StepInfo& info) { return run().after_step(at, info); }
@@ -46,7 +50,8 @@ void Manager::save(const Progress& at, const SaveOptions& options) { run().save(
 void Manager::record(const Progress& at, const Metrics& metrics) { run().record(at, metrics); }
 std::int64_t Manager::micro_batch_size() const { return run().micro_batch_size(); }
 
-double Manager::run_micro_batches(const Progress& at, std::int64_t batch_size, const std::function<double(const MicroBatch&)>& pass) {
+double Manager::run_micro_batches(const Progress& at, std::int64_t batch_size,
+                                  const std::function<double(const MicroBatch&)>& pass) {
   return run().run_micro_batches(at, batch_size, pass);
 }
 

@@ -8,7 +8,8 @@
 namespace ckpt::internal {
 namespace {
 
-double run_slices(std::int64_t batch_size, std::int64_t slice_size, const std::function<double(const MicroBatch&)>& pass) {
+double run_slices(std::int64_t batch_size, std::int64_t slice_size,
+                  const std::function<double(const MicroBatch&)>& pass) {
   double sum = 0;
   for (std::int64_t begin = 0; begin < batch_size; begin += slice_size) {
     const std::int64_t size = std::min(slice_size, batch_size - begin);
@@ -31,31 +32,29 @@ void Run::shrink_micro_batch(const std::string& cause) {
   if (batch_size_ > 0) size = std::min(size, batch_size_);
   if (size <= 1) return;
   micro_batch_size_ = (size + 1) / 2;
-  const std::string message = fmt::format("micro-batches go from {} to {}: {}", size, micro_batch_size_, cause);
+  const std::string message =
+      fmt::format("micro-batches go from {} to {}: {}", size, micro_batch_size_, cause);
   context_.log.warn("{}", message);
   note_event(context_, "micro-batch reduced", "", message);
 }
 
-void Run::give_up_for_memory(const Progress& at, bool state_is_whole, const std::string& cause) {
-  std::string outcome = "part of this step had been done, so nothing more was saved";
-  if (state_is_whole) {
-    open_step_.reset();
-    move_to(at);
-    try {
-      wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it was logged, and the snapshot below makes up for it
-    }
-    saver_.release_staging();
-    const bool has_work = saved_ ? saved_->step != at.step : at.step > 0;
-    if (has_work) take_urgent_snapshot(describe_step(Kind::emergency, "out of memory"));
-    outcome = at.step > 0 ? fmt::format("step {} is saved", at.step) : "no step had been finished";
-  }
+void Run::give_up_for_memory(const Progress& at, const std::string& cause) {
+  gave_up_ = true;
+  open_step_.reset();
+  move_to(at);
+  wait_for_failure();
+  saver_.release_staging();
+  const bool has_work = saved_ ? saved_->step != at.step : at.step > 0;
+  if (has_work) take_urgent_snapshot(describe_step(Kind::emergency, "out of memory"));
   note_event(context_, "out of memory", "", cause);
-  fail(ErrorCode::out_of_memory, "out of memory even with micro-batches of 1; {}. {}", outcome, cause);
+  fail(ErrorCode::out_of_memory, "out of memory even with micro-batches of 1; {}. {}",
+       at.step > 0 ? fmt::format("step {} is saved", at.step) : "no step had been finished", cause);
 }
 
-double Run::run_micro_batches(const Progress& at, std::int64_t batch_size, const std::function<double(const MicroBatch&)>& pass) {
-  if (batch_size < 1) fail(ErrorCode::invalid_argument, "the batch size is {}; it must be 1 or more", batch_size);
+double Run::run_micro_batches(const Progress& at, std::int64_t batch_size,
+                              const std::function<double(const MicroBatch&)>& pass) {
+  if (batch_size < 1)
+    fail(ErrorCode::invalid_argument, "the batch size is {}; it must be 1 or more", batch_size);
   // A second call within one step comes after changes that we can't undo.
   const bool state_is_whole = !open_step_ || *open_step_ < at.step;
   find_devices();
@@ -73,8 +72,14 @@ double Run::run_micro_batches(const Progress& at, std::int64_t batch_size, const
     }
     rewind();
     memory_.relieve();  // or the failed pass's peak would raise an alarm, and halve the size once more
-    if (size == 1) give_up_for_memory(at, state_is_whole, cause);
+    if (size == 1 && state_is_whole) give_up_for_memory(at, cause);
     shrink_micro_batch("out of memory");
+    if (!state_is_whole) {
+      fail(ErrorCode::out_of_memory,
+           "out of memory in a second run_micro_batches within one step, which can't be repeated alone; call "
+           "resume(). {}",
+           cause);
+    }
   }
 }
 

@@ -11,7 +11,8 @@ template <typename Number>
 void check_range(std::string_view name, Number value, double lowest = 0, double highest = 1e18) {
   const auto number = static_cast<double>(value);
   if (number >= lowest && number <= highest) return;
-  fail(ErrorCode::invalid_argument, "the option {} is {}; it must be from {} to {}", name, value, lowest, highest);
+  fail(ErrorCode::invalid_argument, "the option {} is {}; it must be from {} to {}", name, value, lowest,
+       highest);
 }
 
 }  // namespace
@@ -36,7 +37,8 @@ Options validated(Options options) {
   check_range("health.pause_increment_seconds", health.pause_increment_seconds, 0, longest_wait);
   check_range("health.max_pause_seconds", health.max_pause_seconds, 0, longest_wait);
   for_each_leaf(options.config, "config", [](const std::string& path, const Value& leaf) {
-    if (leaf.get_if<TensorView>() || leaf.get_if<SavedTensor>()) fail(ErrorCode::invalid_argument, "{} is a tensor; track it instead", path);
+    if (leaf.get_if<TensorView>() || leaf.get_if<SavedTensor>())
+      fail(ErrorCode::invalid_argument, "{} is a tensor; track it instead", path);
   });
   with_context("config", [&] { encode_trees({}, options.config); });
   return options;

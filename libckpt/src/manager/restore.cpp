@@ -27,7 +27,8 @@ class Restoration final : public Check, public Loader {
   bool enter(std::string_view name) {
     name_ = name;
     const auto reaches_inside = [&](const std::string& it) { return is_within(it, name_); };
-    return wanted("") || (std::ranges::any_of(selection_.only, reaches_inside) && !matches(selection_.skip, name_));
+    return wanted("") ||
+           (std::ranges::any_of(selection_.only, reaches_inside) && !matches(selection_.skip, name_));
   }
 
   bool wanted(const std::string& key) override {
@@ -49,13 +50,16 @@ class Restoration final : public Check, public Loader {
     }
     const std::string tie = tie_key(live);
     const auto& [hash, path] = ties_.try_emplace(tie, tensor->hash, child_path(name_, key)).first->second;
-    if (!tie.empty() && hash != tensor->hash) mismatch(key, fmt::format("is tied to {} here, but they differ in the checkpoint", path));
+    if (!tie.empty() && hash != tensor->hash)
+      mismatch(key, fmt::format("is tied to {} here, but they differ in the checkpoint", path));
   }
 
   void throw_mismatches() {
     for (const auto* paths : {&selection_.only, &selection_.skip}) {
       for (const std::string& path : *paths) {
-        if (!used_.contains(path)) mismatches_.push_back(escape_for_terminal(path) + " is in `only` or `skip`, but names nothing that can be chosen");
+        if (!used_.contains(path))
+          mismatches_.push_back(escape_for_terminal(path) +
+                                " is in `only` or `skip`, but names nothing that can be chosen");
       }
     }
     if (mismatches_.empty()) return;
@@ -65,7 +69,9 @@ class Restoration final : public Check, public Loader {
   }
 
   void warn(const std::string& message) override { log_.warn("{}: {}", name_, message); }
-  void read_into(const SavedTensor& saved, TensorView target) override { queue_.push_back({saved.id, std::move(target)}); }
+  void read_into(const SavedTensor& saved, TensorView target) override {
+    queue_.push_back({saved.id, std::move(target)});
+  }
   void wait() override { reader_.read(std::exchange(queue_, {})); }
   Value load(const Value& saved) override { return reader_.load(saved); }
 
@@ -104,7 +110,8 @@ void check_part(Restoration& restoration, Stateful& state, const Value* saved) {
 
 }  // namespace
 
-void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log, bool& changed) {
+void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log,
+             bool& changed) {
   const Map& saved = reader.index().state.as<Map>();
   Restoration restoration(reader, selection, log);
   std::vector<const Tracked::Part*> parts;
@@ -114,16 +121,19 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& selection,
     parts.push_back(&part);
     check_part(restoration, *part.state, saved.find(part.name));
   }
-  if (selection.weights_only && parts.empty()) fail(ErrorCode::invalid_argument, "no weights are tracked; name what to take in `only`");
+  if (selection.weights_only && parts.empty())
+    fail(ErrorCode::invalid_argument, "no weights are tracked; name what to take in `only`");
   std::vector<std::string> untracked;
   for (const auto& [key, value] : saved) {
     const std::string name = to_string(key);
-    const bool is_tracked = name == rng_name || std::ranges::count(tracked.parts, name, &Tracked::Part::name) > 0;
+    const bool is_tracked =
+        name == rng_name || std::ranges::count(tracked.parts, name, &Tracked::Part::name) > 0;
     if (is_tracked || !restoration.enter(name)) continue;
     if (!selection.only.empty()) restoration.mismatch("", "is in `only`, but is not tracked");
     if (!selection.weights_only) untracked.push_back(name);
   }
-  const bool with_rng = restoration.enter(rng_name) && tracked.runtime && (!selection.weights_only || !selection.only.empty());
+  const bool with_rng =
+      restoration.enter(rng_name) && tracked.runtime && (!selection.weights_only || !selection.only.empty());
   restoration.throw_mismatches();
 
   changed = true;
@@ -132,18 +142,22 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& selection,
     part->state->restore(saved.at(part->name), restoration);
   }
   restoration.wait();
-  for (const std::string& name : untracked) log.warn("the checkpoint holds '{}', which is not tracked; later ones will lack it", name);
+  for (const std::string& name : untracked)
+    log.warn("the checkpoint holds '{}', which is not tracked; later ones will lack it", name);
   tracked.capture();  // for the devices
   if (!with_rng) return;
   const Value* rng = saved.find(std::string(rng_name));
-  const std::string problem = rng ? tracked.runtime->restore_rng(*rng, tracked.devices) : "the checkpoint has no random state";
+  const std::string problem =
+      rng ? tracked.runtime->restore_rng(*rng, tracked.devices) : "the checkpoint has no random state";
   if (!problem.empty()) log.warn("{}, so the run will not repeat bit for bit", problem);
 }
 
 std::vector<std::string> config_differences(const Value& saved, const Value& now) {
   std::map<std::string, std::pair<const Value*, const Value*>> leaves;
-  for_each_leaf(saved, "config", [&](const std::string& path, const Value& leaf) { leaves[path].first = &leaf; });
-  for_each_leaf(now, "config", [&](const std::string& path, const Value& leaf) { leaves[path].second = &leaf; });
+  for_each_leaf(saved, "config",
+                [&](const std::string& path, const Value& leaf) { leaves[path].first = &leaf; });
+  for_each_leaf(now, "config",
+                [&](const std::string& path, const Value& leaf) { leaves[path].second = &leaf; });
   const auto shown = [](const Value* leaf) { return leaf ? describe(*leaf) : "not set"; };
   std::vector<std::string> lines;
   for (const auto& [path, pair] : leaves) {

@@ -17,7 +17,8 @@ struct Selection {
 
 // Checks every selected part against the checkpoint, and throws ErrorCode::mismatch with the whole list.
 // Only then sets `changed` and restores.
-void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log, bool& changed);
+void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log,
+             bool& changed);
 
 // One line for each leaf that differs.
 std::vector<std::string> config_differences(const Value& saved, const Value& now);

@@ -14,7 +14,8 @@ Value Run::stored_config() {
   saver_.with_writer([&](StoreWriter& writer) {
     // Quietly, since resume() will say what it passes over. NaN in the weights is no fault of the config.
     const Search search{.accept_unhealthy = true, .log = Log([](LogLevel, std::string_view) {})};
-    use_newest_good(writer.catalog(), search, [&](OpenCheckpoint& checkpoint) { config = checkpoint.reader.index().config; });
+    use_newest_good(writer.catalog(), search,
+                    [&](OpenCheckpoint& checkpoint) { config = checkpoint.reader.index().config; });
   });
   return config;
 }
@@ -62,7 +63,8 @@ Progress Run::resume(const ResumeOptions& options) {
         const Value& config = checkpoint.reader.index().config;
         if (options_.config.is_none()) options_.config = config;
         if (config.is_none()) return;
-        for (const std::string& line : config_differences(config, options_.config)) context_.log.warn("{}", line);
+        for (const std::string& line : config_differences(config, options_.config))
+          context_.log.warn("{}", line);
       });
       if (!id) return;
       writer.continue_from(*writer.catalog().named(*id));
@@ -78,10 +80,12 @@ Progress Run::resume(const ResumeOptions& options) {
     // With nothing changed the trainer may track more, or go on as it was.
     if (!restored_) phase_ = before;
     restored_ = was_restored;
+    gave_up_ = true;
     throw;
   }
   if (found) start_at(*found);
   phase_ = Phase::training;
+  gave_up_ = false;
   open_step_.reset();
   const Progress at = found ? found->at : Progress{};
   schedule_.restart(at, machine_.seconds());

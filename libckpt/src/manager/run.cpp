@@ -14,7 +14,9 @@
 
 namespace ckpt::internal {
 
-double steady_seconds() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 void sleep_seconds(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
 
@@ -30,7 +32,8 @@ Run::Run(Context context, Options options, Machine machine)
       saver_(context_, options_),
       micro_batch_size_(options_.micro_batch_size) {
   schedule_.restart({}, machine_.seconds());
-  if (options_.health.enabled) monitor_.emplace(context_, options_.health, [this] { return saver_.check_store(); });
+  if (options_.health.enabled)
+    monitor_.emplace(context_, options_.health, [this] { return saver_.check_store(); });
 }
 
 // The save under way asks the monitor, which goes first.
@@ -39,7 +42,8 @@ Run::~Run() { saver_.drain(); }
 bool Run::is_in_forked_child() const { return getpid() != pid_; }
 
 void Run::track(std::string name, std::shared_ptr<Stateful> state) {
-  if (restored_) fail(ErrorCode::invalid_state, "'{}' is tracked after resume(), which would leave it unrestored", name);
+  if (restored_)
+    fail(ErrorCode::invalid_state, "'{}' is tracked after resume(), which would leave it unrestored", name);
   tracked_.add(std::move(name), std::move(state));
   devices_known_ = false;
 }
@@ -57,13 +61,15 @@ void Run::find_devices() {
 }
 
 void Run::check_may_save(const Progress& at) {
-  if (phase_ == Phase::restore_failed) fail(ErrorCode::invalid_state, "resume() failed, so the state may be half restored and is not saved");
+  if (phase_ == Phase::restore_failed)
+    fail(ErrorCode::invalid_state, "resume() failed, so the state may be half restored and is not saved");
   if (phase_ == Phase::not_resumed) {
-    const bool has_history = saver_.with_writer([](StoreWriter& writer) {
-      return std::ranges::any_of(writer.catalog().items(), [](const Item& it) { return it.entry.is_committed(); });
-    });
+    const bool has_history =
+        saver_.with_writer([](StoreWriter& writer) { return writer.catalog().has_checkpoints(); });
     if (has_history) {
-      fail(ErrorCode::invalid_state, "{} has checkpoints; call resume() before saving, or use a new directory", context_.directory.native());
+      fail(ErrorCode::invalid_state,
+           "{} has checkpoints; call resume() before saving, or use a new directory",
+           context_.directory.native());
     }
     phase_ = Phase::training;
   }
@@ -71,11 +77,15 @@ void Run::check_may_save(const Progress& at) {
     fail(ErrorCode::invalid_argument, "the progress at step {} has a negative count", at.step);
   }
   if (at.step < latest_step_) {
-    fail(ErrorCode::invalid_state, "step {} is below the latest checkpoint, at step {}; go on from what resume() returns, or roll back first",
+    fail(ErrorCode::invalid_state,
+         "step {} is below the latest checkpoint, at step {}; go on from what resume() returns, or roll back "
+         "first",
          at.step, latest_step_);
   }
   if (open_step_ && at.step <= *open_step_) {
-    fail(ErrorCode::invalid_state, "the step after {} was begun and not finished, and half a step is never saved; call at.advance() after the optimizer's step",
+    fail(ErrorCode::invalid_state,
+         "the step after {} was begun and not finished, and half a step is never saved; call at.advance() "
+         "after the optimizer's step",
          *open_step_);
   }
 }
@@ -83,6 +93,9 @@ void Run::check_may_save(const Progress& at) {
 void Run::move_to(const Progress& at) {
   check_may_save(at);
   if (!at_ || at_->step != at.step) info_ = {};
+  const Progress before = at_.value_or(Progress{});
+  const bool is_next_step = at.step == before.step + 1 && at.samples > before.samples;
+  if (micro_batch_size_ == 0 && !open_step_ && is_next_step) batch_size_ = at.samples - before.samples;
   at_ = at;
   open_step_.reset();
 }
@@ -103,17 +116,21 @@ Metadata Run::describe_step(Kind kind, std::string reason) const {
           .alarm = memory_.is_raised()};
 }
 
-void Run::wait() {
+std::exception_ptr Run::wait_for_failure() {
   try {
     saver_.wait();
+    return nullptr;
   } catch (...) {
     saved_.reset();
-    throw;
+    return std::current_exception();
   }
 }
 
-void Run::take_snapshot(Metadata metadata, bool durable) {
-  wait();
+void Run::wait() {
+  if (const auto failure = wait_for_failure()) std::rethrow_exception(failure);
+}
+
+void Run::write_snapshot(Metadata metadata, bool durable) {
   const Progress at = metadata.at;
   const bool is_scheduled = metadata.kind != Kind::emergency;
   const Map state = tracked_.capture();
@@ -124,17 +141,35 @@ void Run::take_snapshot(Metadata metadata, bool durable) {
   saver_.save(state, options_.config, std::move(request));
   saved_ = at;
   latest_step_ = at.step;
-  if (is_scheduled) schedule_.note_save(at, machine_.seconds());
+  if (is_scheduled) schedule_.note_save(machine_.seconds());
 }
 
-// An earlier failure must not cost us what may be the last chance. If this one succeeds, it makes up for it.
+// Throwing an earlier failure may well end the program, so this step goes to disk first.
+void Run::take_snapshot(Metadata metadata, bool durable) {
+  const auto failure = wait_for_failure();
+  write_snapshot(std::move(metadata), durable || failure);
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Here an earlier failure, which was logged, must not keep the advice from the trainer.
 void Run::take_urgent_snapshot(Metadata metadata) {
-  try {
-    wait();
-  } catch (const std::exception& error) {
-    context_.log.warn("trying an emergency snapshot although the last save failed: {}", error.what());
+  wait_for_failure();
+  write_snapshot(std::move(metadata), true);
+}
+
+// An alarm whose snapshot failed comes back, after twice as many steps each time.
+std::optional<MemoryAlarm> Run::check_memory(const Progress& at, double seconds) {
+  if (!monitor_) return std::nullopt;
+  auto alarm =
+      memory_.check({at.step, seconds, schedule_.steps_until_safe(at, seconds, saver_.save_seconds())},
+                    micro_batch_size_ != options_.micro_batch_size);
+  if (alarm) {
+    unsaved_alarm_ = {alarm->reason, at.step, at.step + 1};
+  } else if (unsaved_alarm_ && at.step >= unsaved_alarm_->retry_at) {
+    unsaved_alarm_->retry_at = 2 * at.step - unsaved_alarm_->raised_at;
+    alarm = {unsaved_alarm_->reason};
   }
-  take_snapshot(std::move(metadata), true);
+  return alarm;
 }
 
 Advice Run::after_step(const Progress& at, const StepInfo& info) {
@@ -143,12 +178,11 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
   find_devices();
   const double now = machine_.seconds();
   const std::string due = schedule_.due_after_step(at, now, saver_.major_every());
-  std::optional<MemoryAlarm> alarm;
-  if (monitor_) {
-    alarm = memory_.check({at.step, now, schedule_.steps_until_safe(at, now, saver_.save_seconds())},
-                          micro_batch_size_ != options_.micro_batch_size);
-  }
-  if (const auto signal = signals_.take()) stop_reason_ = fmt::format("stopped by signal {} ({})", *signal, strsignal(*signal));
+  if (!due.empty()) schedule_.note_epoch_saved(at);
+  const std::optional<MemoryAlarm> alarm = check_memory(at, now);
+  gave_up_ = false;
+  if (const auto signal = signals_.take())
+    stop_reason_ = fmt::format("stopped by signal {} ({})", *signal, strsignal(*signal));
 
   Advice advice{.stop = !stop_reason_.empty(), .saved = alarm || !stop_reason_.empty() || !due.empty()};
   if (alarm || advice.stop) {
@@ -157,8 +191,10 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
     const std::string cause = alarm ? alarm->reason : stop_reason_;
     context_.log.warn("{}; saving step {}", cause, at.step);
     note_event(context_, advice.stop ? "preempted" : "alarm", "", cause);
-    take_urgent_snapshot(due.empty() ? describe_step(Kind::emergency, cause) : describe_step(Kind::minor, due + "; " + cause));
+    take_urgent_snapshot(due.empty() ? describe_step(Kind::emergency, cause)
+                                     : describe_step(Kind::minor, due + "; " + cause));
     stop_reason_.clear();
+    unsaved_alarm_.reset();
     if (alarm) memory_.relieve();
   } else if (!due.empty()) {
     take_snapshot(describe_step(Kind::minor, due), false);
@@ -171,7 +207,10 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
 
 void Run::start_epoch(const Progress& at) {
   move_to(at);
-  if (std::string due = schedule_.due_for_epoch(at); !due.empty()) take_snapshot(describe_step(Kind::minor, std::move(due)), false);
+  const std::string due = schedule_.due_for_epoch(at);
+  if (due.empty()) return;
+  schedule_.note_epoch_saved(at);
+  take_snapshot(describe_step(Kind::minor, due), false);
 }
 
 void Run::save(const Progress& at, const SaveOptions& options) {
@@ -182,7 +221,12 @@ void Run::save(const Progress& at, const SaveOptions& options) {
 }
 
 void Run::record(const Progress& at, const Metrics& metrics) {
-  wait();
+  const auto failure = wait_for_failure();
+  attach_or_save(at, metrics, failure != nullptr);
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Run::attach_or_save(const Progress& at, const Metrics& metrics, bool durable) {
   const bool is_past = at_ && at.step < at_->step;
   if (!is_past) move_to(at);
   const bool attached = saver_.with_writer([&](StoreWriter& writer) {
@@ -193,22 +237,27 @@ void Run::record(const Progress& at, const Metrics& metrics) {
     return true;
   });
   if (attached) return;
-  if (is_past) fail(ErrorCode::not_found, "step {} has no checkpoint to record on, and training has moved on", at.step);
+  if (is_past)
+    fail(ErrorCode::not_found, "step {} has no checkpoint to record on, and training has moved on", at.step);
   Metadata metadata = describe_step(Kind::minor, "metrics recorded");
   for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
-  take_snapshot(std::move(metadata), false);
+  write_snapshot(std::move(metadata), durable);
 }
 
 void Run::close(const std::optional<Progress>& at) {
-  wait();
+  const auto failure = wait_for_failure();
   const bool mid_step = open_step_ && (!at || at->step <= *open_step_);
   if (mid_step) {
     context_.log.warn("the step after {} was begun and not finished, so closing saves nothing", *open_step_);
   } else if (phase_ != Phase::restore_failed) {
     if (at) move_to(*at);
-    if (at_ && *at_ != saved_.value_or(Progress{})) take_snapshot(describe_step(Kind::minor, "closing"), true);
+    if (at_ && (failure || *at_ != saved_.value_or(Progress{}) || !schedule_.due_for_epoch(*at_).empty())) {
+      write_snapshot(describe_step(Kind::minor, "closing"), true);
+      schedule_.note_epoch_saved(*at_);
+    }
   }
-  const bool finished = !preempted_ && !mid_step && phase_ != Phase::restore_failed;
+  if (failure) std::rethrow_exception(failure);
+  const bool finished = !preempted_ && !mid_step && !gave_up_;
   if (finished) saver_.with_writer([](StoreWriter& writer) { writer.mark_finished(); });
   note_event(context_, finished ? "finished" : "stopped", "", "");
 }

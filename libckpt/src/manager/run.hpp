@@ -49,7 +49,8 @@ class Run {
   void close(const std::optional<Progress>& at);
 
   // micro_batches.cpp
-  double run_micro_batches(const Progress& at, std::int64_t batch_size, const std::function<double(const MicroBatch&)>& pass);
+  double run_micro_batches(const Progress& at, std::int64_t batch_size,
+                           const std::function<double(const MicroBatch&)>& pass);
   std::int64_t micro_batch_size() const { return micro_batch_size_; }
 
  private:
@@ -60,10 +61,14 @@ class Run {
   void watch_devices();
   void find_devices();
   Metadata describe_step(Kind kind, std::string reason) const;
+  std::optional<MemoryAlarm> check_memory(const Progress& at, double seconds);
+  void attach_or_save(const Progress& at, const Metrics& metrics, bool durable);
+  std::exception_ptr wait_for_failure();
+  void write_snapshot(Metadata metadata, bool durable);
   void take_snapshot(Metadata metadata, bool durable);
   void take_urgent_snapshot(Metadata metadata);
   void shrink_micro_batch(const std::string& cause);
-  [[noreturn]] void give_up_for_memory(const Progress& at, bool state_is_whole, const std::string& cause);
+  [[noreturn]] void give_up_for_memory(const Progress& at, const std::string& cause);
 
   Options options_;
   Context context_;
@@ -82,6 +87,14 @@ class Run {
   bool devices_known_ = false;
   std::string stop_reason_;  // a signal that has not had its snapshot yet
   bool preempted_ = false;
+  bool gave_up_ = false;  // resume() or run_micro_batches() threw, and no step has been finished since
+
+  struct UnsavedAlarm {
+    std::string reason;
+    std::int64_t raised_at;
+    std::int64_t retry_at;
+  };
+  std::optional<UnsavedAlarm> unsaved_alarm_;
 
   std::optional<Progress> at_;  // the last step boundary
   StepInfo info_;

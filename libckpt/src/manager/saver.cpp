@@ -10,8 +10,11 @@
 namespace ckpt::internal {
 
 Saver::Saver(const Context& context, const Options& options)
-    : context_(context), options_(options), snapshot_writer_(worker_count(options.threads)), writer_(context, options.retention) {
-  major_every_ = writer_.policy().major_every.value_or(0);
+    : context_(context),
+      options_(options),
+      snapshot_writer_(worker_count(options.threads)),
+      writer_(context, options.retention) {
+  note_policy();
   if (const Item* latest = writer_.catalog().latest()) expected_bytes_ = latest->entry.bytes;
   check_disk();
 }
@@ -34,7 +37,8 @@ bool Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
   }
   if (!snapshot.staged) {
     release_staging();
-    context_.log.info("there is no room to stage {}; training waits while it is written", format_size(snapshot.bytes));
+    context_.log.info("there is no room to stage {}; training waits while it is written",
+                      format_size(snapshot.bytes));
   }
   return snapshot.staged;
 }
@@ -73,7 +77,8 @@ void Saver::write(Snapshot& snapshot, const SaveRequest& request) {
     });
   } catch (const Error& error) {
     note_event(context_, "save failed", "", error.what());
-    fail(error.code(), "step {} was not saved: {}; earlier checkpoints are untouched", request.metadata.at.step, error.what());
+    fail(error.code(), "step {} was not saved: {}; earlier checkpoints are untouched",
+         request.metadata.at.step, error.what());
   }
   save_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   context_.log.info("saved {} ({}) in {:.2f} s", id, request.metadata.reason, save_seconds_.load());
@@ -84,7 +89,7 @@ void Saver::write(Snapshot& snapshot, const SaveRequest& request) {
     }
   }
   writer_.prune();
-  major_every_ = writer_.policy().major_every.value_or(0);
+  note_policy();
   check_disk();
 }
 
@@ -111,7 +116,7 @@ bool Saver::check_store() {
   const std::unique_lock guard(mutex_, std::try_to_lock);
   if (!guard) return false;  // a save is under way, and checks for itself
   writer_.reload_policy();
-  major_every_ = writer_.policy().major_every.value_or(0);
+  note_policy();
   return check_disk();
 }
 

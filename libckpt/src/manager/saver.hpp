@@ -37,6 +37,7 @@ class Saver {
   template <typename Action>
   auto with_writer(Action action) {
     const std::scoped_lock guard(mutex_);
+    const std::shared_ptr<void> afterwards(nullptr, [this](void*) { note_policy(); });
     return action(writer_);
   }
 
@@ -51,6 +52,7 @@ class Saver {
   bool try_to_stage(Snapshot& snapshot, const SaveRequest& request);
   void write(Snapshot& snapshot, const SaveRequest& request);
   bool check_disk();
+  void note_policy() { major_every_ = writer_.policy().major_every.value_or(0); }
 
   const Context& context_;
   const Options& options_;

@@ -19,12 +19,8 @@ bool passes_multiple(std::int64_t before, std::int64_t now, std::int64_t interva
 void Schedule::restart(const Progress& at, double seconds) {
   step_ = at.step;
   step_ended_ = seconds;
-  note_save(at, seconds);
-}
-
-void Schedule::note_save(const Progress& at, double seconds) {
-  saved_seconds_ = seconds;
-  saved_epoch_ = at.epoch;
+  note_save(seconds);
+  note_epoch_saved(at);
 }
 
 std::string Schedule::due_for_epoch(const Progress& at) const {
@@ -35,7 +31,8 @@ std::string Schedule::due_for_epoch(const Progress& at) const {
 std::string Schedule::due_after_step(const Progress& at, double seconds, std::int64_t major_every) {
   const std::int64_t before = std::exchange(step_, at.step);
   step_seconds_ = seconds - std::exchange(step_ended_, seconds);
-  if (major_every > 0 && at.step != before && at.step % major_every == 0) return fmt::format("major every {} steps", major_every);
+  if (major_every > 0 && at.step != before && at.step % major_every == 0)
+    return fmt::format("major every {} steps", major_every);
   if (passes_multiple(before, at.step, options_.every)) return fmt::format("every {} steps", options_.every);
   if (options_.every_seconds > 0 && seconds - saved_seconds_ >= options_.every_seconds) {
     return fmt::format("every {} seconds", options_.every_seconds);
@@ -47,7 +44,9 @@ double Schedule::steps_until_safe(const Progress& at, double seconds, double sav
   const double step_seconds = std::max(step_seconds_, 1e-6);
   double steps = std::numeric_limits<double>::infinity();
   if (options_.every > 0) steps = static_cast<double>(options_.every - at.step % options_.every);
-  if (options_.every_seconds > 0) steps = std::min(steps, std::max((saved_seconds_ + options_.every_seconds - seconds) / step_seconds, 1.0));
+  if (options_.every_seconds > 0)
+    steps =
+        std::min(steps, std::max((saved_seconds_ + options_.every_seconds - seconds) / step_seconds, 1.0));
   return steps + save_seconds / step_seconds;
 }
 

@@ -18,8 +18,10 @@ class Schedule {
   std::string due_after_step(const Progress& at, double seconds, std::int64_t major_every);
   std::string due_for_epoch(const Progress& at) const;
 
-  // For a scheduled, manual or closing save.
-  void note_save(const Progress& at, double seconds);
+  void note_save(double seconds) { saved_seconds_ = seconds; }
+
+  // Only for a save at a point where the epoch's closing work, such as a scheduler's step, is surely done.
+  void note_epoch_saved(const Progress& at) { saved_epoch_ = at.epoch; }
 
   // Until the next scheduled save would be durable; infinite if none is foreseen.
   double steps_until_safe(const Progress& at, double seconds, double save_seconds) const;

@@ -14,7 +14,8 @@ class TensorTree final : public Stateful {
   explicit TensorTree(Value tensors) : tensors_(std::move(tensors)) {
     for (const auto& [path, leaf] : leaves_of(tensors_)) {
       if (leaf->get_if<TensorView>()) continue;
-      throw Error(ErrorCode::invalid_argument, path + " is " + describe(*leaf) + ", which can't be restored in place; track it by itself");
+      throw Error(ErrorCode::invalid_argument,
+                  path + " is " + describe(*leaf) + ", which can't be restored in place; track it by itself");
     }
   }
 
@@ -78,7 +79,9 @@ class AnyTree final : public Stateful {
 
 }  // namespace
 
-std::shared_ptr<Stateful> state_of(TensorView tensor) { return std::make_shared<TensorTree>(std::move(tensor)); }
+std::shared_ptr<Stateful> state_of(TensorView tensor) {
+  return std::make_shared<TensorTree>(std::move(tensor));
+}
 std::shared_ptr<Stateful> state_of(Map tensors) { return std::make_shared<TensorTree>(std::move(tensors)); }
 std::shared_ptr<Stateful> state_of(Value& tree) { return std::make_shared<AnyTree>(tree); }
 

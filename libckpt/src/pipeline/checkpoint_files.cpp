@@ -48,7 +48,8 @@ void check_chunks_fill_files(const CheckpointFiles& files) {
 
 std::string size_problem(const FileEntry& file, const std::optional<FileStatus>& status) {
   if (!status || status->type != FileType::regular) return fmt::format("{} is missing", file.name);
-  if (status->size != file.size) return fmt::format("{} has {} bytes instead of {}", file.name, status->size, file.size);
+  if (status->size != file.size)
+    return fmt::format("{} has {} bytes instead of {}", file.name, status->size, file.size);
   return {};
 }
 
@@ -63,9 +64,11 @@ CheckpointFiles open_files(FileSystem& fs, const Path& folder, const Manifest& m
       continue;
     }
     const std::string content = read_checked(fs, folder, file);
-    if (file.name == manifest.index) files.index = with_context(file.name, [&] { return parse_index(content); });
+    if (file.name == manifest.index)
+      files.index = with_context(file.name, [&] { return parse_index(content); });
   }
-  if (data_names != files.index.files) fail(ErrorCode::damaged, "the manifest and the index list different files");
+  if (data_names != files.index.files)
+    fail(ErrorCode::damaged, "the manifest and the index list different files");
   for (const std::string& name : data_names) {
     files.data.push_back(fs.open(folder / name));
     check_data_header(*files.data.back(), name);

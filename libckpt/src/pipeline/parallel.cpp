@@ -19,7 +19,8 @@ std::size_t worker_count(int wanted) {
   return static_cast<std::size_t>(std::clamp(usable, 1, 8));
 }
 
-void parallel_for(std::size_t count, std::size_t workers, const std::function<void(std::size_t, std::size_t)>& run) {
+void parallel_for(std::size_t count, std::size_t workers,
+                  const std::function<void(std::size_t, std::size_t)>& run) {
   std::atomic<std::size_t> next = 0;
   std::mutex mutex;
   std::exception_ptr failure;
@@ -35,8 +36,10 @@ void parallel_for(std::size_t count, std::size_t workers, const std::function<vo
   {
     std::vector<std::jthread> threads;
     try {
-      for (std::size_t worker = 1; worker < std::min(workers, count); ++worker) threads.emplace_back(work, worker);
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): short of memory, fewer threads will do
+      for (std::size_t worker = 1; worker < std::min(workers, count); ++worker)
+        threads.emplace_back(work, worker);
+    } catch (
+        const std::system_error&) {  // NOLINT(bugprone-empty-catch): short of memory, fewer threads will do
     }
     work(0);
   }

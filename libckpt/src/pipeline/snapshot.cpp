@@ -49,7 +49,8 @@ void Staging::place(std::span<Slice> slices) {
   const Devices devices = devices_of(slices);
   slabs_.resize(sizes.size());
   lay_out(slices, [&](std::size_t slice, std::size_t slab, std::size_t offset) {
-    slices[slice].packed = slabs_[slab].reserve(sizes[slab], devices.empty() ? nullptr : devices[0].get()) + offset;
+    slices[slice].packed =
+        slabs_[slab].reserve(sizes[slab], devices.empty() ? nullptr : devices[0].get()) + offset;
     slices[slice].buffer = slab;
   });
 }
@@ -67,9 +68,11 @@ Snapshot::Snapshot(const Map& state, const Value& config) {
     return SavedTensor{.id = id};
   };
   Map numbered;
-  for (const auto& [name, value] : state) numbered.set(name, map_leaves(value, to_string(name), number_tensor));
+  for (const auto& [name, value] : state)
+    numbered.set(name, map_leaves(value, to_string(name), number_tensor));
   if (tensors.size() > limits::tensors) {
-    fail(ErrorCode::invalid_argument, "the state has {} tensors; the limit is {}", tensors.size(), limits::tensors);
+    fail(ErrorCode::invalid_argument, "the state has {} tensors; the limit is {}", tensors.size(),
+         limits::tensors);
   }
   trees = encode_trees(std::move(numbered), config);
 

@@ -76,7 +76,8 @@ std::vector<TensorRecord> tensor_records(const Snapshot& snapshot, std::span<con
 
 }  // namespace
 
-void SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& folder, Manifest& manifest, bool frugal) {
+void SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& folder, Manifest& manifest,
+                           bool frugal) {
   std::size_t workers = snapshot.staged ? workers_ : std::min(workers_, max_streaming_workers);
   if (frugal) workers = std::min(workers, frugal_workers);
   scratch_.resize(workers_);

@@ -30,8 +30,10 @@ TensorView part_of(const TensorView& tensor, const Piece& piece) {
   part.shape = piece.shape;
   part.strides = strides_of(tensor);
   if (tensor.data) {
-    const auto first = std::inner_product(piece.offset.begin(), piece.offset.end(), part.strides.begin(), std::int64_t{0});
-    part.data = static_cast<std::byte*>(tensor.data) + static_cast<std::size_t>(first) * size_of(tensor.dtype);
+    const auto first =
+        std::inner_product(piece.offset.begin(), piece.offset.end(), part.strides.begin(), std::int64_t{0});
+    part.data =
+        static_cast<std::byte*>(tensor.data) + static_cast<std::size_t>(first) * size_of(tensor.dtype);
   }
   return part;
 }
@@ -78,7 +80,8 @@ void TensorReader::add_to_plan(Plan& plan, std::size_t id, const TensorView& tar
 void TensorReader::prefetch(Plan& plan, std::size_t chunk) {
   std::unique_lock guard(plan.mutex);
   const std::size_t first = plan.prefetched;
-  for (; plan.prefetched < plan.sources.size() && (plan.bytes_ahead < prefetch_bytes || plan.prefetched <= chunk);
+  for (; plan.prefetched < plan.sources.size() &&
+         (plan.bytes_ahead < prefetch_bytes || plan.prefetched <= chunk);
        ++plan.prefetched) {
     plan.bytes_ahead += plan.sources[plan.prefetched].chunk->size;
   }
@@ -88,7 +91,9 @@ void TensorReader::prefetch(Plan& plan, std::size_t chunk) {
   for (std::size_t next = first; next < end;) {
     const Plan::Source& start = plan.sources[next];
     std::uint64_t size = start.chunk->size;
-    for (++next; next < end && size < chunk_bytes && plan.sources[next - 1].is_followed_by(plan.sources[next]); ++next) {
+    for (++next;
+         next < end && size < chunk_bytes && plan.sources[next - 1].is_followed_by(plan.sources[next]);
+         ++next) {
       size += plan.sources[next].chunk->size;
     }
     files_.data[start.piece->file]->prefetch(start.chunk->offset, size);
@@ -102,8 +107,10 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch, const Visit
     const auto [id, piece, chunk] = plan.sources[next];
     if (buffered.empty()) {  // small neighbours are read in one call
       std::size_t size = chunk->size;
-      for (std::size_t last = next + 1; last < job.end && plan.sources[last - 1].is_followed_by(plan.sources[last]) &&
-                                        size + plan.sources[last].chunk->size <= chunk_bytes; ++last) {
+      for (std::size_t last = next + 1;
+           last < job.end && plan.sources[last - 1].is_followed_by(plan.sources[last]) &&
+           size + plan.sources[last].chunk->size <= chunk_bytes;
+           ++last) {
         size += plan.sources[last].chunk->size;
       }
       const std::span<std::byte> buffer(scratch.stored.data(), size);
@@ -119,7 +126,8 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch, const Visit
            index().files[piece->file], chunk->offset);
     }
     if (visit) scratch.raw.resize(chunk_bytes);
-    const std::span<std::byte> raw(visit ? scratch.raw.data() : plan.slices[next].packed, plan.slices[next].size);
+    const std::span<std::byte> raw(visit ? scratch.raw.data() : plan.slices[next].packed,
+                                   plan.slices[next].size);
     scratch.decoder.decode(chunk->encoding, stored, raw);
     plan.hashes[next] = hash_of(raw);
     if (visit) visit(next, raw);
@@ -140,7 +148,8 @@ void TensorReader::check_hashes(const Plan& plan) const {
   for (std::size_t next = 0; next < plan.sources.size(); next += plan.sources[next].piece->chunks.size()) {
     const Piece& piece = *plan.sources[next].piece;
     if (combine(std::span(plan.hashes).subspan(next, piece.chunks.size())) != piece.hash) {
-      fail(ErrorCode::damaged, "the tensor {} does not match its content hash", path_of(plan.sources[next].id));
+      fail(ErrorCode::damaged, "the tensor {} does not match its content hash",
+           path_of(plan.sources[next].id));
     }
   }
 }
@@ -161,7 +170,8 @@ void TensorReader::read(std::span<const ReadRequest> requests) {
     validate(target);
     const SavedTensor saved = index().saved_tensor(id);
     if (saved.dtype != target.dtype || saved.shape != target.shape) {
-      fail(ErrorCode::mismatch, "{} is {} and can't be read into {}", path_of(id), describe(saved), describe(target));
+      fail(ErrorCode::mismatch, "{} is {} and can't be read into {}", path_of(id), describe(saved),
+           describe(target));
     }
     if (targets.insert(tie_key(target)).second) add_to_plan(plan, id, target);
   }

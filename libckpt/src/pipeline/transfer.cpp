@@ -46,7 +46,8 @@ std::byte* start_of(const Slice& slice, const Block& block) {
 
 void copy_on_host(const Slice& slice, Direction direction) {
   if (!is_row_major(*slice.tensor)) {
-    for_each_block(slice, [&](const Block& block) { copy_block(slice, block, start_of(slice, block), direction); });
+    for_each_block(slice,
+                   [&](const Block& block) { copy_block(slice, block, start_of(slice, block), direction); });
   } else if (direction == Direction::out_of_tensor) {
     std::memcpy(slice.packed, start_of(slice) + slice.offset, slice.size);
   } else {
@@ -70,8 +71,8 @@ void validate(const TensorView& view) {
 
 std::string tie_key(const TensorView& view) {
   if (element_count(view.shape) == 0) return {};
-  Shape numbers{reinterpret_cast<std::intptr_t>(view.data), reinterpret_cast<std::intptr_t>(view.device.get()),
-                static_cast<std::int64_t>(view.dtype)};
+  Shape numbers{reinterpret_cast<std::intptr_t>(view.data),
+                reinterpret_cast<std::intptr_t>(view.device.get()), static_cast<std::int64_t>(view.dtype)};
   const Shape strides = strides_of(view);
   for (std::size_t d = 0; d < view.shape.size(); ++d) {
     numbers.insert(numbers.end(), {view.shape[d], view.shape[d] == 1 ? 0 : strides[d]});
@@ -111,9 +112,11 @@ std::size_t Transfer::place_in_window(std::span<Slice> slices) {
     used += slices[count].size;
   }
   const Devices devices = devices_of(slices.first(count));
-  std::byte* next = used > 0 ? window_.reserve(window_bytes, devices.empty() ? nullptr : devices[0].get()) : nullptr;
+  std::byte* next =
+      used > 0 ? window_.reserve(window_bytes, devices.empty() ? nullptr : devices[0].get()) : nullptr;
   for (Slice& slice : slices.first(count)) {
-    slice.packed = is_plain_memory(slice) ? start_of(slice) + slice.offset : std::exchange(next, next + slice.size);
+    slice.packed =
+        is_plain_memory(slice) ? start_of(slice) + slice.offset : std::exchange(next, next + slice.size);
   }
   return count;
 }
@@ -161,7 +164,8 @@ void Transfer::copy(std::span<const Slice> slices, Direction direction, std::siz
 
   const std::vector<Job> jobs = jobs_for(on_host);
   parallel_for(jobs.size(), workers, [&](std::size_t job, std::size_t /*worker*/) {
-    for (std::size_t next = jobs[job].first; next < jobs[job].end; ++next) copy_on_host(on_host[next], direction);
+    for (std::size_t next = jobs[job].first; next < jobs[job].end; ++next)
+      copy_on_host(on_host[next], direction);
   });
   for (const auto& device : devices) device->synchronize();
 }

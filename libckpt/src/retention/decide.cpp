@@ -25,8 +25,9 @@ bool is_on(const std::optional<T>& setting) {
 bool has_window(const Retention& policy) { return is_on(policy.keep_last) || is_on(policy.keep_within); }
 
 bool has_policy(const Retention& policy) {
-  return has_window(policy) || is_on(policy.major_every) || is_on(policy.keep_major) || is_on(policy.keep_best) ||
-         is_on(policy.max_bytes) || policy.keep_emergency || policy.keep_abandoned_for;
+  return has_window(policy) || is_on(policy.major_every) || is_on(policy.keep_major) ||
+         is_on(policy.keep_best) || is_on(policy.max_bytes) || policy.keep_emergency ||
+         policy.keep_abandoned_for;
 }
 
 bool counts(const Candidate& it) { return it.sound && !it.abandoned_at; }
@@ -52,14 +53,16 @@ class Decision {
 
  private:
   bool is_major(const Candidate& it) const {
-    return it.kind == Kind::major || (is_on(policy_.major_every) && it.step % policy_.major_every.value_or(1) == 0);
+    return it.kind == Kind::major ||
+           (is_on(policy_.major_every) && it.step % policy_.major_every.value_or(1) == 0);
   }
 
   Reason on_its_own(const Candidate& it) const {
     if (it.pinned) return Reason::pinned;
     if (!it.sound) return Reason::old_damaged;
     if (it.abandoned_at) {
-      const bool recent = now_ - *it.abandoned_at < policy_.keep_abandoned_for.value_or(default_keep_abandoned_for);
+      const bool recent =
+          now_ - *it.abandoned_at < policy_.keep_abandoned_for.value_or(default_keep_abandoned_for);
       return recent ? Reason::recently_abandoned : Reason::long_abandoned;
     }
     if (is_major(it)) return is_on(policy_.keep_major) ? Reason::old_major : Reason::major;
@@ -96,7 +99,8 @@ class Decision {
       if (counts(it) && it.timestamp <= now_) newest = std::max(newest, it.timestamp);
     }
     const Timestamp oldest = newest - policy_.keep_within.value_or(seconds{});
-    keep_newest(unlimited, Reason::within, [&](const Candidate& it) { return counts(it) && it.timestamp >= oldest; });
+    keep_newest(unlimited, Reason::within,
+                [&](const Candidate& it) { return counts(it) && it.timestamp >= oldest; });
   }
 
   void keep_best() {
@@ -109,8 +113,10 @@ class Decision {
     }
     keep_newest(2, Reason::awaits_score,
                 [](const Candidate& it) { return counts(it) && it.good && !is_emergency(it) && !it.score; });
-    keep_newest(unlimited, Reason::awaits_score, [](const Candidate& it) { return counts(it) && it.score_unreadable; });
-    verdict_.metric_missing = !all_.empty() && std::ranges::none_of(all_, [](const Candidate& it) { return it.score.has_value(); });
+    keep_newest(unlimited, Reason::awaits_score,
+                [](const Candidate& it) { return counts(it) && it.score_unreadable; });
+    verdict_.metric_missing =
+        !all_.empty() && std::ranges::none_of(all_, [](const Candidate& it) { return it.score.has_value(); });
   }
 
   void keep_always() {
@@ -166,7 +172,8 @@ std::vector<std::size_t> rank(std::span<const Candidate> candidates, const Reten
   std::vector<std::pair<double, std::size_t>> scored;
   for (std::size_t position = 0; position < candidates.size(); ++position) {
     const Candidate& it = candidates[position];
-    if (counts(it) && it.good && it.score && !std::isnan(*it.score)) scored.emplace_back(sign * *it.score, position);
+    if (counts(it) && it.good && it.score && !std::isnan(*it.score))
+      scored.emplace_back(sign * *it.score, position);
   }
   std::ranges::sort(scored);
   std::vector<std::size_t> positions;
@@ -176,7 +183,9 @@ std::vector<std::size_t> rank(std::span<const Candidate> candidates, const Reten
 }
 
 std::string explain(Reason reason, const Retention& policy) {
-  const auto abandoned_for = [&] { return format_duration(policy.keep_abandoned_for.value_or(default_keep_abandoned_for)); };
+  const auto abandoned_for = [&] {
+    return format_duration(policy.keep_abandoned_for.value_or(default_keep_abandoned_for));
+  };
   const std::int64_t emergencies = policy.keep_emergency.value_or(default_keep_emergency);
   switch (reason) {
     case Reason::no_policy:

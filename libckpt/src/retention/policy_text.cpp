@@ -50,7 +50,8 @@ void check_lines(std::string_view text) {
     ++number;
     const std::string_view key = trim(std::string_view(line).substr(0, line.find_first_of("=#")));
     if (key.starts_with('[') || key.find('.') != std::string_view::npos) {
-      fail(ErrorCode::invalid_argument, "line {}: '{}' is no setting; settings stand at the top, in no table", number, key.substr(0, 60));
+      fail(ErrorCode::invalid_argument, "line {}: '{}' is no setting; settings stand at the top, in no table",
+           number, key.substr(0, 60));
     }
   }
 }
@@ -62,8 +63,9 @@ Found find_settings(std::string_view text) {
   try {
     table = toml::parse(text);
   } catch (const toml::parse_error& error) {
-    fail(ErrorCode::invalid_argument, "line {}: {}; write name = value, with sizes, times and names in quotes",
-         error.source().begin.line, error.description());
+    fail(ErrorCode::invalid_argument,
+         "line {}: {}; write name = value, with sizes, times and names in quotes", error.source().begin.line,
+         error.description());
   }
   Found found;
   std::map<std::size_t, std::string_view> keys_by_line;

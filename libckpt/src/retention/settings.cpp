@@ -39,7 +39,9 @@ void from_text(std::string_view text, BestMode& mode) {
 template <auto Field>
 constexpr Setting setting(std::string_view name, std::string_view value_name, std::string_view help) {
   return {name, value_name, help,
-          [](const Retention& policy) { return policy.*Field ? std::optional(to_text(*(policy.*Field))) : std::nullopt; },
+          [](const Retention& policy) {
+            return policy.*Field ? std::optional(to_text(*(policy.*Field))) : std::nullopt;
+          },
           [](Retention& policy, std::string_view text) { from_text(text, (policy.*Field).emplace()); }};
 }
 
@@ -47,14 +49,17 @@ constexpr std::array settings{
     setting<&Retention::keep_last>("keep_last", "N", "Keep the newest N checkpoints"),
     setting<&Retention::major_every>("major_every", "N", "Keep every step that divides by N"),
     setting<&Retention::keep_major>("keep_major", "N", "Keep only the newest N majors"),
-    setting<&Retention::keep_emergency>("keep_emergency", "N", "Keep the newest N emergency snapshots (default 2)"),
+    setting<&Retention::keep_emergency>("keep_emergency", "N",
+                                        "Keep the newest N emergency snapshots (default 2)"),
     setting<&Retention::keep_best>("keep_best", "N", "Keep the best N by a metric"),
     setting<&Retention::best_metric>("best_metric", "NAME", "The metric that ranks them (default loss)"),
     setting<&Retention::best_mode>("best_mode", "min|max", "Whether low or high is best (default min)"),
-    setting<&Retention::keep_within>("keep_within", "TIME", "Keep all within this time of the newest, such as 2h"),
+    setting<&Retention::keep_within>("keep_within", "TIME",
+                                     "Keep all within this time of the newest, such as 2h"),
     setting<&Retention::keep_abandoned_for>("keep_abandoned_for", "TIME",
                                             "Keep rolled-back checkpoints this long (default 7d)"),
-    setting<&Retention::max_bytes>("max_bytes", "SIZE", "Give up minors to stay under this size, such as 500G"),
+    setting<&Retention::max_bytes>("max_bytes", "SIZE",
+                                   "Give up minors to stay under this size, such as 500G"),
 };
 
 }  // namespace

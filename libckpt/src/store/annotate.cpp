@@ -13,7 +13,8 @@ const Item& still_there(Catalog& catalog, const std::string& name) {
   const Item* item = catalog.named(name);
   if (!item) fail(ErrorCode::not_found, "{} has just been deleted", name);
   if (!item->entry.is_committed()) fail(ErrorCode::invalid_state, "{} is incomplete", name);
-  if (item->status == Status::unreadable) fail(item->entry.unreadable_code, "{}: {}", name, item->entry.problem);
+  if (item->status == Status::unreadable)
+    fail(item->entry.unreadable_code, "{}: {}", name, item->entry.problem);
   return *item;
 }
 
@@ -22,8 +23,9 @@ const Item& still_there(Catalog& catalog, const std::string& name) {
 CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned) {
   const Lock lock = lock_store(catalog.context());
   const Item& item = still_there(catalog, name);
-  if (!item.ours) fail(ErrorCode::invalid_state, "{} is not this run's own, so it is never pruned and takes no pin", name);
-  if (item.pinned == pinned) return catalog.info(item);
+  if (!item.ours)
+    fail(ErrorCode::invalid_state, "{} is not this run's own, so it is never pruned and takes no pin", name);
+  // Written even if nothing changes: this may be the retry of a call whose fsync failed.
   StoreState state = catalog.state();
   state.pins.erase(item.sequence);
   if (pinned) state.pins.insert(item.sequence);
@@ -46,7 +48,8 @@ CheckpointInfo record_metrics(Catalog& catalog, const std::string& name, const M
   }
   replace_file(*context.fs, context.directory / name / metrics_name, encode_metrics(merged));
   std::string detail;
-  for (const auto& [metric, value] : metrics) detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", metric, value);
+  for (const auto& [metric, value] : metrics)
+    detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", metric, value);
   note_event(context, "recorded", name, detail);
   return catalog.info(still_there(catalog, name));
 }

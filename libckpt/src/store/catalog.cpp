@@ -47,8 +47,9 @@ void Catalog::scan() {
     std::erase_if(names, [&](const std::string& name) { return committed.contains(name); });
     std::ranges::sort(names);
     std::vector<std::optional<Entry>> entries(names.size());
-    parallel_for(names.size(), std::min(worker_count(), names.size() / folders_per_thread + 1),
-                 [&](std::size_t job, std::size_t /*worker*/) { entries[job] = load_entry(context_, names[job]); });
+    parallel_for(
+        names.size(), std::min(worker_count(), names.size() / folders_per_thread + 1),
+        [&](std::size_t job, std::size_t /*worker*/) { entries[job] = load_entry(context_, names[job]); });
 
     std::erase_if(items, [](const Item& item) { return !item.entry.is_committed(); });
     items.reserve(items.size() + entries.size());
@@ -82,7 +83,8 @@ void Catalog::reload(const std::vector<std::string>& names) {
   std::vector<std::string> gone;
   for (const std::string& name : names) {
     std::optional<Entry> entry = load_entry(context_, name);
-    const auto item = std::find_if(items_.rbegin(), items_.rend(), [&](const Item& it) { return it.name() == name; });
+    const auto item =
+        std::find_if(items_.rbegin(), items_.rend(), [&](const Item& it) { return it.name() == name; });
     if (!entry) {
       gone.push_back(name);
     } else if (item == items_.rend()) {
@@ -118,6 +120,7 @@ void Catalog::derive() {
   if (stored_state_) state_ = *stored_state_;
   adopt_copies(items_, state_);
   const Line line(state_.moves);
+  const bool any_committed = has_checkpoints();
   for (Item& item : items_) {
     const Entry& entry = item.entry;
     const Identity* identity = entry.identity();
@@ -127,6 +130,10 @@ void Catalog::derive() {
     // One that is too damaged to say whose it is may well have been the latest.
     item.live = entry.is_committed() && (on_line || !identity);
     item.pinned = item.ours && state_.pins.contains(item.sequence);
+    // If it had a parent and nothing committed is left, manifests have been lost, and the data may be all
+    // there is.
+    item.leftover = !entry.is_committed() && item.is_removable() && !item.pinned &&
+                    (any_committed || !entry.has_data || (entry.origin && entry.origin->parent.empty()));
     item.abandoned_at.reset();
     if (item.ours && !on_line) item.abandoned_at = time_abandoned(state_.moves, item.sequence);
     item.status = entry.status == Status::ok && known_damage(item) ? Status::damaged : entry.status;
@@ -142,19 +149,27 @@ void Catalog::derive() {
     }
     item.sequence = std::prev(sequence_at_step.upper_bound(item.entry.step))->second;
   }
-  const auto order = [](const Item& it) { return std::tuple(it.sequence, !it.ours, it.entry.step, std::string_view(it.name())); };
+  const auto order = [](const Item& it) {
+    return std::tuple(it.sequence, !it.ours, it.entry.step, std::string_view(it.name()));
+  };
   if (!std::ranges::is_sorted(items_, {}, order)) std::ranges::sort(items_, {}, order);
 }
 
 const std::string* Catalog::known_damage(const Item& item) const {
-  if (const auto found = remembered_damage_.find(item.name()); found != remembered_damage_.end()) return &found->second;
+  if (const auto found = remembered_damage_.find(item.name()); found != remembered_damage_.end())
+    return &found->second;
   const auto found = state_.damage.find(item.sequence);
   return item.ours && found != state_.damage.end() ? &found->second : nullptr;
 }
 
 const Item* Catalog::named(std::string_view name) const {
-  const auto found = std::find_if(items_.rbegin(), items_.rend(), [&](const Item& it) { return it.name() == name; });
+  const auto found =
+      std::find_if(items_.rbegin(), items_.rend(), [&](const Item& it) { return it.name() == name; });
   return found == items_.rend() ? nullptr : &*found;
+}
+
+bool Catalog::has_checkpoints() const {
+  return std::ranges::any_of(items_, [](const Item& it) { return it.entry.is_committed(); });
 }
 
 const Item* Catalog::latest() const {
@@ -166,6 +181,7 @@ const Item* Catalog::latest() const {
 std::int64_t Catalog::next_sequence() const {
   std::int64_t highest = items_.empty() ? 0 : items_.back().sequence;
   if (!state_.moves.empty()) highest = std::max(highest, state_.moves.back().first - 1);
+  if (!state_.writers.empty()) highest = std::max(highest, state_.writers.rbegin()->first - 1);
   if (!state_.pins.empty()) highest = std::max(highest, *state_.pins.rbegin());
   if (!state_.damage.empty()) highest = std::max(highest, state_.damage.rbegin()->first);
   for (const auto& [folder, identity] : state_.adopted) highest = std::max(highest, identity.sequence);

@@ -19,6 +19,7 @@ struct Item {
   bool ours = false;
   bool live = false;
   bool pinned = false;
+  bool leftover = false;  // ours, and never committed or half deleted
   std::optional<Timestamp> abandoned_at{};
 
   const std::string& name() const { return entry.name; }
@@ -48,6 +49,8 @@ class Catalog {
   Move move_to(std::int64_t sequence, bool undo) const;
 
   const StoreState& state() const { return state_; }
+  bool has_state_file() const { return stored_state_.has_value(); }
+  bool has_checkpoints() const;
   bool is_state_stored() const { return stored_state_ == state_; }
 
   void rescan();

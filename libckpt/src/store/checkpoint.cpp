@@ -68,12 +68,14 @@ std::optional<TensorStats> Checkpoint::stats(const SavedTensor& saved) const {
   // Summed in the order of the chunks, so that the mean does not depend on the threads.
   std::vector<Tally> tallies(chunks);
   with_context(info().id, [&] {
-    open_->reader.scan(std::array{saved.id}, [&](std::size_t chunk, ByteSpan bytes) { tallies[chunk] = tally_of(dtype, bytes); });
+    open_->reader.scan(std::array{saved.id},
+                       [&](std::size_t chunk, ByteSpan bytes) { tallies[chunk] = tally_of(dtype, bytes); });
   });
   Tally total;
   for (const Tally& tally : tallies) total.add(tally);
   if (total.finite == 0) return TensorStats{.nans = total.nans, .infinities = total.infinities};
-  return TensorStats{total.min, total.max, static_cast<double>(total.sum / total.finite), total.nans, total.infinities};
+  return TensorStats{total.min, total.max, static_cast<double>(total.sum / total.finite), total.nans,
+                     total.infinities};
 }
 
 }  // namespace ckpt

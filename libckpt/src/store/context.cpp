@@ -34,7 +34,8 @@ Host find_host() {
 bool looks_like_store(const Context& context) {
   const std::vector<std::string> names = context.fs->list(context.directory);
   return names.empty() || std::ranges::any_of(names, is_store_file) ||
-         std::ranges::any_of(names, [&](const std::string& name) { return load_entry(context, name).has_value(); });
+         std::ranges::any_of(names,
+                             [&](const std::string& name) { return load_entry(context, name).has_value(); });
 }
 
 }  // namespace
@@ -45,7 +46,8 @@ void Log::write(LogLevel level, std::string_view message) const noexcept {
     if (logger_) {
       logger_(level, message);
     } else if (level != LogLevel::info) {
-      fmt::print(stderr, "ckpt: {}: {}\n", level == LogLevel::error ? "error" : "warning", escape_for_terminal(message));
+      fmt::print(stderr, "ckpt: {}: {}\n", level == LogLevel::error ? "error" : "warning",
+                 escape_for_terminal(message));
     }
   } catch (...) {  // NOLINT(bugprone-empty-catch): a broken logger must not break a save
   }
@@ -56,7 +58,9 @@ const Host& Host::current() {
   return host;
 }
 
-Timestamp system_time() { return std::chrono::floor<std::chrono::microseconds>(std::chrono::system_clock::now()); }
+Timestamp system_time() {
+  return std::chrono::floor<std::chrono::microseconds>(std::chrono::system_clock::now());
+}
 
 Path normalized(const Path& path) {
   if (path.empty()) fail(ErrorCode::invalid_argument, "the path is empty");
@@ -82,12 +86,15 @@ Context locate(Context context) {
     parent.only = folder.filename();
     if (load_entry(parent, parent.only)) return parent;
   }
-  if (!is_directory) fail(ErrorCode::not_found, "{} is neither a run's directory nor part of a checkpoint", given.native());
-  if (!looks_like_store(context)) fail(ErrorCode::not_found, "{} is not a run's directory: it holds no checkpoints", given.native());
+  if (!is_directory)
+    fail(ErrorCode::not_found, "{} is neither a run's directory nor part of a checkpoint", given.native());
+  if (!looks_like_store(context))
+    fail(ErrorCode::not_found, "{} is not a run's directory: it holds no checkpoints", given.native());
   return context;
 }
 
-void note_event(const Context& context, std::string_view event, std::string_view id, std::string_view detail) noexcept {
+void note_event(const Context& context, std::string_view event, std::string_view id,
+                std::string_view detail) noexcept {
   try {
     Json line{{"time", format_timestamp(context.now())}, {"event", event}};
     if (!id.empty()) line["id"] = id;

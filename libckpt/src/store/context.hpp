@@ -62,7 +62,8 @@ Path normalized(const Path& path);
 Context locate(Context context);
 
 // Appends to events.jsonl. A failure to do so blocks nothing.
-void note_event(const Context& context, std::string_view event, std::string_view id, std::string_view detail) noexcept;
+void note_event(const Context& context, std::string_view event, std::string_view id,
+                std::string_view detail) noexcept;
 
 // Builds the public classes on a Context, which is how tests put in a file system or a clock.
 struct Access {

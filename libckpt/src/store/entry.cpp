@@ -35,7 +35,8 @@ void add_recorded_metrics(const Context& context, Entry& entry, Metrics& metrics
 
 void read_committed(const Context& context, Entry& entry, const std::string& text) {
   const Path folder = context.directory / entry.name;
-  Manifest& manifest = entry.manifest.emplace(with_context(manifest_name, [&] { return parse_manifest(text); }));
+  Manifest& manifest =
+      entry.manifest.emplace(with_context(manifest_name, [&] { return parse_manifest(text); }));
   entry.step = manifest.metadata.at.step;
   count_bytes(entry, context.fs->status(folder / manifest_name));
   for (const FileEntry& file : manifest.files) {
@@ -87,7 +88,8 @@ std::optional<Entry> load_entry(const Context& context, const std::string& name)
   const Path folder = context.directory / name;
   const auto folder_status = context.fs->status(folder);
   if (!folder_status || folder_status->type != FileType::directory) return std::nullopt;
-  const Entry blank{.name = name, .step = step_in_name(name).value_or(0), .is_symlink = folder_status->is_symlink};
+  const Entry blank{
+      .name = name, .step = step_in_name(name).value_or(0), .is_symlink = folder_status->is_symlink};
 
   Entry entry = blank;
   try {

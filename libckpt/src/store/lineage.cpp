@@ -16,7 +16,8 @@ Line::Line(const std::vector<Move>& moves, std::size_t count) {
 }
 
 bool Line::contains(std::int64_t sequence) const {
-  return std::ranges::any_of(stretches_, [&](const auto& it) { return it.first <= sequence && sequence <= it.second; });
+  return std::ranges::any_of(stretches_,
+                             [&](const auto& it) { return it.first <= sequence && sequence <= it.second; });
 }
 
 Timestamp time_abandoned(const std::vector<Move>& moves, std::int64_t sequence) {

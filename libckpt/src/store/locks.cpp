@@ -21,7 +21,8 @@ bool seems_to_run(const Context& context, const WriterRecord& writer) {
 }  // namespace
 
 Lock lock_store(const Context& context) {
-  Lock lock = take_lock(*context.fs, context.directory / store_lock_name, LockMode::exclusive, true, store_lock_patience);
+  Lock lock = take_lock(*context.fs, context.directory / store_lock_name, LockMode::exclusive, true,
+                        store_lock_patience);
   if (!lock) {
     fail(ErrorCode::busy, "another process has held {} for {} s; is it suspended?",
          (context.directory / store_lock_name).native(), store_lock_patience.count());

@@ -7,7 +7,11 @@ namespace ckpt::internal {
 namespace {
 
 bool is_native(const StoreState& state, const Entry& entry) {
-  return entry.identity() && entry.identity()->store == state.store && entry.identity()->id == entry.name;
+  const Identity* identity = entry.identity();
+  if (!identity || identity->store != state.store || identity->id != entry.name) return false;
+  // A copy of the whole store has its id too, but other trainers.
+  const auto next_writer = state.writers.upper_bound(identity->sequence);
+  return next_writer != state.writers.begin() && std::prev(next_writer)->second == identity->writer;
 }
 
 // Copies that may become the start of a store: all of one line. Empty if they are not.
@@ -28,7 +32,8 @@ std::map<std::string, Identity> one_line_of(const std::vector<Item>& items) {
     if (previous && *previous == identity) continue;
     if (previous && (!stores.contains(identity.store) || previous->sequence == identity.sequence)) return {};
     stores.insert(identity.store);
-    if (copy->manifest) stores.insert(copy->manifest->earlier_stores.begin(), copy->manifest->earlier_stores.end());
+    if (copy->manifest)
+      stores.insert(copy->manifest->earlier_stores.begin(), copy->manifest->earlier_stores.end());
     line[copy->name] = identity;
     previous = &identity;
   }
@@ -44,7 +49,9 @@ bool belongs_to(const StoreState& state, const Entry& entry) {
 }
 
 void adopt_copies(const std::vector<Item>& items, StoreState& state) {
-  const auto is_history = [&](const Item& it) { return it.entry.is_committed() && is_native(state, it.entry); };
+  const auto is_history = [&](const Item& it) {
+    return it.entry.is_committed() && is_native(state, it.entry);
+  };
   if (std::ranges::any_of(items, is_history)) return;
   auto line = one_line_of(items);
   if (line.empty()) return;
@@ -52,7 +59,7 @@ void adopt_copies(const std::vector<Item>& items, StoreState& state) {
   for (const auto& [folder, identity] : state.adopted) known.insert(identity.store);
   // Pins, rollbacks and damage go by sequence number, which means nothing on another line.
   if (std::ranges::none_of(line, [&](const auto& it) { return known.contains(it.second.store); })) {
-    state = {.store = state.store, .trainer_policy = state.trainer_policy};
+    state = {.store = state.store, .writers = state.writers, .trainer_policy = state.trainer_policy};
   }
   state.adopted = std::move(line);
 }

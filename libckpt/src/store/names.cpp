@@ -33,7 +33,13 @@ std::optional<std::int64_t> step_in_name(std::string_view name) {
 }
 
 bool is_store_file(std::string_view name) {
-  return name == policy_name || name == store_lock_name || name == writer_lock_name;
+  return name == policy_name || name == state_name || name == store_lock_name || name == writer_lock_name ||
+         is_stale_temporary(name);
+}
+
+bool is_stale_temporary(std::string_view name) {
+  return is_temporary_of(name, state_name) || is_temporary_of(name, policy_name) ||
+         is_temporary_of(name, writer_name);
 }
 
 bool is_checkpoint_file(std::string_view name) {

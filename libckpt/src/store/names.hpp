@@ -22,6 +22,9 @@ std::optional<std::int64_t> step_in_name(std::string_view name);
 // Marks a directory as a store.
 bool is_store_file(std::string_view name);
 
+// What a process leaves at the top of a store if it dies while replacing a file there.
+bool is_stale_temporary(std::string_view name);
+
 // Within a checkpoint's folder: a file that we write. Nothing else there is ever deleted.
 bool is_checkpoint_file(std::string_view name);
 

@@ -21,7 +21,8 @@ std::vector<std::string> names_to_try(const Catalog& catalog, const Log& log) {
   for (const Item& item : catalog.items()) {
     if (item.live) names.insert(names.begin(), item.name());
     if (item.live || item.abandoned_at || (latest && item.entry.step < latest->entry.step)) continue;
-    log.warn("passing over {}: {}", item.name(), item.entry.is_committed() ? "it was copied in from elsewhere" : "it is incomplete");
+    log.warn("passing over {}: {}", item.name(),
+             item.entry.is_committed() ? "it was copied in from elsewhere" : "it is incomplete");
   }
   return names;
 }
@@ -29,11 +30,14 @@ std::vector<std::string> names_to_try(const Catalog& catalog, const Log& log) {
 // Starting from zero is right only where there is nothing at all to lose.
 void refuse_to_start_over(const Catalog& catalog) {
   for (const Item& item : catalog.items()) {
-    if (!item.entry.is_committed() && (item.ours || !item.entry.has_data)) continue;
+    if (!item.entry.is_committed() && (item.leftover || !item.entry.has_data)) continue;
     std::string_view why = "has no manifest; is a copy still under way?";
-    if (item.entry.is_committed()) why = item.ours ? "was rolled back; roll back to it by its id" : "is one of several copies from different runs; keep those of one run";
-    fail(item.entry.is_committed() ? ErrorCode::invalid_state : ErrorCode::damaged, "{} has no checkpoint to resume from: {} {}",
-         catalog.context().directory.native(), item.name(), why);
+    if (item.entry.is_committed())
+      why = item.ours ? "was rolled back; roll back to it by its id"
+                      : "is one of several copies from different runs; keep those of one run";
+    fail(item.entry.is_committed() ? ErrorCode::invalid_state : ErrorCode::damaged,
+         "{} has no checkpoint to resume from: {} {}", catalog.context().directory.native(), item.name(),
+         why);
   }
 }
 
@@ -51,7 +55,8 @@ std::optional<std::string> use_newest_good(Catalog& catalog, const Search& searc
   for (const std::string& name : names) {
     const Item* item = catalog.named(name);
     if (!item) continue;
-    std::string problem = item->is_sound() && !search.accept_unhealthy ? health_problem(*item->metadata()) : "";
+    std::string problem =
+        item->is_sound() && !search.accept_unhealthy ? health_problem(*item->metadata()) : "";
     any_unhealthy |= !problem.empty();
     if (item->status == Status::damaged) problem = "is damaged: " + catalog.problem_of(*item);
     try {
@@ -61,7 +66,8 @@ std::optional<std::string> use_newest_good(Catalog& catalog, const Search& searc
         return name;
       }
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::damaged) fail(error.code(), "{}: {}", (catalog.context().directory / name).native(), error.what());
+      if (error.code() != ErrorCode::damaged)
+        fail(error.code(), "{}: {}", (catalog.context().directory / name).native(), error.what());
       problem = fmt::format("is damaged: {}", error.what());
       if (search.is_writer) {
         catalog.reload({name});
@@ -71,7 +77,8 @@ std::optional<std::string> use_newest_good(Catalog& catalog, const Search& searc
     search.log.warn("passing over {}, which {}", name, problem);
     if (newest_problem.empty()) newest_problem = fmt::format("{} {}", name, problem);
   }
-  fail(ErrorCode::damaged, "{} has no good checkpoint; the newest, {}{}", catalog.context().directory.native(), newest_problem,
+  fail(ErrorCode::damaged, "{} has no good checkpoint; the newest, {}{}",
+       catalog.context().directory.native(), newest_problem,
        any_unhealthy ? "; resume with accept_unhealthy to take it anyway" : "");
 }
 

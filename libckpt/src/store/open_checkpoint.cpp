@@ -10,7 +10,8 @@ namespace {
 constexpr std::chrono::seconds deletion_patience{60};
 
 Lock hold(const Context& context, const Entry& entry) {
-  if (entry.status == Status::incomplete) fail(ErrorCode::invalid_state, "it is incomplete: {}", entry.problem);
+  if (entry.status == Status::incomplete)
+    fail(ErrorCode::invalid_state, "it is incomplete: {}", entry.problem);
   if (entry.status == Status::unreadable) throw Error(entry.unreadable_code, entry.problem);
   if (!entry.manifest) throw Error(ErrorCode::damaged, entry.problem);
   const Path manifest = context.directory / entry.name / manifest_name;

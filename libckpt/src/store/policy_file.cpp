@@ -34,29 +34,32 @@ void write_policy(const Context& context, const Retention& policy) {
   if (parse(context, after) != policy) {
     fail(ErrorCode::invalid_argument, "the policy can't be written into {}; edit it by hand", policy_name);
   }
-  if (after != before) replace_file(*context.fs, context.directory / policy_name, after);
+  replace_file(*context.fs, context.directory / policy_name, after);
 }
 
-Retention merge_trainer_policy(const Context& context, const Settings& wanted, const std::optional<Settings>& last_time) {
+Retention merge_trainer_policy(const Context& context, const Settings& wanted,
+                               const std::optional<Settings>& last_time) {
   const auto text = read_text(context);
   Settings merged = text ? to_settings(parse(context, *text)) : wanted;
   for (const Setting& setting : all_settings()) {
     const std::string in_code = value_in(wanted, setting.name);
     const std::string in_file = value_in(merged, setting.name);
     if (in_code == in_file) continue;
-    if (in_code == value_in(last_time.value_or(Settings{}), setting.name)) {
-      context.log.write(in_code.empty() ? LogLevel::info : LogLevel::warning,
-                        fmt::format("{} is {} in {} and {} in the trainer's options; the file was changed last, and holds",
-                                    setting.name, shown(in_file), policy_name, shown(in_code)));
+    // With no record of the code's last wishes, what the file names is taken as the operator's.
+    if (last_time ? in_code == value_in(*last_time, setting.name) : !in_file.empty()) {
+      context.log.write(
+          in_code.empty() ? LogLevel::info : LogLevel::warning,
+          fmt::format("{} is {} in {} and {} in the trainer's options; the file was changed last, and holds",
+                      setting.name, shown(in_file), policy_name, shown(in_code)));
       continue;
     }
-    context.log.warn("{} was {} in {} and is now {}, as in the trainer's options", setting.name, shown(in_file),
-                     policy_name, shown(in_code));
+    context.log.warn("{} was {} in {} and is now {}, as in the trainer's options", setting.name,
+                     shown(in_file), policy_name, shown(in_code));
     merged.erase(std::string(setting.name));
     if (!in_code.empty()) merged.emplace(setting.name, in_code);
   }
   const Retention policy = from_settings(merged);
-  write_policy(context, policy);
+  if (!text || policy != parse(context, *text)) write_policy(context, policy);
   return policy;
 }
 

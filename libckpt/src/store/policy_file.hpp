@@ -13,6 +13,7 @@ void write_policy(const Context& context, const Retention& policy);
 
 // Brings the trainer's options into the file. A setting that the code has not changed since `last_time` is
 // left as the operator has it. Returns the policy now in force.
-Retention merge_trainer_policy(const Context& context, const Settings& wanted, const std::optional<Settings>& last_time);
+Retention merge_trainer_policy(const Context& context, const Settings& wanted,
+                               const std::optional<Settings>& last_time);
 
 }  // namespace ckpt::internal

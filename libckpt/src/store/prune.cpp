@@ -26,6 +26,7 @@ class Pruner {
       : catalog_(catalog), context_(catalog.context()), options_(options), is_writer_(is_writer) {}
 
   WriterPrune run() && {
+    require_state_file();
     policy_ = overridden(read_policy(context_), options_.overrides);
     if (has_leftovers() && context_.fs->status(context_.directory / store_lock_name)) {
       const Lock lock = lock_store(context_);
@@ -46,8 +47,17 @@ class Pruner {
 
  private:
   PrunePlan current_plan() const { return {catalog_, policy_, writer_gone_}; }
-  bool has_leftovers() const { return std::ranges::any_of(catalog_.items(), is_leftover); }
+  bool has_leftovers() const { return std::ranges::any_of(catalog_.items(), &Item::leftover); }
   void probe_writer() { writer_gone_ = is_writer_ || is_writer_gone(context_); }
+
+  // A directory of copies never had one. Where a trainer has been, pins and rollbacks went with it.
+  void require_state_file() const {
+    if (is_writer_ || catalog_.has_state_file() || !context_.fs->status(context_.directory / writer_name))
+      return;
+    throw Error(ErrorCode::damaged, fmt::format("{} is missing, and with it pins and rollbacks; restore it, "
+                                                "or set them again, or start the trainer",
+                                                (context_.directory / state_name).native()));
+  }
 
   std::vector<const Item*> next_batch(const PrunePlan& plan) const {
     std::vector<const Item*> batch;
@@ -74,7 +84,8 @@ class Pruner {
     }
     if (found.status == Status::ok) return true;
     if (found.status != Status::damaged) throw Error(ErrorCode::io, name + ": " + found.problem);
-    report_.warnings.push_back(fmt::format("{} is damaged, so an older checkpoint stays: {}", name, found.problem));
+    report_.warnings.push_back(
+        fmt::format("{} is damaged, so an older checkpoint stays: {}", name, found.problem));
     record_damage(catalog_, name, found.problem);
     catalog_.reload({name});
     return false;
@@ -84,6 +95,7 @@ class Pruner {
   void refresh() {
     policy_ = overridden(read_policy(context_), options_.overrides);
     catalog_.reload_state();
+    require_state_file();
     if (policy_.max_bytes) catalog_.forget_vanished();
     if (has_leftovers()) probe_writer();
     std::set<std::string> fresh;
@@ -106,7 +118,8 @@ class Pruner {
     if (is_writer_) return;
     sync_directory(*context_.fs, context_.directory);
     const auto& items = catalog_.items();
-    const auto newest = std::find_if(items.rbegin(), items.rend(), [](const Item& it) { return it.ours && it.entry.is_committed(); });
+    const auto newest = std::find_if(items.rbegin(), items.rend(),
+                                     [](const Item& it) { return it.ours && it.entry.is_committed(); });
     if (newest != items.rend()) sync_directory(*context_.fs, context_.directory / newest->name());
   }
 
@@ -116,7 +129,9 @@ class Pruner {
     const PrunePlan plan = current_plan();
     const std::vector<const Item*> batch = next_batch(plan);
     if (batch.empty()) return;
-    if (const Item* survivor = plan.sole_survivor(); survivor && !is_writer_ && !verified_.contains(survivor->name())) return;
+    if (const Item* survivor = plan.sole_survivor();
+        survivor && !is_writer_ && !verified_.contains(survivor->name()))
+      return;
     make_grounds_durable();
     const auto deadline = std::chrono::steady_clock::now() + longest_turn;
     std::vector<std::string> removed;
@@ -133,7 +148,7 @@ class Pruner {
 
   bool remove(const Item& item) {
     try {
-      if (is_leftover(item)) {
+      if (item.leftover) {
         remove_leftover(context_, item.name());
       } else if (!remove_checkpoint(context_, item.name())) {
         passed_over_[item.name()] = "open in a reader";
@@ -159,7 +174,8 @@ class Pruner {
     if (is_writer_) return;
     for (const Item& item : catalog_.items()) {
       if (deleted_.contains(item.name())) continue;
-      if (item.status == Status::unreadable) report_.errors.push_back(item.name() + ": " + item.entry.problem);
+      if (item.status == Status::unreadable)
+        report_.errors.push_back(item.name() + ": " + item.entry.problem);
       const auto passed = passed_over_.find(item.name());
       const std::string reason = passed == passed_over_.end() ? plan.reason(item) : passed->second;
       decisions_.insert({item.sequence, {catalog_.info(item), true, reason}});
@@ -183,7 +199,9 @@ class Pruner {
 
 }  // namespace
 
-PruneReport prune(Catalog& catalog, const PruneOptions& options) { return Pruner(catalog, options, false).run().report; }
+PruneReport prune(Catalog& catalog, const PruneOptions& options) {
+  return Pruner(catalog, options, false).run().report;
+}
 
 WriterPrune prune_as_writer(Catalog& catalog) { return Pruner(catalog, {}, true).run(); }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "formats/text/units.hpp"
-#include "store/removal.hpp"
 
 namespace ckpt::internal {
 
@@ -12,10 +11,11 @@ PrunePlan::PrunePlan(const Catalog& catalog, Retention policy, bool writer_gone)
     : catalog_(catalog), policy_(std::move(policy)), writer_gone_(writer_gone) {
   verdict_ = decide(catalog.candidates(policy_, candidates_), policy_, catalog.context().now());
   if (!candidates_.empty()) newest_sequence_ = candidates_.back()->sequence;
-  if (!catalog.state().moves.empty()) newest_sequence_ = std::max(newest_sequence_, catalog.state().moves.back().first);
+  if (!catalog.state().moves.empty())
+    newest_sequence_ = std::max(newest_sequence_, catalog.state().moves.back().first);
 
   for (const Item& item : catalog.items()) {
-    if (is_leftover(item) && is_writer_dead(item)) doomed_.push_back(&item);
+    if (item.leftover && is_writer_dead(item)) doomed_.push_back(&item);
   }
   for (std::size_t position = 0; position < candidates_.size(); ++position) {
     if (!keeps(verdict_.reasons[position])) doomed_.push_back(candidates_[position]);
@@ -34,7 +34,8 @@ std::vector<const Item*> PrunePlan::relied_on(std::size_t at_most) const {
   for (const std::size_t position : verdict_.relied_on) {
     // A long window is checked at its young end only. The few that other rules keep are all checked.
     const Reason reason = verdict_.reasons[position];
-    if (items.size() < at_most || (reason != Reason::last && reason != Reason::major)) items.push_back(candidates_[position]);
+    if (items.size() < at_most || (reason != Reason::last && reason != Reason::major))
+      items.push_back(candidates_[position]);
   }
   return items;
 }
@@ -56,9 +57,12 @@ const Item* PrunePlan::sole_survivor() const {
 
 std::string PrunePlan::reason(const Item& item) const {
   if (item.status == Status::unreadable) return "can't be read";
-  if (!item.ours) return item.entry.identity() ? "copied in from elsewhere" : "nothing proves that it is ours";
+  if (!item.ours)
+    return item.entry.identity() ? "copied in from elsewhere" : "nothing proves that it is ours";
   if (!item.is_removable()) return item.entry.is_symlink ? "a symbolic link" : "renamed by hand";
-  if (is_leftover(item)) return is_writer_dead(item) ? "left by a writer that is gone" : "its writer may be alive";
+  if (item.leftover)
+    return is_writer_dead(item) ? "left by a writer that is gone" : "its writer may be alive";
+  if (!item.entry.is_committed()) return "it has lost its manifest";
   const auto position = std::ranges::lower_bound(candidates_, &item) - candidates_.begin();
   return explain(verdict_.reasons[static_cast<std::size_t>(position)], policy_);
 }
@@ -67,7 +71,8 @@ std::vector<std::string> PrunePlan::warnings() const {
   std::vector<std::string> warnings;
   if (verdict_.bytes_over_budget > 0) {
     warnings.push_back(fmt::format("max_bytes ({}) can't be met: what must be kept is {} over it",
-                                   format_size(policy_.max_bytes.value_or(0)), format_size(verdict_.bytes_over_budget)));
+                                   format_size(policy_.max_bytes.value_or(0)),
+                                   format_size(verdict_.bytes_over_budget)));
   }
 
   if (verdict_.metric_missing) {

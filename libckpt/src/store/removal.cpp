@@ -2,6 +2,7 @@
 
 #include <cerrno>
 
+#include "formats/native/manifest.hpp"
 #include "store/names.hpp"
 
 namespace ckpt::internal {
@@ -13,7 +14,8 @@ void remove_leftover(const Context& context, const std::string& name) {
     // Whoever removed the manifest may not have lived to make that durable.
     sync_directory(fs, folder);
     for (const std::string& file : fs.list(folder)) {
-      if (file != origin_name && file != manifest_name && is_checkpoint_file(file)) remove_file_if_there(fs, folder / file);
+      if (file != origin_name && file != manifest_name && is_checkpoint_file(file))
+        remove_file_if_there(fs, folder / file);
     }
     sync_directory(fs, folder);
     remove_file_if_there(fs, folder / origin_name);

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "store/catalog.hpp"
+#include "store/context.hpp"
 
 // Deleting, under the store lock. It needs no free space, and takes only files that we write.
 namespace ckpt::internal {
@@ -13,8 +13,5 @@ bool remove_checkpoint(const Context& context, const std::string& name);
 
 // The same for a folder that has no manifest.
 void remove_leftover(const Context& context, const std::string& name);
-
-// A folder of ours that was never committed, or whose deletion was cut short.
-inline bool is_leftover(const Item& item) { return item.status == Status::incomplete && item.is_removable(); }
 
 }  // namespace ckpt::internal

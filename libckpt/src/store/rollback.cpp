@@ -32,7 +32,9 @@ RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool d
     if (!item.ours || !item.entry.is_committed() || item.live == line.contains(item.sequence)) continue;
     (item.live ? report.abandoned : report.revived).emplace_back(catalog.info(item)).live = !item.live;
   }
-  if (dry_run || (report.abandoned.empty() && report.revived.empty())) return report;
+  if (dry_run) return report;
+  // Written even if nothing moves: this may be the retry of a call whose fsync failed.
+  if (report.abandoned.empty() && report.revived.empty() && !undo) state.moves.pop_back();
   catalog.store_state(std::move(state));
   note_event(context, undo ? "rollback undone" : "rolled back", report.latest.id,
              fmt::format("{} off the line, {} back on it", report.abandoned.size(), report.revived.size()));
@@ -45,16 +47,20 @@ RollbackReport rollback(const Context& context, std::string_view ref, bool dry_r
   Catalog before(context);
   const Item& chosen = resolve(before, ref);
   const std::string name = chosen.name();
-  { const Exclusive probe(context, true); }  // refuse before the long read, not only after it
+  {
+    const Exclusive probe(context, true);
+  }  // refuse before the long read, not only after it
 
   const OpenCheckpoint held = with_context("can't roll back to " + name, [&] {
     OpenCheckpoint checkpoint(before, chosen, worker_count());
-    if (!chosen.ours) fail(ErrorCode::invalid_state, "it was copied in from elsewhere; resume it in a directory of its own");
+    if (!chosen.ours)
+      fail(ErrorCode::invalid_state, "it was copied in from elsewhere; resume it in a directory of its own");
     checkpoint.reader.verify();
     return checkpoint;
   });
   if (const Metadata& metadata = *chosen.metadata(); !metadata.finite || !metadata.suspect.empty()) {
-    context.log.warn("{} {}, so resume will pass over it", name, metadata.finite ? "is marked suspect" : "holds NaN");
+    context.log.warn("{} {}, so resume will pass over it", name,
+                     metadata.finite ? "is marked suspect" : "holds NaN");
   }
   if (!dry_run) record_damage(before, name, "");
 
@@ -74,10 +80,13 @@ RollbackReport undo_rollback(const Context& context, bool dry_run) {
   const Line after(moves, *position + 1);
   const Item* head = nullptr;
   for (const Item& item : catalog.items()) {
-    if (item.ours && item.is_sound() && item.sequence < moves[*position].first && before.contains(item.sequence)) head = &item;
+    if (item.ours && item.is_sound() && item.sequence < moves[*position].first &&
+        before.contains(item.sequence))
+      head = &item;
   }
   const bool is_gone = !head || (after.contains(head->sequence) && head->sequence != moves[*position].left);
-  if (is_gone) fail(ErrorCode::not_found, "the rollback can't be undone: the checkpoints that it set aside are gone");
+  if (is_gone)
+    fail(ErrorCode::not_found, "the rollback can't be undone: the checkpoints that it set aside are gone");
   return move_line(catalog, *head, true, dry_run);
 }
 

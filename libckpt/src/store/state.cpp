@@ -18,8 +18,8 @@ constexpr std::array<std::string_view, 3> phase_names{"running", "stopped", "fin
 
 void read_moves(const Json& json, std::vector<Move>& moves) {
   for (const Json& it : array_from_json(json)) {
-    const Move move{sequence_from_json(it.at("first")), sequence_from_json(it.at("parent")), sequence_from_json(it.at("left")), it.at("undo"),
-                    timestamp_from_json(it.at("time"))};
+    const Move move{sequence_from_json(it.at("first")), sequence_from_json(it.at("parent")),
+                    sequence_from_json(it.at("left")), it.at("undo"), timestamp_from_json(it.at("time"))};
     if (move.parent >= move.first || (!moves.empty() && move.first < moves.back().first)) {
       fail(ErrorCode::damaged, "its rollbacks are out of order");
     }
@@ -30,14 +30,20 @@ void read_moves(const Json& json, std::vector<Move>& moves) {
 }  // namespace
 
 std::string encode_state(const StoreState& state) {
-  Json json{{"store", state.store},  {"adopted", Json::array()}, {"moves", Json::array()},
-            {"pins", state.pins},    {"damage", Json::array()},  {"trainer_policy", nullptr}};
+  Json json{{"store", state.store},     {"writers", Json::array()}, {"adopted", Json::array()},
+            {"moves", Json::array()},   {"pins", state.pins},       {"damage", Json::array()},
+            {"trainer_policy", nullptr}};
+  for (const auto& [first, token] : state.writers)
+    json["writers"].push_back({{"first", first}, {"writer", token}});
   for (const auto& [folder, identity] : state.adopted) {
     json["adopted"].emplace_back(identity_to_json(identity))["folder"] = folder;
   }
   for (const Move& move : state.moves) {
-    json["moves"].push_back(
-        {{"first", move.first}, {"parent", move.parent}, {"left", move.left}, {"undo", move.undo}, {"time", format_timestamp(move.time)}});
+    json["moves"].push_back({{"first", move.first},
+                             {"parent", move.parent},
+                             {"left", move.left},
+                             {"undo", move.undo},
+                             {"time", format_timestamp(move.time)}});
   }
   for (const auto& [sequence, problem] : state.damage) {
     json["damage"].push_back({{"sequence", sequence}, {"problem", problem}});
@@ -50,13 +56,17 @@ StoreState parse_state(std::string_view text) {
   StoreState state;
   unseal(text, state_format, [&](const Json& json) {
     state.store = json.at("store");
-    for (const Json& it : array_from_json(json.at("adopted"))) state.adopted[it.at("folder")] = identity_from_json(it);
+    for (const Json& it : array_from_json(json.at("adopted")))
+      state.adopted[it.at("folder")] = identity_from_json(it);
+    for (const Json& it : array_from_json(json.at("writers")))
+      state.writers[sequence_from_json(it.at("first"))] = it.at("writer");
     read_moves(json.at("moves"), state.moves);
     for (const Json& it : array_from_json(json.at("pins"))) state.pins.insert(sequence_from_json(it));
     for (const Json& it : array_from_json(json.at("damage"))) {
       state.damage[sequence_from_json(it.at("sequence"))] = it.at("problem");
     }
-    if (!json.at("trainer_policy").is_null()) state.trainer_policy = json.at("trainer_policy").get<Settings>();
+    if (!json.at("trainer_policy").is_null())
+      state.trainer_policy = json.at("trainer_policy").get<Settings>();
   });
   return state;
 }
@@ -69,8 +79,8 @@ std::optional<StoreState> read_state(const Context& context) {
     return parse_state(*text);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::damaged) fail(error.code(), "{}: {}", state_name, error.what());
-    fail(error.code(), "{} is damaged: {}; restore it, or move it away and so forget pins and rollbacks", path.native(),
-         error.what());
+    fail(error.code(), "{} is damaged: {}; restore it, or move it away and so forget pins and rollbacks",
+         path.native(), error.what());
   }
 }
 
@@ -86,7 +96,8 @@ std::string encode_writer(const WriterRecord& writer) {
 WriterRecord parse_writer(std::string_view text) {
   WriterRecord writer;
   unseal(text, writer_format, [&](const Json& json) {
-    const auto phase = std::ranges::find(phase_names, json.at("phase").get<std::string>()) - phase_names.begin();
+    const auto phase =
+        std::ranges::find(phase_names, json.at("phase").get<std::string>()) - phase_names.begin();
     if (phase == std::ssize(phase_names)) fail(ErrorCode::damaged, "it has an unknown phase");
     writer = {json.at("token"),
               {json.at("host"), json.at("boot")},

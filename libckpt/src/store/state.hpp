@@ -17,7 +17,8 @@ namespace ckpt::internal {
 // state.json. Checkpoints are named by sequence number, since a folder's name can come back.
 struct StoreState {
   std::string store{};
-  std::map<std::string, Identity> adopted{};  // copies that this store started from, by folder
+  std::map<std::string, Identity> adopted{};      // copies that this store started from, by folder
+  std::map<std::int64_t, std::string> writers{};  // who wrote the checkpoints from each number on
   std::vector<Move> moves{};
   std::set<std::int64_t> pins{};
   std::map<std::int64_t, std::string> damage{};

@@ -59,8 +59,8 @@ CheckpointInfo verify_and_record(Catalog& catalog, const Item& item) {
 
 void refuse_single(const Context& context, std::string_view what) {
   if (context.only.empty()) return;
-  fail(ErrorCode::invalid_argument, "{} is one checkpoint; {} a run's directory, such as {}", context.only, what,
-       context.directory.native());
+  fail(ErrorCode::invalid_argument, "{} is one checkpoint; {} a run's directory, such as {}", context.only,
+       what, context.directory.native());
 }
 
 }  // namespace
@@ -80,7 +80,8 @@ std::vector<CheckpointInfo> Store::list(bool all) const {
   std::vector<CheckpointInfo> infos;
   infos.reserve(catalog.items().size());
   for (const Item& item : catalog.items()) {
-    if (context_->only.empty() ? all || item.live : item.name() == context_->only) infos.push_back(catalog.info(item));
+    if (context_->only.empty() ? all || item.live : item.name() == context_->only)
+      infos.push_back(catalog.info(item));
   }
   return infos;
 }
@@ -92,13 +93,16 @@ CheckpointInfo Store::find(std::string_view ref) const {
 
 Checkpoint Store::open(std::string_view ref) const {
   return retry_if_pruned(*context_, ref, [](const Catalog& catalog, const Item& item) {
-    return with_context(item.name(), [&] { return Checkpoint(std::make_shared<OpenCheckpoint>(catalog, item, worker_count())); });
+    return with_context(item.name(), [&] {
+      return Checkpoint(std::make_shared<OpenCheckpoint>(catalog, item, worker_count()));
+    });
   });
 }
 
 RunStatus Store::status() const {
   RunStatus status;
-  if (const auto writer = read_writer(*context_)) status = {writer->phase == WriterRecord::Phase::finished, writer->started};
+  if (const auto writer = read_writer(*context_))
+    status = {writer->phase == WriterRecord::Phase::finished, writer->started};
   const Catalog catalog = catalog_for_reading(*context_);
   for (const Item& item : catalog.items()) {
     if (item.live && item.is_sound()) status.last_progress = item.metadata()->timestamp;
@@ -109,7 +113,8 @@ RunStatus Store::status() const {
 std::vector<CheckpointInfo> Store::verify(std::optional<std::string_view> ref) {
   if (ref || !context_->only.empty()) {
     return {retry_if_pruned(*context_, ref.value_or("latest"), [](Catalog& catalog, const Item& item) {
-      if (!item.entry.is_committed()) fail(ErrorCode::invalid_state, "{} is incomplete: {}", item.name(), item.entry.problem);
+      if (!item.entry.is_committed())
+        fail(ErrorCode::invalid_state, "{} is incomplete: {}", item.name(), item.entry.problem);
       return with_context(std::string(item.name()), [&] { return verify_and_record(catalog, item); });
     })};
   }
@@ -125,7 +130,10 @@ std::vector<CheckpointInfo> Store::verify(std::optional<std::string_view> ref) {
   try {
     read_state(*context_);
   } catch (const Error& error) {
-    infos.push_back({.id = std::string(state_name), .path = directory() / state_name, .status = Status::damaged, .problem = error.what()});
+    infos.push_back({.id = std::string(state_name),
+                     .path = directory() / state_name,
+                     .status = Status::damaged,
+                     .problem = error.what()});
   }
   return infos;
 }
@@ -136,7 +144,9 @@ PruneReport Store::prune(const PruneOptions& options) {
   return internal::prune(catalog, options);
 }
 
-RollbackReport Store::rollback(std::string_view ref, bool dry_run) { return internal::rollback(*context_, ref, dry_run); }
+RollbackReport Store::rollback(std::string_view ref, bool dry_run) {
+  return internal::rollback(*context_, ref, dry_run);
+}
 RollbackReport Store::undo_rollback(bool dry_run) { return internal::undo_rollback(*context_, dry_run); }
 
 Retention Store::policy() const { return read_policy(*context_); }
@@ -153,7 +163,8 @@ Retention Store::set_policy(const Retention& changes, const std::vector<std::str
   const Retention policy = changed_policy();
   write_policy(*context_, policy);
   std::string detail;
-  for (const auto& [name, value] : to_settings(policy)) detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", name, value);
+  for (const auto& [name, value] : to_settings(policy))
+    detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", name, value);
   note_event(*context_, "policy changed", "", detail);
   return policy;
 }

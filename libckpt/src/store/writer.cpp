@@ -22,18 +22,16 @@ bool holds_nothing(const Item& item) {
          entry.name.starts_with(folder_name(entry.step, 1));
 }
 
-bool is_stale_temporary(std::string_view name) {
-  return is_temporary_of(name, state_name) || is_temporary_of(name, policy_name) || is_temporary_of(name, writer_name);
-}
-
 }  // namespace
 
 StoreWriter::StoreWriter(const Context& context, const Retention& wanted)
-    : context_(context), record_{random_hex(), context.host, getpid(), context.now()} {
-  const Settings settings = to_settings(from_settings(to_settings(wanted)));
+    : context_(context),
+      record_{random_hex(), context.host, getpid(), context.now()},
+      wanted_(to_settings(from_settings(to_settings(wanted)))) {
   FileSystem& fs = *context_.fs;
   if (fs.status(context_.directory / origin_name) && fs.status(context_.directory / manifest_name)) {
-    fail(ErrorCode::invalid_argument, "{} is one checkpoint; give the run's directory, or copy it into a new one",
+    fail(ErrorCode::invalid_argument,
+         "{} is one checkpoint; give the run's directory, or copy it into a new one",
          context_.directory.native());
   }
   create_directories(fs, context_.directory);
@@ -41,17 +39,15 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted)
   const Lock lock = lock_store(context_);
   lock_ = lock_writer(context_);
   if (lock_.unsupported) {
-    context_.log.warn("{} is on a file system without locks; start one trainer only, and let it do the pruning",
-                      context_.directory.native());
+    context_.log.warn(
+        "{} is on a file system without locks; start one trainer only, and let it do the pruning",
+        context_.directory.native());
   }
   catalog_.emplace(context_);
   clear_leftovers();
-  policy_ = merge_trainer_policy(context_, settings, catalog_->state().trainer_policy);
-  if (!catalog_->is_state_stored() || catalog_->state().trainer_policy != settings) {
-    StoreState state = catalog_->state();
-    state.trainer_policy = settings;
-    catalog_->store_state(std::move(state));
-  }
+  policy_ = read_policy(context_);
+  // In a store with checkpoints this waits for a resume, so that a mistyped path changes no run's policy.
+  if (!catalog_->has_checkpoints()) apply_wanted_policy();
   known_moves_ = catalog_->state().moves.size();
   announce();
 }
@@ -83,12 +79,13 @@ void StoreWriter::clear_leftovers() {
   FileSystem& fs = *context_.fs;
   std::vector<std::string> cleared;
   for (const Item& item : catalog_->items()) {
-    if (!is_leftover(item) && !holds_nothing(item)) continue;
+    if (!item.leftover && !holds_nothing(item)) continue;
     try {
       remove_leftover(context_, item.name());
       cleared.push_back(item.name());
-      if (!is_leftover(item)) continue;
-      context_.log.warn("{} is incomplete, left by a process that was cut short; it has been removed", item.name());
+      if (!item.leftover) continue;
+      context_.log.warn("{} is incomplete, left by a process that was cut short; it has been removed",
+                        item.name());
       note_event(context_, "deleted", item.name(), "left by a writer that is gone");
     } catch (const Error& error) {
       context_.log.warn("{}", error.what());
@@ -104,24 +101,55 @@ void StoreWriter::clear_leftovers() {
   }
 }
 
-void StoreWriter::continue_from(const Item& item) {
-  parent_ = item.name();
-  const auto follows = [&](const Item& it) { return it.live && it.is_sound() && it.sequence > item.sequence; };
-  branch_from_ = std::ranges::any_of(catalog_->items(), follows) ? std::optional(item.sequence) : std::nullopt;
+// Under the store lock.
+void StoreWriter::apply_wanted_policy() {
+  if (!wanted_) return;
+  policy_ = merge_trainer_policy(context_, *wanted_, catalog_->state().trainer_policy);
+  if (!catalog_->is_state_stored() || catalog_->state().trainer_policy != wanted_) {
+    StoreState state = catalog_->state();
+    state.trainer_policy = wanted_;
+    catalog_->store_state(std::move(state));
+  }
+  wanted_.reset();
 }
 
-// What resume found must be in state.json before the first checkpoint builds on it.
+void StoreWriter::continue_from(const Item& item) {
+  parent_ = item.name();
+  const auto follows = [&](const Item& it) {
+    return it.live && it.is_sound() && it.sequence > item.sequence;
+  };
+  branch_from_ =
+      std::ranges::any_of(catalog_->items(), follows) ? std::optional(item.sequence) : std::nullopt;
+  if (!wanted_) return;
+  try {
+    const Lock lock = lock_store(context_);
+    catalog_->reload_state();
+    apply_wanted_policy();
+  } catch (const Error& error) {
+    warn_once(error.what());  // the first save tries again
+  }
+}
+
+// This writer, and what its resume found, must be in state.json before a checkpoint builds on them.
 void StoreWriter::settle_line() {
-  if (!branch_from_ && catalog_->is_state_stored()) return;
+  if (entered_ && !branch_from_ && catalog_->is_state_stored()) return;
   const Lock lock = lock_store(context_);
   check_not_superseded();
   catalog_->reload_state();
+  try {
+    apply_wanted_policy();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::invalid_argument) throw;
+    warn_once(error.what());  // a typo in ckpt.toml must not cost a checkpoint
+  }
   StoreState state = catalog_->state();
+  if (!entered_) state.writers[catalog_->next_sequence()] = record_.token;
   if (branch_from_) state.moves.push_back(catalog_->move_to(*branch_from_, false));
   known_moves_ = state.moves.size();  // first, since a write that reports failure may have happened
   catalog_->store_state(std::move(state));
   if (branch_from_) note_event(context_, "rolled back", parent_, "resume passed over what followed it");
   branch_from_.reset();
+  entered_ = true;
 }
 
 // Where locks do not reach across hosts, this is what keeps two writers from mixing their lines.
@@ -129,12 +157,13 @@ void StoreWriter::check_not_superseded() {
   try {
     const auto writer = announced_ ? read_writer(context_) : std::nullopt;
     if (writer && writer->token != record_.token) {
-      fail(ErrorCode::busy, "another trainer (host {}, pid {}) has taken over {}", writer->host.name, writer->pid,
-           context_.directory.native());
+      fail(ErrorCode::busy, "another trainer (host {}, pid {}) has taken over {}", writer->host.name,
+           writer->pid, context_.directory.native());
     }
     const auto state = read_state(context_);
     if (state && state->moves.size() > known_moves_) {
-      fail(ErrorCode::busy, "{} was rolled back from another host; restart the trainer", context_.directory.native());
+      fail(ErrorCode::busy, "{} was rolled back from another host; restart the trainer",
+           context_.directory.native());
     }
   } catch (const Error& error) {
     if (error.code() == ErrorCode::busy) throw;
@@ -157,7 +186,8 @@ std::string StoreWriter::create_folder(std::int64_t step) {
 void StoreWriter::write_attempt(Manifest& manifest, const Fill& fill) {
   FileSystem& fs = *context_.fs;
   const Path folder = context_.directory / manifest.identity.id;
-  const std::string origin = encode_origin({manifest.identity, context_.host.name, context_.host.boot});
+  const std::string origin =
+      encode_origin({manifest.identity, context_.host.name, context_.host.boot, parent_});
   write_file(fs, folder / origin_name, origin);
   sync_directory(fs, folder);  // or a power cut could leave data that nothing proves to be ours
   manifest.files.push_back({std::string(origin_name), origin.size(), checksum_of(bytes_of(origin))});
@@ -177,10 +207,16 @@ void StoreWriter::write_attempt(Manifest& manifest, const Fill& fill) {
   for (const FileEntry& file : manifest.files) {
     const auto status = fs.status(folder / file.name);
     if (!status || status->size != file.size) {
-      fail(ErrorCode::io, "{} does not have the {} bytes that were written", (folder / file.name).native(), file.size);
+      fail(ErrorCode::io, "{} does not have the {} bytes that were written", (folder / file.name).native(),
+           file.size);
     }
   }
-  pending.publish();
+  try {
+    pending.publish();
+  } catch (...) {
+    discard(manifest.identity.id);  // still under the lock, or a pruner could count on it
+    throw;
+  }
 }
 
 void StoreWriter::discard(const std::string& name) {
@@ -195,9 +231,10 @@ std::string StoreWriter::commit(const Metadata& metadata, const Fill& fill) {
   settle_line();
   // A failed attempt's number is not used again while this writer lives: a pruner may have seen it.
   last_sequence_ = std::max(last_sequence_ + 1, catalog_->next_sequence());
-  Manifest manifest{.identity = {create_folder(metadata.at.step), catalog_->state().store, last_sequence_},
-                    .parent = parent_,
-                    .metadata = metadata};
+  Manifest manifest{
+      .identity = {create_folder(metadata.at.step), catalog_->state().store, last_sequence_, record_.token},
+      .parent = parent_,
+      .metadata = metadata};
   std::set<std::string> earlier;
   for (const auto& [folder, identity] : catalog_->state().adopted) earlier.insert(identity.store);
   manifest.earlier_stores.assign(earlier.begin(), earlier.end());

@@ -20,7 +20,7 @@ class StoreWriter {
   Catalog& catalog() { return *catalog_; }
   const Retention& policy() const { return policy_; }
 
-  // Sound checkpoints that follow `item` leave the line with the next commit.
+  // After a resume. Sound checkpoints that follow `item` leave the line with the next commit.
   void continue_from(const Item& item);
 
   // `fill` writes the folder's files durably and enters them in the manifest. Returns the id once the
@@ -35,6 +35,7 @@ class StoreWriter {
   void mark_finished() { record_.phase = WriterRecord::Phase::finished; }
 
  private:
+  void apply_wanted_policy();
   void announce();
   void clear_leftovers();
   void check_not_superseded();
@@ -47,7 +48,9 @@ class StoreWriter {
   const Context& context_;
   Lock lock_;
   WriterRecord record_;
+  std::optional<Settings> wanted_;  // until it is in ckpt.toml
   bool announced_ = false;
+  bool entered_ = false;  // in state.json's list of writers
   std::optional<Catalog> catalog_;
   Retention policy_;
   std::size_t known_moves_ = 0;

@@ -37,12 +37,15 @@ class TorchDevice final : public Device {
     byte_tensor(device, bytes, device_).copy_(byte_tensor(host, bytes, at::kCPU), /*non_blocking=*/true);
   }
 
-  void synchronize() override { c10::impl::VirtualGuardImpl(device_.type()).synchronizeDevice(device_.index()); }
+  void synchronize() override {
+    c10::impl::VirtualGuardImpl(device_.type()).synchronizeDevice(device_.index());
+  }
 
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
     try {
       const c10::DeviceGuard guard(device_);  // or CUDA would make a context on device 0
-      auto* pinned = new at::DataPtr(at::globalContext().getPinnedMemoryAllocator(device_.type())->allocate(bytes));
+      auto* pinned =
+          new at::DataPtr(at::globalContext().getPinnedMemoryAllocator(device_.type())->allocate(bytes));
       return {pinned->get(), [pinned, type = device_.type()](void* /*memory*/) {
                 delete pinned;
                 // We let go of staging when the host is short of memory, so it must not stay in a cache.
@@ -54,7 +57,8 @@ class TorchDevice final : public Device {
   }
 
   std::optional<int> cuda_index() const override {
-    return device_.is_cuda() || device_.is_privateuseone() ? std::optional<int>(device_.index()) : std::nullopt;
+    return device_.is_cuda() || device_.is_privateuseone() ? std::optional<int>(device_.index())
+                                                           : std::nullopt;
   }
 
   std::optional<DeviceMemory> memory() override {

@@ -15,7 +15,8 @@ void collect(const torch::nn::Module& module, const std::string& prefix, NamedTe
   for (const auto& own : {module.named_parameters(false), module.named_buffers(false)}) {
     for (const auto& item : own) tensors.emplace_back(prefix + item.key(), item.value());
   }
-  for (const auto& child : module.named_children()) collect(*child.value(), prefix + child.key() + ".", tensors);
+  for (const auto& child : module.named_children())
+    collect(*child.value(), prefix + child.key() + ".", tensors);
 }
 
 at::Tensor backup_of(const at::Tensor& buffer) {
@@ -74,7 +75,8 @@ class ModuleState final : public TorchState {
       for (at::Tensor& parameter : module_->parameters()) parameter.mutable_grad().reset();
       for (const auto& [buffer, backup] : backups) {
         // An expanded buffer can't be written to, so it has not changed.
-        const bool is_expanded = buffer.layout() == at::kStrided && at::has_internal_overlap(buffer) == at::MemOverlap::Yes;
+        const bool is_expanded =
+            buffer.layout() == at::kStrided && at::has_internal_overlap(buffer) == at::MemOverlap::Yes;
         if (!is_expanded) buffer.copy_(backup);
       }
     };

@@ -20,12 +20,14 @@ struct Match {
 
 template <typename Options, typename State>
 class OptimizerState final : public TorchState {
-  static constexpr bool is_adam = std::same_as<State, optim::AdamParamState> || std::same_as<State, optim::AdamWParamState>;
+  static constexpr bool is_adam =
+      std::same_as<State, optim::AdamParamState> || std::same_as<State, optim::AdamWParamState>;
   static constexpr bool is_decoupled = std::same_as<Options, optim::AdamWOptions>;
   static constexpr bool is_per_element = !std::same_as<State, optim::LBFGSParamState>;
 
  public:
-  OptimizerState(optim::Optimizer& optimizer, const torch::nn::Module* model) : optimizer_(optimizer), model_(model) {}
+  OptimizerState(optim::Optimizer& optimizer, const torch::nn::Module* model)
+      : optimizer_(optimizer), model_(model) {}
 
   Value capture() override {
     const Names names = parameter_names();
@@ -34,7 +36,8 @@ class OptimizerState final : public TorchState {
     std::int64_t number = 0;
     for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
       Map saved;
-      fields(options_of(group), [&](const char* name, const auto& field) { saved.set(name, encode_field(field)); });
+      fields(options_of(group),
+             [&](const char* name, const auto& field) { saved.set(name, encode_field(field)); });
       if (is_adam) saved.set("decoupled_weight_decay", is_decoupled);
       List numbers;
       List labels;
@@ -53,7 +56,8 @@ class OptimizerState final : public TorchState {
   void check(const Value& saved, Check& check) override {
     const List& groups = saved.as<Map>().at("param_groups").as<List>();
     if (groups.size() != optimizer_.param_groups().size()) {
-      check.mismatch("param_groups", c10::str("has ", groups.size(), " groups in the checkpoint and ", optimizer_.param_groups().size(), " here"));
+      check.mismatch("param_groups", c10::str("has ", groups.size(), " groups in the checkpoint and ",
+                                              optimizer_.param_groups().size(), " here"));
       return;
     }
     for (std::size_t group = 0; group < groups.size(); ++group) {
@@ -97,7 +101,9 @@ class OptimizerState final : public TorchState {
   }
 
  private:
-  static Options& options_of(optim::OptimizerParamGroup& group) { return static_cast<Options&>(group.options()); }
+  static Options& options_of(optim::OptimizerParamGroup& group) {
+    return static_cast<Options&>(group.options());
+  }
 
   State* state_for(const at::Tensor& parameter) const {
     const auto found = optimizer_.state().find(parameter.unsafeGetTensorImpl());
@@ -116,7 +122,8 @@ class OptimizerState final : public TorchState {
   Names parameter_names() const {
     Names names;
     if (!model_) return names;
-    for (const auto& item : model_->named_parameters()) names.try_emplace(identity_of(item.value()), item.key());
+    for (const auto& item : model_->named_parameters())
+      names.try_emplace(identity_of(item.value()), item.key());
     for (const optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
       for (const at::Tensor& parameter : group.params()) {
         if (!names.contains(identity_of(parameter))) return {};
@@ -130,12 +137,14 @@ class OptimizerState final : public TorchState {
     Options scratch(1.0);
     fields(scratch, [&](const char* name, auto& field) {
       const Value* value = group.find(name);
-      value ? FieldDecoder{}(*value, field) : static_cast<void>(missing += c10::str(missing.empty() ? "" : ", ", name));
+      value ? FieldDecoder{}(*value, field)
+            : static_cast<void>(missing += c10::str(missing.empty() ? "" : ", ", name));
     });
     if (!missing.empty()) check.mismatch(path, "is from another kind of optimizer: it lacks " + missing);
     const Value* decoupled = group.find("decoupled_weight_decay");
     if (is_adam && decoupled && *decoupled != Value(is_decoupled)) {
-      check.mismatch(path, is_decoupled ? "is Adam's in the checkpoint and AdamW's here" : "is AdamW's in the checkpoint and Adam's here");
+      check.mismatch(path, is_decoupled ? "is Adam's in the checkpoint and AdamW's here"
+                                        : "is AdamW's in the checkpoint and Adam's here");
     }
     return missing.empty();
   }
@@ -148,9 +157,12 @@ class OptimizerState final : public TorchState {
       FieldDecoder{}(*value, field);
       if (!is_per_element || !std::same_as<decltype(field), at::Tensor&> || value->is_none()) return;
       const auto* stored = value->get_if<SavedTensor>();
-      if (saved_shape(*value) == match.parameter.sizes() && (!stored || stored->dtype == view_of(match.parameter).dtype)) return;
+      if (saved_shape(*value) == match.parameter.sizes() &&
+          (!stored || stored->dtype == view_of(match.parameter).dtype))
+        return;
       check.mismatch(c10::str("state.", match.label, ".", name),
-                     c10::str("is ", describe(*value), " in the checkpoint, and its parameter here is ", describe(capture_tensor(match.parameter))));
+                     c10::str("is ", describe(*value), " in the checkpoint, and its parameter here is ",
+                              describe(capture_tensor(match.parameter))));
     });
   }
 
@@ -166,20 +178,25 @@ class OptimizerState final : public TorchState {
       const std::vector<at::Tensor>& parameters = optimizer_.param_groups()[group].params();
       if (names.empty() || !labels || labels->as<List>().size() != numbers.size()) {
         if (numbers.size() != parameters.size()) {
-          mismatch(group, c10::str("has ", numbers.size(), " parameters in the checkpoint and ", parameters.size(), " here"));
+          mismatch(group, c10::str("has ", numbers.size(), " parameters in the checkpoint and ",
+                                   parameters.size(), " here"));
           continue;
         }
-        for (std::size_t i = 0; i < numbers.size(); ++i) matches.push_back({parameters[i], numbers[i].as<std::int64_t>(), describe(numbers[i])});
+        for (std::size_t i = 0; i < numbers.size(); ++i)
+          matches.push_back({parameters[i], numbers[i].as<std::int64_t>(), describe(numbers[i])});
         continue;
       }
       std::multimap<std::string, std::int64_t> unmatched;
-      for (std::size_t i = 0; i < numbers.size(); ++i) unmatched.emplace(labels->as<List>()[i].as<std::string>(), numbers[i].as<std::int64_t>());
+      for (std::size_t i = 0; i < numbers.size(); ++i)
+        unmatched.emplace(labels->as<List>()[i].as<std::string>(), numbers[i].as<std::int64_t>());
       for (const at::Tensor& parameter : parameters) {
         const std::string& name = names.at(identity_of(parameter));
         const auto found = unmatched.extract(name);
-        found ? matches.push_back({parameter, found.mapped(), name}) : mismatch(group, "has " + name + " here, but not in the checkpoint");
+        found ? matches.push_back({parameter, found.mapped(), name})
+              : mismatch(group, "has " + name + " here, but not in the checkpoint");
       }
-      for (const auto& [name, number] : unmatched) mismatch(group, "has " + name + " in the checkpoint, but not here");
+      for (const auto& [name, number] : unmatched)
+        mismatch(group, "has " + name + " in the checkpoint, but not here");
     }
     return matches;
   }
@@ -191,7 +208,8 @@ class OptimizerState final : public TorchState {
 std::shared_ptr<Stateful> optimizer_state(optim::Optimizer& optimizer, const torch::nn::Module* model) {
   std::shared_ptr<Stateful> state;
   const auto try_as = [&]<typename Kind, typename Options, typename State>() {
-    if (dynamic_cast<Kind*>(&optimizer)) state = std::make_shared<OptimizerState<Options, State>>(optimizer, model);
+    if (dynamic_cast<Kind*>(&optimizer))
+      state = std::make_shared<OptimizerState<Options, State>>(optimizer, model);
   };
   try_as.operator()<optim::SGD, optim::SGDOptions, optim::SGDParamState>();
   try_as.operator()<optim::Adam, optim::AdamOptions, optim::AdamParamState>();
@@ -199,14 +217,18 @@ std::shared_ptr<Stateful> optimizer_state(optim::Optimizer& optimizer, const tor
   try_as.operator()<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>();
   try_as.operator()<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>();
   try_as.operator()<optim::LBFGS, optim::LBFGSOptions, optim::LBFGSParamState>();
-  if (!state) throw Error(ErrorCode::invalid_argument, "this optimizer is none of LibTorch's own; implement ckpt::Stateful for it");
+  if (!state)
+    throw Error(ErrorCode::invalid_argument,
+                "this optimizer is none of LibTorch's own; implement ckpt::Stateful for it");
   return state;
 }
 
 }  // namespace
 }  // namespace internal
 
-std::shared_ptr<Stateful> state_of(torch::optim::Optimizer& optimizer) { return internal::optimizer_state(optimizer, nullptr); }
+std::shared_ptr<Stateful> state_of(torch::optim::Optimizer& optimizer) {
+  return internal::optimizer_state(optimizer, nullptr);
+}
 
 std::shared_ptr<Stateful> state_of(torch::optim::Optimizer& optimizer, const torch::nn::Module& model) {
   return internal::optimizer_state(optimizer, &model);

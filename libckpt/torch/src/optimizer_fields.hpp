@@ -30,13 +30,15 @@ void fields(optim::SGDOptions& it, auto&& visit) {
 void fields(optim::SGDParamState& it, auto&& visit) { CKPT_FIELD(momentum_buffer); }
 
 void fields(optim::AdagradOptions& it, auto&& visit) {
-  CKPT_FIELD(lr), CKPT_FIELD(lr_decay), CKPT_FIELD(weight_decay), CKPT_FIELD(initial_accumulator_value), CKPT_FIELD(eps);
+  CKPT_FIELD(lr), CKPT_FIELD(lr_decay), CKPT_FIELD(weight_decay), CKPT_FIELD(initial_accumulator_value),
+      CKPT_FIELD(eps);
 }
 
 void fields(optim::AdagradParamState& it, auto&& visit) { CKPT_FIELD(step), CKPT_FIELD(sum); }
 
 void fields(optim::RMSpropOptions& it, auto&& visit) {
-  CKPT_FIELD(lr), CKPT_FIELD(alpha), CKPT_FIELD(eps), CKPT_FIELD(weight_decay), CKPT_FIELD(momentum), CKPT_FIELD(centered);
+  CKPT_FIELD(lr), CKPT_FIELD(alpha), CKPT_FIELD(eps), CKPT_FIELD(weight_decay), CKPT_FIELD(momentum),
+      CKPT_FIELD(centered);
 }
 
 void fields(optim::RMSpropParamState& it, auto&& visit) {
@@ -49,7 +51,8 @@ void fields(optim::LBFGSOptions& it, auto&& visit) {
 }
 
 void fields(optim::LBFGSParamState& it, auto&& visit) {
-  CKPT_FIELD(func_evals), CKPT_FIELD(n_iter), CKPT_FIELD(t), CKPT_FIELD(prev_loss), CKPT_FIELD(d), CKPT_FIELD(H_diag);
+  CKPT_FIELD(func_evals), CKPT_FIELD(n_iter), CKPT_FIELD(t), CKPT_FIELD(prev_loss), CKPT_FIELD(d),
+      CKPT_FIELD(H_diag);
   CKPT_FIELD(prev_flat_grad), CKPT_FIELD(old_dirs), CKPT_FIELD(old_stps), CKPT_FIELD(ro), CKPT_FIELD(al);
 }
 
@@ -61,7 +64,9 @@ Value encode_field(const T& field) {
 }
 
 inline Value encode_field(const at::Tensor& tensor) { return capture_tensor(tensor); }
-inline Value encode_field(const std::tuple<double, double>& pair) { return Tuple{{std::get<0>(pair), std::get<1>(pair)}}; }
+inline Value encode_field(const std::tuple<double, double>& pair) {
+  return Tuple{{std::get<0>(pair), std::get<1>(pair)}};
+}
 
 template <typename T>
 concept TensorList = std::same_as<typename T::value_type, at::Tensor> && requires(T list) { list.resize(0); };
@@ -105,8 +110,9 @@ struct FieldDecoder {
       tensor = new_tensor(saved, parameter.device(), *loader);
       return;
     }
-    const bool reusable = tensor.defined() && tensor.layout() == at::kStrided && tensor.device() == parameter.device() &&
-                          tensor.dtype() == parameter.dtype() && tensor.sizes() == parameter.sizes();
+    const bool reusable = tensor.defined() && tensor.layout() == at::kStrided &&
+                          tensor.device() == parameter.device() && tensor.dtype() == parameter.dtype() &&
+                          tensor.sizes() == parameter.sizes();
     if (!reusable) tensor = at::empty_like(parameter.detach());
     loader->read_into(*stored, view_of(tensor));
   }

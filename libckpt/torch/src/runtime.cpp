@@ -16,14 +16,17 @@ std::vector<at::Generator> default_generators(const Devices& devices) {
   std::vector<at::Generator> generators{at::globalContext().defaultGenerator(at::kCPU)};
   for (const auto& device : devices) {
     try {
-      if (const auto place = torch_device_of(*device)) generators.push_back(at::globalContext().defaultGenerator(*place));
+      if (const auto place = torch_device_of(*device))
+        generators.push_back(at::globalContext().defaultGenerator(*place));
     } catch (const c10::NotImplementedError&) {  // NOLINT(bugprone-empty-catch): it draws no random numbers
     }
   }
   return generators;
 }
 
-std::string kind_of(const at::Generator& generator) { return c10::DeviceTypeName(generator.device().type(), true); }
+std::string kind_of(const at::Generator& generator) {
+  return c10::DeviceTypeName(generator.device().type(), true);
+}
 
 class TorchRuntime final : public Runtime {
  public:
@@ -79,7 +82,9 @@ class GeneratorState final : public TorchState {
     }
   }
 
-  void restore(const Value& saved, Loader& /*loader*/) override { set_generator_state(generator_, saved.as<Bytes>()); }
+  void restore(const Value& saved, Loader& /*loader*/) override {
+    set_generator_state(generator_, saved.as<Bytes>());
+  }
 
   std::function<void()> mark() override {
     return [this, state = generator_state(generator_)] { set_generator_state(generator_, state); };

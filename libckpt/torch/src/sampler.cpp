@@ -30,7 +30,8 @@ std::uint64_t shuffled(std::uint64_t position, std::uint64_t size, std::uint64_t
 
 }  // namespace
 
-ShuffleSampler::ShuffleSampler(std::size_t size, const Progress& at, std::uint64_t seed) : size_(size), at_(&at), seed_(seed) {}
+ShuffleSampler::ShuffleSampler(std::size_t size, const Progress& at, std::uint64_t seed)
+    : size_(size), at_(&at), seed_(seed) {}
 
 void ShuffleSampler::reset(std::optional<std::size_t> new_size) {
   size_ = new_size.value_or(size_);

@@ -16,7 +16,8 @@ struct RevealMembers {
 };
 
 template struct RevealMembers<torch::optim::LRScheduler, &torch::optim::LRScheduler::step_count_>;
-template struct RevealMembers<Plateau, &Plateau::best, &Plateau::num_bad_epochs, &Plateau::cooldown_counter, &Plateau::last_epoch>;
+template struct RevealMembers<Plateau, &Plateau::best, &Plateau::num_bad_epochs, &Plateau::cooldown_counter,
+                              &Plateau::last_epoch>;
 
 namespace {
 
@@ -37,7 +38,8 @@ class SchedulerState final : public TorchState {
       check.mismatch("", c10::str("is ", describe(saved), " in the checkpoint and a ", tag_, " here"));
       return;
     }
-    for (const auto& [name, field] : fields_) field->check(saved.as<Tagged>().value().as<Map>().at(name), check);
+    for (const auto& [name, field] : fields_)
+      field->check(saved.as<Tagged>().value().as<Map>().at(name), check);
   }
 
   void restore(const Value& saved, Loader& loader) override {
@@ -45,7 +47,8 @@ class SchedulerState final : public TorchState {
       loader.warn("this is a Python scheduler's state, which counts steps differently; it was skipped");
       return;
     }
-    for (const auto& [name, field] : fields_) field->restore(saved.as<Tagged>().value().as<Map>().at(name), loader);
+    for (const auto& [name, field] : fields_)
+      field->restore(saved.as<Tagged>().value().as<Map>().at(name), loader);
   }
 
  private:
@@ -58,7 +61,8 @@ class SchedulerState final : public TorchState {
 
 std::shared_ptr<Stateful> state_of(torch::optim::LRScheduler& scheduler) {
   auto [step_count] = internal::scheduler_members(scheduler);
-  return std::make_shared<internal::SchedulerState>("libtorch.LRScheduler", internal::SchedulerState::Fields{{"step_count", state_of(step_count)}});
+  return std::make_shared<internal::SchedulerState>(
+      "libtorch.LRScheduler", internal::SchedulerState::Fields{{"step_count", state_of(step_count)}});
 }
 
 std::shared_ptr<Stateful> state_of(torch::optim::ReduceLROnPlateauScheduler& scheduler) {

@@ -67,7 +67,8 @@ TensorView quantized_bytes(const at::Tensor& packed) {
 }
 
 Value capture_quantized(const at::Tensor& tensor) {
-  const bool owns_storage = tensor.is_contiguous() && tensor.storage_offset() == 0 && tensor.storage().nbytes() <= tensor.nbytes();
+  const bool owns_storage =
+      tensor.is_contiguous() && tensor.storage_offset() == 0 && tensor.storage().nbytes() <= tensor.nbytes();
   Map parts{{"shape", shape_value(tensor.sizes())},
             {"dtype", std::string(name_of(our_type(tensor.scalar_type())))},
             {"bytes", quantized_bytes(owns_storage ? tensor : tensor.clone(at::MemoryFormat::Contiguous))}};
@@ -98,14 +99,19 @@ at::Tensor new_tagged(const Value& saved, at::Device device, Loader& loader) {
     const at::Tensor values = part("values");
     const bool coalesced = parts.at("coalesced").as<bool>();
     at::_validate_sparse_coo_tensor_args(indices, values, shape, coalesced);
-    return at::_sparse_coo_tensor_unsafe(indices, values, shape, values.options().layout(at::kSparse), coalesced);
+    return at::_sparse_coo_tensor_unsafe(indices, values, shape, values.options().layout(at::kSparse),
+                                         coalesced);
   }
   const auto dtype = dtype_named(parts.at("dtype").as<std::string>());
-  if (tagged.tag() != quantized_tag || !dtype) throw Error(ErrorCode::mismatch, describe(saved) + " is no tensor");
+  if (tagged.tag() != quantized_tag || !dtype)
+    throw Error(ErrorCode::mismatch, describe(saved) + " is no tensor");
   const auto options = at::dtype(torch_type(*dtype)).device(device);
-  at::Tensor tensor = parts.find("axis")
-          ? at::_empty_per_channel_affine_quantized(shape, part("scale"), part("zero_point"), parts.at("axis").as<std::int64_t>(), options)
-          : at::_empty_affine_quantized(shape, options, parts.at("scale").as<double>(), parts.at("zero_point").as<std::int64_t>());
+  at::Tensor tensor =
+      parts.find("axis")
+          ? at::_empty_per_channel_affine_quantized(shape, part("scale"), part("zero_point"),
+                                                    parts.at("axis").as<std::int64_t>(), options)
+          : at::_empty_affine_quantized(shape, options, parts.at("scale").as<double>(),
+                                        parts.at("zero_point").as<std::int64_t>());
   loader.read_into(parts.at("bytes").as<SavedTensor>(), quantized_bytes(tensor));
   return tensor;
 }
@@ -153,7 +159,8 @@ Shape saved_shape(const Value& saved) {
   const auto* tagged = saved.get_if<Tagged>();
   if (!tagged) return saved.as<SavedTensor>().shape;
   Shape shape;
-  for (const Value& length : tagged->value().as<Map>().at("shape").as<Tuple>().items) shape.push_back(length.as<std::int64_t>());
+  for (const Value& length : tagged->value().as<Map>().at("shape").as<Tuple>().items)
+    shape.push_back(length.as<std::int64_t>());
   return shape;
 }
 
@@ -168,8 +175,8 @@ Value capture_tensor(const at::Tensor& tensor) {
 void check_tensor(const std::string& key, const Value& saved, const at::Tensor& live, Check& check) {
   const Value here = capture_tensor(live);
   if (const auto* view = here.get_if<TensorView>()) {
-    if (is_plain(live) || saved.get_if<SavedTensor>() == nullptr || saved.as<SavedTensor>().shape != view->shape ||
-        saved.as<SavedTensor>().dtype != view->dtype) {
+    if (is_plain(live) || saved.get_if<SavedTensor>() == nullptr ||
+        saved.as<SavedTensor>().shape != view->shape || saved.as<SavedTensor>().dtype != view->dtype) {
       check.tensor(key, saved, *view);
     }
     return;
@@ -178,8 +185,8 @@ void check_tensor(const std::string& key, const Value& saved, const at::Tensor& 
   const auto dtype_in = [](const Tagged& it) { return it.value().as<Map>().at("dtype"); };
   if (!tagged || tagged->tag() != here.as<Tagged>().tag() || saved_shape(saved) != saved_shape(here) ||
       dtype_in(*tagged) != dtype_in(here.as<Tagged>())) {
-    check.mismatch(key, c10::str("is ", describe(saved), " in the checkpoint and ", describe(here), " here, of shape ", live.sizes(),
-                                 " and dtype ", live.dtype()));
+    check.mismatch(key, c10::str("is ", describe(saved), " in the checkpoint and ", describe(here),
+                                 " here, of shape ", live.sizes(), " and dtype ", live.dtype()));
   }
 }
 
@@ -207,7 +214,8 @@ void restore_tensor(const Value& saved, const at::Tensor& live, Loader& loader) 
 TensorView view_of(const at::Tensor& tensor) {
   if (!tensor.defined() || !internal::is_plain(tensor) || tensor.is_meta() || tensor.is_nested()) {
     throw Error(ErrorCode::invalid_argument,
-                tensor.defined() ? c10::str("a ", tensor.toString(), " tensor has no plain memory to store") : "the tensor is undefined");
+                tensor.defined() ? c10::str("a ", tensor.toString(), " tensor has no plain memory to store")
+                                 : "the tensor is undefined");
   }
   // The storage, not the tensor: set_data() and to() give a tensor other memory.
   return {.data = tensor.data_ptr(),
@@ -218,6 +226,8 @@ TensorView view_of(const at::Tensor& tensor) {
           .owner = std::make_shared<at::Storage>(tensor.storage())};
 }
 
-std::shared_ptr<Stateful> state_of(at::Tensor& tensor) { return std::make_shared<internal::TensorState>(tensor); }
+std::shared_ptr<Stateful> state_of(at::Tensor& tensor) {
+  return std::make_shared<internal::TensorState>(tensor);
+}
 
 }  // namespace ckpt
