@@ -12,8 +12,15 @@ ruff check --quiet .
 mypy
 
 # The compile commands are GCC's, so Clang has to be told where that keeps its standard library.
-run-clang-tidy -quiet -hide-progress -p build/dev -j "$(nproc)" \
-  -extra-arg=-Wno-unknown-warning-option -extra-arg=-Wno-error \
-  -extra-arg="--gcc-install-dir=$(dirname "$("$CXX" -print-libgcc-file-name)")" \
-  -extra-arg="--sysroot=$("$CXX" -print-sysroot)" 2>&1 | { grep -v 'warnings\? generated' || true; }
-echo "lint: clean"
+tidy() {
+  run-clang-tidy -quiet -hide-progress -p build/dev -j "$(nproc)" \
+    -extra-arg=-Wno-unknown-warning-option -extra-arg=-Wno-error \
+    -extra-arg="--gcc-install-dir=$(dirname "$("$CXX" -print-libgcc-file-name)")" \
+    -extra-arg="--sysroot=$("$CXX" -print-sysroot)" "$@" 2>&1 | { grep -v 'warnings\? generated' || true; }
+}
+# Unity sources lie in the build folder, where no .clang-tidy of the tests is found unasked.
+tests='/tests/(CMakeFiles|fuzz|support)/'
+status=0
+tidy -config-file .clang-tidy "^(?!.*$tests)" || status=1
+tidy -config-file tests/.clang-tidy "$tests" || status=1
+exit "$status"

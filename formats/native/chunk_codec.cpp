@@ -34,10 +34,6 @@ bool looks_compressible(ByteSpan plane) {
   return equal_pairs * 256 * 100 > pairs * 115;
 }
 
-void grow(Bytes& buffer, std::size_t size) {
-  if (buffer.size() < size) buffer.resize(size);
-}
-
 }  // namespace
 
 ChunkEncoder::ChunkEncoder() : zstd_(ZSTD_createCCtx(), ZSTD_freeCCtx) {

@@ -15,6 +15,11 @@ namespace ckpt::internal {
 // Part of the format: content hashes are made per chunk. A chunk and its planes stay in a core's cache.
 inline constexpr std::size_t chunk_bytes = std::size_t{1} << 20;
 
+// For scratch buffers, which keep the largest size that they have needed.
+inline void grow(Bytes& buffer, std::size_t size) {
+  if (buffer.size() < size) buffer.resize(size);
+}
+
 enum class Encoding : std::uint8_t { raw = 0, planes = 1 };
 
 struct EncodedChunk {

@@ -43,6 +43,15 @@ std::string_view take(std::string_view& text, std::string_view characters) {
 std::string_view take_number(std::string_view& text) { return take(text, "0123456789._"); }
 std::string_view take_word(std::string_view& text) { return take(text, "abcdefghijklmnopqrstuvwxyz"); }
 
+// Text pasted from a page often has a no-break space before its unit.
+std::string plain_form(std::string_view text) {
+  std::string plain = lowercase(text);
+  for (const std::string_view space : {"\u00A0", "\u202F"}) {
+    for (std::size_t at = plain.find(space); at != std::string::npos; at = plain.find(space, at)) plain.replace(at, space.size(), " ");
+  }
+  return std::string(trim(plain));
+}
+
 std::optional<double> size_factor(std::string_view unit) {
   if (unit.empty() || unit == "b" || unit == "byte" || unit == "bytes") return 1;
   const std::size_t power = lowercase(size_prefixes).find(unit.front());
@@ -81,7 +90,7 @@ double parse_number(std::string_view text) {
 }
 
 std::uint64_t parse_size(std::string_view text) {
-  const std::string lower = lowercase(trim(text));
+  const std::string lower = plain_form(text);
   std::string_view rest = lower;
   const auto number = read_whole<double>(take_number(rest));
   const auto factor = size_factor(rest);
@@ -92,7 +101,7 @@ std::uint64_t parse_size(std::string_view text) {
 }
 
 std::chrono::seconds parse_duration(std::string_view text) {
-  const std::string lower = lowercase(trim(text));
+  const std::string lower = plain_form(text);
   if (lower == "0") return {};
   std::string_view rest = lower;
   double seconds = 0;

@@ -18,8 +18,7 @@ constexpr std::uintptr_t device_bit = std::uintptr_t{1} << 62;
 const torch::Device simulated(at::kPrivateUse1, 0);
 
 void* toggled(const void* address) {
-  return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) ^
-                                 device_bit);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) ^ device_bit);
 }
 
 std::vector<std::function<void()>> queued_copies;

@@ -98,6 +98,7 @@ class PowerCuts {
       allowed_.push_back(after[next]);
       play(story[next], disk);
       if (story[next].killed_after.empty()) allowed_ = {after[next]};
+      if (since_skipped_ < never) since_skipped_ = 0;
       cut(disk);
     }
   }
@@ -194,7 +195,8 @@ class PowerCuts {
   }
 
   std::string removed_sync_;
-  int since_skipped_ = 1000;
+  static constexpr int never = 1'000'000;
+  int since_skipped_ = never;
   std::mt19937 random_{1};
   std::vector<Facts> allowed_;
 };

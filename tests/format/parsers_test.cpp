@@ -160,6 +160,7 @@ TEST_CASE("sizes and times are read as people type them") {
   CHECK(parse_size("500G") == 500ULL << 30);
   CHECK(parse_size("1.5 TiB") == 3ULL << 39);
   CHECK(parse_size(" 20gb ") == 20'000'000'000);
+  CHECK(parse_size("2\u00A0KB") == 2000);
   CHECK(parse_size("1_000") == 1000);
   CHECK(parse_duration("90m").count() == 5400);
   CHECK(parse_duration("7d").count() == 604800);

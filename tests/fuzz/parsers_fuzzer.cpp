@@ -26,7 +26,8 @@ template <typename Action>
 void may_refuse(Action action) {
   try {
     action();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): any other exception is a finding
+  } catch (const Error&) {
+    // Ignored: any other exception is a finding.
   }
 }
 
@@ -99,8 +100,7 @@ void fuzz_text(std::string_view input) {
 
 }  // namespace
 
-extern "C" int LLVMFuzzerTestOneInput(const char* data,
-                                      std::size_t size) {  // NOLINT(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   static const std::map<std::string_view, void (*)(std::string_view)> targets{
       {"index", fuzz_index}, {"chunk", fuzz_chunk},   {"manifest", fuzz_manifest},
       {"state", fuzz_state}, {"policy", fuzz_policy}, {"text", fuzz_text}};

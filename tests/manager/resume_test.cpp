@@ -31,7 +31,7 @@ TEST_CASE("the trainer's own values come back") {
     }
     return manager;
   };
-  Own saved{-INFINITY, UINT64_MAX, true, "é\xff", {1, -2}, std::mt19937(5), {}};
+  Own saved{-HUGE_VAL, UINT64_MAX, true, "é\xff", {1, -2}, std::mt19937(5), {}};
   saved.normal(saved.engine);
   open(saved).save({.step = 1});
   Own restored;

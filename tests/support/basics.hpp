@@ -69,7 +69,7 @@ inline std::map<fs::path, std::string> contents_of(const fs::path& root) {
 
 // The message of the Error that `action` must throw.
 template <typename Action>
-std::string error_from(ckpt::ErrorCode code, Action action) {
+std::string error_from(ckpt::ErrorCode code, const Action& action) {
   try {
     action();
   } catch (const ckpt::Error& error) {

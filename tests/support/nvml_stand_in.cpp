@@ -43,7 +43,7 @@ nvmlReturn_t nvmlDeviceGetCount_v2(unsigned* count) {
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* device) {
-  *device = reinterpret_cast<nvmlDevice_t>(std::size_t{index} + 1);  // NOLINT(performance-no-int-to-ptr)
+  *device = reinterpret_cast<nvmlDevice_t>(std::size_t{index} + 1);
   return NVML_SUCCESS;
 }
 

@@ -35,7 +35,7 @@ inline int wait_for(pid_t child) {
 
 // Runs `action` in a child process, which exits with what it returns, or with 99 if it throws.
 template <typename Action>
-pid_t start_child(Action action) {
+pid_t start_child(const Action& action) {
   const pid_t child = fork();
   if (child != 0) return child;
   try {

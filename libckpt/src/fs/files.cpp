@@ -121,7 +121,8 @@ PendingFile::~PendingFile() { discard(); }
 void PendingFile::discard() noexcept {
   try {
     if (!temporary_.empty()) fs_.remove_file(temporary_);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next writer clears it
+  } catch (const std::exception&) {
+    // Ignored: the next writer clears it.
   }
 }
 

@@ -59,7 +59,8 @@ std::string_view HostProbe::text_of(const std::unique_ptr<ReadableFile>& file) {
       if (size < buffer_.size()) return std::string_view(buffer_).substr(0, size);
       buffer_.resize(2 * size);
     }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the reading is unknown
+  } catch (const Error&) {
+    // Ignored: the reading is unknown.
   }
   return {};
 }

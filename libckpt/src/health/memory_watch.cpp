@@ -38,7 +38,7 @@ double host_margin(double capacity) { return std::min(32.0 * (1 << 20), 0.05 * c
 double device_margin(double capacity) { return 0.01 * capacity; }
 
 std::string explain(Alarm alarm, const std::string& pool, const MemoryReading& reading) {
-  std::string_view what = "";
+  std::string_view what;
   if (alarm == Alarm::trend) what = " and will reach its limit before the next checkpoint";
   if (alarm == Alarm::retries) what = " and its allocator keeps retrying";
   if (alarm == Alarm::still_rising) what = " and still rising";

@@ -52,7 +52,8 @@ HealthReport read_health(const std::filesystem::path& directory) {
   }
   try {
     report.host.disk_free = real_file_system().free_bytes(directory);
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the reading is unknown
+  } catch (const Error&) {
+    // Ignored: the reading is unknown.
   }
   return report;
 }

@@ -138,7 +138,7 @@ void Run::write_snapshot(Metadata metadata, bool durable) {
   SaveRequest request{std::move(metadata), durable, memory_.is_host_raised(), memory_.spare_host_bytes()};
   request.frugal |= request.spare_bytes == 0;
   if (monitor_) request.suspect = [monitor = &*monitor_] { return monitor->suspect(); };
-  saver_.save(state, options_.config, std::move(request));
+  saver_.save(state, options_.config, request);
   saved_ = at;
   latest_step_ = at.step;
   if (is_scheduled) schedule_.note_save(machine_.seconds());

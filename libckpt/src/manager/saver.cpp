@@ -33,7 +33,8 @@ bool Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
                     snapshot_writer_.staging.missing_bytes(snapshot.chunks) <= request.spare_bytes;
   try {
     if (fits && !request.frugal) snapshot_writer_.stage(snapshot);
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): streaming needs no such memory
+  } catch (const std::bad_alloc&) {
+    // Ignored: streaming needs no such memory.
   }
   if (!snapshot.staged) {
     release_staging();
@@ -43,7 +44,7 @@ bool Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
   return snapshot.staged;
 }
 
-void Saver::save(const Map& state, const Value& config, SaveRequest request) {
+void Saver::save(const Map& state, const Value& config, const SaveRequest& request) {
   if (request.frugal) release_staging();
   auto snapshot = std::make_shared<Snapshot>(state, config);
   if (!try_to_stage(*snapshot, request)) {

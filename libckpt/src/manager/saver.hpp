@@ -25,7 +25,7 @@ class Saver {
   Saver(const Context& context, const Options& options);
 
   // Returns once the state may be changed again. The caller has waited for the save before.
-  void save(const Map& state, const Value& config, SaveRequest request);
+  void save(const Map& state, const Value& config, const SaveRequest& request);
 
   // Throws what the save under way threw, once.
   void wait();

@@ -38,8 +38,8 @@ void parallel_for(std::size_t count, std::size_t workers,
     try {
       for (std::size_t worker = 1; worker < std::min(workers, count); ++worker)
         threads.emplace_back(work, worker);
-    } catch (
-        const std::system_error&) {  // NOLINT(bugprone-empty-catch): short of memory, fewer threads will do
+    } catch (const std::system_error&) {
+      // Ignored: short of memory, fewer threads will do.
     }
     work(0);
   }

@@ -113,6 +113,7 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch, const Visit
            ++last) {
         size += plan.sources[last].chunk->size;
       }
+      grow(scratch.stored, size);
       const std::span<std::byte> buffer(scratch.stored.data(), size);
       if (read_all(*files_.data[piece->file], chunk->offset, buffer) < size) {
         fail(ErrorCode::damaged, "{} ends within the tensor {}", index().files[piece->file], path_of(id));
@@ -125,7 +126,7 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch, const Visit
       fail(ErrorCode::damaged, "the tensor {} does not match its checksum ({}, from byte {})", path_of(id),
            index().files[piece->file], chunk->offset);
     }
-    if (visit) scratch.raw.resize(chunk_bytes);
+    if (visit) grow(scratch.raw, plan.slices[next].size);
     const std::span<std::byte> raw(visit ? scratch.raw.data() : plan.slices[next].packed,
                                    plan.slices[next].size);
     scratch.decoder.decode(chunk->encoding, stored, raw);

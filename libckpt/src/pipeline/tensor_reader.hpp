@@ -36,7 +36,7 @@ class TensorReader {
   struct Plan;
   struct Scratch {
     ChunkDecoder decoder;
-    Bytes stored = Bytes(chunk_bytes);
+    Bytes stored;
     Bytes raw;
   };
 

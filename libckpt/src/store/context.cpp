@@ -49,7 +49,8 @@ void Log::write(LogLevel level, std::string_view message) const noexcept {
       fmt::print(stderr, "ckpt: {}: {}\n", level == LogLevel::error ? "error" : "warning",
                  escape_for_terminal(message));
     }
-  } catch (...) {  // NOLINT(bugprone-empty-catch): a broken logger must not break a save
+  } catch (...) {
+    // Ignored: a broken logger must not break a save.
   }
 }
 
@@ -100,7 +101,8 @@ void note_event(const Context& context, std::string_view event, std::string_view
     if (!id.empty()) line["id"] = id;
     if (!detail.empty()) line["detail"] = detail;
     context.fs->append(context.directory / events_name, dump(line, -1) + "\n");
-  } catch (...) {  // NOLINT(bugprone-empty-catch)
+  } catch (...) {
+    // Ignored: events block nothing.
   }
 }
 

@@ -55,7 +55,8 @@ bool read_without_manifest(const Context& context, Entry& entry) {
     if (const auto text = read_file(*context.fs, folder / origin_name, limits::json_bytes)) {
       entry.origin = parse_origin(*text);
     }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then nothing proves whose it is
+  } catch (const Error&) {
+    // Ignored: then nothing proves whose it is.
   }
   if (!entry.origin && !step_in_name(entry.name)) return false;
   if (entry.origin) entry.step = step_in_name(entry.origin->identity.id).value_or(entry.step);

@@ -72,7 +72,8 @@ class TorchDevice final : public Device {
                 .peak = static_cast<std::uint64_t>(stats.allocated_bytes[all].peak),
                 .retries = static_cast<std::uint64_t>(stats.num_alloc_retries)};
       memory->free = allocator_->getMemoryInfo(device_.index()).first;
-    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): what is not set stays unknown
+    } catch (const c10::Error&) {
+      // Ignored: what is not set stays unknown.
     }
     return memory;
   }

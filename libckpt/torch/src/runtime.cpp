@@ -18,7 +18,8 @@ std::vector<at::Generator> default_generators(const Devices& devices) {
     try {
       if (const auto place = torch_device_of(*device))
         generators.push_back(at::globalContext().defaultGenerator(*place));
-    } catch (const c10::NotImplementedError&) {  // NOLINT(bugprone-empty-catch): it draws no random numbers
+    } catch (const c10::NotImplementedError&) {
+      // Ignored: it draws no random numbers.
     }
   }
   return generators;
