@@ -4,3 +4,4 @@ target_include_directories(ckpt-bench PRIVATE ${PROJECT_SOURCE_DIR}/examples/tra
 target_sources(ckpt-bench PRIVATE ${PROJECT_SOURCE_DIR}/examples/train_lm/corpus.cpp)
 target_compile_definitions(ckpt-bench PRIVATE DEFAULT_DATA="${PROJECT_SOURCE_DIR}/libckpt")
 target_link_libraries(ckpt-bench PRIVATE ckpt::torch CLI11::CLI11)
+ckpt_prefer_system_libstdcxx(ckpt-bench)

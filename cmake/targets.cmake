@@ -28,3 +28,8 @@ function(ckpt_add_program target)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
   ckpt_set_defaults(${target})
 endfunction()
+
+# PyTorch's wheels export a copy of std::filesystem::remove_all that crashes. The real one must be found first.
+function(ckpt_prefer_system_libstdcxx target)
+  target_link_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:LINKER:--no-as-needed,-lstdc++>)
+endfunction()

@@ -64,6 +64,7 @@ if(CKPT_TORCH)
     adapter/simulation_test.cpp
     adapter/tensors_test.cpp)
   target_link_libraries(ckpt-torch-tests PRIVATE ckpt::torch nvml_stand_in)
+  ckpt_prefer_system_libstdcxx(ckpt-torch-tests)
   add_dependencies(ckpt-torch-tests ckpt-train-lm)
   # LibTorch's threads spin while they wait, so two such tests on few cores crawl.
   catch_discover_tests(ckpt-torch-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900 RUN_SERIAL ON)
@@ -71,5 +72,6 @@ if(CKPT_TORCH)
   # Always built, so that it can't rot; gpu/run runs it.
   ckpt_add_tests(ckpt-gpu-tests 0 gpu/cuda_test.cpp adapter/accelerator_test.cpp)
   target_link_libraries(ckpt-gpu-tests PRIVATE ckpt::torch)
+  ckpt_prefer_system_libstdcxx(ckpt-gpu-tests)
   add_dependencies(ckpt-gpu-tests ckpt-train-lm)
 endif()

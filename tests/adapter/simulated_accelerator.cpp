@@ -43,6 +43,9 @@ struct SimulatedAllocator final : c10::DeviceAllocator {
   }
   void recordStream(const c10::DataPtr& /*memory*/, c10::Stream /*stream*/) override {}
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
+    // Its cache is one piece that any allocation fits into.
+    stats.inactive_split_bytes[0].current =
+        stats.reserved_bytes[0].current - stats.allocated_bytes[0].current;
     return stats;
   }
   void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}

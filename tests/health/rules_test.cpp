@@ -77,6 +77,23 @@ TEST_CASE("an alarm ends only after the cooldown, well under the threshold") {
   CHECK(run.snapshots.size() == 2);
 }
 
+TEST_CASE("a leak that is about to split the last block for activations is snapshotted, at only 80%") {
+  // The leak fills one old block after another, and the fifth block does not fit.
+  constexpr std::uint64_t block = 2'000'000'000;
+  const std::uint64_t rate = GENERATE(512, 5'000'000, 40'000'000);
+  FragmentationRule rule({});
+  Steps snapshots;
+  std::int64_t step = 0;
+  for (std::uint64_t level = 2 * block + 1; level <= 3 * block && step < 5000; level += rate) {
+    const std::uint64_t fragments = rate == 512 ? (3 * block - level) % (2 << 20) : 3 * block - level;
+    const MemoryReading reading{level, level + block, 5 * block - 1, 0, fragments};
+    ++step;
+    if (rule.observe({step, 0, 1e9}, reading) != Alarm::none) snapshots.push_back(step);
+  }
+  CHECK(snapshots.size() <= (rate == 512 ? 0 : 8));
+  if (rate > 512) CHECK((!snapshots.empty() && step - snapshots.back() <= 2));
+}
+
 TEST_CASE("allocator retries count when they repeat") {
   Watched run;
   for (const std::uint64_t retries : {5, 6, 6, 9, 9, 10}) CHECK(run.step(0.5, 0.1, retries) == Alarm::none);

@@ -17,10 +17,11 @@ namespace ckpt {
 // A caching allocator's view of one device, in bytes.
 struct DeviceMemory {
   std::uint64_t allocated = 0;
-  std::uint64_t reserved = 0;           // allocated, plus the cache
-  std::uint64_t peak = 0;               // the high-water mark of `allocated`
-  std::optional<std::uint64_t> free{};  // on the device, outside any process's allocator
-  std::uint64_t retries = 0;            // allocations so far that had to flush the cache
+  std::uint64_t reserved = 0;                // allocated, plus the cache
+  std::uint64_t peak = 0;                    // the high-water mark of `allocated`
+  std::optional<std::uint64_t> free{};       // on the device, outside any process's allocator
+  std::uint64_t retries = 0;                 // allocations so far that had to flush the cache
+  std::optional<std::uint64_t> fragments{};  // of the cache: the free parts of blocks that are partly in use
 };
 
 class Device {

@@ -10,6 +10,12 @@ constexpr std::size_t longest_window = 64;
 // Bounds the number of snapshots that a slow leak can cause within the margin.
 constexpr double snapshots_in_margin = 64;
 
+HealthOptions trend_only(HealthOptions options) {
+  options.memory_threshold = 2;
+  options.retry_steps = 0;
+  return options;
+}
+
 }  // namespace
 
 Alarm MemoryRule::observe(const Moment& now, const MemoryReading& reading) {
@@ -74,6 +80,16 @@ bool MemoryRule::needs_another_snapshot(const Point& last, double margin) const 
   const auto steps = static_cast<double>(now.step - last.step);
   const bool next_steps_may_fail = 2 * used_up > now.headroom * steps;
   return steps >= static_cast<double>(options_.cooldown_steps) || next_steps_may_fail;
+}
+
+// The margin is negative, so that a few bytes per step, which small blocks absorb, count for nothing.
+FragmentationRule::FragmentationRule(const HealthOptions& options)
+    : rule_(trend_only(options), [](double capacity) { return -0.0005 * capacity; }) {}
+
+Alarm FragmentationRule::observe(const Moment& now, MemoryReading reading) {
+  reading.peak = minus(reading.capacity, reading.room_in_fragments.value_or(reading.capacity));
+  const bool is_due = rule_.observe(now, reading) != Alarm::none && reading.room_in_fragments;
+  return is_due ? Alarm::fragmentation : Alarm::none;
 }
 
 bool ShrinkRule::should_shrink(const MemoryReading& reading, bool already_reduced) {

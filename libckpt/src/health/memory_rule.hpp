@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <utility>
 
 #include "ckpt/health.hpp"
 
@@ -18,6 +19,10 @@ struct MemoryReading {
   std::uint64_t capacity = 0;  // what this process can have
   std::uint64_t retries = 0;
 
+  // How far the level can rise before it cuts into a cached block that a step needs whole, and that the
+  // device has no room to replace. Empty where that can't happen.
+  std::optional<std::uint64_t> room_in_fragments{};
+
   double pressure() const { return static_cast<double>(peak) / static_cast<double>(capacity); }
 };
 
@@ -27,13 +32,13 @@ struct Moment {
   double steps_until_safe = 0;  // until the next scheduled checkpoint would be durable
 };
 
-enum class Alarm : std::uint8_t { none, threshold, trend, retries, still_rising };
+enum class Alarm : std::uint8_t { none, threshold, trend, retries, still_rising, fragmentation };
 
 class MemoryRule {
  public:
   // Within `margin(capacity)` of the limit, the end may come at any step.
   using Margin = double (*)(double capacity);
-  MemoryRule(const HealthOptions& options, Margin margin) : options_(options), margin_(margin) {}
+  MemoryRule(HealthOptions options, Margin margin) : options_(std::move(options)), margin_(margin) {}
 
   // Anything but `none` asks for a snapshot now.
   Alarm observe(const Moment& now, const MemoryReading& reading);
@@ -51,13 +56,25 @@ class MemoryRule {
   bool trend_reaches_limit(const Moment& now, double margin) const;
   bool needs_another_snapshot(const Point& last, double margin) const;
 
-  const HealthOptions& options_;
+  HealthOptions options_;
   Margin margin_;
   std::deque<Point> history_;
   std::optional<std::uint64_t> retries_;
   std::int64_t readings_with_retries_ = 0;
   std::optional<Point> snapshot_;
   Moment last_trouble_;
+};
+
+// A leak can end a run well under the threshold, by splitting the blocks that its activations reuse. A full
+// cache alone is healthy, so this goes only by the trend.
+class FragmentationRule {
+ public:
+  explicit FragmentationRule(const HealthOptions& options);
+  Alarm observe(const Moment& now, MemoryReading reading);
+  bool is_raised() const { return rule_.is_raised(); }
+
+ private:
+  MemoryRule rule_;
 };
 
 // Whether halving the micro-batch is worth it. It can only free a step's working memory, the peak above the

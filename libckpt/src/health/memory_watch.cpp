@@ -41,6 +41,7 @@ std::string explain(Alarm alarm, const std::string& pool, const MemoryReading& r
   std::string_view what;
   if (alarm == Alarm::trend) what = " and will reach its limit before the next checkpoint";
   if (alarm == Alarm::retries) what = " and its allocator keeps retrying";
+  if (alarm == Alarm::fragmentation) what = " and rising into the cached blocks that a step needs";
   if (alarm == Alarm::still_rising) what = " and still rising";
   return fmt::format("{} memory is at {:.1f}% of {}{}", pool, 100 * reading.pressure(),
                      format_size(reading.capacity), what);
@@ -59,7 +60,10 @@ std::optional<std::vector<int>> MemoryWatch::watch(const Devices& devices) {
   const std::size_t known = devices_.size();
   for (const auto& device : devices) {
     if (std::ranges::find(devices_, device, &Pool::device) != devices_.end()) continue;
-    Pool pool{.name = device->name(), .rule = {options_, device_margin}, .device = device};
+    Pool pool{.name = device->name(),
+              .rule = {options_, device_margin},
+              .fragmentation = FragmentationRule(options_),
+              .device = device};
     if (!options_.enabled) {  // relieve() still needs it
       devices_.push_back(std::move(pool));
       continue;
@@ -95,8 +99,10 @@ std::optional<MemoryReading> MemoryWatch::read_device(const Pool& pool) const {
     free = minus(card->total, card->used);  // under WSL, use can exceed the total
   }
   if (!allocator || allocator->reserved + *free == 0) return std::nullopt;
-  return MemoryReading{allocator->allocated, std::max(allocator->peak, allocator->allocated),
-                       allocator->reserved + *free, allocator->retries};
+  MemoryReading reading{allocator->allocated, std::max(allocator->peak, allocator->allocated),
+                        allocator->reserved + *free, allocator->retries};
+  if (*free < reading.peak - reading.level) reading.room_in_fragments = allocator->fragments;
+  return reading;
 }
 
 std::pair<std::optional<MemoryReading>, std::optional<MemoryReading>> MemoryWatch::read_host() {
@@ -125,7 +131,9 @@ std::optional<MemoryAlarm> MemoryWatch::check(const Moment& now, bool already_re
         log_.warn("{} memory is unknown, so it is not watched", pool.name);
       return;
     }
-    const Alarm alarm = pool.rule.observe(now, *reading);
+    const Alarm by_fragments = pool.fragmentation ? pool.fragmentation->observe(now, *reading) : Alarm::none;
+    Alarm alarm = pool.rule.observe(now, *reading);
+    if (alarm == Alarm::none) alarm = by_fragments;
     if (alarm == Alarm::none) return;
     if (!result) result = {explain(alarm, pool.name, *reading)};
     // A smaller batch on a GPU frees nothing on the host.
@@ -157,8 +165,9 @@ void MemoryWatch::relieve() {
 }
 
 bool MemoryWatch::is_raised() const {
-  return is_host_raised() ||
-         std::ranges::any_of(devices_, [](const Pool& pool) { return pool.rule.is_raised(); });
+  return is_host_raised() || std::ranges::any_of(devices_, [](const Pool& pool) {
+           return pool.rule.is_raised() || (pool.fragmentation && pool.fragmentation->is_raised());
+         });
 }
 
 std::uint64_t MemoryWatch::spare_host_bytes() {

@@ -42,6 +42,7 @@ class MemoryWatch {
   struct Pool {
     std::string name;
     MemoryRule rule;
+    std::optional<FragmentationRule> fragmentation{};
     ShrinkRule shrink{};
     std::shared_ptr<Device> device{};
     std::optional<int> nvml_index{};

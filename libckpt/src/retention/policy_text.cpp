@@ -40,7 +40,31 @@ std::vector<std::string> lines_of(std::string_view text) {
   return lines;
 }
 
-// A policy is flat. Refusing tables and dotted keys here also keeps the parser's recursion shallow.
+// What is wrong with a line, going by its characters outside quotes and comments; empty if nothing is.
+std::string_view line_problem(std::string_view line) {
+  char quote = 0;
+  bool in_value = false;
+  for (std::size_t at = 0; at < line.size() && (quote || line[at] != '#'); ++at) {
+    const char character = line[at];
+    if (quote) {
+      if (character == '\\' && quote == '"') ++at;
+      if (character == quote) quote = 0;
+    } else if (character == '"' || character == '\'') {
+      if (line.substr(at, 3) == std::string(3, character))
+        return "a value takes one line, in one pair of quotes";
+      quote = character;
+    } else if (character & 0x80) {
+      return "outside quotes only ASCII is allowed; is there a no-break space, or a curly quotation mark?";
+    } else if (character == '[' || character == '{' || (character == '.' && !in_value)) {
+      return "settings stand at the top, in no table, and take one value each";
+    }
+    in_value |= !quote && character == '=';
+  }
+  return {};
+}
+
+// A policy is flat. Refusing the rest here keeps the parser's recursion shallow, and keeps it from some
+// characters on which toml++ 3.3 has undefined behaviour.
 void check_lines(std::string_view text) {
   if (text.find('\0') != std::string_view::npos) {
     fail(ErrorCode::invalid_argument, "line 1: this is not UTF-8 text, perhaps UTF-16; save it as UTF-8");
@@ -48,16 +72,13 @@ void check_lines(std::string_view text) {
   std::size_t number = 0;
   for (const std::string& line : lines_of(text)) {
     ++number;
-    const std::string_view key = trim(std::string_view(line).substr(0, line.find_first_of("=#")));
-    if (key.starts_with('[') || key.find('.') != std::string_view::npos) {
-      fail(ErrorCode::invalid_argument, "line {}: '{}' is no setting; settings stand at the top, in no table",
-           number, key.substr(0, 60));
-    }
+    const std::string_view problem = line_problem(line);
+    if (!problem.empty()) fail(ErrorCode::invalid_argument, "line {}: {}", number, problem);
   }
 }
 
 Found find_settings(std::string_view text) {
-  if (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
+  while (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
   check_lines(text);
   toml::table table;
   try {
@@ -109,7 +130,7 @@ Retention parse_policy(std::string_view text) { return find_settings(text).polic
 std::string rewrite_policy(std::string_view text, const Retention& policy) {
   const Found found = find_settings(text);
   std::string result(text.starts_with(byte_order_mark) ? byte_order_mark : "");
-  text.remove_prefix(result.size());
+  while (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
   const std::string line_end = text.find("\r\n") == std::string_view::npos ? "\n" : "\r\n";
   std::vector<std::string> lines = lines_of(text);
   if (!lines.empty() && !lines.back().ends_with('\n')) lines.back() += line_end;
@@ -124,7 +145,7 @@ std::string rewrite_policy(std::string_view text, const Retention& policy) {
     }
     const auto& [begin, end, path] = place->second;
     const std::string tail = tail_of(lines.at(end.line - 1), end.column);
-    for (auto line = begin.line; line <= end.line; ++line) lines.at(line - 1).clear();
+    lines.at(begin.line - 1).clear();
     if (value) {
       lines.at(begin.line - 1) = assignment(setting, *value) + tail;
     } else if (!trim(tail).empty()) {

@@ -70,7 +70,8 @@ class TorchDevice final : public Device {
       memory = {.allocated = static_cast<std::uint64_t>(stats.allocated_bytes[all].current),
                 .reserved = static_cast<std::uint64_t>(stats.reserved_bytes[all].current),
                 .peak = static_cast<std::uint64_t>(stats.allocated_bytes[all].peak),
-                .retries = static_cast<std::uint64_t>(stats.num_alloc_retries)};
+                .retries = static_cast<std::uint64_t>(stats.num_alloc_retries),
+                .fragments = static_cast<std::uint64_t>(stats.inactive_split_bytes[all].current)};
       memory->free = allocator_->getMemoryInfo(device_.index()).first;
     } catch (const c10::Error&) {
       // Ignored: what is not set stays unknown.
