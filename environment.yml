@@ -8,7 +8,7 @@ dependencies:
   - cmake=4.4
   - ninja=1.13
   - ccache=4.14
-  - libtorch=2.14.*=cpu*
+  - libtorch 2.14.* cpu*
   - zstd=1.5.7
   - xxhash=0.8.3
   - libboost-devel=1.91
@@ -22,7 +22,14 @@ dependencies:
   - clangxx=22.1
   - compiler-rt=22.1
   - ruff=0.16
-  - mypy=2.3
+  - mypy=1.20
+  - python=3.13
+  - pytorch 2.14.* cpu*
+  - numpy=2
+  - nanobind=2.12
+  - scikit-build-core=1.1
+  - pytest=9
+  - pip
   # For the tests' independent reader of the format.
   - python-xxhash=3
   - zstandard=0.25
