@@ -47,7 +47,8 @@ std::string_view take_word(std::string_view& text) { return take(text, "abcdefgh
 std::string plain_form(std::string_view text) {
   std::string plain = lowercase(text);
   for (const std::string_view space : {"\u00A0", "\u202F"}) {
-    for (std::size_t at = plain.find(space); at != std::string::npos; at = plain.find(space, at)) plain.replace(at, space.size(), " ");
+    for (std::size_t at = plain.find(space); at != std::string::npos; at = plain.find(space, at))
+      plain.replace(at, space.size(), " ");
   }
   return std::string(trim(plain));
 }
