@@ -19,6 +19,7 @@ ckpt_add_library(ckpt_core
   src/manager/restore.cpp
   src/manager/resume.cpp
   src/manager/run.cpp
+  src/manager/save_once.cpp
   src/manager/saver.cpp
   src/manager/schedule.cpp
   src/manager/state_of.cpp

@@ -75,3 +75,15 @@ if(CKPT_TORCH)
   ckpt_prefer_system_libstdcxx(ckpt-gpu-tests)
   add_dependencies(ckpt-gpu-tests ckpt-train-lm)
 endif()
+
+if(CKPT_PYTHON AND CKPT_TORCH)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  # In two halves that can run side by side; importing PyTorch once per file would take longer.
+  set(frameworks "huggingface or lightning or pretrained")
+  add_test(NAME "python: the package" COMMAND Python::Interpreter -m pytest -q -k "not (${frameworks})")
+  add_test(NAME "python: the frameworks" COMMAND Python::Interpreter -m pytest -q -k "${frameworks}")
+  set_tests_properties("python: the package" "python: the frameworks" PROPERTIES
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} TIMEOUT 1200 COST 100 ENVIRONMENT OMP_NUM_THREADS=1
+    ENVIRONMENT_MODIFICATION
+      "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin;PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python")
+endif()

@@ -34,5 +34,15 @@ if [[ $(cat "$prefix/.stamp" 2>/dev/null) != "$stamp" ]]; then
 fi
 
 export PATH=$root/build/dev/bin:$prefix/bin:$PATH
+export PYTHONPATH=$root/build/dev/python${PYTHONPATH:+:$PYTHONPATH}
 export CMAKE_PREFIX_PATH=$prefix CXX=$prefix/bin/g++ CMAKE_CXX_COMPILER_LAUNCHER=ccache
 export CCACHE_DIR=${CCACHE_DIR:-$root/.dev/ccache}
+
+# The training frameworks that the Python package is tested against.
+install_frameworks() {
+  local wanted=$root/tests/python/requirements.txt
+  cmp --silent "$wanted" "$prefix/.frameworks" && return
+  echo "dev: installing tests/python/requirements.txt into .dev/env" >&2
+  python -m pip install --quiet --root-user-action=ignore --requirement "$wanted" >&2
+  cp "$wanted" "$prefix/.frameworks"
+}

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Run by ./dev lint, from the root, with build/dev configured. With --fix it reformats first.
 set -euo pipefail
-mapfile -t sources < <(find formats libckpt ckpt_cli examples bench tests -name '*.[ch]pp')
+mapfile -t sources < <(find formats libckpt ckpt_cli python examples bench tests -name '*.[ch]pp')
 if [[ ${1:-} == --fix ]]; then
   clang-format -i "${sources[@]}"
   ruff format --quiet .

@@ -1,5 +1,6 @@
 #include "adapter/support.hpp"
 // After LibTorch's headers.
+#include "examples/train_lm/model.hpp"
 #include "support/memory_cgroup.hpp"
 
 TEST_CASE("the demo is killed and resumes bit for bit") {
@@ -61,4 +62,20 @@ TEST_CASE("a second trainer on the same store exits 4") {
   const Outcome second = run_shell(train_lm(temp.path, "--steps 1"));
   CHECK(second.status == 4);
   CHECK_THAT(second.err, ContainsSubstring("pid " + std::to_string(getpid())));
+}
+
+// Hidden: tests/python runs it, and compares what comes out with what Python had.
+TEST_CASE("the example's state is restored from one run and saved to another", "[.resave]") {
+  const char* from = std::getenv("RESAVE_FROM");
+  const char* to = std::getenv("RESAVE_TO");
+  REQUIRE((from && to));
+  Transformer model({});
+  torch::optim::AdamW optimizer(model.parameters(), 1.0);
+  ckpt::Manager source(from);
+  ckpt::Manager target(to);
+  for (ckpt::Manager* manager : {&source, &target}) {
+    manager->track("model", ckpt::state_of(model));
+    manager->track("optimizer", ckpt::state_of(optimizer, model));
+  }
+  target.close(source.resume({.required = true}));
 }

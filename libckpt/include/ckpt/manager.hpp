@@ -58,6 +58,10 @@ struct ResumeOptions {
 struct StepInfo {
   std::optional<double> loss{};
   Metrics metrics{};
+
+  // Fills in what is costly to read, such as a loss on a GPU. Called only if this step is saved, which may
+  // be as late as close(): so capture by value.
+  std::function<void(StepInfo&)> complete{};
 };
 
 struct SaveOptions {

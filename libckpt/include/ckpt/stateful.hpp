@@ -54,6 +54,9 @@ class Stateful {
   // The state, with views of the live tensors. It should copy no tensor.
   virtual Value capture() = 0;
 
+  // Where its tensors are. Override it if capture() is slow, or can't be called at any time.
+  virtual Devices devices();
+
   // Must change nothing. In `saved`, tensors are SavedTensor nodes. An Error counts as a mismatch.
   virtual void check(const Value& saved, Check& check) = 0;
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ckpt/metadata.hpp"
@@ -63,6 +64,7 @@ class Checkpoint {
   // A copy of state(), or of any part of it, with its tensors read into new host memory.
   Value load(const Value& saved) const;
   void read_into(const SavedTensor& saved, const TensorView& target) const;
+  void read_into(const std::vector<std::pair<SavedTensor, TensorView>>& reads) const;  // in parallel
 
   // Nothing for packed types, whose bytes are not one number each.
   std::optional<TensorStats> stats(const SavedTensor& saved) const;

@@ -42,7 +42,28 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   }
 }
 
+std::array<struct sigaction, NSIG> worker_handlers;
+
+void on_signal_in_worker(int signal, siginfo_t* info, void* context) {
+  if (info->si_pid != getppid()) return;
+  const struct sigaction& earlier = worker_handlers[static_cast<std::size_t>(signal)];
+  if (earlier.sa_flags & SA_SIGINFO) return earlier.sa_sigaction(signal, info, context);
+  sigaction(signal, &earlier, nullptr);
+  raise(signal);
+}
+
 }  // namespace
+
+void leave_signals_to_parent(const std::vector<int>& signals) {
+  struct sigaction action{};
+  action.sa_sigaction = on_signal_in_worker;
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  for (const int signal : signals) {
+    struct sigaction earlier{};
+    if (sigaction(signal, &action, &earlier) == 0 && earlier.sa_sigaction != on_signal_in_worker)
+      worker_handlers.at(static_cast<std::size_t>(signal)) = earlier;
+  }
+}
 
 SignalWatch::SignalWatch(const std::vector<int>& signals) {
   for (const int signal : signals) {

@@ -22,4 +22,8 @@ class SignalWatch {
   std::map<int, unsigned> seen_;
 };
 
+// For a loader's worker. A scheduler signals every process of a job, and a worker that died of it would
+// end the trainer before its snapshot. From now on these signals count only if the parent sends them.
+void leave_signals_to_parent(const std::vector<int>& signals);
+
 }  // namespace ckpt::internal

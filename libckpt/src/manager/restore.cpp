@@ -144,7 +144,7 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& selection,
   restoration.wait();
   for (const std::string& name : untracked)
     log.warn("the checkpoint holds '{}', which is not tracked; later ones will lack it", name);
-  tracked.capture();  // for the devices
+  tracked.find_devices();
   if (!with_rng) return;
   const Value* rng = saved.find(std::string(rng_name));
   const std::string problem =

@@ -89,7 +89,7 @@ Progress Run::resume(const ResumeOptions& options) {
   open_step_.reset();
   const Progress at = found ? found->at : Progress{};
   schedule_.restart(at, machine_.seconds());
-  tracked_.capture();
+  tracked_.find_devices();
   watch_devices();
   devices_known_ = false;  // the model may yet be moved
   return at;

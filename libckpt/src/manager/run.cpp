@@ -55,7 +55,7 @@ void Run::watch_devices() {
 
 void Run::find_devices() {
   if (devices_known_) return;
-  tracked_.capture();
+  tracked_.find_devices();
   watch_devices();
   devices_known_ = true;
 }
@@ -100,7 +100,12 @@ void Run::move_to(const Progress& at) {
   open_step_.reset();
 }
 
-Metadata Run::describe_step(Kind kind, std::string reason) const {
+void Run::complete_step_info() {
+  if (const auto complete = std::exchange(info_.complete, nullptr)) complete(info_);
+}
+
+Metadata Run::describe_step(Kind kind, std::string reason) {
+  complete_step_info();
   const Progress at = at_.value_or(Progress{});
   const std::int64_t major_every = saver_.major_every();
   if (kind == Kind::minor && major_every > 0 && at.step % major_every == 0) kind = Kind::major;
@@ -215,6 +220,7 @@ void Run::start_epoch(const Progress& at) {
 
 void Run::save(const Progress& at, const SaveOptions& options) {
   move_to(at);
+  complete_step_info();
   if (options.loss) info_.loss = options.loss;
   for (const auto& [name, value] : options.metrics) info_.metrics[name] = value;
   take_snapshot(describe_step(options.major ? Kind::major : Kind::minor, "manual"), false);

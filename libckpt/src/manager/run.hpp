@@ -60,7 +60,8 @@ class Run {
   void move_to(const Progress& at);
   void watch_devices();
   void find_devices();
-  Metadata describe_step(Kind kind, std::string reason) const;
+  void complete_step_info();
+  Metadata describe_step(Kind kind, std::string reason);
   std::optional<MemoryAlarm> check_memory(const Progress& at, double seconds);
   void attach_or_save(const Progress& at, const Metrics& metrics, bool durable);
   std::exception_ptr wait_for_failure();

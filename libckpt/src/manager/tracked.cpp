@@ -5,6 +5,29 @@
 #include "formats/fail.hpp"
 #include "formats/tree/walk.hpp"
 
+namespace ckpt {
+namespace {
+
+void add_device(Devices& found, const std::shared_ptr<Device>& device) {
+  if (device && std::ranges::find(found, device) == found.end()) found.push_back(device);
+}
+
+void add_devices_of(const Value& tree, Devices& found) {
+  internal::for_each_leaf(tree, "", [&](const std::string& /*path*/, const Value& leaf) {
+    if (const auto* view = leaf.get_if<TensorView>()) add_device(found, view->device);
+  });
+}
+
+}  // namespace
+
+Devices Stateful::devices() {
+  Devices found;
+  add_devices_of(capture(), found);
+  return found;
+}
+
+}  // namespace ckpt
+
 namespace ckpt::internal {
 
 void Tracked::add(std::string name, std::shared_ptr<Stateful> state) {
@@ -25,16 +48,20 @@ Map Tracked::capture() {
   Devices found;
   for (const auto& [name, state] : parts) {
     Value value = with_context(name, [&] { return state->capture(); });
-    for_each_leaf(value, "", [&](const std::string& /*path*/, const Value& leaf) {
-      const auto* view = leaf.get_if<TensorView>();
-      if (view && view->device && std::ranges::find(found, view->device) == found.end())
-        found.push_back(view->device);
-    });
+    add_devices_of(value, found);
     tree.set(name, std::move(value));
   }
   devices = std::move(found);
   if (runtime) tree.set(std::string(rng_name), runtime->capture_rng(devices));
   return tree;
+}
+
+void Tracked::find_devices() {
+  Devices found;
+  for (const auto& [name, state] : parts) {
+    for (const auto& device : with_context(name, [&] { return state->devices(); })) add_device(found, device);
+  }
+  devices = std::move(found);
 }
 
 std::function<void()> Tracked::mark() const {

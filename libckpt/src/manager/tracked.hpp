@@ -23,6 +23,8 @@ struct Tracked {
   // Also brings `devices` up to date.
   Map capture();
 
+  void find_devices();
+
   // Returns what undoes a failed forward and backward pass.
   std::function<void()> mark() const;
 

@@ -57,7 +57,14 @@ Value Checkpoint::load(const Value& saved) const {
 }
 
 void Checkpoint::read_into(const SavedTensor& saved, const TensorView& target) const {
-  with_context(info().id, [&] { open_->reader.read(std::array{ReadRequest{saved.id, target}}); });
+  read_into({{saved, target}});
+}
+
+void Checkpoint::read_into(const std::vector<std::pair<SavedTensor, TensorView>>& reads) const {
+  std::vector<ReadRequest> requests;
+  requests.reserve(reads.size());
+  for (const auto& [saved, target] : reads) requests.push_back({saved.id, target});
+  with_context(info().id, [&] { open_->reader.read(requests); });
 }
 
 std::optional<TensorStats> Checkpoint::stats(const SavedTensor& saved) const {

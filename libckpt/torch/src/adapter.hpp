@@ -22,6 +22,9 @@ void restore_tensor(const Value& saved, const at::Tensor& live, Loader& loader);
 // A tensor for what was saved, on `device`. It is filled once the loader has waited.
 at::Tensor new_tensor(const Value& saved, at::Device device, Loader& loader);
 
+// The one number of a tensor in host memory.
+double scalar_of(const TensorView& view);
+
 // The shape of a saved tensor of any layout.
 Shape saved_shape(const Value& saved);
 

@@ -72,8 +72,9 @@ class OptimizerState final : public TorchState {
   void restore(const Value& saved, Loader& loader) override {
     const List& groups = saved.as<Map>().at("param_groups").as<List>();
     for (std::size_t group = 0; group < groups.size(); ++group) {
-      fields(options_of(optimizer_.param_groups()[group]),
-             [&](const char* name, auto& field) { FieldDecoder{}(groups[group].as<Map>().at(name), field); });
+      fields(options_of(optimizer_.param_groups()[group]), [&](const char* name, auto& field) {
+        FieldDecoder{&loader}(groups[group].as<Map>().at(name), field);
+      });
     }
     const Map& states = saved.as<Map>().at("state").as<Map>();
     for (const Match& match : match_parameters(groups, nullptr)) {
@@ -146,6 +147,8 @@ class OptimizerState final : public TorchState {
       check.mismatch(path, is_decoupled ? "is Adam's in the checkpoint and AdamW's here"
                                         : "is AdamW's in the checkpoint and Adam's here");
     }
+    if (const Value* maximize = group.find("maximize"); maximize && *maximize == Value(true))
+      check.mismatch(path, "has maximize=True in the checkpoint, which LibTorch's optimizers can't do");
     return missing.empty();
   }
 

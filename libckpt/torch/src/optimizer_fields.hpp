@@ -87,8 +87,17 @@ struct FieldDecoder {
   Loader* loader = nullptr;
   at::Tensor parameter{};
 
+  // Python keeps step counts, and sometimes the learning rate, in tensors.
   template <PlainValue T>
   void operator()(const Value& saved, T& field) const {
+    if constexpr (std::is_arithmetic_v<T>) {
+      if (const auto* stored = saved.get_if<SavedTensor>(); stored && stored->shape.empty()) {
+        if (!loader) return;
+        const Value loaded = loader->load(saved);
+        field = static_cast<T>(scalar_of(loaded.as<TensorView>()));
+        return;
+      }
+    }
     field = Plain<T>::decode(saved);
   }
 

@@ -164,6 +164,10 @@ Shape saved_shape(const Value& saved) {
   return shape;
 }
 
+double scalar_of(const TensorView& view) {
+  return at::from_blob(view.data, {}, at::dtype(torch_type(view.dtype))).item<double>();
+}
+
 Value capture_tensor(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   const at::NoGradGuard no_grad;

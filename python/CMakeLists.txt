@@ -1,0 +1,32 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(ckpt_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN ckpt
+  native/bridge.cpp
+  native/health.cpp
+  native/hooks.cpp
+  native/manager.cpp
+  native/module.cpp
+  native/store.cpp
+  native/tree.cpp)
+ckpt_set_defaults(ckpt_python)
+set_target_properties(ckpt_python PROPERTIES OUTPUT_NAME _core UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/ckpt)
+target_compile_definitions(ckpt_python PRIVATE CKPT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ckpt_python PRIVATE ckpt::ckpt ckpt_internals)
+# PyTorch brings its own fmt and JSON; neither side may bind to the other's.
+target_link_options(ckpt_python PRIVATE LINKER:--exclude-libs,ALL)
+
+if(SKBUILD)
+  install(TARGETS ckpt_python LIBRARY DESTINATION ckpt)
+  install(TARGETS ckpt RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+else()
+  # With links to the sources beside the extension, this folder can go on PYTHONPATH.
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ckpt/*.py)
+  file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/ckpt)
+  foreach(source IN LISTS sources)
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${source} ${CMAKE_CURRENT_BINARY_DIR}/${source} SYMBOLIC)
+  endforeach()
+endif()

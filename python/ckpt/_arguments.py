@@ -1,0 +1,69 @@
+"""Turns what a caller passes into what the extension takes."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any, Literal, SupportsFloat, TypedDict
+
+from ._types import Counts, Error, Progress
+
+
+class Retention(TypedDict, total=False):
+    """The settings of ckpt.toml. Times are seconds, a timedelta or text such as "7d"; sizes also "500G"."""
+
+    keep_last: int | None
+    major_every: int | None
+    keep_major: int | None
+    keep_emergency: int | None
+    keep_best: int | None
+    best_metric: str | None
+    best_mode: Literal["min", "max"] | None
+    keep_within: float | timedelta | str | None
+    keep_abandoned_for: float | timedelta | str | None
+    max_bytes: float | str | None
+
+
+def whole(number: Any) -> Any:
+    """1e4 is a count too. Anything else is left for the core to accept or refuse."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def setting_texts(settings: Mapping[str, Any]) -> dict[str, str]:
+    def text_of(name: str, value: Any) -> str:
+        if isinstance(value, timedelta):
+            value = value.total_seconds()
+        is_time = name in ("keep_within", "keep_abandoned_for") and not isinstance(value, str)
+        return f"{whole(value)}{'s' if is_time else ''}"
+
+    return {name: text_of(name, value) for name, value in settings.items() if value is not None}
+
+
+def counts_of(at: Progress) -> Counts:
+    try:
+        index = operator.index
+        return (
+            index(at.step),
+            index(at.epoch),
+            index(at.batch_index),
+            index(at.samples),
+            index(at.epoch_samples),
+        )
+    except (AttributeError, TypeError):
+        raise Error("invalid_argument", f"{at!r} is no Progress of whole numbers") from None
+
+
+def number_of(name: str, value: SupportsFloat) -> float:
+    try:
+        return float(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and getattr(value, "numel", lambda: 0)() == 1:
+            raise  # the device's own error
+        raise Error("invalid_argument", f"{name} must be one number: {error}") from None
+
+
+def numbers_of(metrics: Mapping[str, SupportsFloat]) -> dict[str, float]:
+    return {name: number_of(name, value) for name, value in metrics.items()}
+
+
+def names_of(names: str | Iterable[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())

@@ -1,0 +1,144 @@
+"""A checkpoint's plain tree as Python's values. No name from a file is ever imported or called."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from . import _arrays, _core
+from ._encode import FACTORIES
+from ._types import Error, Tagged
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Reader(Protocol):
+    def read_into(self, saved: _core.SavedTensor, target: _core.TensorView, /) -> None: ...
+    def wait(self) -> None: ...
+
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "python.int": lambda it: int.from_bytes(it, "little", signed=True),
+    "python.complex": lambda it: complex(*it),
+    "python.bytearray": lambda it: bytearray(memoryview(it)),
+    "python.range": lambda it: range(*it),
+    "python.set": set,
+    "python.frozenset": frozenset,
+    "python.deque": lambda it: deque(*it),
+    "python.dict": dict,
+    "python.Counter": lambda it: Counter(dict(it)),
+    "python.OrderedDict": OrderedDict,
+    "python.defaultdict": lambda it: defaultdict(FACTORIES[it[0]], it[1]),
+    "python.Path": Path,
+    "python.PurePosixPath": PurePosixPath,
+    "python.PureWindowsPath": PureWindowsPath,
+    "numpy.ndarray": lambda it: _arrays.array_from_bytes(*it),
+    "numpy.scalar": lambda it: _arrays.array_from_bytes(*it)[()],
+    "numpy.dtype": _arrays.dtype_of,
+}
+
+
+def entries_of(saved: Any) -> dict[Any, Any] | None:
+    """A saved dict's or OrderedDict's entries, still saved."""
+    if isinstance(saved, Tagged) and saved.tag == "python.OrderedDict":
+        saved = saved.value
+    return saved if isinstance(saved, dict) else None
+
+
+def child_of(live: Any, key: Any) -> Any:
+    if isinstance(live, Mapping):
+        return live.get(key)
+    return live[key] if isinstance(live, list | tuple) and type(key) is int and 0 <= key < len(live) else None
+
+
+class Decoder:
+    """Tensors in what it returns hold their values only after `reader.wait()`. Tied ones come back tied."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._made: dict[tuple[str, int], Any] = {}
+
+    def decode(self, saved: Any, live: Any = None) -> Any:
+        """`live` is what stands in its place now. A tensor goes to the device of the one that it replaces."""
+        if isinstance(saved, _core.SavedTensor):
+            return self.tensor(saved, live)
+        if isinstance(saved, dict):
+            return {key: self.decode(value, child_of(live, key)) for key, value in saved.items()}
+        if isinstance(saved, list | tuple):
+            return type(saved)(self.decode(value, child_of(live, key)) for key, value in enumerate(saved))
+        if not isinstance(saved, Tagged):
+            return saved
+        try:
+            return self._tagged(saved.tag, saved.value, live)
+        except (TypeError, ValueError, LookupError, OverflowError) as error:
+            raise Error(
+                "unsupported", f"the checkpoint holds a {saved.tag!r} of an unknown form: {error}"
+            ) from None
+
+    def allocate(self, saved: _core.SavedTensor, live: Any) -> "torch.Tensor":
+        """The memory to read `saved` into."""
+        import torch
+
+        from . import _tensors
+
+        device = live.device if isinstance(live, torch.Tensor) and live.is_cuda else "cpu"
+        return torch.empty(saved.shape, dtype=_tensors.dtype_named(saved.dtype), device=device)
+
+    def tensor(self, saved: _core.SavedTensor, live: Any) -> Any:
+        from . import _tensors
+
+        if ("torch", saved.id) not in self._made:
+            self._made["torch", saved.id] = tensor = self.allocate(saved, live)
+            self.reader.read_into(saved, _tensors.view_of(tensor))
+        return self._made["torch", saved.id]
+
+    def _array(self, saved: _core.SavedTensor) -> Any:
+        if ("numpy", saved.id) not in self._made:
+            self._made["numpy", saved.id] = array = np.empty(saved.shape, saved.dtype)
+            self.reader.read_into(saved, _arrays.view_of(array))
+        return self._made["numpy", saved.id]
+
+    def _tagged(self, tag: str, value: Any, live: Any) -> Any:
+        if tag == "numpy.ndarray" and isinstance(value, _core.SavedTensor):
+            return self._array(value)
+        if tag == "python.defaultdict":
+            live = (None, live)
+        value = self.decode(value, live if tag in _BUILDERS else None)
+        if tag in _BUILDERS:
+            return _BUILDERS[tag](value)
+        return self._torch_value(tag, value, live) if tag.startswith("torch.") else Tagged(tag, value)
+
+    def _torch_value(self, tag: str, value: Any, live: Any) -> Any:
+        import torch
+
+        from . import _tensors
+
+        builders: dict[str, Callable[[Any], Any]] = {
+            "torch.Size": torch.Size,
+            "torch.dtype": _tensors.dtype_named,
+            "torch.device": torch.device,
+        }
+        if tag not in builders and tag not in _tensors.TAGS:
+            return Tagged(tag, value)
+        if tag in _tensors.TAGS:
+            self.reader.wait()
+        try:
+            built = builders[tag](value) if tag in builders else _tensors.assemble(tag, value)
+        except RuntimeError as error:
+            raise ValueError(error) from None
+        return built.to(live.device) if tag in _tensors.TAGS and isinstance(live, torch.Tensor) else built
+
+
+class _NoTensors:
+    def read_into(self, saved: _core.SavedTensor, target: _core.TensorView, /) -> None:
+        raise Error("unsupported", "the checkpoint holds a tensor where none can be")
+
+    def wait(self) -> None:
+        pass
+
+
+def decode_without_tensors(saved: Any) -> Any:
+    return Decoder(_NoTensors()).decode(saved)

@@ -1,0 +1,128 @@
+"""Python's values as a plain tree, with views of the live tensors. The tags are in docs/format.md."""
+
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import PosixPath, PurePosixPath, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from . import _arrays
+from ._types import Error, Tagged
+
+# The only callables that a file can name.
+FACTORIES: dict[str | None, Any] = {None: None} | {it.__name__: it for it in (int, float, list, dict, set)}
+
+_AS_THEY_ARE = frozenset({type(None), bool, float, str, bytes})
+_MAX_DEPTH = 100
+
+
+class _RefusalError(Exception):
+    def __init__(self, code: str, reason: str) -> None:
+        self.code = code
+        self.reason = reason
+        self.path: list[str] = []
+
+
+def encode(value: Any, path: str = "") -> Any:
+    try:
+        return _encode(value, 0)
+    except _RefusalError as refusal:
+        where = ".".join(([path] if path else []) + refusal.path[:12])
+        raise Error(refusal.code, f"{where}: {refusal.reason}" if where else refusal.reason) from None
+
+
+def _is_small_int(value: Any) -> bool:
+    return type(value) is int and -(2**63) <= value < 2**63
+
+
+def _encode(value: Any, depth: int) -> Any:
+    if type(value) in _AS_THEY_ARE or _is_small_int(value):
+        return value
+    try:
+        if depth > _MAX_DEPTH:
+            raise Error("invalid_argument", f"it contains itself, or is nested over {_MAX_DEPTH} deep")
+        return _ENCODERS.get(type(value), _encode_other)(value, depth + 1)
+    except Error as error:
+        raise _RefusalError(error.code, str(error)) from None
+
+
+def _child(key: Any, value: Any, depth: int) -> Any:
+    try:
+        return _encode(value, depth)
+    except _RefusalError as refusal:
+        refusal.path.insert(0, str(key))
+        raise
+
+
+def _items(values: Iterable[Any], depth: int) -> list[Any]:
+    return [_child(index, value, depth) for index, value in enumerate(values)]
+
+
+def _entries(mapping: Mapping[Any, Any], depth: int) -> Any:
+    if all(type(key) is str or _is_small_int(key) for key in mapping):
+        return {key: _child(key, value, depth) for key, value in mapping.items()}
+    pairs = [(_child(key, key, depth), _child(key, value, depth)) for key, value in mapping.items()]
+    return Tagged("python.dict", pairs)
+
+
+def _encode_ordered(mapping: OrderedDict[Any, Any], depth: int) -> Any:
+    is_module_state = hasattr(mapping, "_metadata")  # C++ reads these too
+    entries = _entries(mapping, depth)
+    return entries if is_module_state else Tagged("python.OrderedDict", entries)
+
+
+def _encode_defaultdict(mapping: defaultdict[Any, Any], depth: int) -> Tagged:
+    for name, factory in FACTORIES.items():
+        if mapping.default_factory is factory:
+            return Tagged("python.defaultdict", (name, _entries(mapping, depth)))
+    raise Error("invalid_argument", f"a defaultdict of {mapping.default_factory!r} can't be stored")
+
+
+def _encode_other(value: Any, _depth: int) -> Any:
+    if "torch" in sys.modules:
+        import torch
+
+        from . import _tensors
+
+        if isinstance(value, torch.Tensor):
+            return _tensors.encode(value)
+        if isinstance(value, torch.Size):
+            return Tagged("torch.Size", tuple(value))
+        if isinstance(value, torch.dtype):
+            return Tagged("torch.dtype", _tensors.dtype_name(value))
+        if isinstance(value, torch.device):
+            return Tagged("torch.device", str(value))
+    if isinstance(value, np.generic):
+        return _arrays.encode_scalar(value)
+    if isinstance(value, np.dtype):
+        return _arrays.encode_dtype(value)
+    advice = "track it by itself, or save its state_dict()"
+    if not hasattr(value, "state_dict"):
+        advice = "turn it into numbers, text, containers or tensors"
+    kind = type(value)
+    raise Error("invalid_argument", f"a {kind.__module__}.{kind.__qualname__} can't be stored; {advice}")
+
+
+# By exact type: a subclass would not come back as what it was.
+_ENCODERS: dict[type, Callable[[Any, int], Any]] = {
+    dict: _entries,
+    list: _items,
+    tuple: lambda it, depth: tuple(_items(it, depth)),
+    int: lambda it, _: Tagged("python.int", it.to_bytes(it.bit_length() // 8 + 1, "little", signed=True)),
+    complex: lambda it, _: Tagged("python.complex", (it.real, it.imag)),
+    bytearray: lambda it, _: Tagged("python.bytearray", bytes(it)),
+    range: lambda it, depth: Tagged("python.range", tuple(_items((it.start, it.stop, it.step), depth))),
+    set: lambda it, depth: Tagged("python.set", _items(it, depth)),
+    frozenset: lambda it, depth: Tagged("python.frozenset", _items(it, depth)),
+    deque: lambda it, depth: Tagged("python.deque", (_items(it, depth), it.maxlen)),
+    Counter: lambda it, depth: Tagged("python.Counter", _entries(it, depth)),
+    OrderedDict: _encode_ordered,
+    defaultdict: _encode_defaultdict,
+    PosixPath: lambda it, _: Tagged("python.Path", str(it)),
+    PurePosixPath: lambda it, _: Tagged("python.PurePosixPath", str(it)),
+    PureWindowsPath: lambda it, _: Tagged("python.PureWindowsPath", str(it)),
+    np.ndarray: lambda it, _: _arrays.encode_array(it),
+    Tagged: lambda it, depth: Tagged(it.tag, _encode(it.value, depth)),
+}

@@ -1,0 +1,160 @@
+"""Gives the rest of an epoch, by replaying its start and passing over what was trained."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypedDict
+
+import torch
+from torch.utils.data import DataLoader
+
+from . import _loaders, _random
+from ._types import Progress, logger
+
+
+class EpochStart(TypedDict):
+    epoch: int
+    rng: dict[str, Any]
+    generators: list[bytes]  # the loader's own
+    workers_were_up: bool  # then iter(loader) draws no seed for them
+    batch_size: int
+    # That batch size holds from this place on.
+    from_batch: int
+    from_sample: int
+
+
+def _states_of(generators: Iterable[torch.Generator]) -> list[bytes]:
+    return [_random.bytes_of(it.get_state()) for it in generators]
+
+
+def _set_states(generators: Iterable[torch.Generator], states: Iterable[bytes]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(_random.state_tensor(state))
+
+
+class Epochs:
+    def __init__(self) -> None:
+        self.signals: list[int] = []
+        self._start: EpochStart | None = None
+        self._generators: list[torch.Generator] = []
+        self._resumed_states: list[bytes] | None = None  # of those generators, until we meet the loader
+        self._warnings: set[str] = set()
+
+    def capture(self) -> dict[str, Any]:
+        states = _states_of(self._generators) if self._resumed_states is None else self._resumed_states
+        return {"start": self._start, "generators": states}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._start, self._resumed_states = saved["start"], saved["generators"]
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message)
+
+    def warn_inexact(self, cause: str) -> None:
+        self.warn_once(f"{cause}, so the resumed run will not repeat an unbroken one bit for bit")
+
+    def rest(self, loader: Iterable[Any], at: Progress, is_tracked: bool = False) -> Iterator[Any]:
+        """What iter(loader) has left after `at`. The generators end up as in an unbroken run."""
+        for sampler in _loaders.samplers_of(loader):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(at.epoch)
+        is_resumed = self._resumed_states is not None
+        self._generators = _loaders.generators_of(loader)
+        _set_states(self._generators, self._resumed_states or ())
+        self._resumed_states = None
+        if is_tracked:
+            return _loaders.start(loader, self.signals)
+        if at.batch_index > 0:
+            return self._replay(loader, at)
+        had_workers = self._start is not None and (
+            self._start["workers_were_up"] or self._start["epoch"] == 0
+        )
+        if is_resumed and had_workers and at.epoch > 0 and _loaders.keeps_workers(loader):
+            self._start = self._start_of(loader, at) | {"workers_were_up": True}
+            return self._start_workers_first(loader)
+        self._start = self._start_of(loader, at)
+        return _loaders.start(loader, self.signals)
+
+    def _start_of(self, loader: Iterable[Any], at: Progress) -> EpochStart:
+        return EpochStart(
+            epoch=at.epoch,
+            rng=_random.capture(),
+            generators=_states_of(self._generators),
+            workers_were_up=_loaders.has_live_workers(loader),
+            batch_size=_loaders.batch_size_of(loader),
+            from_batch=0,
+            from_sample=0,
+        )
+
+    def _bring_workers_up(self, loader: Any) -> None:
+        states = _states_of(self._generators)
+        with _random.preserved():
+            _loaders.start(loader, self.signals)
+        _set_states(self._generators, states)
+
+    def _start_workers_first(self, loader: Any) -> Iterator[Any]:
+        if not _loaders.is_indexed(loader):
+            self._bring_workers_up(loader)
+            return _loaders.start(loader, self.signals)
+        return self._skip_indices(loader, _loaders.Remainder(loader, 0, 0), workers_were_up=True)
+
+    def _replay(self, loader: Iterable[Any], at: Progress) -> Iterator[Any]:
+        if self._start is None or self._start["epoch"] != at.epoch:
+            if not isinstance(loader, Sequence):
+                self.warn_inexact("the checkpoint does not hold the order of this epoch's data")
+            self._start = self._start_of(loader, at)
+        start, batch_size = self._start, _loaders.batch_size_of(loader)
+        if batch_size and start["batch_size"] and batch_size != start["batch_size"]:
+            sample = start["from_sample"] + (at.batch_index - start["from_batch"]) * start["batch_size"]
+            start = start | {"batch_size": batch_size, "from_batch": at.batch_index, "from_sample": sample}
+            self._start = start
+        now = _states_of(self._generators)
+        with _random.preserved():
+            _random.restore(start["rng"])
+            _set_states(self._generators, start["generators"])
+            if isinstance(loader, DataLoader) and _loaders.is_indexed(loader):
+                remainder = _loaders.Remainder(
+                    loader, start["from_sample"], at.batch_index - start["from_batch"]
+                )
+                batches = self._skip_indices(loader, remainder, start["workers_were_up"])
+            else:
+                batches = self._skip_batches(loader, at.batch_index, start["workers_were_up"])
+        _set_states(self._generators, now)
+        return batches
+
+    def _skip_batches(self, loader: Iterable[Any], count: int, workers_were_up: bool) -> Iterator[Any]:
+        if not isinstance(loader, Sequence):
+            self.warn_once(
+                "this loader has no tracked state and no indices, so the batches that this epoch has had "
+                "are read again and dropped; that is exact only if it gives the same ones each time"
+            )
+        if workers_were_up and _loaders.keeps_workers(loader):
+            self._bring_workers_up(loader)
+        batches = _loaders.start(loader, self.signals)
+        for _ in islice(batches, count):
+            pass
+        return batches
+
+    def _skip_indices(
+        self, loader: Any, remainder: _loaders.Remainder, workers_were_up: bool
+    ) -> Iterator[Any]:
+        loader._iterator = None  # it would keep the sampler that it has
+        with _loaders.replaced(loader, remainder.attribute, remainder):
+            if workers_were_up and _loaders.keeps_workers(loader):
+                remainder.is_held = True
+                self._bring_workers_up(loader)
+                remainder.is_held = False
+            batches = _loaders.start(loader, self.signals)
+        remainder.skip()
+        if loader.num_workers:
+            self._check_workers(loader, remainder)
+        return batches
+
+    def _check_workers(self, loader: DataLoader[Any], remainder: _loaders.Remainder) -> None:
+        if not getattr(loader, "in_order", True):
+            self.warn_inexact("the loader has in_order=False")
+        elif remainder.draws_as_it_goes:
+            self.warn_inexact("the sampler draws from a global generator as it goes, ahead of the workers")
+        elif remainder.first is not None and not _loaders.loads_repeatably(loader, remainder.first):
+            self.warn_inexact("the loader's workers apply random transforms that are not seeded per sample")

@@ -1,0 +1,108 @@
+"""A run whose loop belongs to a framework."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from . import _core, _random
+from ._decode import Decoder
+from ._encode import encode
+from ._manager import Manager
+from ._state import State, tensors_in
+from ._types import Error, PathLike, Progress
+
+
+class HeldState(State):
+    """Keeps what was restored until the framework is ready for it."""
+
+    def __init__(self, capture: Callable[[], Any]) -> None:
+        self._capture = capture
+        self.restored: Any = None
+
+    def capture(self) -> Any:
+        return encode(self._capture())
+
+    def check(self, saved: Any, check: _core.Check) -> None:
+        pass
+
+    def restore(self, saved: Any, loader: _core.Loader) -> None:
+        self.restored = Decoder(loader).decode(saved)
+
+
+def scalars_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+    def is_scalar(value: Any) -> bool:
+        return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+    return {name: float(value) for name, value in metrics.items() if is_scalar(value)}
+
+
+class HostedRun:
+    """Holds the Manager, and the changes to the framework's objects, for one call of its training method."""
+
+    def __init__(self, directory: PathLike, options: Mapping[str, Any], processes: int) -> None:
+        if processes > 1:
+            raise Error("unsupported", f"this trainer has {processes} processes, and a run can have only one")
+        options = dict(options)
+        if not options.keys() & {"every", "every_epochs", "every_seconds"}:
+            options["every_epochs"] = 1
+        self._ranks_by_metric = bool(options.get("keep_best"))
+        health = options.get("health", True)
+        # The framework cuts the batches, so there is nobody to advise.
+        options["health"] = {"shrink_micro_batch": False} | (
+            dict(health) if isinstance(health, Mapping) else {"enabled": health}
+        )
+        self.cleanup = ExitStack()
+        self.manager = Manager(directory, **options)
+        self.cleanup.callback(self.manager._core.release)
+        self.at = Progress()
+        self.metrics: dict[str, float] = {}  # of a validation since the last step
+        self._loss: Any = None
+        self._rng: dict[str, Any] = {}
+        self._gpus: list[torch.device] = []
+
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until the end of the run, `wrapper` is called instead, with the method and its arguments."""
+        if not hasattr(owner, name):
+            raise Error(
+                "unsupported", f"this version of {type(owner).__module__} has no {name}, which libckpt needs"
+            )
+        method, was_own = getattr(owner, name), name in vars(owner)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
+        self.cleanup.callback(lambda: setattr(owner, name, method) if was_own else delattr(owner, name))
+
+    def resume(self, model: torch.nn.Module, options: Mapping[str, Any]) -> None:
+        self.at = self.manager.resume(**options)
+        self._gpus = list(dict.fromkeys(it.device for it in model.parameters() if it.is_cuda))
+        self._rng = _random.capture(self._gpus)
+
+    def rewind_generators(self) -> None:
+        """To where resume() left them: the framework's set-up has drawn from them since."""
+        _random.restore(self._rng, self._gpus)
+
+    def note_batch(self, batch: Any, loss: Any) -> None:
+        """`loss` is this batch's share of the step's."""
+        first = next((it for it in tensors_in(batch) if it.dim() > 0), ())
+        self.at.samples += len(first)
+        self.at.epoch_samples += len(first)
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
+
+    def finish_step(self, step: int) -> None:
+        """Raises SystemExit after a signal, once this step is on disk."""
+        loss, metrics = (
+            self._loss,
+            {name: it for name, it in self.metrics.items() if name not in ("loss", "major")},
+        )
+        self._loss, self.metrics = None, {}
+        if step == self.at.step:
+            self.manager.start_epoch(self.at)
+            return
+        self.at.step = step
+        advice = self.manager.after_step(self.at, loss, **metrics)
+        if advice.stop:
+            self.manager.close(self.at)
+            raise SystemExit(_core.EXIT_PREEMPTED)
+        if metrics and self._ranks_by_metric and not advice.saved:
+            self.manager.save(self.at, major=False, loss=None, **metrics)

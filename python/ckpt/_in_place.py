@@ -1,0 +1,66 @@
+"""Reading into tensors that the trainer already has."""
+
+from typing import Any
+
+import torch
+
+from . import _core, _tensors
+from ._decode import Decoder, Reader
+from ._types import Tagged
+
+
+class InPlaceReads:
+    """Which saved tensor each piece of live memory gets, in one restore.
+
+    `best = model.state_dict()` shares the model's memory until it is first replaced. Reading the saved
+    `best` into it would overwrite the model.
+    """
+
+    def __init__(self) -> None:
+        self._claims: dict[tuple[torch.device, int], int] = {}
+        self._has_begun = False
+
+    def begin(self) -> None:
+        self._has_begun = True
+
+    def prepare(self) -> None:
+        if self._has_begun:  # this is the next attempt
+            self._claims, self._has_begun = {}, False
+
+    def claim(self, saved: _core.SavedTensor, live: torch.Tensor) -> bool:
+        return self._claims.setdefault((live.device, live.data_ptr()), saved.id) == saved.id
+
+    def check(self, key: str, saved: Any, live: torch.Tensor, check: _core.Check) -> None:
+        """For a tensor that others refer to, so that it can't be replaced."""
+        self.prepare()
+        if _tensors.is_plain(live):
+            check.tensor(key, saved, _tensors.view_of(live))
+            if isinstance(saved, _core.SavedTensor):
+                self.claim(saved, live)
+        elif live.is_meta:
+            check.mismatch(key, "is on the meta device here; call to_empty() before resume()")
+        elif not torch.nn.parameter.is_lazy(live) and saved_form(saved) != _tensors.form_of(live):
+            check.mismatch(key, f"is {saved_form(saved)} in the checkpoint and {_tensors.form_of(live)} here")
+
+
+def saved_form(saved: Any) -> str:
+    if isinstance(saved, _core.SavedTensor):
+        return f"{saved.dtype}{list(saved.shape)}"
+    if isinstance(saved, Tagged) and saved.tag in _tensors.TAGS and isinstance(saved.value, dict):
+        return f"{saved.value.get('dtype')}{list(saved.value.get('shape', ()))} ({saved.tag})"
+    return _core.describe(saved)
+
+
+class InPlaceDecoder(Decoder):
+    def __init__(self, reader: Reader, reads: InPlaceReads) -> None:
+        super().__init__(reader)
+        self._reads = reads
+
+    def tensor(self, saved: _core.SavedTensor, live: Any) -> Any:
+        is_writable = (
+            _tensors.is_plain(live) and _tensors.fits(saved, live) and not _tensors.is_expanded(live)
+        )
+        if not is_writable or not self._reads.claim(saved, live):
+            return super().tensor(saved, live)
+        self.reader.read_into(saved, _tensors.view_of(live))
+        return live

@@ -1,0 +1,220 @@
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import Any, Self, SupportsFloat, TypeVar, Unpack
+
+from . import _core
+from ._arguments import Retention, counts_of, names_of, numbers_of, setting_texts, whole
+from ._decode import decode_without_tensors
+from ._encode import encode
+from ._measures import Measures
+from ._types import Advice, Error, MicroBatch, PathLike, Progress
+
+Batch = TypeVar("Batch")
+
+
+class Manager:
+    """A trainer's hold on its run: the one writer of a store. For one thread at a time.
+
+    A save that failed in the background is raised, once, by the next call that saves or waits.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        every: int | None = None,
+        every_epochs: int | None = None,
+        every_seconds: float | None = None,
+        config: Any = None,
+        health: Mapping[str, Any] | bool = True,
+        micro_batch_size: int | None = None,
+        async_: bool = True,
+        max_staging_bytes: int | str | None = None,
+        threads: int | None = None,
+        **retention: Unpack[Retention],
+    ) -> None:
+        """Creates the directory if needed. Raises an Error with the code "busy" if another trainer has it.
+
+        every, every_epochs, every_seconds: when to save, in any mix.
+        config: stored in every checkpoint; no tensors.
+        health: the guard's settings by name, or False to switch off all but signals.
+        micro_batch_size: what run_micro_batches starts with; by default the whole batch.
+        async_: if False, every save is durable on return and needs no staging memory.
+        max_staging_bytes: a larger state is streamed while training waits; by default, what is free.
+        retention: seeds ckpt.toml; for each setting the last change wins, here or there.
+        """
+        # These import PyTorch, which a program that only manages runs need not have.
+        from ._epochs import Epochs
+        from ._runtime import Runtime
+        from ._tracking import Tracking
+
+        self._epochs = Epochs()
+        self._runtime = Runtime(self._epochs)
+        self._tracking = Tracking()
+        if isinstance(max_staging_bytes, str):
+            max_staging_bytes = _core.parse_size(max_staging_bytes)
+        settings = {
+            "every": whole(every),
+            "every_epochs": whole(every_epochs),
+            "every_seconds": every_seconds,
+            "health": dict(health) if isinstance(health, Mapping) else {"enabled": health},
+            "micro_batch_size": micro_batch_size,
+            "async_": async_,
+            "max_staging_bytes": whole(max_staging_bytes),
+            "threads": threads,
+            "retention": setting_texts(retention),
+            "runtime": self._runtime,
+        }
+        settings = {name: value for name, value in settings.items() if value is not None}
+        self._core = _core.Manager(os.fsencode(directory), settings | {"config": encode(config, "config")})
+        self._epochs.signals = self._core.signals
+        self._at: Progress | None = None
+        self._has_stepped = False
+        weakref.finalize(self, self._core.release)  # also at exit, while the interpreter is still whole
+
+    def track(self, /, **things: Any) -> None:
+        """Before resume(). Takes anything with state_dict(), and dicts, lists, tensors and generators."""
+        for name, thing in things.items():
+            state = self._tracking.state_of(name, thing)
+            self._core.track(name, state)
+            self._tracking.add(name, state)
+
+    def stored_config(self) -> Any:
+        """The config of the checkpoint that resume() would take; None in a new directory."""
+        return decode_without_tensors(self._core.stored_config())
+
+    def resume(
+        self,
+        *,
+        required: bool = False,
+        init_from: PathLike | None = None,
+        only: str | Iterable[str] | None = None,
+        skip: str | Iterable[str] | None = None,
+        accept_unhealthy: bool = False,
+    ) -> Progress:
+        """Restores the newest good checkpoint and the global generators. All zero in a new directory."""
+        options = (bool(required), os.fsencode(init_from or ""), names_of(only), names_of(skip))
+        self._runtime.is_resuming = True
+        try:
+            self._at = Progress(*self._core.resume(*options, bool(accept_unhealthy)))
+        finally:
+            self._runtime.is_resuming = False
+        return self._at
+
+    def batches(self, loader: Iterable[Batch], at: Progress) -> Iterator[Batch]:
+        """The rest of this epoch. Calls start_epoch(at) first, and at.next_epoch() after the last batch."""
+        if at.batch_index == 0:
+            self.start_epoch(at)
+        handed_out, step, lead = at.batch_index, at.step, None
+        for batch in self._epochs.rest(loader, at, self._tracking.has(loader)):
+            yield batch
+            handed_out += 1
+            if at.step != step:
+                # A prefetcher may keep a steady lead.
+                if lead is not None and handed_out - at.batch_index != lead:
+                    self._epochs.warn_once(
+                        "at.batch_index does not follow the loader, so a resume would start at the wrong "
+                        "batch; pass the number of batches that a step took to at.advance()"
+                    )
+                step, lead = at.step, handed_out - at.batch_index
+        at.next_epoch()
+
+    def after_step(
+        self, at: Progress, /, loss: SupportsFloat | None = None, **metrics: SupportsFloat
+    ) -> Advice:
+        """After each optimizer step and at.advance(): saves if it is due, and runs the health guard.
+
+        A tensor on a GPU is read only if this step is saved.
+        """
+        if not self._has_stepped and self._core.is_open():
+            self._has_stepped = True
+            _core.reclaim_signals(self._core.signals)  # from a signal.signal() since, which is still called
+            self._tracking.warn_of_what_cannot_be_saved()
+        self._at = at
+        return Advice(*self._core.after_step(counts_of(at), Measures(loss, metrics)))
+
+    def start_epoch(self, at: Progress) -> None:
+        """Before an epoch's first batch, if you don't use batches(): takes the `every_epochs` save."""
+        self._at = at
+        self._core.start_epoch(counts_of(at))
+
+    def save(
+        self,
+        at: Progress,
+        /,
+        *,
+        major: bool = False,
+        loss: SupportsFloat | None = None,
+        **metrics: SupportsFloat,
+    ) -> None:
+        """Returns once the state may be changed again."""
+        self._at = at
+        self._core.save(counts_of(at), bool(major), Measures(loss, metrics)())
+
+    def record(self, at: Progress, /, **metrics: SupportsFloat) -> None:
+        """Attaches metrics to that step's checkpoint, saving one if there is none."""
+        self._core.record(counts_of(at), numbers_of(metrics))
+
+    def run_micro_batches(self, at: Progress, batch_size: int, run: Callable[[MicroBatch], Any]) -> Any:
+        """Runs a step's forward and backward passes in slices, and returns the weighted sum of the losses.
+
+        When memory runs out it drops the gradients, puts back generators and buffers, halves the slice and
+        starts the batch again. At size 1 it saves the step before this one and raises "out_of_memory"; so
+        call it before the step changes anything that is tracked.
+        """
+        from ._runtime import is_out_of_memory
+
+        total: Any = None
+
+        def run_slice(begin: int, size: int, weight: float) -> None:
+            nonlocal total
+            try:
+                loss = run(MicroBatch(begin, size, weight))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = str(error) or type(error).__name__
+            else:
+                if loss is not None:
+                    loss = weight * (loss.detach() if hasattr(loss, "detach") else loss)
+                    total = loss if begin == 0 or total is None else total + loss
+                return
+            # Out here, the traceback no longer holds the failed pass's activations.
+            raise Error("out_of_memory", cause)
+
+        self._core.run_micro_batches(counts_of(at), batch_size, run_slice)
+        return total
+
+    @property
+    def micro_batch_size(self) -> int:
+        """0 is the whole batch."""
+        return self._core.micro_batch_size()
+
+    def wait(self) -> None:
+        """Returns once every save so far is durable."""
+        if self._core.is_open():
+            self._core.wait()
+
+    def close(self, at: Progress | None = None) -> None:
+        """Saves the last step if it is unsaved, waits, and lets go of the store. Can be called again."""
+        if self._core.is_open():
+            at = at or self._at
+            self._core.close(None if at is None else counts_of(at))
+            self._core.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """After an exception it only waits for the save under way: half a step is never saved."""
+        try:
+            if error is None:
+                self.close()
+            elif isinstance(error, SystemExit):
+                self.wait()  # an exit code must not hide a failed save
+        finally:
+            self._core.release()

@@ -1,0 +1,141 @@
+from collections.abc import Iterable
+from itertools import chain, product
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _core, _tensors
+from ._decode import Decoder, entries_of
+from ._encode import encode
+from ._in_place import InPlaceReads
+from ._state import State, Undo
+
+_WRAPPER_CHILDREN = ("module", "_orig_mod")
+
+
+def _wrapped_child(module: nn.Module | None) -> str | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    return "_orig_mod" if module is not None and "_orig_mod" in module._modules else None
+
+
+def plain_name(root: nn.Module, name: str) -> str:
+    """The name without what DDP and torch.compile add, at any depth. A real child named `module` stays."""
+    if not any(child in name for child in _WRAPPER_CHILDREN):
+        return name
+    kept = []
+    module: nn.Module | None = root
+    for part in name.split("."):
+        # A wrapper's hook may have taken its own name out already.
+        while module is not None and (child := _wrapped_child(module)) and child != part:
+            module = module._modules[child]
+        if _wrapped_child(module) is None:
+            kept.append(part)
+        module = None if module is None else module._modules.get(part)
+    return ".".join(kept)
+
+
+def match_names(saved: Iterable[Any], live: Iterable[str]) -> dict[Any, Any]:
+    """Each saved name's live name. A state_dict() that was saved by hand may still hold wrappers' names."""
+    matches = {name: name for name in saved}
+    free = set(live).difference(matches)
+    for name in set(matches).difference(live):
+        choices = [(part, None) if part in _WRAPPER_CHILDREN else (part,) for part in str(name).split(".")]
+        if sum(map(len, choices)) - len(choices) > 8:
+            continue
+        for parts in product(*choices):
+            if (shorter := ".".join(filter(None, parts))) in free:
+                free.remove(shorter)
+                matches[name] = shorter
+                break
+    return matches
+
+
+def _backup_of(buffer: torch.Tensor) -> torch.Tensor:
+    try:
+        return buffer.detach().clone()
+    except torch.OutOfMemoryError:
+        return buffer.detach().cpu()
+
+
+class ModuleState(State):
+    def __init__(self, module: nn.Module, reads: InPlaceReads) -> None:
+        self.module = module
+        self._reads = reads
+
+    def _entries(self) -> dict[str, Any]:
+        state = self.module.state_dict(keep_vars=True)
+        return {plain_name(self.module, name): value for name, value in state.items()}
+
+    def _saved_entries(self, saved: Any, live: Iterable[str]) -> dict[Any, Any]:
+        entries = entries_of(saved) or {}
+        return {name: entries[key] for key, name in match_names(entries, list(live)).items()}
+
+    def parameter_names(self) -> dict[int, str]:
+        """By id. A tied parameter goes by its first name."""
+        return {id(it): plain_name(self.module, name) for name, it in self.module.named_parameters()}
+
+    def holds_weights(self) -> bool:
+        return True
+
+    def devices(self) -> list[_core.Device]:
+        return _tensors.devices_of(chain(self.module.parameters(), self.module.buffers()))
+
+    def capture(self) -> Any:
+        return encode(self._entries())
+
+    def check(self, saved: Any, check: _core.Check) -> None:
+        if entries_of(saved) is None:
+            check.mismatch("", f"is {_core.describe(saved)} in the checkpoint and a module here")
+            return
+        live = self._entries()
+        entries = self._saved_entries(saved, live)
+        for name, value in live.items():
+            if not check.wanted(name):
+                continue
+            if name not in entries:
+                check.mismatch(name, "is not in the checkpoint")
+            elif isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
+                self._reads.check(name, entries[name], value, check)
+        for name in entries:
+            if name not in live and check.wanted(str(name)):
+                check.mismatch(str(name), "is only in the checkpoint")
+
+    def restore(self, saved: Any, loader: _core.Loader) -> None:
+        self._reads.begin()
+        state = self.module.state_dict(keep_vars=True)
+        keys = {plain_name(self.module, key): key for key in state}
+        entries = self._saved_entries(saved, keys)
+        if entries.keys() != (entries_of(saved) or {}).keys():
+            loader.warn(
+                "the saved names have a wrapper's 'module' or '_orig_mod' in them, which was left out"
+            )
+        decoder = Decoder(loader)
+        for name, key in keys.items():
+            if not loader.wanted(name):
+                continue
+            if _tensors.is_plain(state[key]) and not name.endswith("_extra_state"):
+                loader.read_into(entries[name], _tensors.view_of(state[key]))
+            else:
+                state[key] = decoder.decode(entries[name], state[key])
+        loader.wait()
+        # Copies nothing for the tensors that were filled in place. It serves the others, and runs the hooks.
+        self.module.load_state_dict(state)
+
+    # A forward pass moves buffers, such as BatchNorm's, before it can fail.
+    def mark(self) -> Undo:
+        backups = [
+            (module._buffers, name, buffer, None if buffer is None else _backup_of(buffer))
+            for module in self.module.modules()
+            for name, buffer in module._buffers.items()
+        ]
+
+        def undo() -> None:
+            self.module.zero_grad(set_to_none=True)
+            for buffers, name, buffer, backup in backups:
+                buffers[name] = buffer
+                if buffer is not None and backup is not None and not _tensors.is_expanded(buffer):
+                    buffer.detach().copy_(backup)
+
+        return undo

@@ -1,0 +1,46 @@
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsFloat, Unpack
+
+from . import _core
+from ._arguments import Retention, counts_of, setting_texts
+from ._encode import encode
+from ._measures import Measures
+from ._store import Ref, Store
+from ._types import CheckpointInfo, Error, PathLike, Progress
+
+
+def save(
+    directory: PathLike,
+    state: Mapping[str, Any],
+    *,
+    step: int,
+    epoch: int = 0,
+    batch_index: int = 0,
+    loss: SupportsFloat | None = None,
+    metrics: Mapping[str, SupportsFloat] | None = None,
+    major: bool = False,
+    config: Any = None,
+    **retention: Unpack[Retention],
+) -> CheckpointInfo:
+    """Adds a checkpoint to the run in `directory`, and prunes by its policy. Durable on return."""
+    if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
+        raise Error(
+            "invalid_argument", 'the state must be a dict by names, such as {"model": model.state_dict()}'
+        )
+    return _core.save_once(
+        os.fsencode(directory),
+        encode(dict(state)),
+        counts_of(Progress(step, epoch, batch_index)),
+        bool(major),
+        Measures(loss, metrics or {})(),
+        {"retention": setting_texts(retention), "config": encode(config, "config")},
+    )
+
+
+def load(
+    directory: PathLike, ref: Ref = "latest", *, only: str | Iterable[str] | None = None
+) -> dict[str, Any]:
+    """One checkpoint's state, on the CPU. `only` names parts, such as "model"; no other is read."""
+    with Store(directory).open(ref) as checkpoint:
+        return checkpoint.load(only)

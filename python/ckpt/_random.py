@@ -1,0 +1,60 @@
+"""The global random generators of Python, NumPy and PyTorch, as plain data."""
+
+import json
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def bytes_of(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def state_tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8)
+
+
+# One text is far quicker to hand to the core than 625 numbers, and holds integers of any size.
+def json_of(state: Any) -> str:
+    return json.dumps(state, default=np.ndarray.tolist, separators=(",", ":"))
+
+
+def python_state_of(text: str) -> tuple[Any, ...]:
+    version, words, gauss = json.loads(text)
+    return version, tuple(words), gauss
+
+
+def numpy_state_of(text: str) -> Any:
+    return json.loads(text)
+
+
+def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
+    return {
+        "python": json_of(random.getstate()),
+        "numpy": json_of(np.random.get_state(legacy=False)),
+        "torch": bytes_of(torch.get_rng_state()),
+        "cuda": [bytes_of(torch.cuda.get_rng_state(device)) for device in devices],
+    }
+
+
+def restore(saved: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
+    """Devices go by position, so that a run can move from cuda:0 to cuda:3."""
+    random.setstate(python_state_of(saved["python"]))
+    np.random.set_state(numpy_state_of(saved["numpy"]))
+    torch.set_rng_state(state_tensor(saved["torch"]))
+    for state, device in zip(saved["cuda"], devices, strict=False):
+        torch.cuda.set_rng_state(state_tensor(state), device)
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Whatever is drawn on the host within, the generators end where they began."""
+    before = capture()
+    try:
+        yield
+    finally:
+        restore(before)

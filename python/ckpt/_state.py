@@ -1,0 +1,92 @@
+"""What a Manager tracks, as the core's Stateful wants it."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from . import _core, _tensors
+from ._decode import Decoder, entries_of
+from ._encode import encode
+from ._types import Tagged
+
+Undo = Callable[[], None]
+
+
+def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple | deque) and depth < 8:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item, depth + 1)
+
+
+class State:
+    """See ckpt/stateful.hpp for what each method must do."""
+
+    def capture(self) -> Any:
+        raise NotImplementedError
+
+    def check(self, saved: Any, check: _core.Check) -> None:
+        raise NotImplementedError
+
+    def restore(self, saved: Any, loader: _core.Loader) -> None:
+        raise NotImplementedError
+
+    def devices(self) -> list[_core.Device]:
+        return []
+
+    def holds_weights(self) -> bool:
+        return False
+
+    def mark(self) -> Undo | None:
+        return None
+
+
+def _is_libtorch_state(saved: Any) -> bool:
+    return isinstance(saved, Tagged) and saved.tag.startswith("libtorch.")
+
+
+class StateDictState(State):
+    """Anything with state_dict() and load_state_dict()."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        # Asked for its state, a StatefulDataLoader starts its workers and draws from the global generator.
+        self._is_loader = isinstance(owner, torch.utils.data.DataLoader)
+
+    def _live(self) -> Any:
+        return None if self._is_loader else self.owner.state_dict()
+
+    def capture(self) -> Any:
+        return encode(self.owner.state_dict())
+
+    def devices(self) -> list[_core.Device]:
+        return _tensors.devices_of(tensors_in(self._live()))
+
+    def check(self, saved: Any, check: _core.Check) -> None:
+        live, entries = self._live(), entries_of(saved)
+        if _is_libtorch_state(saved) or not isinstance(live, Mapping) or not live:
+            return
+        if entries == {}:
+            check.mismatch(
+                "", "is empty in the checkpoint, but not here; to start it afresh, put it in `skip`"
+            )
+        elif isinstance(self.owner, torch.optim.lr_scheduler.LRScheduler):
+            # Its load_state_dict takes any dict at all.
+            missing = [key for key in live if key not in (entries or {}) and not key.startswith("_")]
+            if missing:
+                check.mismatch("", f"is from another kind of scheduler: it lacks {', '.join(missing)}")
+
+    def restore(self, saved: Any, loader: _core.Loader) -> None:
+        if _is_libtorch_state(saved):
+            loader.warn(
+                "this is a LibTorch scheduler's state, which counts steps differently; it was skipped"
+            )
+            return
+        state = Decoder(loader).decode(saved, self._live())
+        loader.wait()
+        self.owner.load_state_dict(state)
+        if self._is_loader:
+            self.owner.state_dict()  # so that it draws now, before the generator is restored

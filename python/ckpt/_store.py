@@ -1,0 +1,129 @@
+import builtins
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self, SupportsFloat, Unpack
+
+from . import _core
+from ._arguments import Retention, names_of, numbers_of, setting_texts
+from ._decode import Decoder, decode_without_tensors, entries_of
+from ._types import CheckpointInfo, Error, PathLike, PruneReport, RollbackReport, Tagged
+
+Ref = int | str
+
+
+class _Reads:
+    def __init__(self, checkpoint: _core.Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._queue: list[tuple[_core.SavedTensor, _core.TensorView]] = []
+
+    def read_into(self, saved: _core.SavedTensor, target: _core.TensorView, /) -> None:
+        self._queue.append((saved, target))
+
+    def wait(self) -> None:
+        queue, self._queue = self._queue, []
+        self._checkpoint.read_into(queue)
+
+
+def _select(entries: dict[Any, Any], prefix: str, only: list[str], used: set[str]) -> dict[Any, Any]:
+    selected = {}
+    for key, value in entries.items():
+        path = f"{prefix}{key}"
+        if covering := [name for name in only if f"{path}.".startswith(f"{name}.")]:
+            used.update(covering)
+            selected[key] = value
+        elif any(name.startswith(f"{path}.") for name in only):
+            if inner := _select(entries_of(value) or {}, f"{path}.", only, used):
+                selected[key] = inner
+    return selected
+
+
+def _is_random_state(key: Any, value: Any) -> bool:
+    return key == "rng" and isinstance(value, Tagged) and value.tag.endswith(".rng")
+
+
+class Checkpoint:
+    """An open checkpoint, from Store.open. No process deletes it until it is closed."""
+
+    def __init__(self, core: _core.Checkpoint) -> None:
+        self._core: _core.Checkpoint | None = core
+        self.info: CheckpointInfo = core.info()
+        self.config: Any = decode_without_tensors(core.config())
+
+    def load(self, only: str | Iterable[str] | None = None) -> dict[str, Any]:
+        """The state, on the CPU. `only` names parts, such as "model" or "model.head"; no other is read."""
+        if self._core is None:
+            raise Error("invalid_state", f"{self.info.id} is closed")
+        state = self._core.state()
+        if only is None:
+            chosen = {key: value for key, value in state.items() if not _is_random_state(key, value)}
+        else:
+            names, used = names_of(only), set[str]()
+            chosen = _select(state, "", names, used)
+            if missing := [name for name in names if name not in used]:
+                parts = ", ".join(repr(key) for key in list(state)[:20])
+                raise Error("not_found", f"{self.info.id} has no {missing[0]!r}; it has {parts}")
+        reads = _Reads(self._core)
+        loaded: dict[str, Any] = Decoder(reads).decode(chosen)
+        reads.wait()
+        return loaded
+
+    def close(self) -> None:
+        self._core = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Store:
+    """A run's directory, for anything but training. A `ref` is a step, an id, "latest" or "best"."""
+
+    def __init__(self, path: PathLike) -> None:
+        """`path` may also be a checkpoint's folder; "latest" then means that checkpoint."""
+        self._core = _core.Store(os.fsencode(path))
+        self.directory: Path = self._core.directory()
+
+    def list(self, all: bool = False) -> builtins.list[CheckpointInfo]:
+        """Oldest first: the live line, or every folder. Reads no tensor data."""
+        return self._core.list(bool(all))
+
+    def find(self, ref: Ref) -> CheckpointInfo:
+        return self._core.find(str(ref))
+
+    def open(self, ref: Ref = "latest") -> Checkpoint:
+        return Checkpoint(self._core.open(str(ref)))
+
+    def verify(self, ref: Ref | None = None) -> builtins.list[CheckpointInfo]:
+        """Reads every byte of one checkpoint, or of all, and puts what it finds on record."""
+        return self._core.verify(None if ref is None else str(ref))
+
+    def prune(self, *, dry_run: bool = False, **overrides: Unpack[Retention]) -> PruneReport:
+        """Applies the stored policy, with `overrides` for this call alone."""
+        return self._core.prune(setting_texts(overrides), bool(dry_run))
+
+    def rollback(self, ref: Ref, *, dry_run: bool = False) -> RollbackReport:
+        """Verifies the target and takes what follows it off the live line. Deletes nothing."""
+        return self._core.rollback(str(ref), bool(dry_run))
+
+    def undo_rollback(self, *, dry_run: bool = False) -> RollbackReport:
+        return self._core.undo_rollback(bool(dry_run))
+
+    def policy(self) -> dict[str, int | str]:
+        return self._core.policy()
+
+    def set_policy(self, **changes: Unpack[Retention]) -> dict[str, int | str]:
+        """None removes a setting."""
+        unset = [name for name, value in changes.items() if value is None]
+        return self._core.set_policy(setting_texts(changes), unset)
+
+    def pin(self, ref: Ref) -> CheckpointInfo:
+        return self._core.pin(str(ref))
+
+    def unpin(self, ref: Ref) -> CheckpointInfo:
+        return self._core.unpin(str(ref))
+
+    def record(self, ref: Ref, /, **metrics: SupportsFloat) -> CheckpointInfo:
+        return self._core.record(str(ref), numbers_of(metrics))

@@ -1,0 +1,159 @@
+"""PyTorch's tensors, to and from the core's views. Imported only once there is a tensor."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from . import _core
+from ._cuda import handle_of
+from ._types import Error, Tagged
+
+_COMPRESSED_LAYOUTS = {
+    "torch.sparse_csr": torch.sparse_csr,
+    "torch.sparse_csc": torch.sparse_csc,
+    "torch.sparse_bsr": torch.sparse_bsr,
+    "torch.sparse_bsc": torch.sparse_bsc,
+}
+TAGS = frozenset({"torch.sparse_coo", "torch.quantized", *_COMPRESSED_LAYOUTS})
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise Error("unsupported", f"this PyTorch has no dtype {name!r}")
+    return dtype
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a tensor whose memory holds its values as they are, where the core can reach them."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and _refusal(tensor) is None
+        and tensor.layout == torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Such a tensor can't be written to."""
+    return tensor.layout == torch.strided and any(
+        stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def form_of(tensor: torch.Tensor) -> str:
+    tag = _tag_of(tensor)
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{f' ({tag})' if tag in TAGS else ''}"
+
+
+def _tag_of(tensor: torch.Tensor) -> str:
+    return "torch.quantized" if tensor.is_quantized else str(tensor.layout)
+
+
+def fits(saved: _core.SavedTensor, tensor: torch.Tensor) -> bool:
+    return saved.shape == tuple(tensor.shape) and saved.dtype == dtype_name(tensor.dtype)
+
+
+def view_of(tensor: torch.Tensor) -> _core.TensorView:
+    device = handle_of(tensor.get_device()) if tensor.is_cuda else None
+    return _core.TensorView(
+        tensor, tensor.data_ptr(), dtype_name(tensor.dtype), tensor.shape, tensor.stride(), device
+    )
+
+
+def devices_of(tensors: Iterable[torch.Tensor]) -> list[_core.Device]:
+    return [handle_of(index) for index in dict.fromkeys(it.get_device() for it in tensors if it.is_cuda)]
+
+
+def _refusal(tensor: torch.Tensor) -> str | None:
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        if torch.nn.parameter.is_lazy(tensor):
+            return "a lazy parameter has no values before the first forward pass"
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return f"a {kind.__name__} keeps its values elsewhere, and can't be stored"
+    if tensor.is_meta:
+        return "a tensor on the meta device has no values"
+    return "a nested tensor can't be stored" if tensor.is_nested else None
+
+
+def _quantized_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _quantized_parts(tensor: torch.Tensor) -> dict[str, Any]:
+    packed = encode(_quantized_bytes(tensor.clone(memory_format=torch.contiguous_format)))
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return {"bytes": packed, "scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+    return {
+        "bytes": packed,
+        "scale": encode(tensor.q_per_channel_scales()),
+        "zero_point": encode(tensor.q_per_channel_zero_points()),
+        "axis": tensor.q_per_channel_axis(),
+    }
+
+
+def encode(tensor: torch.Tensor) -> Any:
+    if is_plain(tensor):
+        return view_of(tensor)
+    if refusal := _refusal(tensor):
+        raise Error("invalid_argument", refusal)
+    tensor = tensor.detach()
+    tag = _tag_of(tensor)
+    if tag == "torch.strided":
+        return view_of(tensor.resolve_conj().resolve_neg().cpu())
+    if tag == "torch.quantized":
+        parts = _quantized_parts(tensor)
+    elif tag == "torch.sparse_coo":
+        indices, values = encode(tensor._indices()), encode(tensor._values())
+        parts = {"indices": indices, "values": values, "coalesced": tensor.is_coalesced()}
+    elif tag in _COMPRESSED_LAYOUTS:
+        by_rows = tag.endswith("r")
+        parts = {
+            "compressed_indices": encode(tensor.crow_indices() if by_rows else tensor.ccol_indices()),
+            "plain_indices": encode(tensor.col_indices() if by_rows else tensor.row_indices()),
+            "values": encode(tensor.values()),
+        }
+    else:
+        raise Error("invalid_argument", f"a tensor of layout {tag} can't be stored")
+    return Tagged(tag, {"shape": tuple(tensor.shape), "dtype": dtype_name(tensor.dtype), **parts})
+
+
+def assemble(tag: str, parts: dict[str, Any]) -> torch.Tensor:
+    """A sparse or quantized tensor on the CPU, from parts that have been read."""
+    shape = parts["shape"]
+    if tag == "torch.sparse_coo":
+        return torch.sparse_coo_tensor(
+            parts["indices"],
+            parts["values"],
+            shape,
+            device="cpu",
+            is_coalesced=parts["coalesced"],
+            check_invariants=True,
+        )
+    if tag in _COMPRESSED_LAYOUTS:
+        indices = (parts["compressed_indices"], parts["plain_indices"])
+        return torch.sparse_compressed_tensor(
+            *indices,
+            parts["values"],
+            shape,
+            layout=_COMPRESSED_LAYOUTS[tag],
+            device="cpu",
+            check_invariants=True,
+        )
+    make: Callable[..., torch.Tensor]
+    if "axis" in parts:
+        make = torch._empty_per_channel_affine_quantized
+        scheme = {"scales": parts["scale"], "zero_points": parts["zero_point"], "axis": parts["axis"]}
+    else:
+        make = torch._empty_affine_quantized
+        scheme = {"scale": parts["scale"], "zero_point": parts["zero_point"]}
+    tensor = make(shape, dtype=dtype_named(parts["dtype"]), device="cpu", **scheme)
+    _quantized_bytes(tensor).copy_(parts["bytes"])
+    return tensor

@@ -1,0 +1,60 @@
+"""Chooses the State for each thing that a trainer tracks."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ._generator_state import GENERATORS, GeneratorState
+from ._in_place import InPlaceReads
+from ._loaders import has_state
+from ._module_state import ModuleState
+from ._optimizer_state import OptimizerState
+from ._state import State, StateDictState
+from ._types import Error, logger
+from ._value_state import CONTAINERS, ArrayState, ContainerState, TensorState
+
+
+class Tracking:
+    def __init__(self) -> None:
+        self._states: dict[str, State] = {}
+        self._modules: list[ModuleState] = []
+        self._reads = InPlaceReads()
+
+    def state_of(self, name: str, thing: Any) -> State:
+        if isinstance(thing, State):
+            return thing
+        if isinstance(thing, torch.nn.Module):
+            return ModuleState(thing, self._reads)
+        if isinstance(thing, torch.optim.Optimizer):
+            return OptimizerState(thing, self._modules)
+        if has_state(thing):
+            return StateDictState(thing)
+        if isinstance(thing, CONTAINERS):
+            return ContainerState(thing, self._reads)
+        if isinstance(thing, torch.Tensor):
+            return TensorState(thing, self._reads)
+        if isinstance(thing, np.ndarray):
+            return ArrayState(thing)
+        if isinstance(thing, GENERATORS):
+            return GeneratorState(thing)
+        advice = "give it state_dict() and load_state_dict(), or keep its values in a dict and track that"
+        if isinstance(thing, torch.utils.data.DataLoader):
+            advice = "iterate over manager.batches(loader, at) instead"
+        raise Error("invalid_argument", f"can't track '{name}', a {type(thing).__name__}: {advice}")
+
+    def add(self, name: str, state: State) -> None:
+        self._states[name] = state
+        if isinstance(state, ModuleState):
+            self._modules.append(state)
+
+    def has(self, thing: Any) -> bool:
+        return any(isinstance(it, StateDictState) and it.owner is thing for it in self._states.values())
+
+    def warn_of_what_cannot_be_saved(self) -> None:
+        """The first save may be hours away."""
+        for name, state in self._states.items():
+            try:
+                state.capture()
+            except Error as error:
+                logger.warning("as it is now, '%s' can't be saved: %s", name, error)

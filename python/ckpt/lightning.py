@@ -1,0 +1,244 @@
+"""libckpt for Lightning: Trainer(callbacks=[ckpt.lightning.Checkpoints("runs/x", every=100)])."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import _loaders, _random
+from ._hosted import HeldState, HostedRun, scalars_of
+from ._types import PathLike, Progress
+
+if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys.modules:
+    from lightning.pytorch.callbacks import Checkpoint
+else:
+    from pytorch_lightning.callbacks import Checkpoint
+
+__all__ = ["Checkpoints"]
+
+# Tracked by themselves, or the code's to give.
+_LEFT_OUT = frozenset(
+    ["optimizer_states", "lr_schedulers"]
+    + [
+        f"{it}{name}"
+        for it in ("", "datamodule_")
+        for name in ("hyper_parameters", "hparams_type", "hparams_name")
+    ]
+)
+
+
+class _ResumableLoader:
+    """The trainer's loader in all but iter()."""
+
+    def __init__(self, loader: Iterable[Any], start: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
+        vars(self).update(_loader=loader, _start=start)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches: Iterator[Any] = self._start(self._loader)
+        return batches
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_loader"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._loader, name, value)
+
+
+def _is_same_memory(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(
+        not isinstance(it, torch.Tensor)
+        or it.layout != torch.strided
+        or it.data_ptr() == second[name].data_ptr()
+        for name, it in first.items()
+    )
+
+
+class _Fit:
+    """One call of Trainer.fit.
+
+    Lightning's own restart repeats or skips work, depending on the hook in which it saved. So we save only
+    between two batches of an epoch or between two epochs, and go on from there as if nothing had happened.
+    """
+
+    def __init__(self, trainer: Any, run: HostedRun) -> None:
+        self.run = run
+        self._trainer = trainer
+        self._fit_loop = trainer.fit_loop
+        self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._held = HeldState(self._capture)
+        self._is_catching_up = False  # from the resume until the loop is where it was
+        self._is_closed = False
+
+    def start(self, resume_options: Mapping[str, Any]) -> None:
+        trainer, run = self._trainer, self.run
+        run.manager.track(model=trainer.lightning_module)
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        for name, things in (("optimizer", trainer.optimizers), ("scheduler", schedulers)):
+            run.manager.track(**{f"{name}_{index}" if index else name: it for index, it in enumerate(things)})
+        run.manager.track(lightning=self._held)
+        run.resume(trainer.lightning_module, resume_options)
+        if self._held.restored is not None:
+            self._restore(self._held.restored)
+        if run.manager._core.signals:
+            run.wrap(trainer._signal_connector, "register_signal_handlers", lambda _register: None)
+        run.wrap(self._fit_loop, "_load_combined_loader_states", self._adopt_loader)
+        run.wrap(self._fit_loop, "on_advance_start", self._start_epoch)
+        run.wrap(self._epoch_loop, "on_run_start", self._start_batches)
+        run.wrap(self._epoch_loop, "on_advance_end", self._finish_batch)
+        run.wrap(self._fit_loop, "on_advance_end", self._finish_epoch)
+        run.wrap(self._fit_loop, "on_run_end", self._finish_training)
+
+    def _capture(self) -> dict[str, Any]:
+        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        state = {key: it for key, it in checkpoint.items() if key not in _LEFT_OUT}
+        # A callback that averages weights puts others here.
+        if _is_same_memory(state.get("state_dict", {}), self._trainer.lightning_module.state_dict()):
+            state.pop("state_dict", None)
+        # As numbers: NaN in a tensor would mark the checkpoint as not finite.
+        state["callback_metrics"] = scalars_of(self._trainer.callback_metrics)
+        state["loader_made_in_epoch"] = self._fit_loop._last_train_dl_reload_epoch
+        return state
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        module, connector = self._trainer.lightning_module, self._trainer._checkpoint_connector
+        connector._loaded_checkpoint = {"state_dict": module.state_dict()} | state
+        connector.restore_datamodule()
+        module.on_load_checkpoint(connector._loaded_checkpoint)
+        connector.restore_callbacks()
+        connector.restore_precision_plugin_state()
+        connector._loaded_checkpoint = {}  # also any ckpt_path: the run has moved on from it
+        self._load_counters()
+        self._is_catching_up = True
+
+    def _load_counters(self) -> None:
+        self._fit_loop.load_state_dict(self._held.restored["loops"]["fit_loop"])
+        self._fit_loop.restarting = False
+        for loop in (self._fit_loop, self._epoch_loop, self._epoch_loop.val_loop):
+            loop.on_iteration_done()
+
+    def _adopt_loader(self, load_states: Callable[[], None]) -> None:
+        load_states()
+        combined = self._fit_loop._combined_loader
+        if len(combined.flattened) == 1 and not _loaders.has_state(combined.flattened[0]):
+            combined._flattened = [_ResumableLoader(combined.flattened[0], self._iterate)]
+
+    def _iterate(self, loader: Iterable[Any]) -> Iterator[Any]:
+        if self._is_catching_up:
+            return iter(())
+        at = Progress(epoch=self._trainer.current_epoch, batch_index=self.run.at.batch_index)
+        return self.run.manager._epochs.rest(loader, at)
+
+    def _catch_up(self) -> None:
+        state = self._held.restored
+        self._is_catching_up = False
+        self._fit_loop._last_train_dl_reload_epoch = state["loader_made_in_epoch"]
+        self._fit_loop._combined_loader._load_state_dicts(self._fit_loop._combined_loader_states_to_load)
+        self._fit_loop._combined_loader_states_to_load = []
+        device = self._trainer.lightning_module.device
+        metrics = {name: torch.tensor(it, device=device) for name, it in state["callback_metrics"].items()}
+        self._trainer._logger_connector._callback_metrics.update(metrics)
+        self.run.rewind_generators()
+
+    def _start_epoch(self, start: Callable[[], None]) -> None:
+        if self._is_catching_up and self.run.at.batch_index == 0:
+            self._catch_up()
+            with _random.preserved():  # a loader's state is that of the epoch that has ended
+                for loader in filter(_loaders.has_state, self._fit_loop._combined_loader.flattened):
+                    iter(loader)
+        start()
+
+    def _start_batches(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        if not self._is_catching_up:
+            start(fetcher)
+            return
+        self._load_counters()  # the epoch's start has moved them
+        self._catch_up()
+        loaders = self._fit_loop._combined_loader.flattened
+        if not all(isinstance(it, _ResumableLoader) or _loaders.has_state(it) for it in loaders):
+            self.run.manager._epochs.warn_inexact(
+                "combined loaders without state start this epoch's data again"
+            )
+        iter(fetcher)
+        if not isinstance(loaders[0], _ResumableLoader):
+            self.run.rewind_generators()
+        self._fit_loop._resuming_from_checkpoint = True  # so that it keeps that iterator
+        start(fetcher)
+        self._fit_loop._resuming_from_checkpoint = False
+
+    def _finish_batch(self, finish: Callable[[Any], None], fetcher: Any) -> None:
+        finish(fetcher)
+        at = self.run.at
+        at.epoch, at.batch_index = (
+            self._trainer.current_epoch,
+            self._epoch_loop.batch_progress.current.completed,
+        )
+        if self._trainer.global_step != at.step and not self._epoch_loop._num_ready_batches_reached():
+            self.run.finish_step(self._trainer.global_step)
+
+    def _finish_epoch(self, finish: Callable[[], None]) -> None:
+        if not self._epoch_loop._num_ready_batches_reached() and self._epoch_loop.done:
+            self.close()  # cut short, as by max_steps; Lightning is about to count the epoch as whole
+        finish()
+        if not self._is_closed:
+            self.run.at.next_epoch()
+            self.run.at.epoch = self._trainer.current_epoch
+            if self.run.metrics:
+                self.run.metrics = scalars_of(self._trainer.callback_metrics)
+            self.run.finish_step(self._trainer.global_step)
+
+    # Before the hooks that end a fit: they may put averaged weights into the model, or move it.
+    def _finish_training(self, finish: Callable[[], None]) -> None:
+        self.close()
+        finish()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.run.manager.close(self.run.at)
+
+
+class Checkpoints(Checkpoint):
+    """Gives Trainer.fit libckpt's saves, retention, health guard and resume, in place of ModelCheckpoint.
+
+    `options` are those of ckpt.Manager; with no trigger among them it saves after each epoch. `resume` holds
+    the options of Manager.resume. After a signal, fit() raises SystemExit(ckpt.EXIT_PREEMPTED).
+    """
+
+    def __init__(
+        self, directory: PathLike, *, resume: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        self._directory = directory
+        self._options = options
+        self._resume_options = resume or {}
+        self._fit: _Fit | None = None
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.fast_dev_run:
+            self._fit = _Fit(trainer, HostedRun(self._directory, self._options, trainer.world_size))
+            self._fit.start(self._resume_options)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.run.note_batch(batch, outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit and not trainer.sanity_checking:
+            self._fit.run.metrics = scalars_of(trainer.callback_metrics)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.close()
+        self._let_go()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._fit:
+            self._fit.run.cleanup.close()
+        self._fit = None

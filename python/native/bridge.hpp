@@ -1,0 +1,98 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "ckpt/ckpt.hpp"
+
+// The core runs without the GIL, and only the calling thread ever takes it back.
+namespace ckpt::python {
+
+namespace nb = nanobind;
+
+// A Python object that C++ may copy and drop without the GIL.
+using Held = std::shared_ptr<nb::object>;
+Held hold(nb::object object);
+
+// Any bytes survive the way to str and back.
+nb::str to_str(std::string_view text);
+std::string from_str(nb::handle text);
+std::filesystem::path to_path(const nb::bytes& path);
+nb::object from_path(const std::filesystem::path& path);
+
+// A class of ckpt._types.
+nb::object python_type(const char* name);
+
+void translate_errors();
+
+// Throws a ckpt.Error as the core's own, which it acts on, and anything else as it is.
+[[noreturn]] void rethrow_for_core(nb::python_error& error);
+
+template <typename Action>
+auto call_python(Action action) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    return action();
+  } catch (nb::python_error& error) {
+    rethrow_for_core(error);
+  }
+}
+
+// Keeps the core's messages until a call returns, so that no thread of ours needs the interpreter.
+class Mailbox {
+ public:
+  Logger logger();
+  void deliver();
+
+  // Runs `action` without the GIL.
+  template <typename Action>
+  auto call(Action action) {
+    std::optional<decltype(action())> result;
+    try {
+      const nb::gil_scoped_release no_gil;
+      result.emplace(action());
+    } catch (...) {
+      deliver();
+      throw;
+    }
+    deliver();
+    return std::move(*result);
+  }
+
+ private:
+  struct Messages {
+    std::mutex mutex;
+    std::vector<std::pair<LogLevel, std::string>> waiting;
+  };
+  std::shared_ptr<Messages> messages_ = std::make_shared<Messages>();
+};
+
+using Counts = std::array<std::int64_t, 5>;  // a Progress, in the order of its fields
+inline Progress to_progress(const Counts& it) { return {it[0], it[1], it[2], it[3], it[4]}; }
+
+// store.cpp
+using SettingTexts = std::map<std::string, std::string>;
+Retention to_retention(const SettingTexts& texts);
+nb::object to_python(const CheckpointInfo& info);
+
+// health.cpp
+HealthOptions to_health_options(const nb::dict& settings);
+
+void bind_tree(nb::module_& module);
+void bind_hooks(nb::module_& module);
+void bind_manager(nb::module_& module);
+void bind_store(nb::module_& module);
+void bind_health(nb::module_& module);
+
+}  // namespace ckpt::python

@@ -1,0 +1,16 @@
+#include "bridge.hpp"
+#include "formats/text/units.hpp"
+
+NB_MODULE(_core, module) {
+  using namespace ckpt::python;
+  nb::set_leak_warnings(false);  // devices live as long as the process
+  translate_errors();
+  bind_hooks(module);
+  bind_tree(module);
+  bind_manager(module);
+  bind_store(module);
+  bind_health(module);
+  module.def("parse_size", &ckpt::internal::parse_size);
+  module.attr("EXIT_PREEMPTED") = ckpt::exit_preempted;
+  module.attr("VERSION") = CKPT_VERSION;
+}

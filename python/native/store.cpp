@@ -1,0 +1,146 @@
+#include "retention/settings.hpp"
+#include "tree.hpp"
+
+namespace ckpt::python {
+namespace {
+
+using namespace nb::literals;
+
+struct Operator {
+  explicit Operator(const nb::bytes& path)
+      : store(mailbox.call([&, directory = to_path(path)] { return Store(directory, mailbox.logger()); })) {}
+
+  template <typename Action>
+  auto ask(Action action) {
+    return mailbox.call([&] { return action(store); });
+  }
+
+  Mailbox mailbox;
+  Store store;
+};
+
+nb::object optional_str(const std::string& text) {
+  return text.empty() ? nb::none() : nb::object(to_str(text));
+}
+
+nb::object result_of(const CheckpointInfo& info) { return to_python(info); }
+
+nb::list result_of(const std::vector<CheckpointInfo>& infos) {
+  nb::list list;
+  for (const CheckpointInfo& info : infos) list.append(result_of(info));
+  return list;
+}
+
+nb::list result_of(const std::vector<std::string>& lines) {
+  nb::list list;
+  for (const std::string& line : lines) list.append(to_str(line));
+  return list;
+}
+
+nb::object result_of(const PruneReport& report) {
+  nb::list decisions;
+  for (const auto& [checkpoint, keep, reason] : report.decisions)
+    decisions.append(python_type("PruneDecision")(result_of(checkpoint), keep, to_str(reason)));
+  return python_type("PruneReport")(decisions, report.freed_bytes, result_of(report.warnings),
+                                    result_of(report.errors));
+}
+
+nb::object result_of(const RollbackReport& report) {
+  return python_type("RollbackReport")(result_of(report.latest), result_of(report.abandoned),
+                                       result_of(report.revived));
+}
+
+// Counts as numbers, and the rest as ckpt.toml writes it.
+nb::object result_of(const Retention& policy) {
+  nb::dict settings;
+  for (const auto& [name, text] : internal::to_settings(policy)) {
+    const bool is_count = internal::setting_named(name).value_name == "N";
+    settings[name.c_str()] = is_count ? nb::cast(std::stoll(text)) : nb::object(to_str(text));
+  }
+  return settings;
+}
+
+void bind_checkpoint(nb::module_& module) {
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def("info", [](const Checkpoint& it) { return to_python(it.info()); })
+      .def("state", [](const Checkpoint& it) { return to_python(Value(it.state())); })
+      .def("config", [](const Checkpoint& it) { return to_python(it.config()); })
+      .def("read_into", [](const Checkpoint& it, const nb::list& pairs) {
+        const Value tree = to_value(pairs);
+        std::vector<std::pair<SavedTensor, TensorView>> reads;
+        for (const Value& pair : tree.as<List>()) {
+          const List& items = pair.as<Tuple>().items;
+          reads.emplace_back(items.at(0).as<SavedTensor>(), items.at(1).as<TensorView>());
+        }
+        const nb::gil_scoped_release no_gil;
+        it.read_into(reads);
+      });
+}
+
+// A method of Store, with its result as the package's types.
+template <typename... Args, typename Method>
+auto forward(Method method) {
+  return [method](Operator& self, Args... args) {
+    return result_of(self.ask([&](Store& store) { return std::invoke(method, store, args...); }));
+  };
+}
+
+}  // namespace
+
+Retention to_retention(const SettingTexts& texts) {
+  return internal::from_settings({texts.begin(), texts.end()});
+}
+
+nb::object to_python(const CheckpointInfo& info) {
+  nb::dict fields;
+  if (info.metadata) {
+    const Metadata& it = *info.metadata;
+    nb::dict metrics;
+    for (const auto& [name, value] : it.metrics) metrics[to_str(name)] = value;
+    fields["epoch"] = it.at.epoch;
+    fields["batch_index"] = it.at.batch_index;
+    fields["samples"] = it.at.samples;
+    fields["loss"] = nb::cast(it.loss);
+    fields["metrics"] = metrics;
+    fields["timestamp"] = python_type("utc_time")(it.timestamp.time_since_epoch().count());
+    fields["kind"] = name_of(it.kind);
+    fields["reason"] = to_str(it.reason);
+    fields["finite"] = it.finite;
+    fields["suspect"] = optional_str(it.suspect);
+  }
+  return python_type("CheckpointInfo")(
+      "id"_a = to_str(info.id), "path"_a = from_path(info.path), "step"_a = info.step,
+      "status"_a = name_of(info.status), "problem"_a = optional_str(info.problem),
+      "parent"_a = optional_str(info.parent), "bytes"_a = info.bytes, "tensor_bytes"_a = info.tensor_bytes,
+      "live"_a = info.live, "pinned"_a = info.pinned, "copied_in"_a = info.copied_in, **fields);
+}
+
+void bind_store(nb::module_& module) {
+  bind_checkpoint(module);
+  using Ref = const std::string&;
+  const auto prune = [](Store& store, const SettingTexts& overrides, bool dry_run) {
+    return store.prune({to_retention(overrides), dry_run});
+  };
+  const auto set_policy = [](Store& store, const SettingTexts& changes,
+                             const std::vector<std::string>& unset) {
+    return store.set_policy(to_retention(changes), unset);
+  };
+  nb::class_<Operator>(module, "Store")
+      .def(nb::init<const nb::bytes&>())
+      .def("directory", [](const Operator& self) { return from_path(self.store.directory()); })
+      .def("open",
+           [](Operator& self, Ref ref) { return self.ask([&](Store& store) { return store.open(ref); }); })
+      .def("list", forward<bool>(&Store::list))
+      .def("find", forward<Ref>(&Store::find))
+      .def("verify", forward<const std::optional<std::string>&>(&Store::verify), nb::arg("ref").none())
+      .def("prune", forward<const SettingTexts&, bool>(prune))
+      .def("rollback", forward<Ref, bool>(&Store::rollback))
+      .def("undo_rollback", forward<bool>(&Store::undo_rollback))
+      .def("policy", forward<>(&Store::policy))
+      .def("set_policy", forward<const SettingTexts&, const std::vector<std::string>&>(set_policy))
+      .def("pin", forward<Ref>(&Store::pin))
+      .def("unpin", forward<Ref>(&Store::unpin))
+      .def("record", forward<Ref, const Metrics&>(&Store::record));
+}
+
+}  // namespace ckpt::python

@@ -1,0 +1,116 @@
+#include "tree.hpp"
+
+#include "formats/fail.hpp"
+#include "formats/tree/walk.hpp"
+#include "hooks.hpp"
+
+namespace ckpt::python {
+namespace {
+
+struct OwnedView {
+  TensorView view;
+  nb::object owner;
+};
+
+class ToValue {
+ public:
+  explicit ToValue(nb::handle root) : root_(hold(nb::borrow(root))) {}
+
+  Value operator()(nb::handle node) const {
+    if (node.is_none()) return {};
+    if (nb::isinstance<nb::bool_>(node)) return nb::cast<bool>(node);
+    if (nb::isinstance<nb::int_>(node)) return nb::cast<std::int64_t>(node);
+    if (nb::isinstance<nb::float_>(node)) return nb::cast<double>(node);
+    if (nb::isinstance<nb::str>(node)) return from_str(node);
+    if (nb::isinstance<nb::list>(node)) return items(node);
+    if (nb::isinstance<nb::tuple>(node)) return Tuple{items(node)};
+    if (nb::isinstance<nb::dict>(node)) return entries(nb::borrow<nb::dict>(node));
+    if (nb::isinstance<SavedTensor>(node)) return nb::cast<SavedTensor>(node);
+    if (nb::isinstance<nb::bytes>(node)) {
+      const auto bytes = nb::borrow<nb::bytes>(node);
+      const auto* first = static_cast<const std::byte*>(bytes.data());
+      return Bytes(first, first + bytes.size());
+    }
+    if (nb::isinstance<OwnedView>(node)) {
+      TensorView view = nb::cast<const OwnedView&>(node).view;
+      view.owner = root_;  // one owner, so that letting go takes the GIL once
+      return view;
+    }
+    return Tagged(from_str(node.attr("tag")), (*this)(node.attr("value")));
+  }
+
+ private:
+  List items(nb::handle sequence) const {
+    List list;
+    for (const nb::handle item : sequence) list.push_back((*this)(item));
+    return list;
+  }
+
+  Map entries(const nb::dict& dict) const {
+    Map map;
+    for (const auto& [key, item] : dict)
+      map.set(nb::isinstance<nb::str>(key) ? Key(from_str(key)) : Key(nb::cast<std::int64_t>(key)),
+              (*this)(item));
+    return map;
+  }
+
+  Held root_;
+};
+
+nb::object list_of(const List& items) {
+  nb::list list;
+  for (const Value& item : items) list.append(to_python(item));
+  return list;
+}
+
+nb::object dict_of(const Map& map) {
+  nb::dict dict;
+  for (const auto& [key, item] : map)
+    dict[std::visit([](const auto& it) { return to_python(Value(it)); }, key)] = to_python(item);
+  return dict;
+}
+
+}  // namespace
+
+Value to_value(nb::handle tree) { return ToValue(tree)(tree); }
+
+nb::object to_python(const Value& value) {
+  return std::visit(
+      internal::Overloaded{
+          [](std::monostate) -> nb::object { return nb::none(); },
+          [](const std::string& text) -> nb::object { return to_str(text); },
+          [](const Bytes& bytes) -> nb::object { return nb::bytes(bytes.data(), bytes.size()); },
+          [](const List& list) { return list_of(list); },
+          [](const Tuple& tuple) -> nb::object { return nb::tuple(list_of(tuple.items)); },
+          [](const Map& map) { return dict_of(map); },
+          [](const Tagged& it) { return python_type("Tagged")(to_str(it.tag()), to_python(it.value())); },
+          [](const TensorView& view) { return nb::cast(OwnedView{view, nb::none()}); },
+          [](const auto& plain) { return nb::cast(plain, nb::rv_policy::copy); }},
+      value.node());
+}
+
+void bind_tree(nb::module_& module) {
+  nb::class_<OwnedView>(module, "TensorView")
+      .def(
+          "__init__",
+          [](OwnedView* self, nb::object owner, std::uintptr_t address, std::string_view dtype_name,
+             Shape shape, Shape strides, const DeviceHandle* device) {
+            const auto dtype = dtype_named(dtype_name);
+            if (!dtype) internal::fail(ErrorCode::unsupported, "the dtype {} can't be stored", dtype_name);
+            new (self) OwnedView{{to_pointer(address), *dtype, std::move(shape), std::move(strides),
+                                  device ? device->device : nullptr},
+                                 std::move(owner)};
+          },
+          nb::arg("owner"), nb::arg("address"), nb::arg("dtype"), nb::arg("shape"), nb::arg("strides"),
+          nb::arg("device").none());
+
+  nb::class_<SavedTensor>(module, "SavedTensor")
+      .def_ro("id", &SavedTensor::id)
+      .def_prop_ro("dtype", [](const SavedTensor& it) { return name_of(it.dtype); })
+      .def_prop_ro("shape", [](const SavedTensor& it) { return nb::tuple(nb::cast(it.shape)); });
+
+  module.def(
+      "describe", [](nb::handle tree) { return to_str(describe(to_value(tree))); }, nb::arg("tree").none());
+}
+
+}  // namespace ckpt::python

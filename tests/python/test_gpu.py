@@ -1,0 +1,98 @@
+"""What only a real GPU can show. With one, the other tests run on it too. These fill it."""
+
+import pytest
+import torch
+from support import assert_same, needs_gpu, resume_tracked, steps_in
+
+import ckpt
+
+pytestmark = needs_gpu
+
+
+@pytest.fixture(autouse=True)
+def _empty_gpu():
+    yield
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+def hold_all_but(free_bytes):
+    torch.cuda.empty_cache()
+    return torch.empty(torch.cuda.mem_get_info()[0] - free_bytes, dtype=torch.uint8, device="cuda")
+
+
+def test_an_idle_step_does_not_wait_for_the_gpu(tmp_path):
+    with ckpt.Manager(tmp_path, every=100, health={"memory_interval_seconds": 0}) as manager:
+        manager.track(weights=(loss := torch.ones((), device="cuda")))
+        at = manager.resume()
+        for _ in range(2):
+            torch.cuda._sleep(2_000_000_000)
+            at.advance()
+            manager.after_step(at, loss=loss * 2)
+        assert not torch.cuda.current_stream().query()
+    assert ckpt.Store(tmp_path).find(2).loss == 2
+
+
+def test_a_save_follows_work_on_other_streams(tmp_path):
+    weights = torch.zeros(1_000_000, device="cuda")
+    with ckpt.Manager(tmp_path) as manager:
+        manager.track(weights=weights)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(500_000_000)
+            weights.fill_(3)
+        manager.save(ckpt.Progress(1))
+    assert ckpt.load(tmp_path)["weights"].unique().tolist() == [3]
+
+
+def test_a_snapshot_at_99_percent_allocates_nothing_on_the_device(tmp_path):
+    weights = torch.randn(8000, 8000, device="cuda").T
+    with ckpt.Manager(tmp_path) as manager:
+        manager.track(weights=weights)
+        at = manager.resume()
+        held = hold_all_but(64 << 20)
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        at.advance()
+        assert manager.after_step(at).saved
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+    del held
+    resume_tracked(tmp_path, weights=(other := torch.zeros_like(weights)))
+    assert torch.equal(other, weights)
+
+
+def test_a_leak_is_saved_shortly_before_it_ends_the_run(tmp_path):
+    leaked = []
+    with pytest.raises(torch.OutOfMemoryError), ckpt.Manager(tmp_path) as manager:
+        manager.track(weights=(weights := torch.zeros(1000, device="cuda")))
+        at = manager.resume()
+        while True:
+            leaked.append(torch.empty(700 << 20, dtype=torch.uint8, device="cuda"))
+            weights += 1
+            torch.cuda._sleep(10_000_000)
+            torch.cuda.synchronize()
+            at.advance()
+            manager.after_step(at)
+    leaked.clear()
+    assert at.step - steps_in(tmp_path)[-1] <= 10
+    assert ckpt.load(tmp_path)["weights"][0] == steps_in(tmp_path)[-1]
+
+
+def test_a_real_out_of_memory_error_halves_the_slice(tmp_path):
+    def gradient(directory, micro_batch_size):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout()).cuda()
+        batch = torch.randn(16, 4, device="cuda")
+
+        def run(part):
+            model(batch[part.rows]).sum().backward()
+            torch.empty(part.size << 28, dtype=torch.uint8, device="cuda")
+
+        with ckpt.Manager(directory, micro_batch_size=micro_batch_size) as manager:
+            manager.track(model=model)
+            manager.run_micro_batches(manager.resume(), len(batch), run)
+            return model[0].weight.grad, manager.micro_batch_size
+
+    expected = gradient(tmp_path / "roomy", 4)
+    held = hold_all_but(3 << 29)
+    assert_same(gradient(tmp_path / "tight", None), expected)
+    del held

@@ -1,0 +1,148 @@
+import os
+import signal
+
+import pytest
+import torch
+import transformers
+from support import assert_same, run_script, steps_in, warnings_in
+
+import ckpt
+import ckpt.huggingface
+
+
+class Watcher(transformers.TrainerCallback):
+    def __init__(self, at_step_begin):
+        self.at_step_begin = at_step_begin
+        self.steps = []
+
+    def on_step_begin(self, args, state, control, **_):
+        self.steps.append(state.global_step)
+        if self.at_step_begin:
+            self.at_step_begin(state.global_step)
+
+
+def train(output, directory=None, saving=None, at_step_begin=None, collator=None, callbacks=(), **options):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (20, 8))]
+    defaults = {
+        "num_train_epochs": 3,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 0.01,
+        "warmup_steps": 2,
+    }
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
+    watcher = Watcher(at_step_begin)
+    trainer = transformers.Trainer(
+        transformers.GPT2LMHeadModel(config),
+        transformers.TrainingArguments(str(output), **(defaults | quiet | options)),
+        collator,
+        train_dataset=rows,
+        eval_dataset=rows[:8],
+        callbacks=[watcher, *callbacks],
+    )
+    if directory:
+        ckpt.huggingface.attach(trainer, directory, **(saving or {"every": 1}))
+    trainer.train()
+    trainer.steps_trained = watcher.steps
+    return trainer
+
+
+def outcome(trainer):
+    states = (trainer.model, trainer.optimizer, trainer.lr_scheduler)
+    return [it.state_dict() for it in states], trainer.state.global_step, trainer.state.best_metric
+
+
+VARIANTS = {
+    "plain": {},
+    "accumulating": {"gradient_accumulation_steps": 2, "eval_strategy": "epoch"},
+    "by steps": {"max_steps": 8, "eval_strategy": "steps", "eval_steps": 3, "lr_scheduler_type": "cosine"},
+    "plateau": {
+        "eval_strategy": "epoch",
+        "lr_scheduler_type": "reduce_lr_on_plateau",
+        "lr_scheduler_kwargs": {"patience": 0, "mode": "max"},
+        "optim": "adamw_torch",
+    },
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_resumed_at_any_step_it_matches_a_run_without_us(tmp_path, caplog, variant):
+    options, run = VARIANTS[variant], tmp_path / "run"
+    plain = train(tmp_path, **options)
+    assert_same(outcome(train(tmp_path, run, **options)), outcome(plain))
+    assert steps_in(run) == list(range(1, plain.state.global_step + 1))
+    for step in reversed(steps_in(run)):
+        ckpt.Store(run).rollback(step)
+        resumed = train(tmp_path, run, {"every": 1000}, **options)
+        assert resumed.steps_trained == plain.steps_trained[step:]
+        assert_same(outcome(resumed), outcome(plain), f"from step {step}")
+    assert warnings_in(caplog) == []
+
+
+def test_killed_and_resumed_it_matches_an_unbroken_run(tmp_path):
+    run_script(
+        """
+        import os, sys
+        from test_huggingface import train
+        train(*sys.argv[1:], at_step_begin=lambda step: step == 8 and os.kill(os.getpid(), 9))
+        """,
+        tmp_path,
+        tmp_path / "run",
+        expect=-signal.SIGKILL,
+    )
+    assert steps_in(tmp_path / "run")[-1] in (7, 8)
+    assert_same(outcome(train(tmp_path, tmp_path / "run")), outcome(train(tmp_path)))
+
+
+def test_a_signal_saves_and_exits_75(tmp_path):
+    run = tmp_path / "run"
+    with pytest.raises(SystemExit) as stop:
+        train(tmp_path, run, {"every": 99}, lambda step: step == 6 and os.kill(os.getpid(), signal.SIGTERM))
+    assert stop.value.code == ckpt.EXIT_PREEMPTED
+    [saved] = ckpt.Store(run).list()
+    assert (saved.step, saved.kind, saved.epoch, saved.batch_index, saved.samples) == (
+        7,
+        "emergency",
+        1,
+        2,
+        28,
+    )
+    assert 0 < saved.loss < 5
+    assert_same(outcome(train(tmp_path, run)), outcome(train(tmp_path)))
+
+
+def test_retention_early_stopping_and_the_best_model_work_together(tmp_path):
+    run = tmp_path / "run"
+    saving = {"every": 99, "keep_last": 2, "keep_best": 1, "best_metric": "eval_loss", "best_mode": "max"}
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 9}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+
+    def train_until_it_stops():
+        return train(tmp_path, run, saving, callbacks=[transformers.EarlyStoppingCallback(3)], **options)
+
+    trainer = train_until_it_stops()
+    assert steps_in(run) == [5, 15, 20]
+    assert_same(ckpt.load(run, "best")["model"], trainer.model.state_dict())
+    assert not torch.equal(ckpt.load(run)["model"]["lm_head.weight"], trainer.model.lm_head.weight.cpu())
+    ckpt.Store(run).rollback(15)
+    assert train_until_it_stops().steps_trained == [15, 16, 17, 18, 19]
+
+
+def test_a_collator_that_draws_at_random_is_reported(tmp_path, caplog):
+    def collate(rows):
+        torch.rand(1)
+        return transformers.default_data_collator(rows)
+
+    train(tmp_path, tmp_path / "run", collator=collate)
+    ckpt.Store(tmp_path / "run").rollback(6)
+    train(tmp_path, tmp_path / "run", collator=collate)
+    assert ["collator" in it for it in warnings_in(caplog)] == [True]
+
+
+def test_the_health_guard_takes_a_snapshot(tmp_path):
+    train(tmp_path, tmp_path / "run", {"health": {"memory_threshold": 1e-9}}, max_steps=3)
+    first = ckpt.Store(tmp_path / "run").list()[0]
+    assert (first.step, first.kind) == (1, "emergency")
