@@ -20,6 +20,8 @@ endfunction()
 function(ckpt_add_library target)
   add_library(${target} STATIC ${ARGN})
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  # Most of a small file's compile time goes to the headers that all of them include.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
   ckpt_set_defaults(${target})
 endfunction()
 
