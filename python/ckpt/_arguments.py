@@ -54,7 +54,7 @@ def counts_of(at: Progress) -> Counts:
 
 def number_of(name: str, value: SupportsFloat) -> float:
     try:
-        return float(value.detach() if hasattr(value, "detach") else value)
+        return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and getattr(value, "numel", lambda: 0)() == 1:
             raise  # the device's own error

@@ -1,30 +1,33 @@
-from collections.abc import Mapping
 from typing import Any
 
 from ._arguments import number_of
 
 
-def _is_on_device(value: Any) -> bool:
-    return not getattr(value, "is_cpu", True) and value.numel() == 1 and not value.is_inference()
-
-
 class Measures:
     """A step's loss and metrics. Reading one from a GPU waits for the GPU, so that is left to a save."""
 
-    __slots__ = ("_known", "_on_device")
+    __slots__ = ("_on_device", "_values")
 
-    def __init__(self, loss: Any, metrics: Mapping[str, Any]) -> None:
-        self._known: dict[str, float] = {}
-        self._on_device: dict[str, tuple[Any, int]] = {}
-        for name, value in (("loss", loss), *metrics.items()):
-            if _is_on_device(value):
-                self._on_device[name] = (value.detach(), value._version)
-            elif value is not None:
-                self._known[name] = number_of(name, value)
+    # This runs at every step, and each call into PyTorch costs as much as all the rest.
+    def __init__(self, loss: Any, metrics: dict[str, Any]) -> None:
+        self._values = {"loss": loss, **metrics}
+        self._on_device: dict[str, int | None] = {}  # the version of each tensor
+        for name, value in self._values.items():
+            if value is None or type(value) is float:
+                continue
+            if getattr(value, "is_cpu", True) or value.shape.numel() != 1:
+                self._values[name] = number_of(name, value)
+                continue
+            self._values[name] = value.detach()
+            try:
+                self._on_device[name] = value._version
+            except RuntimeError:  # made in inference mode
+                self._on_device[name] = None
 
     def __call__(self) -> tuple[float | None, dict[str, float]]:
-        numbers = dict(self._known)
-        for name, (tensor, version) in self._on_device.items():
-            if tensor._version == version:  # else it was overwritten since, as by zero_()
-                numbers[name] = number_of(name, tensor)
+        numbers = {}
+        for name, value in self._values.items():
+            version = self._on_device.get(name)
+            if value is not None and (version is None or value._version == version):  # else overwritten since
+                numbers[name] = number_of(name, value)
         return numbers.pop("loss", None), numbers

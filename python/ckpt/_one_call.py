@@ -33,7 +33,7 @@ def save(
         encode(dict(state)),
         counts_of(Progress(step, epoch, batch_index)),
         bool(major),
-        Measures(loss, metrics or {})(),
+        Measures(loss, dict(metrics or {}))(),
         {"retention": setting_texts(retention), "config": encode(config, "config")},
     )
 

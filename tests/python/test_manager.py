@@ -245,18 +245,12 @@ def test_at_size_one_the_last_finished_step_is_saved(tmp_path):
 class FarAway:
     """A loss on a device, where each reading would be a sync."""
 
-    is_cpu, _version, readings = False, 0, 0
-
-    def numel(self):
-        return 1
-
-    def is_inference(self):
-        return False
+    is_cpu, shape, _version, readings = False, torch.Size(), 0, 0
 
     def detach(self):
         return self
 
-    def __float__(self):
+    def item(self):
         self.readings += 1
         return 0.5
 
