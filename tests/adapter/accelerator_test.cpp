@@ -120,7 +120,7 @@ TEST_CASE("on the device: a slow leak is snapshotted shortly before it ends the 
     CAPTURE(rate, trainer.at.step, snapshots);
     REQUIRE_FALSE(snapshots.empty());
     CHECK(trainer.at.step - snapshots.back() <= 10);
-    CHECK(snapshots.size() <= 16);
+    CHECK(snapshots.size() <= 20);
   }
 }
 

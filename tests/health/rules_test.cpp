@@ -133,3 +133,17 @@ TEST_CASE("only new ECC errors make checkpoints suspect") {
   CHECK(rules.observe_errors({{.ecc_errors = 4}}).empty());
   CHECK_THAT(rules.suspect(), ContainsSubstring("GPU 0"));
 }
+
+TEST_CASE("a leak that emptying the cache keeps out of a step's blocks is not snapshotted at every step") {
+  FragmentationRule rule({});
+  Steps snapshots;
+  std::int64_t emptied = 0;
+  for (std::int64_t step = 1; step <= 100; ++step) {
+    const auto level = static_cast<std::uint64_t>(step) * 4000;
+    const MemoryReading reading{level, level + 200'000, 1'000'000, 0, 0};
+    if (rule.observe({step, 0, 1e9}, reading) != Alarm::none) snapshots.push_back(step);
+    emptied += rule.wants_empty_cache() ? 1 : 0;
+  }
+  CHECK(snapshots == Steps{3, 6, 18, 66});
+  CHECK(emptied == 98);
+}

@@ -89,7 +89,11 @@ FragmentationRule::FragmentationRule(const HealthOptions& options)
 Alarm FragmentationRule::observe(const Moment& now, MemoryReading reading) {
   reading.peak = minus(reading.capacity, reading.room_in_fragments.value_or(reading.capacity));
   const bool is_due = rule_.observe(now, reading) != Alarm::none && reading.room_in_fragments;
-  return is_due ? Alarm::fragmentation : Alarm::none;
+  streak_ = is_due ? streak_ + 1 : 0;
+  if (!is_due) next_alarm_ = 1;
+  if (streak_ < next_alarm_) return Alarm::none;
+  next_alarm_ *= 4;
+  return Alarm::fragmentation;
 }
 
 bool ShrinkRule::should_shrink(const MemoryReading& reading, bool already_reduced) {

@@ -73,8 +73,14 @@ class FragmentationRule {
   Alarm observe(const Moment& now, MemoryReading reading);
   bool is_raised() const { return rule_.is_raised(); }
 
+  // Emptying the cache now lets the leak take fresh memory instead. That can keep a run alive step after
+  // step, and the longer it has, the fewer of those steps get a snapshot.
+  bool wants_empty_cache() const { return streak_ > 0; }
+
  private:
   MemoryRule rule_;
+  std::int64_t streak_ = 0;  // readings in a row that were due
+  std::int64_t next_alarm_ = 1;
 };
 
 // Whether halving the micro-batch is worth it. It can only free a step's working memory, the peak above the

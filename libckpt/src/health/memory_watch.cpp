@@ -134,7 +134,10 @@ std::optional<MemoryAlarm> MemoryWatch::check(const Moment& now, bool already_re
     const Alarm by_fragments = pool.fragmentation ? pool.fragmentation->observe(now, *reading) : Alarm::none;
     Alarm alarm = pool.rule.observe(now, *reading);
     if (alarm == Alarm::none) alarm = by_fragments;
-    if (alarm == Alarm::none) return;
+    if (alarm == Alarm::none) {
+      if (pool.fragmentation && pool.fragmentation->wants_empty_cache()) pool.device->empty_cache();
+      return;
+    }
     if (!result) result = {explain(alarm, pool.name, *reading)};
     // A smaller batch on a GPU frees nothing on the host.
     const bool holds_activations = pool.device || devices_.empty();
