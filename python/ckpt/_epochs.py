@@ -1,11 +1,11 @@
 """Gives the rest of an epoch, by replaying its start and passing over what was trained."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypedDict
 
-import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from . import _loaders, _random
 from ._types import Progress, logger
@@ -14,7 +14,7 @@ from ._types import Progress, logger
 class EpochStart(TypedDict):
     epoch: int
     rng: dict[str, Any]
-    generators: list[bytes]  # the loader's own
+    generators: list[Any]  # the loader's own
     workers_were_up: bool  # then iter(loader) draws no seed for them
     batch_size: int
     # That batch size holds from this place on.
@@ -22,25 +22,18 @@ class EpochStart(TypedDict):
     from_sample: int
 
 
-def _states_of(generators: Iterable[torch.Generator]) -> list[bytes]:
-    return [_random.bytes_of(it.get_state()) for it in generators]
-
-
-def _set_states(generators: Iterable[torch.Generator], states: Iterable[bytes]) -> None:
-    for generator, state in zip(generators, states, strict=False):
-        generator.set_state(_random.state_tensor(state))
-
-
 class Epochs:
     def __init__(self) -> None:
-        self.signals: list[int] = []
         self._start: EpochStart | None = None
-        self._generators: list[torch.Generator] = []
-        self._resumed_states: list[bytes] | None = None  # of those generators, until we meet the loader
+        self._generators: list[Any] = []
+        self._counters: tuple[list[Any], list[tuple[str, int]]] = ([], [])  # the samplers, and theirs
+        self._resumed_states: list[Any] | None = None  # of those generators, until we meet the loader
         self._warnings: set[str] = set()
 
     def capture(self) -> dict[str, Any]:
-        states = _states_of(self._generators) if self._resumed_states is None else self._resumed_states
+        states = (
+            _loaders.states_of(self._generators) if self._resumed_states is None else self._resumed_states
+        )
         return {"start": self._start, "generators": states}
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -56,16 +49,19 @@ class Epochs:
 
     def rest(self, loader: Iterable[Any], at: Progress, is_tracked: bool = False) -> Iterator[Any]:
         """What iter(loader) has left after `at`. The generators end up as in an unbroken run."""
-        for sampler in _loaders.samplers_of(loader):
+        for sampler in (*_loaders.samplers_of(loader), loader):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(at.epoch)
         is_resumed = self._resumed_states is not None
         self._generators = _loaders.generators_of(loader)
-        _set_states(self._generators, self._resumed_states or ())
+        _loaders.set_states(self._generators, self._resumed_states or ())
         self._resumed_states = None
         if is_tracked:
-            return _loaders.start(loader, self.signals)
-        if at.batch_index > 0:
+            return _loaders.start(loader)
+        self._check_counters(loader)
+        if at.batch_index > 0 or (
+            self._start and self._start["epoch"] == at.epoch and self._start["from_sample"]
+        ):
             return self._replay(loader, at)
         had_workers = self._start is not None and (
             self._start["workers_were_up"] or self._start["epoch"] == 0
@@ -74,29 +70,57 @@ class Epochs:
             self._start = self._start_of(loader, at) | {"workers_were_up": True}
             return self._start_workers_first(loader)
         self._start = self._start_of(loader, at)
-        return _loaders.start(loader, self.signals)
+        return _loaders.start(loader)
+
+    def _check_counters(self, loader: Iterable[Any]) -> None:
+        before, self._counters = self._counters, (_loaders.samplers_of(loader), _loaders.counters_of(loader))
+        is_same_sampler = all(map(operator.is_, before[0], self._counters[0]))
+        if before[0] and is_same_sampler and before[1] != self._counters[1]:
+            self.warn_once(
+                "the sampler keeps a count of its own, which is not saved, so a resumed run would get another "
+                "order; give it set_epoch()"
+            )
+
+    def count_from(self, epoch: int, batch_index: int) -> None:
+        """For a framework that has begun this epoch's data anew, and goes on counting from there."""
+        if self._start is not None:
+            self._start = self._start | {"epoch": epoch, "from_batch": batch_index}
+
+    def recount(self, loader: Any, at: Progress) -> int:
+        """For a framework that ends an epoch by count: the index that fits a changed batch size."""
+        if not self._rebase(loader, at) or self._start is None:
+            return at.batch_index
+        batches = loader.batch_sampler
+        left = BatchSampler(
+            range(len(batches.sampler) - self._start["from_sample"]), batches.batch_size, batches.drop_last
+        )
+        self.count_from(at.epoch, len(batches) - len(left))
+        return len(batches) - len(left)
+
+    def _rebase(self, loader: Iterable[Any], at: Progress) -> bool:
+        start, batch_size = self._start, _loaders.batch_size_of(loader)
+        if not start or not batch_size or start["batch_size"] in (0, batch_size):
+            return False
+        sample = start["from_sample"] + (at.batch_index - start["from_batch"]) * start["batch_size"]
+        self._start = start | {"batch_size": batch_size, "from_batch": at.batch_index, "from_sample": sample}
+        return True
 
     def _start_of(self, loader: Iterable[Any], at: Progress) -> EpochStart:
         return EpochStart(
             epoch=at.epoch,
             rng=_random.capture(),
-            generators=_states_of(self._generators),
+            generators=_loaders.states_of(self._generators),
             workers_were_up=_loaders.has_live_workers(loader),
             batch_size=_loaders.batch_size_of(loader),
             from_batch=0,
             from_sample=0,
         )
 
-    def _bring_workers_up(self, loader: Any) -> None:
-        states = _states_of(self._generators)
-        with _random.preserved():
-            _loaders.start(loader, self.signals)
-        _set_states(self._generators, states)
-
     def _start_workers_first(self, loader: Any) -> Iterator[Any]:
         if not _loaders.is_indexed(loader):
-            self._bring_workers_up(loader)
-            return _loaders.start(loader, self.signals)
+            self.warn_inexact("the stream's persistent workers start anew")
+            _loaders.bring_workers_up(loader)
+            return _loaders.start(loader)
         return self._skip_indices(loader, _loaders.Remainder(loader, 0, 0), workers_were_up=True)
 
     def _replay(self, loader: Iterable[Any], at: Progress) -> Iterator[Any]:
@@ -104,23 +128,22 @@ class Epochs:
             if not isinstance(loader, Sequence):
                 self.warn_inexact("the checkpoint does not hold the order of this epoch's data")
             self._start = self._start_of(loader, at)
-        start, batch_size = self._start, _loaders.batch_size_of(loader)
-        if batch_size and start["batch_size"] and batch_size != start["batch_size"]:
-            sample = start["from_sample"] + (at.batch_index - start["from_batch"]) * start["batch_size"]
-            start = start | {"batch_size": batch_size, "from_batch": at.batch_index, "from_sample": sample}
-            self._start = start
-        now = _states_of(self._generators)
+        self._rebase(loader, at)
+        start = self._start
+        now = _loaders.states_of(self._generators)
         with _random.preserved():
             _random.restore(start["rng"])
-            _set_states(self._generators, start["generators"])
-            if isinstance(loader, DataLoader) and _loaders.is_indexed(loader):
+            _loaders.set_states(self._generators, start["generators"])
+            if _loaders.is_indexed(loader):
                 remainder = _loaders.Remainder(
                     loader, start["from_sample"], at.batch_index - start["from_batch"]
                 )
                 batches = self._skip_indices(loader, remainder, start["workers_were_up"])
             else:
-                batches = self._skip_batches(loader, at.batch_index, start["workers_were_up"])
-        _set_states(self._generators, now)
+                batches = self._skip_batches(
+                    loader, at.batch_index - start["from_batch"], start["workers_were_up"]
+                )
+        _loaders.set_states(self._generators, now)
         return batches
 
     def _skip_batches(self, loader: Iterable[Any], count: int, workers_were_up: bool) -> Iterator[Any]:
@@ -130,8 +153,8 @@ class Epochs:
                 "are read again and dropped; that is exact only if it gives the same ones each time"
             )
         if workers_were_up and _loaders.keeps_workers(loader):
-            self._bring_workers_up(loader)
-        batches = _loaders.start(loader, self.signals)
+            _loaders.bring_workers_up(loader)
+        batches = _loaders.start(loader)
         for _ in islice(batches, count):
             pass
         return batches
@@ -143,18 +166,18 @@ class Epochs:
         with _loaders.replaced(loader, remainder.attribute, remainder):
             if workers_were_up and _loaders.keeps_workers(loader):
                 remainder.is_held = True
-                self._bring_workers_up(loader)
+                _loaders.bring_workers_up(loader)
                 remainder.is_held = False
-            batches = _loaders.start(loader, self.signals)
+            batches = _loaders.start(loader)
         remainder.skip()
-        if loader.num_workers:
+        if remainder.draws_as_it_goes:
+            self.warn_inexact("the sampler draws from a global generator as it goes")
+        elif loader.num_workers:
             self._check_workers(loader, remainder)
         return batches
 
     def _check_workers(self, loader: DataLoader[Any], remainder: _loaders.Remainder) -> None:
         if not getattr(loader, "in_order", True):
             self.warn_inexact("the loader has in_order=False")
-        elif remainder.draws_as_it_goes:
-            self.warn_inexact("the sampler draws from a global generator as it goes, ahead of the workers")
         elif remainder.first is not None and not _loaders.loads_repeatably(loader, remainder.first):
             self.warn_inexact("the loader's workers apply random transforms that are not seeded per sample")

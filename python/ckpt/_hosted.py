@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from . import _core, _random
+from ._arguments import names_of
 from ._decode import Decoder
 from ._encode import encode
 from ._manager import Manager
 from ._state import State, tensors_in
+from ._store import Store
 from ._types import Error, PathLike, Progress
 
 
@@ -47,7 +49,8 @@ class HostedRun:
         options = dict(options)
         if not options.keys() & {"every", "every_epochs", "every_seconds"}:
             options["every_epochs"] = 1
-        self._ranks_by_metric = bool(options.get("keep_best"))
+        self._directory = directory
+        self._ranks_by_metric = False
         health = options.get("health", True)
         # The framework cuts the batches, so there is nobody to advise.
         options["health"] = {"shrink_micro_batch": False} | (
@@ -72,8 +75,18 @@ class HostedRun:
         setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
         self.cleanup.callback(lambda: setattr(owner, name, method) if was_own else delattr(owner, name))
 
-    def resume(self, model: torch.nn.Module, options: Mapping[str, Any]) -> None:
+    def resume(self, model: torch.nn.Module, options: Mapping[str, Any], counters: str) -> None:
+        """`counters` names the tracked part that tells the framework where the run stands."""
+        if not options.get("init_from"):
+            if counters in names_of(options.get("skip")):
+                raise Error(
+                    "invalid_argument",
+                    f"a run can't go on without '{counters}'; to start anew, use init_from",
+                )
+            if only := names_of(options.get("only")):
+                options = {**options, "only": [*only, counters]}
         self.at = self.manager.resume(**options)
+        self._ranks_by_metric = bool(Store(self._directory).policy().get("keep_best"))
         self._gpus = list(dict.fromkeys(it.device for it in model.parameters() if it.is_cuda))
         self._rng = _random.capture(self._gpus)
 

@@ -1,29 +1,29 @@
 """What has to be known of a DataLoader's insides to start it in the middle of an epoch."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from . import _core, _random
+from . import _random, _workers
 
 
 def has_state(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def is_indexed(loader: object) -> bool:
+def is_stock(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """Accelerate's loaders only claim to be one."""
+    return isinstance(loader, DataLoader) and "worker_init_fn" in vars(loader)
+
+
+def is_indexed(loader: object) -> TypeGuard[DataLoader[Any]]:
     """Whether its batches can be passed over without loading them."""
-    return (
-        isinstance(loader, DataLoader)
-        and not isinstance(loader.dataset, IterableDataset)
-        and not has_state(loader)
-    )
+    return is_stock(loader) and not isinstance(loader.dataset, IterableDataset) and not has_state(loader)
 
 
 def samplers_of(loader: object) -> list[Any]:
@@ -32,10 +32,20 @@ def samplers_of(loader: object) -> list[Any]:
     return list({id(it): it for it in found if it is not None}.values())
 
 
-def generators_of(loader: object) -> list[torch.Generator]:
-    found = (getattr(it, "generator", None) for it in (loader, *samplers_of(loader)))
-    own = (it for it in found if isinstance(it, torch.Generator) and it is not torch.default_generator)
+def _attributes_of(owners: Iterable[Any]) -> list[tuple[str, Any]]:
+    return [item for owner in owners for item in getattr(owner, "__dict__", {}).items()]
+
+
+def generators_of(loader: object) -> list[Any]:
+    found = [getattr(loader, "generator", None), *(it for _, it in _attributes_of(samplers_of(loader)))]
+    own = (it for it in found if isinstance(it, _random.GENERATORS) and it is not torch.default_generator)
     return list({id(it): it for it in own}.values())
+
+
+def counters_of(loader: object) -> list[tuple[str, int]]:
+    """Of samplers that have no other way to know the epoch."""
+    samplers = [it for it in samplers_of(loader) if not hasattr(it, "set_epoch")]
+    return [(name, it) for name, it in _attributes_of(samplers) if type(it) is int]
 
 
 def batch_size_of(loader: object) -> int:
@@ -45,7 +55,7 @@ def batch_size_of(loader: object) -> int:
 
 
 def keeps_workers(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and loader.persistent_workers and not has_state(loader)
+    return is_stock(loader) and loader.persistent_workers and not has_state(loader)
 
 
 def has_live_workers(loader: object) -> bool:
@@ -63,18 +73,30 @@ def replaced(loader: object, name: str, value: Any) -> Iterator[None]:
         vars(loader)[name] = original
 
 
-def _start_worker(signals: list[int], then: Callable[[int], None] | None, worker: int) -> None:
-    _core.leave_signals_to_parent(signals)
-    if then is not None:
-        then(worker)
-
-
-def start(loader: Iterable[Any], signals: list[int]) -> Iterator[Any]:
+def start(loader: Iterable[Any]) -> Iterator[Any]:
     """iter(loader), with workers that outlive a signal to the whole job."""
-    if not isinstance(loader, DataLoader) or not loader.num_workers or not signals:
+    if not is_stock(loader) or not loader.num_workers:
         return iter(loader)
-    with replaced(loader, "worker_init_fn", functools.partial(_start_worker, signals, loader.worker_init_fn)):
+    with replaced(loader, "worker_init_fn", _workers.guarded(loader.worker_init_fn)):
         return iter(loader)
+
+
+def states_of(generators: Iterable[Any]) -> list[Any]:
+    return [_random.accessors(it)[0]() for it in generators]
+
+
+def set_states(generators: Iterable[Any], states: Iterable[Any]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        _random.accessors(generator)[1](state)
+
+
+def bring_workers_up(loader: Iterable[Any]) -> None:
+    """Persistent workers draw their seed only when they start, which an unbroken run has behind it."""
+    generators = generators_of(loader)
+    states = states_of(generators)
+    with _random.preserved():
+        start(loader)
+    set_states(generators, states)
 
 
 class Remainder:

@@ -49,6 +49,7 @@ class Manager:
         from ._epochs import Epochs
         from ._runtime import Runtime
         from ._tracking import Tracking
+        from ._workers import watchers
 
         self._epochs = Epochs()
         self._runtime = Runtime(self._epochs)
@@ -69,10 +70,14 @@ class Manager:
         }
         settings = {name: value for name, value in settings.items() if value is not None}
         self._core = _core.Manager(os.fsencode(directory), settings | {"config": encode(config, "config")})
-        self._epochs.signals = self._core.signals
+        watchers.add(self)
         self._at: Progress | None = None
         self._has_stepped = False
         weakref.finalize(self, self._core.release)  # also at exit, while the interpreter is still whole
+
+    @property
+    def _watched_signals(self) -> list[int]:
+        return self._core.signals if self._core.is_open() else []
 
     def track(self, /, **things: Any) -> None:
         """Before resume(). Takes anything with state_dict(), and dicts, lists, tensors and generators."""

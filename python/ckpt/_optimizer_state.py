@@ -71,23 +71,38 @@ class OptimizerState(StateDictState):
     def _parameters(self) -> list[torch.Tensor]:
         return [it for group in self.owner.param_groups for it in group["params"]]
 
-    def _names(self) -> list[list[str]] | None:
+    def _names(self, groups: list[dict[str, Any]]) -> list[list[str]] | None:
         """By group: those of a tracked module that has all the parameters, else the optimizer's own."""
-        groups = self.owner.param_groups
         for module in self._modules:
             names = module.parameter_names()
-            if all(id(it) in names for it in self._parameters()):
+            if all(id(it) in names for group in groups for it in group["params"]):
                 return [[names[id(it)] for it in group["params"]] for group in groups]
-        return (
-            [group["param_names"] for group in groups] if all("param_names" in it for it in groups) else None
-        )
+        return [it["param_names"] for it in groups] if all("param_names" in it for it in groups) else None
+
+    def _groups_for(self, saved: list[Any]) -> list[dict[str, Any]]:
+        """The live groups, and those that the run had added, as when it unfroze a backbone."""
+        groups: list[dict[str, Any]] = self.owner.param_groups
+        added = [it.get("param_names") for it in saved[len(groups) :]]
+        taken = {id(it) for it in self._parameters()}
+        for module in self._modules if added and all(added) else ():
+            names = module.parameter_names()
+            free = {names[id(it)]: it for it in module.module.parameters() if id(it) not in taken}
+            if taken <= names.keys() and all(name in free for group in added for name in group):
+                return groups + [
+                    {**self.owner.defaults, "params": [free[name] for name in it]} for it in added
+                ]
+        return groups
 
     def devices(self) -> list[_core.Device]:
         return _tensors.devices_of(self._parameters())
 
     def capture(self) -> Any:
         state = self.owner.state_dict()
-        if _is_usual(state) and (names := self._names()) and len(names) == len(state["param_groups"]):
+        if (
+            _is_usual(state)
+            and (names := self._names(self.owner.param_groups))
+            and len(names) == len(state["param_groups"])
+        ):
             groups = [
                 {**group, "param_names": it} for group, it in zip(state["param_groups"], names, strict=True)
             ]
@@ -96,9 +111,10 @@ class OptimizerState(StateDictState):
 
     def _match(self, groups: list[Any], complain: Callable[[str, str], None]) -> list[list[Any]]:
         """By group, each live parameter's number in the checkpoint."""
-        names = self._names()
+        live_groups = self._groups_for(groups)
+        names = self._names(live_groups)
         numbers = []
-        for index, (saved, live) in enumerate(zip(groups, self.owner.param_groups, strict=True)):
+        for index, (saved, live) in enumerate(zip(groups, live_groups, strict=True)):
             path, labels = f"param_groups.{index}", saved.get("param_names") or ()
             if not names or len(set(labels)) != len(saved["params"]):
                 if len(saved["params"]) != len(live["params"]):
@@ -127,7 +143,7 @@ class OptimizerState(StateDictState):
             check.mismatch("", f"is {_core.describe(saved)} in the checkpoint and an optimizer here")
             return
         saved = entries_of(saved)
-        groups, live_groups = saved["param_groups"], self.owner.param_groups
+        groups, live_groups = saved["param_groups"], self._groups_for(saved["param_groups"])
         if len(groups) != len(live_groups):
             check.mismatch(
                 "param_groups", f"has {len(groups)} groups in the checkpoint and {len(live_groups)} here"
@@ -169,6 +185,14 @@ class OptimizerState(StateDictState):
             super().restore(saved, loader)
             return
         saved = entries_of(saved)
+        first_added = len(self.owner.param_groups)
+        for index, group in enumerate(self._groups_for(saved["param_groups"])[first_added:], first_added):
+            if "param_names" in self.owner.param_groups[0]:
+                group["params"] = list(
+                    zip(saved["param_groups"][index]["param_names"], group["params"], strict=True)
+                )
+            self.owner.add_param_group(group)
+        live = self._live()
         numbers = self._match(saved["param_groups"], lambda _path, _what: None)
         parameters = dict(zip((it for group in numbers for it in group), self._parameters(), strict=True))
         state = Decoder(loader).decode({key: it for key, it in saved.items() if key != "state"}, live)

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,23 @@ def python_state_of(text: str) -> tuple[Any, ...]:
 
 def numpy_state_of(text: str) -> Any:
     return json.loads(text)
+
+
+def accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """Its state without tensors, which is also how C++ stores a torch.Generator."""
+    if isinstance(generator, torch.Generator):
+        return lambda: bytes_of(generator.get_state()), lambda it: generator.set_state(state_tensor(it))
+    if isinstance(generator, random.Random):
+        return lambda: json_of(generator.getstate()), lambda it: generator.setstate(python_state_of(it))
+    if isinstance(generator, np.random.RandomState):
+        return lambda: json_of(generator.get_state(legacy=False)), lambda it: generator.set_state(
+            numpy_state_of(it)
+        )
+    bits = generator.bit_generator
+    return lambda: json_of(bits.state), lambda it: setattr(bits, "state", numpy_state_of(it))
+
+
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._generator_state import GENERATORS, GeneratorState
+from ._generator_state import GeneratorState
 from ._in_place import InPlaceReads
 from ._loaders import has_state
 from ._module_state import ModuleState
 from ._optimizer_state import OptimizerState
+from ._random import GENERATORS
 from ._state import State, StateDictState
 from ._types import Error, logger
 from ._value_state import CONTAINERS, ArrayState, ContainerState, TensorState

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from . import _random
+from . import _loaders, _random
 from ._hosted import HeldState, HostedRun, scalars_of
-from ._types import Error, PathLike
+from ._types import Error, PathLike, logger
 
 __all__ = ["attach"]
 
@@ -30,6 +30,8 @@ class _Training:
         self._held = HeldState(self._capture)
         self._is_epoch_over = False
         self._fetches = 0
+        self._epoch_rng: dict[str, Any] | None = None  # a sampler may shuffle by it
+        self._has_stopped_early = False
 
     def _stateful_callbacks(self) -> list[Any]:
         return [it for it in self._trainer.callback_handler.callbacks if isinstance(it, ExportableState)]
@@ -37,6 +39,8 @@ class _Training:
     def _capture(self) -> dict[str, Any]:
         self._trainer.store_flos()
         return {
+            "epoch_rng": self._epoch_rng,
+            "batch_size": self._trainer._train_batch_size,
             "state": json.dumps(dataclasses.asdict(self._trainer.state)),
             "callbacks": json.dumps([(type(it).__name__, it.state()) for it in self._stateful_callbacks()]),
         }
@@ -49,7 +53,9 @@ class _Training:
         if trainer.accelerator.scaler is not None:
             run.manager.track(scaler=trainer.accelerator.scaler)
         run.manager.track(trainer=self._held)
-        run.resume(trainer.model, resume_options)
+        run.resume(trainer.model, resume_options, "trainer")
+        run.wrap(trainer, "_init_training_state", self._find_place)
+        run.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
         run.wrap(trainer, "training_step", self._train_batch)
         run.wrap(trainer, "_evaluate", self._evaluate)
         run.wrap(trainer.callback_handler, "on_epoch_end", self._end_epoch)
@@ -63,6 +69,18 @@ class _Training:
             if found := next((it for it in states if it[0] == type(callback).__name__), None):
                 states.remove(found)
                 vars(callback).update(found[1].get("attributes", {}))
+            patience = getattr(callback, "early_stopping_patience", None)
+            if patience is not None and callback.early_stopping_patience_counter >= max(patience, 1):
+                self._has_stopped_early = True
+                logger.warning("this run has stopped early; to train on, roll it back")
+        self._epoch_rng = saved["epoch_rng"] if run.at.batch_index > 0 else None
+        if saved["batch_size"] != trainer._train_batch_size:
+            run.at.batch_index = run.at.batch_index * saved["batch_size"] // trainer._train_batch_size
+            logger.warning(
+                "the batch size was %d and is now %d: the place in the data is kept, but the Trainer counts its "
+                "last step and its schedule as if it had always been so; set max_steps",
+                *(saved["batch_size"], trainer._train_batch_size),
+            )
         # Accelerate moves and casts the optimizer's state, and a new scheduler sets the learning rates.
         optimizer = trainer.optimizer
         groups = [dict(group) for group in optimizer.param_groups]
@@ -84,9 +102,41 @@ class _Training:
         Path(folder, TRAINER_STATE_NAME).write_text(saved["state"], encoding="utf-8")
         return folder
 
+    # The Trainer works its place out from the step, which is wrong for a stream or another batch size.
+    def _find_place(self, find: Callable[..., tuple[int, int]], *args: Any, **kwargs: Any) -> tuple[int, int]:
+        at, (epoch, batch_index) = self._run.at, find(*args, **kwargs)
+        if self._held.restored is None:  # it may come from a folder of the Trainer's own
+            at.step, at.epoch, at.batch_index = self._trainer.state.global_step, epoch, batch_index
+        elif self._trainer.args.ignore_data_skip:
+            at.batch_index = 0
+        at.batch_index -= at.batch_index % self._trainer.args.gradient_accumulation_steps
+        return at.epoch, at.batch_index
+
+    def _begin_epoch(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        control = begin(*args, **kwargs)
+        if self._held.restored is not None and self._fetches == 0:
+            self._check_workers()
+            if self._epoch_rng is not None:
+                _random.restore(self._epoch_rng)
+                return control
+            self._run.rewind_generators()
+        self._epoch_rng = _random.capture()
+        return control
+
+    def _check_workers(self) -> None:
+        loader = self._trainer.callback_handler.train_dataloader
+        loader, epochs = getattr(loader, "base_dataloader", loader), self._run.manager._epochs
+        if getattr(loader, "persistent_workers", False):
+            epochs.warn_inexact("persistent workers draw a seed when they start anew")
+        elif _loaders.is_indexed(loader) and loader.num_workers and self._run.at.batch_index > 0:
+            indices = list(range(min(len(loader), self._trainer._train_batch_size)))
+            if not _loaders.loads_repeatably(loader, indices):
+                epochs.warn_inexact("the dataset or the collator draws at random in the workers")
+
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        if trainer.state.global_step >= trainer.state.max_steps:  # it would train one step before it looked
+        # It would train one step before it looked.
+        if trainer.state.global_step >= trainer.state.max_steps or self._has_stopped_early:
             trainer.control.should_training_stop = True
             return [], None
         self._fetches += 1

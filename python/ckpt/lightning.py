@@ -8,7 +8,7 @@ import torch
 
 from . import _loaders, _random
 from ._hosted import HeldState, HostedRun, scalars_of
-from ._types import PathLike, Progress
+from ._types import PathLike, Progress, logger
 
 if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys.modules:
     from lightning.pytorch.callbacks import Checkpoint
@@ -72,6 +72,7 @@ class _Fit:
         self._held = HeldState(self._capture)
         self._is_catching_up = False  # from the resume until the loop is where it was
         self._is_closed = False
+        self._known_metrics: dict[str, float] = {}
 
     def start(self, resume_options: Mapping[str, Any]) -> None:
         trainer, run = self._trainer, self.run
@@ -80,7 +81,7 @@ class _Fit:
         for name, things in (("optimizer", trainer.optimizers), ("scheduler", schedulers)):
             run.manager.track(**{f"{name}_{index}" if index else name: it for index, it in enumerate(things)})
         run.manager.track(lightning=self._held)
-        run.resume(trainer.lightning_module, resume_options)
+        run.resume(trainer.lightning_module, resume_options, "lightning")
         if self._held.restored is not None:
             self._restore(self._held.restored)
         if run.manager._core.signals:
@@ -101,7 +102,14 @@ class _Fit:
         # As numbers: NaN in a tensor would mark the checkpoint as not finite.
         state["callback_metrics"] = scalars_of(self._trainer.callback_metrics)
         state["loader_made_in_epoch"] = self._fit_loop._last_train_dl_reload_epoch
+        state["frozen"] = [not it.requires_grad for it in self._trainer.lightning_module.parameters()]
+        state["validation_workers_were_up"] = [
+            _loaders.has_live_workers(it) for it in self._validation_loaders()
+        ]
         return state
+
+    def _validation_loaders(self) -> list[Any]:
+        return list(getattr(self._epoch_loop.val_loop._combined_loader, "flattened", ()))
 
     def _restore(self, state: dict[str, Any]) -> None:
         module, connector = self._trainer.lightning_module, self._trainer._checkpoint_connector
@@ -113,6 +121,16 @@ class _Fit:
         connector._loaded_checkpoint = {}  # also any ckpt_path: the run has moved on from it
         self._load_counters()
         self._is_catching_up = True
+        # A fine-tuning callback unfreezes layers once, in an epoch that may be past.
+        if any(hasattr(it, "finetune_function") for it in self._trainer.callbacks):
+            for parameter, is_frozen in zip(module.parameters(), state["frozen"], strict=False):
+                parameter.requires_grad_(not is_frozen)
+        if any(
+            it.stopped_epoch or it.wait_count >= max(it.patience, 1)
+            for it in self._trainer.early_stopping_callbacks
+        ):
+            self._trainer.should_stop = True
+            logger.warning("this run has stopped early; to train on, roll it back")
 
     def _load_counters(self) -> None:
         self._fit_loop.load_state_dict(self._held.restored["loops"]["fit_loop"])
@@ -141,6 +159,12 @@ class _Fit:
         device = self._trainer.lightning_module.device
         metrics = {name: torch.tensor(it, device=device) for name, it in state["callback_metrics"].items()}
         self._trainer._logger_connector._callback_metrics.update(metrics)
+        self._known_metrics = scalars_of(metrics)
+        for loader, were_up in zip(
+            self._validation_loaders(), state["validation_workers_were_up"], strict=False
+        ):
+            if were_up and _loaders.keeps_workers(loader) and not _loaders.has_live_workers(loader):
+                _loaders.bring_workers_up(loader)
         self.run.rewind_generators()
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
@@ -154,6 +178,10 @@ class _Fit:
     def _start_batches(self, start: Callable[[Any], None], fetcher: Any) -> None:
         if not self._is_catching_up:
             start(fetcher)
+            if self._held.restored is None and self.run.at == Progress():  # it may come from a ckpt_path
+                done = self._epoch_loop.batch_progress.current.completed
+                self.run.at = Progress(self._trainer.global_step, self._trainer.current_epoch, done)
+                self.run.manager._epochs.count_from(self._trainer.current_epoch, done)
             return
         self._load_counters()  # the epoch's start has moved them
         self._catch_up()
@@ -162,6 +190,10 @@ class _Fit:
             self.run.manager._epochs.warn_inexact(
                 "combined loaders without state start this epoch's data again"
             )
+        if len(loaders) == 1 and isinstance(loaders[0], _ResumableLoader):
+            done = self.run.at.batch_index = self.run.manager._epochs.recount(loaders[0]._loader, self.run.at)
+            counts = self._epoch_loop.batch_progress.current
+            counts.ready = counts.started = counts.processed = counts.completed = done
         iter(fetcher)
         if not isinstance(loaders[0], _ResumableLoader):
             self.run.rewind_generators()
@@ -186,14 +218,20 @@ class _Fit:
         if not self._is_closed:
             self.run.at.next_epoch()
             self.run.at.epoch = self._trainer.current_epoch
-            if self.run.metrics:
-                self.run.metrics = scalars_of(self._trainer.callback_metrics)
+            self.note_metrics(is_validation=False)
             self.run.finish_step(self._trainer.global_step)
 
     # Before the hooks that end a fit: they may put averaged weights into the model, or move it.
     def _finish_training(self, finish: Callable[[], None]) -> None:
         self.close()
         finish()
+
+    def note_metrics(self, is_validation: bool) -> None:
+        """Lightning keeps an earlier validation's scores, which are not those of these weights."""
+        known, self._known_metrics = self._known_metrics, scalars_of(self._trainer.callback_metrics)
+        self.run.metrics |= {
+            name: it for name, it in self._known_metrics.items() if is_validation or known.get(name) != it
+        }
 
     def close(self) -> None:
         self._is_closed = True
@@ -214,6 +252,7 @@ class Checkpoints(Checkpoint):
         self._options = options
         self._resume_options = resume or {}
         self._fit: _Fit | None = None
+        self.best_model_path = ""  # Trainer.test() asks, and then says that it needs a model
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.fast_dev_run:
@@ -228,7 +267,7 @@ class Checkpoints(Checkpoint):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:
-            self._fit.run.metrics = scalars_of(trainer.callback_metrics)
+            self._fit.note_metrics(is_validation=True)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:

@@ -67,7 +67,7 @@ HealthOptions to_health_options(const nb::dict& settings) {
 
 void bind_health(nb::module_& module) {
   module.def("read_health", &read_health);
-  module.def("leave_signals_to_parent", &internal::leave_signals_to_parent);
+  module.def("leave_signals_to", &internal::leave_signals_to);
   // A second watch puts our handler in front of any that has replaced it, and leaves it there.
   module.def("reclaim_signals",
              [](const std::vector<int>& signals) { const internal::SignalWatch watch(signals); });

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import warnings_in
+from support import start_python, warnings_in
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
 
 import ckpt
@@ -27,6 +27,28 @@ class Numbers(Dataset):
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(random.sample(range(SIZE), SIZE))
+
+
+class Shuffler:
+    def __init__(self):
+        self.random = np.random.default_rng(3)
+
+    def __iter__(self):
+        return iter(self.random.permutation(SIZE).tolist())
+
+
+class Counting:
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(SIZE), SIZE))
+
+
+class Drawing:
+    def __iter__(self):
+        return (random.randrange(SIZE) for _ in range(SIZE))
 
 
 def stateful(**options):
@@ -69,6 +91,7 @@ LOADERS = {
     ),
     "distributed": lambda: DataLoader(Numbers(), 2, sampler=DistributedSampler(Numbers(), 2, 0)),
     "unbatched": lambda: DataLoader(Numbers(), None, sampler=WeightedRandomSampler([1] * SIZE, 4)),
+    "own generator": lambda: DataLoader(Numbers(), 4, sampler=Shuffler()),
     "list": lambda: [[1], [2], [3], [4]],
     "stateful": stateful,
     "stateful workers": lambda: stateful(num_workers=2),
@@ -130,6 +153,30 @@ def test_a_stream_with_no_state_is_read_again_and_reported_once(tmp_path, caplog
     )
     assert seen == train(tmp_path / "unbroken", make_loader)
     assert ["no tracked state" in it for it in warnings_in(caplog)] == [True]
+
+
+@pytest.mark.parametrize(("sampler", "advice"), [(Counting, "set_epoch"), (Drawing, "as it goes")])
+def test_a_sampler_that_cannot_be_replayed_is_reported(tmp_path, caplog, sampler, advice):
+    for stop_after in (2, None):
+        train(tmp_path, lambda: DataLoader(Numbers(), 4, sampler=sampler()), stop_after)
+    assert [advice in it for it in warnings_in(caplog)] == [True]
+
+
+def test_workers_of_any_loader_outlive_a_signal_to_the_whole_job(tmp_path):
+    script = """if True:
+        import subprocess, sys, torch, ckpt
+        with ckpt.Manager(sys.argv[1]) as manager:
+            at = manager.resume()
+            validation = iter(torch.utils.data.DataLoader(range(50), num_workers=1))
+            next(validation)
+            subprocess.run("trap '' TERM; kill -TERM 0", shell=True)
+            assert len(list(validation)) == 49
+            at.advance()
+            sys.exit(ckpt.EXIT_PREEMPTED if manager.after_step(at).stop else 0)
+    """
+    process = start_python("-c", script, tmp_path, start_new_session=True)
+    errors = process.communicate(timeout=120)[1]
+    assert process.returncode == ckpt.EXIT_PREEMPTED, errors
 
 
 def test_a_step_that_miscounts_its_batches_is_reported(tmp_path, caplog):

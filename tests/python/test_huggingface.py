@@ -21,12 +21,21 @@ class Watcher(transformers.TrainerCallback):
             self.at_step_begin(state.global_step)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 def train(output, directory=None, saving=None, at_step_begin=None, collator=None, callbacks=(), **options):
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
     )
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (20, 8))]
+    dataset = options.pop("dataset", list)(rows)
     defaults = {
         "num_train_epochs": 3,
         "per_device_train_batch_size": 4,
@@ -39,7 +48,7 @@ def train(output, directory=None, saving=None, at_step_begin=None, collator=None
         transformers.GPT2LMHeadModel(config),
         transformers.TrainingArguments(str(output), **(defaults | quiet | options)),
         collator,
-        train_dataset=rows,
+        train_dataset=dataset,
         eval_dataset=rows[:8],
         callbacks=[watcher, *callbacks],
     )
@@ -59,6 +68,8 @@ VARIANTS = {
     "plain": {},
     "accumulating": {"gradient_accumulation_steps": 2, "eval_strategy": "epoch"},
     "by steps": {"max_steps": 8, "eval_strategy": "steps", "eval_steps": 3, "lr_scheduler_type": "cosine"},
+    "stream": {"dataset": Stream, "max_steps": 12},
+    "by length": {"train_sampling_strategy": "group_by_length"},
     "plateau": {
         "eval_strategy": "epoch",
         "lr_scheduler_type": "reduce_lr_on_plateau",
@@ -129,16 +140,17 @@ def test_retention_early_stopping_and_the_best_model_work_together(tmp_path):
     assert not torch.equal(ckpt.load(run)["model"]["lm_head.weight"], trainer.model.lm_head.weight.cpu())
     ckpt.Store(run).rollback(15)
     assert train_until_it_stops().steps_trained == [15, 16, 17, 18, 19]
+    assert train_until_it_stops().steps_trained == []
 
 
-def test_a_collator_that_draws_at_random_is_reported(tmp_path, caplog):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collator_that_draws_at_random_is_reported(tmp_path, caplog, workers):
     def collate(rows):
-        torch.rand(1)
-        return transformers.default_data_collator(rows)
+        return transformers.default_data_collator(rows) | {"labels": torch.randint(32, (len(rows), 8))}
 
-    train(tmp_path, tmp_path / "run", collator=collate)
+    train(tmp_path, tmp_path / "run", collator=collate, dataloader_num_workers=workers)
     ckpt.Store(tmp_path / "run").rollback(6)
-    train(tmp_path, tmp_path / "run", collator=collate)
+    train(tmp_path, tmp_path / "run", collator=collate, dataloader_num_workers=workers)
     assert ["collator" in it for it in warnings_in(caplog)] == [True]
 
 

@@ -18,13 +18,15 @@ class Regression(lightning.LightningModule):
         self.save_hyperparameters({"activation": torch.nn.ReLU})
         self.net = small_model()
         self.at_batch_start = at_batch_start
-        self.seen = []
+        self.seen, self.rows = [], []
 
     def training_step(self, batch, _index):
         if self.at_batch_start:
             self.at_batch_start(self.global_step)
         loss = self.net(batch[0]).square().mean()
         self.seen.append((self.current_epoch, self.global_step, loss.item()))
+        self.rows += batch[0][:, 0].tolist()
+        self.log("train_loss", loss, on_step=False, on_epoch=True)
         return loss
 
     def validation_step(self, batch, _index):
@@ -44,14 +46,15 @@ def fit(directory, variant=None, at_batch_start=None, saving=None, **more):
     options = dict(VARIANTS.get(variant, {}), **more)
     module = Regression(at_batch_start)
     data = TensorDataset(torch.randn(20, 4))
-    loader = options.pop("loader", DataLoader)(data, 4, shuffle=True)
+    loader = options.pop("loader", DataLoader)(data, options.pop("batch_size", 4), shuffle=True)
+    validation, ckpt_path = options.pop("validation", {}), options.pop("ckpt_path", None)
     extra = options.pop("callbacks", list)()
     if directory:
         extra.append(Checkpoints(directory, **(saving or {"every": 1})))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = quiet | {"max_epochs": 3, "enable_checkpointing": bool(directory)} | options
     trainer = lightning.Trainer(accelerator=DEVICE, devices=1, callbacks=extra, **options)
-    trainer.fit(module, loader, DataLoader(data, 10))
+    trainer.fit(module, loader, DataLoader(data, 10, **validation), ckpt_path=ckpt_path, weights_only=False)
     return module, trainer
 
 
@@ -66,6 +69,10 @@ VARIANTS = {
     "reloading": {"reload_dataloaders_every_n_epochs": 1},
     "workers": {
         "loader": lambda *it, **options: DataLoader(*it, **options, num_workers=1, persistent_workers=True)
+    },
+    "validation workers": {
+        "validation": {"num_workers": 1, "persistent_workers": True},
+        "num_sanity_val_steps": 0,
     },
     "stateful loader": {"loader": stateful},
     "callbacks": {
@@ -136,7 +143,7 @@ def test_retention_ranks_by_a_logged_metric_and_replaces_lightnings_own(tmp_path
     assert [(it.step, it.loss) for it in every_epoch] == [
         (step, module.seen[step - 1][2]) for step in (5, 10, 15)
     ]
-    assert every_epoch[-1].metrics == {"val_loss": trainer.callback_metrics["val_loss"].item()}
+    assert every_epoch[-1].metrics == {name: it.item() for name, it in trainer.callback_metrics.items()}
     fit(tmp_path / "best", saving=saving)
     assert steps_in(tmp_path / "best") == sorted(
         {15, max(every_epoch, key=lambda it: it.metrics["val_loss"]).step}
@@ -148,3 +155,40 @@ def test_the_health_guard_takes_a_snapshot(tmp_path):
     fit(tmp_path, saving={"health": {"memory_threshold": 1e-9}}, max_epochs=1)
     first = ckpt.Store(tmp_path).list()[0]
     assert (first.step, first.kind) == (1, "emergency")
+
+
+def test_a_checkpoint_holds_no_score_of_an_earlier_validation(tmp_path):
+    fit(tmp_path, saving={"every_epochs": 1}, check_val_every_n_epoch=1, limit_val_batches=1, max_epochs=1)
+    assert set(ckpt.Store(tmp_path).find(5).metrics) == {"train_loss", "val_loss"}
+    fit(tmp_path, saving={"every_epochs": 1}, check_val_every_n_epoch=3)
+    assert [set(it.metrics) for it in ckpt.Store(tmp_path).list()[1:]] == [
+        {"train_loss"},
+        {"train_loss", "val_loss"},
+    ]
+
+
+def test_a_run_that_stopped_early_stays_stopped(tmp_path):
+    options = {"callbacks": lambda: [callbacks.EarlyStopping("val_loss", 99, patience=1)], "max_epochs": 9}
+    assert fit(tmp_path, **options)[1].global_step == 10
+    assert fit(tmp_path, **options)[0].seen == []
+
+
+@pytest.mark.parametrize("batch_size", [3, 7, 19])
+def test_another_batch_size_repeats_and_skips_no_sample(tmp_path, batch_size):
+    rows = fit(tmp_path, max_epochs=1)[0].rows
+    ckpt.Store(tmp_path).rollback(2)
+    assert fit(tmp_path, max_epochs=1, batch_size=batch_size)[0].rows == rows[8:]
+    assert "val_loss" in ckpt.Store(tmp_path).find("latest").metrics
+
+
+def test_a_run_moves_over_from_a_file_of_lightnings_own(tmp_path):
+    own = callbacks.ModelCheckpoint(tmp_path, "own", every_n_train_steps=7)
+    fit(None, callbacks=lambda: [own], enable_checkpointing=True, max_steps=7)
+    moved, _ = fit(tmp_path / "run", ckpt_path=tmp_path / "own.ckpt")
+    ckpt.Store(tmp_path / "run").rollback(8)
+    assert fit(tmp_path / "run", ckpt_path=tmp_path / "own.ckpt")[0].rows == moved.rows[4:]
+
+
+def test_with_only_the_model_it_still_knows_its_step(tmp_path):
+    fit(tmp_path, max_steps=7)
+    assert fit(tmp_path, saving={"every": 1, "resume": {"only": "model"}})[0].seen[0][1] == 7

@@ -128,6 +128,17 @@ def test_parameters_match_by_name_when_their_order_changed(tmp_path):
         assert_same(reordered.state[new], optimizer.state[old])
 
 
+def test_a_group_that_the_run_added_is_added_again(tmp_path):
+    model, other = small_model(), small_model(seed=1)
+    optimizer, other_optimizer = optim.AdamW(model[3].parameters()), optim.AdamW(other[3].parameters())
+    optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.5})
+    train_steps(model, optimizer)
+    save_tracked(tmp_path, model=model, optimizer=optimizer)
+    resume_tracked(tmp_path, model=other, optimizer=other_optimizer)
+    assert_same(other_optimizer.state_dict(), optimizer.state_dict())
+    assert other_optimizer.param_groups[1]["params"][0] is other[0].weight
+
+
 @pytest.fixture
 def process_group():
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -43,9 +43,10 @@ void on_signal(int signal, siginfo_t* info, void* context) {
 }
 
 std::array<struct sigaction, NSIG> worker_handlers;
+std::atomic<pid_t> workers_trainer = 0;
 
 void on_signal_in_worker(int signal, siginfo_t* info, void* context) {
-  if (info->si_pid != getppid()) return;
+  if (info->si_pid != workers_trainer) return;
   const struct sigaction& earlier = worker_handlers[static_cast<std::size_t>(signal)];
   if (earlier.sa_flags & SA_SIGINFO) return earlier.sa_sigaction(signal, info, context);
   sigaction(signal, &earlier, nullptr);
@@ -54,7 +55,8 @@ void on_signal_in_worker(int signal, siginfo_t* info, void* context) {
 
 }  // namespace
 
-void leave_signals_to_parent(const std::vector<int>& signals) {
+void leave_signals_to(pid_t trainer, const std::vector<int>& signals) {
+  workers_trainer = trainer;
   struct sigaction action{};
   action.sa_sigaction = on_signal_in_worker;
   action.sa_flags = SA_SIGINFO | SA_RESTART;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <map>
 #include <optional>
 #include <vector>
@@ -23,7 +25,7 @@ class SignalWatch {
 };
 
 // For a loader's worker. A scheduler signals every process of a job, and a worker that died of it would
-// end the trainer before its snapshot. From now on these signals count only if the parent sends them.
-void leave_signals_to_parent(const std::vector<int>& signals);
+// end the trainer before its snapshot. From now on these signals count only if the trainer sends them.
+void leave_signals_to(pid_t trainer, const std::vector<int>& signals);
 
 }  // namespace ckpt::internal
