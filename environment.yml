@@ -10,6 +10,7 @@ dependencies:
   - ccache=4.14
   - libtorch 2.14.* cpu*
   - zstd=1.5.7
+  - zlib=1.3
   - xxhash=0.8.3
   - libboost-devel=1.91
   - cli11=2.7

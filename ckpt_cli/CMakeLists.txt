@@ -1,6 +1,9 @@
 ckpt_add_program(ckpt
   describe.cpp
+  diff.cpp
+  export.cpp
   health.cpp
+  import.cpp
   inspect.cpp
   json.cpp
   list.cpp
@@ -8,6 +11,7 @@ ckpt_add_program(ckpt
   output.cpp
   pin.cpp
   policy.cpp
+  progress.cpp
   prune.cpp
   record.cpp
   rollback.cpp

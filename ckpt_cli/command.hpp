@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ckpt/retention.hpp"
+#include "ckpt/store.hpp"
 
 namespace CLI {
 class App;
@@ -16,12 +16,22 @@ namespace ckpt::cli {
 
 enum class Exit : int { done = 0, failed = 1, usage = 2, damaged = 3, busy = 4, check_failed = 5 };
 
+// A run that may be another tool's.
+struct RunArguments {
+  std::string directory;
+  std::string pattern;
+
+  Store store() const { return Store(directory, {}, pattern); }
+};
+
 // What a command's file needs of CLI11, whose header is too slow to compile in each of them.
 class Arguments {
  public:
   explicit Arguments(CLI::App& app) : app_(app) {}
 
   void directory(std::string& value);
+  void run(RunArguments& run);
+  void only(std::vector<std::string>& names);
   void required(const std::string& name, std::string& value, const std::string& help);
   void required(const std::string& name, std::vector<std::string>& values, const std::string& help);
   void optional(const std::string& name, std::optional<std::string>& value, const std::string& help);
@@ -62,6 +72,9 @@ void add_rollback(Commands& commands);
 void add_policy(Commands& commands);
 void add_pin(Commands& commands);
 void add_record(Commands& commands);
+void add_diff(Commands& commands);
+void add_import(Commands& commands);
+void add_export(Commands& commands);
 void add_health(Commands& commands);
 
 inline constexpr const char* ref_help = "A step, an id, latest or best";

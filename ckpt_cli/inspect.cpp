@@ -47,7 +47,9 @@ Json tree_json(const Value& value) {
   if (const auto* tagged = value.get_if<Tagged>())
     return {{"tag", tagged->tag()}, {"value", tree_json(tagged->value())}};
   if (const auto* tensor = value.get_if<SavedTensor>()) {
-    return {{"dtype", name_of(tensor->dtype)}, {"shape", tensor->shape}, {"hash", to_hex(tensor->hash)}};
+    return {{"dtype", name_of(tensor->dtype)},
+            {"shape", tensor->shape},
+            {"hash", tensor->hash == Hash128{} ? Json() : Json(to_hex(tensor->hash))}};
   }
   if (value.is_none()) return nullptr;
   Json json = value.get_if<Map>() ? Json::object() : Json::array();
@@ -78,13 +80,18 @@ void print_metadata(const Checkpoint& checkpoint) {
   const Metadata metadata = info.metadata.value_or(Metadata{});
   Table table({"", ""});
   table.add({"id", info.id});
-  table.add({"position", fmt::format("step {}, epoch {}, batch {}, {} samples", metadata.at.step,
-                                     metadata.at.epoch, metadata.at.batch_index, metadata.at.samples)});
+  const bool is_ours = info.format == CheckpointInfo().format;
+  if (!is_ours) table.add({"format", info.format});
+  table.add(
+      {"position", fmt::format("step {}, epoch {}, batch {}, {} samples", count_text(info, "step", info.step),
+                               count_text(info, "epoch", metadata.at.epoch),
+                               count_text(info, "batch_index", metadata.at.batch_index),
+                               count_text(info, "samples", metadata.at.samples))});
   if (metadata.loss) table.add({"loss", fmt::to_string(*metadata.loss)});
   for (const auto& [name, value] : metadata.metrics)
     table.add({"metric", fmt::format("{} = {}", name, value)});
   table.add({"saved", short_time(metadata.timestamp) + " UTC"});
-  table.add({"kind", fmt::format("{} ({})", name_of(metadata.kind), metadata.reason)});
+  if (is_ours) table.add({"kind", fmt::format("{} ({})", name_of(metadata.kind), metadata.reason)});
   if (metadata.micro_batch_size > 0) table.add({"micro-batch", std::to_string(metadata.micro_batch_size)});
   if (!info.parent.empty()) table.add({"parent", info.parent});
   table.add({"status", standing(info)});
@@ -130,7 +137,9 @@ void print_tensors(const std::vector<TensorRow>& rows, bool with_stats) {
                                  std::to_string(row.stats->nans), std::to_string(row.stats->infinities)});
     }
     cells.resize(headings.size() - 1, "-");
-    cells.push_back(row.tied_to.empty() ? to_hex(row.tensor.hash) : "tied to " + row.tied_to);
+    cells.push_back(!row.tied_to.empty()           ? "tied to " + row.tied_to
+                    : row.tensor.hash == Hash128{} ? "-"
+                                                   : to_hex(row.tensor.hash));
     table.add(std::move(cells));
   }
   table.print();
@@ -139,7 +148,7 @@ void print_tensors(const std::vector<TensorRow>& rows, bool with_stats) {
 class InspectCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.directory(directory_);
+    arguments.run(run_);
     arguments.optional("REF", ref_, std::string(ref_help) + " (default latest)");
     arguments.flag("--tensors", tensors_, "List every tensor");
     arguments.flag("--stats", stats_, "Also read them, for min, max, mean and the count of NaN");
@@ -151,7 +160,7 @@ class InspectCommand final : public Command {
   }
 
   Exit run() override {
-    const Checkpoint checkpoint = Store(directory_).open(ref_.value_or("latest"));
+    const Checkpoint checkpoint = run_.store().open(ref_.value_or("latest"));
     const Value state = checkpoint.state();
     std::vector<TensorRow> rows = tensors_in(state, "");
     for (TensorRow& row : rows) {
@@ -178,14 +187,18 @@ class InspectCommand final : public Command {
     print_metadata(checkpoint);
     print_line("");
     Table outline({"STATE", "", ">TENSORS", ">SIZE"});
-    for (const auto& [key, value] : checkpoint.state()) add_outline(outline, to_string(key), value, 0);
+    constexpr std::size_t most_parts = 30;  // a file of weights has each tensor at its top
+    if (checkpoint.state().size() > most_parts) add_outline(outline, "", checkpoint.state(), 0);
+    for (const auto& [key, value] : checkpoint.state()) {
+      if (checkpoint.state().size() <= most_parts) add_outline(outline, to_string(key), value, 0);
+    }
     outline.print();
     if (!tensors_ && !stats_) return;
     print_line("");
     print_tensors(rows, stats_);
   }
 
-  std::string directory_;
+  RunArguments run_;
   std::optional<std::string> ref_;
   bool tensors_ = false;
   bool stats_ = false;

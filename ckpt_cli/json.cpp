@@ -18,9 +18,10 @@ Json to_json(const CheckpointInfo& info) {
     for (auto& [name, value] : fields) value = nullptr;
   }
   fields["step"] = info.step;
+  for (const std::string& name : info.unknown) fields[name] = nullptr;
   Json result = Json::object();
   auto& all = result.get_ref<Json::object_t&>();
-  all.reserve(fields.size() + 10);
+  all.reserve(fields.size() + 12);
   all.emplace_back("id", info.id);
   all.emplace_back("path", info.path.native());
   for (auto& [name, value] : fields) all.emplace_back(name, std::move(value));
@@ -30,6 +31,8 @@ Json to_json(const CheckpointInfo& info) {
   all.emplace_back("live", info.live);
   all.emplace_back("pinned", info.pinned);
   all.emplace_back("copied_in", info.copied_in);
+  all.emplace_back("format", info.format);
+  all.emplace_back("series", info.series.empty() ? Json() : Json(info.series));
   all.emplace_back("status", name_of(info.status));
   all.emplace_back("problem", info.problem.empty() ? Json() : Json(info.problem));
   return result;

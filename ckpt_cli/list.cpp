@@ -12,7 +12,8 @@ void print_table(const std::vector<CheckpointInfo>& infos) {
     bytes += info.bytes;
     const Metadata metadata = info.metadata.value_or(Metadata{});
     const auto known = [&](const auto& value) { return info.metadata ? fmt::to_string(value) : "-"; };
-    table.add({info.id, std::to_string(info.step), known(metadata.at.epoch), known(metadata.at.batch_index),
+    table.add({info.id, count_text(info, "step", info.step), count_text(info, "epoch", metadata.at.epoch),
+               count_text(info, "batch_index", metadata.at.batch_index),
                metadata.loss ? fmt::format("{:#.5g}", *metadata.loss) : "-", known(name_of(metadata.kind)),
                format_size(info.bytes), known(short_time(metadata.timestamp)), standing(info)});
   }
@@ -40,7 +41,7 @@ Exit check_age(const Store& store, std::chrono::seconds max_age) {
 class ListCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.directory(directory_);
+    arguments.run(run_);
     arguments.flag("-a,--all", all_, "Also rolled-back, incomplete and copied-in folders");
     arguments.option("--max-age", "TIME", "Exit 5 if an unfinished run has saved nothing for this long",
                      [this](const std::string& text) { max_age_ = internal::parse_duration(text); });
@@ -52,14 +53,14 @@ class ListCommand final : public Command {
   }
 
   Exit run() override {
-    const Store store(directory_);
+    const Store store = run_.store();
     const std::vector<CheckpointInfo> infos = store.list(all_);
     json_ ? print_json(to_json(infos)) : print_table(infos);
     return max_age_ ? check_age(store, *max_age_) : Exit::done;
   }
 
  private:
-  std::string directory_;
+  RunArguments run_;
   bool all_ = false;
   bool json_ = false;
   std::optional<std::chrono::seconds> max_age_;

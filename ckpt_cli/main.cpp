@@ -11,6 +11,20 @@ namespace ckpt::cli {
 
 void Arguments::directory(std::string& value) { required("DIR", value, "The run's directory"); }
 
+void Arguments::run(RunArguments& run) {
+  directory(run.directory);
+  option("--pattern", "NAME", "Another tool's files, such as 'ckpt_{step}.pth'",
+         [&run](const std::string& text) { run.pattern = text; });
+}
+
+void Arguments::only(std::vector<std::string>& names) {
+  option("--only", "PART", "Such as model or model.head; may be repeated, or a list with commas",
+         [&names](const std::string& text) {
+           for (const std::string& name : CLI::detail::split(text, ','))
+             names.emplace_back(internal::trim(name));
+         });
+}
+
 void Arguments::required(const std::string& name, std::string& value, const std::string& help) {
   app_.add_option(name, value, help)->required()->type_name("");
 }
@@ -54,7 +68,7 @@ void Arguments::policy(Retention& policy) {
 namespace {
 
 constexpr const char* footer =
-    "A checkpoint's own folder can stand for DIR and REF. `ckpt COMMAND --help` has examples.\n\n"
+    "A checkpoint's own folder or file can stand for DIR and REF. `ckpt COMMAND --help` has examples.\n\n"
     "Exit codes: 0 done, 1 failed, 2 bad usage, 3 damage found, 4 store busy, 5 a check did not hold.";
 
 // The usual formatter would reflow the examples.
@@ -73,10 +87,10 @@ class Formatter final : public CLI::Formatter {
 Exit run(int argc, char** argv) {
   Commands commands;
   for (const auto add : {add_list, add_inspect, add_verify, add_prune, add_rollback, add_policy, add_pin,
-                         add_record, add_health}) {
+                         add_record, add_diff, add_import, add_export, add_health}) {
     add(commands);
   }
-  CLI::App app("Lists, checks, prunes and rewinds the checkpoints of training runs.", "ckpt");
+  CLI::App app("Lists, checks, prunes, rewinds and converts the checkpoints of training runs.", "ckpt");
   const auto formatter = std::make_shared<Formatter>();
   app.formatter(formatter);
   formatter->endings[&app] = footer;

@@ -11,7 +11,7 @@ namespace {
 class PruneCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.directory(directory_);
+    arguments.run(run_);
     arguments.policy(options_.overrides);
     arguments.dry_run(options_.dry_run);
     arguments.flag("-r,--recursive", recursive_, "Every run under DIR that has a ckpt.toml, each by its own");
@@ -25,13 +25,13 @@ class PruneCommand final : public Command {
 
   Exit run() override {
     if (!recursive_) {
-      const Json report = prune(directory_);
+      const Json report = prune(run_.directory);
       if (json_) print_json(report);
       return exit_;
     }
-    if (options_.overrides != Retention{}) {
+    if (options_.overrides != Retention{} || !run_.pattern.empty()) {
       internal::fail(ErrorCode::invalid_argument,
-                     "--recursive goes by each run's ckpt.toml, and takes no policy flags");
+                     "--recursive goes by each run's ckpt.toml, and takes no policy flags or --pattern");
     }
     Json reports = Json::array();
     const auto report_failure = [&](const std::filesystem::path& path, const Error& error) {
@@ -40,7 +40,7 @@ class PruneCommand final : public Command {
       exit_ = std::max(exit_, exit_for(error) == Exit::usage ? Exit::failed : exit_for(error));
       if (json_) reports.push_back(report_json(path, {.errors = {error.what()}}));
     };
-    for (const auto& path : internal::find_runs(directory_, report_failure)) {
+    for (const auto& path : internal::find_runs(run_.directory, report_failure)) {
       try {
         reports.push_back(prune(path));
       } catch (const Error& error) {
@@ -56,7 +56,7 @@ class PruneCommand final : public Command {
   bool is_talkative() const { return !quiet_ && !json_; }
 
   Json prune(const std::filesystem::path& path) {
-    const PruneReport report = Store(path).prune(options_);
+    const PruneReport report = Store(path, {}, run_.pattern).prune(options_);
     if (is_talkative()) print_report(path, report);
     for (const std::string& warning : report.warnings)
       print_warning(fmt::format("{}: {}", path.native(), warning));
@@ -96,7 +96,7 @@ class PruneCommand final : public Command {
                            report.decisions.size() - dropped));
   }
 
-  std::string directory_;
+  RunArguments run_;
   PruneOptions options_;
   bool recursive_ = false;
   bool quiet_ = false;

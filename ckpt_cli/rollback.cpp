@@ -15,7 +15,7 @@ void print_ids(std::string_view label, const std::vector<CheckpointInfo>& infos)
 class RollbackCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.directory(directory_);
+    arguments.run(run_);
     arguments.optional("REF", ref_, ref_help);
     arguments.flag("--undo", undo_, "Take back the last rollback");
     arguments.dry_run(dry_run_);
@@ -27,9 +27,10 @@ class RollbackCommand final : public Command {
   }
 
   Exit run() override {
-    Store store(directory_);
+    Store store = run_.store();
     std::error_code ignored;
-    const bool path_names_checkpoint = !std::filesystem::equivalent(directory_, store.directory(), ignored);
+    const bool path_names_checkpoint =
+        !std::filesystem::equivalent(run_.directory, store.directory(), ignored);
     if (undo_ == (ref_ || path_names_checkpoint))
       internal::fail(ErrorCode::invalid_argument, "give either a checkpoint to go back to, or --undo");
     const RollbackReport report =
@@ -49,7 +50,7 @@ class RollbackCommand final : public Command {
   }
 
  private:
-  std::string directory_;
+  RunArguments run_;
   std::optional<std::string> ref_;
   bool undo_ = false;
   bool dry_run_ = false;

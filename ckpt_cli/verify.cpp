@@ -9,7 +9,7 @@ namespace {
 class VerifyCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.directory(directory_);
+    arguments.run(run_);
     arguments.optional("REF", ref_, std::string(ref_help) + " (default: all)");
     arguments.json(json_);
     return {"verify",
@@ -18,7 +18,7 @@ class VerifyCommand final : public Command {
   }
 
   Exit run() override {
-    const std::vector<CheckpointInfo> infos = Store(directory_).verify(ref_);
+    const std::vector<CheckpointInfo> infos = run_.store().verify(ref_);
     const auto count = [&](Status status) {
       return static_cast<std::size_t>(std::ranges::count(infos, status, &CheckpointInfo::status));
     };
@@ -37,7 +37,7 @@ class VerifyCommand final : public Command {
   }
 
  private:
-  std::string directory_;
+  RunArguments run_;
   std::optional<std::string> ref_;
   bool json_ = false;
 };

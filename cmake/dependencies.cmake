@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED)
 find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS filesystem)
 find_package(CLI11 2.1 REQUIRED)
+find_package(ZLIB 1.2.9 REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 

@@ -1,4 +1,9 @@
 ckpt_add_library(ckpt_formats
+  foreign/byte_source.cpp
+  foreign/foreign_file.cpp
+  foreign/loose_json.cpp
+  foreign/recognize.cpp
+  llmc/llmc.cpp
   native/chunk_codec.cpp
   native/hash.cpp
   native/index.cpp
@@ -7,16 +12,28 @@ ckpt_add_library(ckpt_formats
   native/sealed_json.cpp
   native/tree_codec.cpp
   native/wire.cpp
+  pt/pickle.cpp
+  pt/plain_types.cpp
+  pt/pt_reader.cpp
+  pt/pt_writer.cpp
+  pt/python_values.cpp
+  pt/state_dicts.cpp
+  pt/torch_values.cpp
+  pt/unpickle.cpp
+  pt/zip_reader.cpp
+  pt/zip_writer.cpp
+  safetensors/safetensors.cpp
   text/escape.cpp
   text/time.cpp
   text/units.cpp
+  tree/cast.cpp
   tree/dtype.cpp
   tree/layout.cpp
   tree/numbers.cpp
   tree/value.cpp
   tree/walk.cpp)
 target_include_directories(ckpt_formats PUBLIC include PRIVATE ${XXHASH_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR})
-target_link_libraries(ckpt_formats PRIVATE ckpt_internals ${ZSTD_LIBRARY})
+target_link_libraries(ckpt_formats PRIVATE ckpt_internals ${ZSTD_LIBRARY} ZLIB::ZLIB)
 
 # These loops touch every byte of a checkpoint, and need the vectorizer in every build type.
 set_source_files_properties(native/hash.cpp native/planes.cpp tree/numbers.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,4 +1,14 @@
 ckpt_add_library(ckpt_core
+  src/convert/diff.cpp
+  src/convert/export.cpp
+  src/convert/import.cpp
+  src/convert/usual_layout.cpp
+  src/foreign/backend.cpp
+  src/foreign/contents.cpp
+  src/foreign/items.cpp
+  src/foreign/prune.cpp
+  src/foreign/rollback.cpp
+  src/foreign/series.cpp
   src/fs/files.cpp
   src/fs/flock.cpp
   src/fs/real_file_system.cpp
@@ -44,6 +54,7 @@ ckpt_add_library(ckpt_core
   src/store/locks.cpp
   src/store/membership.cpp
   src/store/names.cpp
+  src/store/native_backend.cpp
   src/store/newest_good.cpp
   src/store/open_checkpoint.cpp
   src/store/policy_file.cpp

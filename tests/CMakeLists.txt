@@ -24,12 +24,14 @@ function(ckpt_add_tests target batch_size)
   add_dependencies(${target} ckpt)
 endfunction()
 
-ckpt_add_tests(ckpt-tests 5
+ckpt_add_tests(ckpt-tests 6
   cli/commands_test.cpp
   faults/damage_test.cpp
   faults/io_errors_test.cpp
   faults/power_cut_test.cpp
   faults/processes_test.cpp
+  foreign/formats_test.cpp
+  foreign/runs_test.cpp
   format/parsers_test.cpp
   format/round_trip_test.cpp
   health/guard_test.cpp
@@ -48,9 +50,8 @@ target_link_libraries(ckpt-tests PRIVATE nvml_stand_in)
 catch_discover_tests(ckpt-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900)
 
 # Only Clang can link the fuzzers, but every build compiles them.
-add_library(ckpt_fuzzer OBJECT fuzz/parsers_fuzzer.cpp)
+add_library(ckpt_fuzzer OBJECT fuzz/foreign_fuzzer.cpp fuzz/parsers_fuzzer.cpp)
 ckpt_set_defaults(ckpt_fuzzer)
-target_compile_definitions(ckpt_fuzzer PRIVATE FUZZ_TARGET="index")
 target_link_libraries(ckpt_fuzzer PRIVATE ckpt::ckpt ckpt_internals)
 
 if(CKPT_TORCH)
@@ -62,7 +63,8 @@ if(CKPT_TORCH)
     adapter/optimizers_test.cpp
     adapter/simulated_accelerator.cpp
     adapter/simulation_test.cpp
-    adapter/tensors_test.cpp)
+    adapter/tensors_test.cpp
+    adapter/torch_save_test.cpp)
   target_link_libraries(ckpt-torch-tests PRIVATE ckpt::torch nvml_stand_in)
   ckpt_prefer_system_libstdcxx(ckpt-torch-tests)
   add_dependencies(ckpt-torch-tests ckpt-train-lm)

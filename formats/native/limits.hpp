@@ -14,4 +14,9 @@ inline constexpr std::uint64_t tensors = 2'000'000;
 inline constexpr std::uint64_t pieces_per_tensor = 16'384;
 inline constexpr std::uint64_t files = 65'536;
 
+// For other tools' files.
+inline constexpr std::uint64_t pickle_objects = 16'000'000;
+inline constexpr int pickle_depth = 250;
+inline constexpr std::uint64_t expanded_bytes = std::uint64_t{4} << 30;  // of a tensor with a stride of 0
+
 }  // namespace ckpt::internal::limits

@@ -9,6 +9,9 @@ namespace ckpt::internal {
 // become \xNN. Everything else, accents included, stays as it is.
 std::string escape_for_terminal(std::string_view text);
 
+// Python's text may hold surrogates.
+bool is_utf8(std::string_view text, bool with_surrogates = false);
+
 // Code points in UTF-8 text.
 std::size_t character_count(std::string_view text);
 

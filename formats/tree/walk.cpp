@@ -40,6 +40,23 @@ void for_each_leaf(const Value& value, const std::string& path,
   if (!is_container) visit(path, value);
 }
 
+Value map_children(const Value& value, const std::function<Value(const Value&)>& replace) {
+  if (const auto* map = value.get_if<Map>()) {
+    Map mapped;
+    for (const auto& [key, child] : *map) mapped.set(key, replace(child));
+    return mapped;
+  }
+  if (!items_of(value)) return value;
+  List items;
+  for (const Value& child : *items_of(value)) items.push_back(replace(child));
+  return value.get_if<Tuple>() ? Value(Tuple{std::move(items)}) : Value(std::move(items));
+}
+
+const Map* entries_in(const Value& value) {
+  const auto* tagged = value.get_if<Tagged>();
+  return (tagged && tagged->tag() == "python.OrderedDict" ? tagged->value() : value).get_if<Map>();
+}
+
 Value map_leaves(const Value& value, const std::string& path,
                  const std::function<Value(const std::string&, const Value&)>& replace) {
   if (const auto* tagged = value.get_if<Tagged>()) {

@@ -25,6 +25,12 @@ bool for_each_child(const Value& value,
 void for_each_leaf(const Value& value, const std::string& path,
                    const std::function<void(const std::string& path, const Value&)>& visit);
 
+// A copy of a map, list or tuple with each direct child replaced. Any other node stays as it is.
+Value map_children(const Value& value, const std::function<Value(const Value&)>& replace);
+
+// Those of a map or of Python's OrderedDict; else null.
+const Map* entries_in(const Value& value);
+
 // A copy of the tree with each leaf replaced by what `replace` gives for it.
 Value map_leaves(const Value& value, const std::string& path,
                  const std::function<Value(const std::string& path, const Value&)>& replace);

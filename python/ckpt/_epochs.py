@@ -77,8 +77,8 @@ class Epochs:
         is_same_sampler = all(map(operator.is_, before[0], self._counters[0]))
         if before[0] and is_same_sampler and before[1] != self._counters[1]:
             self.warn_once(
-                "the sampler keeps a count of its own, which is not saved, so a resumed run would get another "
-                "order; give it set_epoch()"
+                "the sampler keeps a count of its own, which is not saved, so a resumed run would get "
+                "another order; give it set_epoch()"
             )
 
     def count_from(self, epoch: int, batch_index: int) -> None:

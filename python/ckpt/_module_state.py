@@ -91,9 +91,12 @@ class ModuleState(State):
             return
         live = self._entries()
         entries = self._saved_entries(saved, live)
+        present = {id(it) for name, it in live.items() if name in entries and isinstance(it, torch.Tensor)}
         for name, value in live.items():
             if not check.wanted(name):
                 continue
+            if name not in entries and id(value) in present:
+                continue  # safetensors files have tied weights under one name
             if name not in entries:
                 check.mismatch(name, "is not in the checkpoint")
             elif isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
@@ -113,7 +116,7 @@ class ModuleState(State):
             )
         decoder = Decoder(loader)
         for name, key in keys.items():
-            if not loader.wanted(name):
+            if not loader.wanted(name) or name not in entries:
                 continue
             if _tensors.is_plain(state[key]) and not name.endswith("_extra_state"):
                 loader.read_into(entries[name], _tensors.view_of(state[key]))

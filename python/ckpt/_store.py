@@ -38,8 +38,8 @@ def _select(entries: dict[Any, Any], prefix: str, only: list[str], used: set[str
     return selected
 
 
-def _is_random_state(key: Any, value: Any) -> bool:
-    return key == "rng" and isinstance(value, Tagged) and value.tag.endswith(".rng")
+def _is_bookkeeping(value: Any) -> bool:
+    return isinstance(value, Tagged) and value.tag in ("python.rng", "libtorch.rng", "ckpt.imported")
 
 
 class Checkpoint:
@@ -56,7 +56,7 @@ class Checkpoint:
             raise Error("invalid_state", f"{self.info.id} is closed")
         state = self._core.state()
         if only is None:
-            chosen = {key: value for key, value in state.items() if not _is_random_state(key, value)}
+            chosen = {key: value for key, value in state.items() if not _is_bookkeeping(value)}
         else:
             names, used = names_of(only), set[str]()
             chosen = _select(state, "", names, used)
@@ -81,9 +81,12 @@ class Checkpoint:
 class Store:
     """A run's directory, for anything but training. A `ref` is a step, an id, "latest" or "best"."""
 
-    def __init__(self, path: PathLike) -> None:
-        """`path` may also be a checkpoint's folder; "latest" then means that checkpoint."""
-        self._core = _core.Store(os.fsencode(path))
+    def __init__(self, path: PathLike, *, pattern: str = "") -> None:
+        """`path` may also be a checkpoint's folder or file; "latest" then means that checkpoint.
+
+        It may be another tool's, too. `pattern`, such as "ckpt_{step}.pth", names that tool's files.
+        """
+        self._core = _core.Store(os.fsencode(path), pattern)
         self.directory: Path = self._core.directory()
 
     def list(self, all: bool = False) -> builtins.list[CheckpointInfo]:

@@ -94,6 +94,8 @@ class CheckpointInfo:
     live: bool  # on the line that resume follows
     pinned: bool
     copied_in: bool
+    format: str  # "libckpt", or another tool's
+    series: str | None  # of another tool's files
     # Without a readable manifest, the rest is unknown.
     epoch: int | None = None
     batch_index: int | None = None

@@ -64,7 +64,7 @@ class _Training:
 
     def _prepare_resume(self, saved: dict[str, Any]) -> str:
         trainer, run = self._trainer, self._run
-        states = json.loads(saved["callbacks"])
+        states = json.loads(saved.get("callbacks", "[]"))
         for callback in self._stateful_callbacks():
             if found := next((it for it in states if it[0] == type(callback).__name__), None):
                 states.remove(found)
@@ -73,12 +73,12 @@ class _Training:
             if patience is not None and callback.early_stopping_patience_counter >= max(patience, 1):
                 self._has_stopped_early = True
                 logger.warning("this run has stopped early; to train on, roll it back")
-        self._epoch_rng = saved["epoch_rng"] if run.at.batch_index > 0 else None
-        if saved["batch_size"] != trainer._train_batch_size:
+        self._epoch_rng = saved.get("epoch_rng") if run.at.batch_index > 0 else None
+        if saved.get("batch_size", trainer._train_batch_size) != trainer._train_batch_size:
             run.at.batch_index = run.at.batch_index * saved["batch_size"] // trainer._train_batch_size
             logger.warning(
-                "the batch size was %d and is now %d: the place in the data is kept, but the Trainer counts its "
-                "last step and its schedule as if it had always been so; set max_steps",
+                "the batch size was %d and is now %d: the place in the data is kept, but the Trainer "
+                "counts its last step and its schedule as if it had always been so; set max_steps",
                 *(saved["batch_size"], trainer._train_batch_size),
             )
         # Accelerate moves and casts the optimizer's state, and a new scheduler sets the learning rates.
@@ -105,7 +105,7 @@ class _Training:
     # The Trainer works its place out from the step, which is wrong for a stream or another batch size.
     def _find_place(self, find: Callable[..., tuple[int, int]], *args: Any, **kwargs: Any) -> tuple[int, int]:
         at, (epoch, batch_index) = self._run.at, find(*args, **kwargs)
-        if self._held.restored is None:  # it may come from a folder of the Trainer's own
+        if "batch_size" not in (self._held.restored or {}):  # new, or from a folder of the Trainer's own
             at.step, at.epoch, at.batch_index = self._trainer.state.global_step, epoch, batch_index
         elif self._trainer.args.ignore_data_skip:
             at.batch_index = 0

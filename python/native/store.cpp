@@ -7,8 +7,9 @@ namespace {
 using namespace nb::literals;
 
 struct Operator {
-  explicit Operator(const nb::bytes& path)
-      : store(mailbox.call([&, directory = to_path(path)] { return Store(directory, mailbox.logger()); })) {}
+  Operator(const nb::bytes& path, const std::string& pattern)
+      : store(mailbox.call(
+            [&, directory = to_path(path)] { return Store(directory, mailbox.logger(), pattern); })) {}
 
   template <typename Action>
   auto ask(Action action) {
@@ -108,6 +109,11 @@ nb::object to_python(const CheckpointInfo& info) {
     fields["finite"] = it.finite;
     fields["suspect"] = optional_str(it.suspect);
   }
+  for (const std::string& name : info.unknown) {
+    if (name != "step") fields[name.c_str()] = nb::none();
+  }
+  fields["format"] = info.format;
+  fields["series"] = optional_str(info.series);
   return python_type("CheckpointInfo")(
       "id"_a = to_str(info.id), "path"_a = from_path(info.path), "step"_a = info.step,
       "status"_a = name_of(info.status), "problem"_a = optional_str(info.problem),
@@ -126,7 +132,7 @@ void bind_store(nb::module_& module) {
     return store.set_policy(to_retention(changes), unset);
   };
   nb::class_<Operator>(module, "Store")
-      .def(nb::init<const nb::bytes&>())
+      .def(nb::init<const nb::bytes&, const std::string&>())
       .def("directory", [](const Operator& self) { return from_path(self.store.directory()); })
       .def("open",
            [](Operator& self, Ref ref) { return self.ask([&](Store& store) { return store.open(ref); }); })

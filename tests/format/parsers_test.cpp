@@ -147,7 +147,8 @@ TEST_CASE("a tensor in pieces is read whole, and pieces must fill it") {
   };
   files.index = parse();
   TensorReader reader(std::move(files), 2);
-  const Value loaded = reader.load(reader.index().state.as<Map>().at("t"));
+  const Value loaded = load_tensors(reader.index().state.as<Map>().at("t"),
+                                    [&](const TensorReads& reads) { reader.read(reads); });
   CHECK(std::string(static_cast<const char*>(loaded.as<TensorView>().data), 6) == "abcdef");
 
   tensor.pieces[1].offset = {0, 0};

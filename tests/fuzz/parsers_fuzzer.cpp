@@ -1,5 +1,5 @@
-// One libFuzzer program per parser: CMake builds this file once for each name in `targets`.
-#include <cstdlib>
+// One libFuzzer program, which goes by the name that it is called by: fuzz-index, fuzz-chunk and so on.
+#include <cerrno>
 #include <map>
 
 #include "formats/native/index.hpp"
@@ -7,6 +7,7 @@
 #include "formats/text/escape.hpp"
 #include "formats/text/time.hpp"
 #include "formats/text/units.hpp"
+#include "fuzz.hpp"
 #include "health/cgroup.hpp"
 #include "health/visible_gpus.hpp"
 #include "retention/policy_text.hpp"
@@ -17,19 +18,6 @@ using namespace ckpt;
 using namespace ckpt::internal;
 
 namespace {
-
-void require(bool holds) {
-  if (!holds) std::abort();
-}
-
-template <typename Action>
-void may_refuse(Action action) {
-  try {
-    action();
-  } catch (const Error&) {
-    // Ignored: any other exception is a finding.
-  }
-}
 
 // With a checksum that fits, or nothing would get past it.
 std::string resealed(std::string_view text) {
@@ -102,8 +90,10 @@ void fuzz_text(std::string_view input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   static const std::map<std::string_view, void (*)(std::string_view)> targets{
-      {"index", fuzz_index}, {"chunk", fuzz_chunk},   {"manifest", fuzz_manifest},
-      {"state", fuzz_state}, {"policy", fuzz_policy}, {"text", fuzz_text}};
-  may_refuse([&] { targets.at(FUZZ_TARGET)({data, size}); });
+      {"index", fuzz_index},   {"chunk", fuzz_chunk}, {"manifest", fuzz_manifest}, {"state", fuzz_state},
+      {"policy", fuzz_policy}, {"text", fuzz_text},   {"file", fuzz_file},         {"pickle", fuzz_pickle},
+      {"json", fuzz_json},     {"names", fuzz_names}};
+  static const auto target = targets.at(std::string_view(program_invocation_short_name).substr(5));
+  may_refuse([&] { target({data, size}); });
   return 0;
 }

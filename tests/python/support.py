@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -97,3 +98,13 @@ def run_script(script, *arguments, expect=0):
 
 def warnings_in(caplog):
     return [it.getMessage() for it in caplog.records if it.name == "ckpt" and it.levelname == "WARNING"]
+
+
+def run_ckpt(*arguments, expect=0):
+    outcome = subprocess.run(["ckpt", *map(str, arguments)], capture_output=True, text=True, check=False)
+    assert outcome.returncode == expect, outcome.stderr
+    return outcome
+
+
+def ckpt_json(*arguments, expect=0):
+    return json.loads(run_ckpt(*arguments, "--json", expect=expect).stdout)

@@ -119,6 +119,13 @@ void SimulatedFileSystem::append(const Path& path, std::string_view text) {
 void SimulatedFileSystem::rename(const Path& from, const Path& to) {
   const std::scoped_lock guard(mutex_);
   begin("rename", to, true);
+  if (moves_between_folders && from.parent_path() != to.parent_path()) {
+    const auto source = existing(from.parent_path()), target = existing(to.parent_path());
+    target->synced_entries[to.filename()] = target->entries[to.filename()] = existing(from);
+    source->entries.erase(from.filename());
+    source->synced_entries.erase(from.filename());
+    return;
+  }
   if (existing(from)->is_directory || from.parent_path() != to.parent_path())
     throw SystemError(EXDEV, "rename", from);
   change(to.parent_path(), {{from.filename(), nullptr}, {to.filename(), find(from)}});

@@ -43,6 +43,7 @@ class SimulatedFileSystem final : public ckpt::internal::FileSystem {
   std::unique_ptr<ckpt::internal::FileLock> try_lock(const Path& path, ckpt::internal::LockMode mode,
                                                      bool create) override;
 
+  bool moves_between_folders = false;  // at once and durably; a store must do without
   std::uint64_t free = std::uint64_t{1} << 40;
 
  private:

@@ -17,8 +17,9 @@ namespace ckpt {
 
 namespace internal {
 struct Access;
+class Backend;
+class Contents;
 struct Context;
-class OpenCheckpoint;
 }  // namespace internal
 
 enum class Status {
@@ -42,6 +43,11 @@ struct CheckpointInfo {
   bool live = false;  // on the line that resume follows
   bool pinned = false;
   bool copied_in = false;  // from elsewhere: it loads by its id, and is never latest and never pruned
+
+  // These three matter for other tools' checkpoints.
+  std::string format = "libckpt";
+  std::string series{};                // such as "epoch{epoch}.pt"; each is pruned and rolled back by itself
+  std::vector<std::string> unknown{};  // which of step, epoch, batch_index and samples are not recorded
 };
 
 // Over the finite numbers, of which there may be none. Both parts of a complex element count.
@@ -54,7 +60,8 @@ struct TensorStats {
 };
 
 // An open checkpoint. No process deletes it while this lives. Reads check every checksum, and throw
-// ErrorCode::damaged naming the tensor. Not for two threads at once.
+// ErrorCode::damaged naming the tensor. Not for two threads at once. Another tool's file is not protected
+// from that tool, its tensors have no hash, and only Store::verify checks its CRCs.
 class Checkpoint {
  public:
   const CheckpointInfo& info() const;
@@ -70,10 +77,10 @@ class Checkpoint {
   std::optional<TensorStats> stats(const SavedTensor& saved) const;
 
  private:
-  friend class Store;
-  explicit Checkpoint(std::shared_ptr<internal::OpenCheckpoint> open) : open_(std::move(open)) {}
+  friend class internal::Contents;
+  explicit Checkpoint(std::shared_ptr<internal::Contents> open) : open_(std::move(open)) {}
 
-  std::shared_ptr<internal::OpenCheckpoint> open_;
+  std::shared_ptr<internal::Contents> open_;
 };
 
 struct PruneOptions {
@@ -111,7 +118,10 @@ class Store {
  public:
   // `path` may also be a checkpoint's folder, or a file in it; "latest" then means that checkpoint.
   // Throws ErrorCode::not_found for a directory that holds only other things.
-  explicit Store(const std::filesystem::path& path, Logger log = {});
+  //
+  // It may be another tool's file or run, too; see docs/other-tools.md. `pattern`, such as
+  // "ckpt_{step}.pth", names that tool's files where they are not recognised.
+  explicit Store(const std::filesystem::path& path, Logger log = {}, const std::string& pattern = "");
 
   const std::filesystem::path& directory() const;
 
@@ -143,9 +153,9 @@ class Store {
 
  private:
   friend struct internal::Access;
-  explicit Store(internal::Context context);
+  explicit Store(internal::Context context, const std::string& pattern = "");
 
-  std::shared_ptr<const internal::Context> context_;
+  std::shared_ptr<const internal::Backend> backend_;
 };
 
 }  // namespace ckpt

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ckpt/error.hpp"
+#include "ckpt/metadata.hpp"
 #include "formats/native/hash.hpp"
 
 // The one seam for all I/O. Each call is about one system call, and throws SystemError.
@@ -33,6 +34,7 @@ struct FileStatus {
   std::uint64_t size = 0;
   std::uint64_t links = 1;
   bool is_symlink = false;
+  Timestamp modified{};  // only other tools' checkpoints go by it
 };
 
 // Written front to back. Destroying it without close() reports nothing.
@@ -57,6 +59,7 @@ class ReadableFile {
   virtual ~ReadableFile() = default;
   virtual std::uint64_t size() const = 0;
   virtual std::size_t read_some(std::uint64_t offset, std::span<std::byte> buffer) = 0;  // 0 at the end
+  virtual void sync() {}  // what someone else wrote
   virtual void prefetch(std::uint64_t /*offset*/, std::uint64_t /*size*/) {}
 };
 
@@ -75,7 +78,7 @@ class FileSystem {
   virtual std::unique_ptr<WritableFile> create(const Path& path) = 0;  // EEXIST if it is there
   virtual std::unique_ptr<ReadableFile> open(const Path& path) = 0;    // regular files only
   virtual void append(const Path& path, std::string_view text) = 0;    // not durable
-  virtual void rename(const Path& from, const Path& to) = 0;           // files only; replaces `to`
+  virtual void rename(const Path& from, const Path& to) = 0;  // replaces `to`; a store renames only files
   virtual void remove_file(const Path& path) = 0;
 
   virtual void create_directory(const Path& path) = 0;  // EEXIST if it is there

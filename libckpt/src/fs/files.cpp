@@ -28,7 +28,23 @@ std::size_t retry_if_interrupted(Call call) {
   }
 }
 
+class FileSource final : public ByteSource {
+ public:
+  explicit FileSource(std::unique_ptr<ReadableFile> file) : file_(std::move(file)) {}
+  std::uint64_t size() const override { return file_->size(); }
+
+ private:
+  void read_within(std::uint64_t offset, std::span<std::byte> buffer) override {
+    if (read_all(*file_, offset, buffer) < buffer.size())
+      fail(ErrorCode::damaged, "it was truncated while it was read");
+  }
+
+  std::unique_ptr<ReadableFile> file_;
+};
+
 }  // namespace
+
+Source open_source(FileSystem& fs, const Path& path) { return std::make_shared<FileSource>(fs.open(path)); }
 
 void write_all(WritableFile& file, ByteSpan bytes) {
   while (!bytes.empty()) {
@@ -105,11 +121,23 @@ void remove_file_if_there(FileSystem& fs, const Path& path) {
 }
 
 PendingFile::PendingFile(FileSystem& fs, Path path, std::string_view content)
+    : PendingFile(fs, std::move(path), [&](const Sink& sink) { sink(bytes_of(content)); }) {}
+
+PendingFile::PendingFile(FileSystem& fs, Path path, const std::function<void(const Sink&)>& fill)
     : fs_(fs),
       path_(std::move(path)),
       temporary_(fmt::format("{}.{}{}", path_.native(), random_hex(), temporary_suffix)) {
   try {
-    write_file(fs_, temporary_, content);
+    const auto file = fs_.create(temporary_);
+    std::uint64_t size = 0, handed_over = 0;
+    fill([&](ByteSpan bytes) {
+      write_all(*file, bytes);
+      if ((size += bytes.size()) - handed_over < std::uint64_t{8} << 20) return;
+      file->start_writeback(handed_over, size - handed_over);
+      handed_over = size;
+    });
+    file->sync();
+    file->close();
   } catch (...) {
     discard();
     throw;

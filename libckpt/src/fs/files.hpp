@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "formats/foreign/byte_source.hpp"
 #include "fs/file_system.hpp"
 
 // Whole operations, made of the seam's single calls.
@@ -11,6 +12,8 @@ void write_all(WritableFile& file, ByteSpan bytes);
 
 // Returns less than the buffer's size only at the end of the file.
 std::size_t read_all(ReadableFile& file, std::uint64_t offset, std::span<std::byte> buffer);
+
+Source open_source(FileSystem& fs, const Path& path);
 
 // Nothing if it is not there. A file over the limit is damaged.
 std::optional<std::string> read_file(FileSystem& fs, const Path& path, std::uint64_t limit);
@@ -30,6 +33,7 @@ void remove_file_if_there(FileSystem& fs, const Path& path);
 class PendingFile {
  public:
   PendingFile(FileSystem& fs, Path path, std::string_view content);
+  PendingFile(FileSystem& fs, Path path, const std::function<void(const Sink&)>& fill);
   PendingFile(const PendingFile&) = delete;
   PendingFile& operator=(const PendingFile&) = delete;
   ~PendingFile();

@@ -11,6 +11,8 @@
 namespace ckpt::internal {
 namespace {
 
+constexpr std::int64_t last_second = 253'402'300'799;  // of the year 9999
+
 ErrorCode code_for(int number) {
   if (number == ENOSPC || number == EDQUOT) return ErrorCode::no_space;
   return number == ENOENT ? ErrorCode::not_found : ErrorCode::io;
@@ -77,6 +79,10 @@ class RealReadableFile final : public ReadableFile {
     const ssize_t count = ::pread(file_.number(), buffer.data(), buffer.size(), static_cast<off_t>(offset));
     check(count >= 0, "read", path_);
     return static_cast<std::size_t>(count);
+  }
+
+  void sync() override {
+    check(::fsync(file_.number()) == 0 || errno == EINVAL || errno == EROFS, "sync", path_);
   }
 
   void prefetch(std::uint64_t offset, std::uint64_t size) override {
@@ -147,7 +153,10 @@ class RealFileSystem final : public FileSystem {
     if (is_symlink && ::stat(path.c_str(), &status) != 0) return FileStatus{FileType::other, 0, 1, true};
     FileType type = S_ISREG(status.st_mode) ? FileType::regular : FileType::other;
     if (S_ISDIR(status.st_mode)) type = FileType::directory;
-    return FileStatus{type, static_cast<std::uint64_t>(status.st_size), status.st_nlink, is_symlink};
+    return FileStatus{
+        type, static_cast<std::uint64_t>(status.st_size), status.st_nlink, is_symlink,
+        Timestamp(std::chrono::seconds(std::clamp<std::int64_t>(status.st_mtim.tv_sec, 0, last_second)) +
+                  std::chrono::microseconds(status.st_mtim.tv_nsec / 1000))};
   }
 
   std::uint64_t free_bytes(const Path& path) override {

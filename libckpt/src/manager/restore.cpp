@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "convert/usual_layout.hpp"
 #include "formats/fail.hpp"
 #include "formats/text/escape.hpp"
 #include "formats/tree/walk.hpp"
@@ -70,10 +71,12 @@ class Restoration final : public Check, public Loader {
 
   void warn(const std::string& message) override { log_.warn("{}: {}", name_, message); }
   void read_into(const SavedTensor& saved, TensorView target) override {
-    queue_.push_back({saved.id, std::move(target)});
+    queue_.emplace_back(saved, std::move(target));
   }
   void wait() override { reader_.read(std::exchange(queue_, {})); }
-  Value load(const Value& saved) override { return reader_.load(saved); }
+  Value load(const Value& saved) override {
+    return load_tensors(saved, [&](const TensorReads& reads) { reader_.read(reads); });
+  }
 
  private:
   bool matches(const std::vector<std::string>& prefixes, const std::string& path) {
@@ -93,7 +96,7 @@ class Restoration final : public Check, public Loader {
   std::set<std::string> used_;
   std::vector<std::string> mismatches_;
   std::unordered_map<std::string, std::pair<Hash128, std::string>> ties_;
-  std::vector<ReadRequest> queue_;
+  TensorReads queue_;
 };
 
 void check_part(Restoration& restoration, Stateful& state, const Value* saved) {
@@ -128,7 +131,7 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& selection,
     const std::string name = to_string(key);
     const bool is_tracked =
         name == rng_name || std::ranges::count(tracked.parts, name, &Tracked::Part::name) > 0;
-    if (is_tracked || !restoration.enter(name)) continue;
+    if (is_tracked || is_imported_metadata(value) || !restoration.enter(name)) continue;
     if (!selection.only.empty()) restoration.mismatch("", "is in `only`, but is not tracked");
     if (!selection.weights_only) untracked.push_back(name);
   }

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "foreign/items.hpp"
 #include "formats/fail.hpp"
 #include "manager/restore.hpp"
 #include "manager/run.hpp"
@@ -75,6 +76,10 @@ Progress Run::resume(const ResumeOptions& options) {
       init_from(options);
     } else if (!found && options.required) {
       fail(ErrorCode::not_found, "{} has no checkpoint, and one is required", context_.directory.native());
+    } else if (!found && has_foreign_names(*context_.fs, context_.directory)) {
+      context_.log.warn(
+          "starting from step 0; to go on from another tool's checkpoint in {}, use `ckpt import`",
+          context_.directory.native());
     }
   } catch (...) {
     // With nothing changed the trainer may track more, or go on as it was.

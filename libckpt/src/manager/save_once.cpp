@@ -31,7 +31,7 @@ CheckpointInfo save_once(const std::filesystem::path& directory, const Options& 
     writer.continue_from(*latest);
   });
   if (saver.major_every() > 0 && at.step % saver.major_every() == 0) metadata.kind = Kind::major;
-  metadata.timestamp = context.now();
+  if (metadata.timestamp == Timestamp{}) metadata.timestamp = context.now();
   metadata.finite = std::isfinite(metadata.loss.value_or(0));
   saver.save(state, checked.config, {.metadata = metadata, .durable = true});
   return saver.with_writer([&](StoreWriter& writer) {

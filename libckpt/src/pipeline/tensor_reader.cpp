@@ -1,6 +1,7 @@
 #include "pipeline/tensor_reader.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -100,7 +101,7 @@ void TensorReader::prefetch(Plan& plan, std::size_t chunk) {
   }
 }
 
-void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch, const Visitor& visit) {
+void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch) {
   prefetch(plan, job.end - 1);
   ByteSpan buffered;
   for (std::size_t next = job.first; next < job.end; ++next) {
@@ -126,21 +127,20 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch, const Visit
       fail(ErrorCode::damaged, "the tensor {} does not match its checksum ({}, from byte {})", path_of(id),
            index().files[piece->file], chunk->offset);
     }
-    if (visit) grow(scratch.raw, plan.slices[next].size);
-    const std::span<std::byte> raw(visit ? scratch.raw.data() : plan.slices[next].packed,
-                                   plan.slices[next].size);
+    const Slice& slice = plan.slices[next];
+    if (!slice.packed) grow(scratch.raw, slice.size);
+    const std::span<std::byte> raw(slice.packed ? slice.packed : scratch.raw.data(), slice.size);
     scratch.decoder.decode(chunk->encoding, stored, raw);
     plan.hashes[next] = hash_of(raw);
-    if (visit) visit(next, raw);
   }
 }
 
-void TensorReader::decode(Plan& plan, std::size_t first, std::size_t count, const Visitor& visit) {
+void TensorReader::decode(Plan& plan, std::size_t first, std::size_t count) {
   const std::vector<Job> jobs = jobs_for(std::span(plan.slices).subspan(first, count));
   scratch_.resize(workers_);
   parallel_for(jobs.size(), workers_, [&](std::size_t job, std::size_t worker) {
     if (!scratch_[worker]) scratch_[worker] = std::make_unique<Scratch>();
-    decode_job(plan, {first + jobs[job].first, first + jobs[job].end}, *scratch_[worker], visit);
+    decode_job(plan, {first + jobs[job].first, first + jobs[job].end}, *scratch_[worker]);
   });
 }
 
@@ -164,10 +164,11 @@ std::string TensorReader::path_of(std::size_t id) const {
   return found;
 }
 
-void TensorReader::read(std::span<const ReadRequest> requests) {
+void TensorReader::read(const TensorReads& reads) {
   Plan plan;
   std::unordered_set<std::string> targets;
-  for (const auto& [id, target] : requests) {
+  for (const auto& [wanted, target] : reads) {
+    const std::size_t id = wanted.id;
     validate(target);
     const SavedTensor saved = index().saved_tensor(id);
     if (saved.dtype != target.dtype || saved.shape != target.shape) {
@@ -178,42 +179,57 @@ void TensorReader::read(std::span<const ReadRequest> requests) {
   }
   for (std::size_t done = 0; done < plan.slices.size();) {
     const std::size_t count = transfer_.place_in_window(std::span(plan.slices).subspan(done));
-    decode(plan, done, count, {});
+    decode(plan, done, count);
     transfer_.copy(std::span(plan.slices).subspan(done, count), Direction::into_tensor, workers_);
     done += count;
   }
   check_hashes(plan);
 }
 
-Value TensorReader::load(const Value& saved) {
-  std::map<std::size_t, TensorView> tensors;
-  Value loaded = map_leaves(saved, "", [&](const std::string& /*path*/, const Value& leaf) -> Value {
-    const auto* tensor = leaf.get_if<SavedTensor>();
-    if (!tensor) return leaf;
-    if (!tensors.contains(tensor->id)) tensors[tensor->id] = allocate(*tensor);
-    return tensors[tensor->id];
-  });
-  std::vector<ReadRequest> requests;
-  requests.reserve(tensors.size());
-  for (auto& [id, view] : tensors) requests.push_back({id, std::move(view)});
-  read(requests);
-  return loaded;
-}
-
-void TensorReader::scan(std::span<const std::size_t> ids, const Visitor& visit) {
-  Plan plan;
-  for (const std::size_t id : ids) {
-    const SavedTensor saved = index().saved_tensor(id);
-    add_to_plan(plan, id, {.dtype = saved.dtype, .shape = saved.shape});
+void TensorReader::read_range(std::size_t id, std::uint64_t first_byte, std::span<std::byte> packed) {
+  const SavedTensor saved = index().saved_tensor(id);
+  const std::vector<Piece>& pieces = index().tensors[id].pieces;
+  if (packed.empty()) return;
+  if (pieces.size() > 1) {
+    if (joined_.first != id || !joined_.second.data) {
+      joined_ = {};
+      TensorView whole = allocate(saved);
+      read({{saved, whole}});
+      joined_ = {id, std::move(whole)};
+    }
+    std::memcpy(packed.data(), static_cast<std::byte*>(joined_.second.data) + first_byte, packed.size());
+    return;
   }
-  decode(plan, 0, plan.slices.size(), visit);
-  check_hashes(plan);
+  Plan plan;
+  for (std::size_t done = 0; done < packed.size(); done += chunk_bytes) {
+    plan.sources.push_back({id, pieces.data(), &pieces[0].chunks.at((first_byte + done) / chunk_bytes)});
+    plan.slices.push_back(
+        {nullptr, first_byte + done, std::min(chunk_bytes, packed.size() - done), packed.data() + done});
+  }
+  plan.hashes.resize(plan.slices.size());
+  decode(plan, 0, plan.slices.size());
 }
 
 void TensorReader::verify() {
-  std::vector<std::size_t> ids(index().tensors.size());
-  std::iota(ids.begin(), ids.end(), 0);
-  scan(ids, [](std::size_t, ByteSpan) {});
+  Plan plan;
+  for (std::size_t id = 0; id < index().tensors.size(); ++id)
+    add_to_plan(plan, id, {.dtype = index().tensors[id].dtype, .shape = index().tensors[id].shape});
+  decode(plan, 0, plan.slices.size());
+  check_hashes(plan);
+}
+
+Value load_tensors(const Value& saved, const std::function<void(const TensorReads&)>& read) {
+  std::map<std::size_t, std::size_t> positions;
+  TensorReads reads;
+  Value loaded = map_leaves(saved, "", [&](const std::string& /*path*/, const Value& leaf) -> Value {
+    const auto* tensor = leaf.get_if<SavedTensor>();
+    if (!tensor) return leaf;
+    const auto [position, is_new] = positions.try_emplace(tensor->id, reads.size());
+    if (is_new) reads.emplace_back(*tensor, allocate(*tensor));
+    return reads[position->second].second;
+  });
+  read(reads);
+  return loaded;
 }
 
 }  // namespace ckpt::internal

@@ -9,10 +9,10 @@
 
 namespace ckpt::internal {
 
-struct ReadRequest {
-  std::size_t id;
-  TensorView target;
-};
+using TensorReads = std::vector<std::pair<SavedTensor, TensorView>>;
+
+// A copy of `saved` with its tensors in new host memory, which `read` fills. Tied tensors share theirs.
+Value load_tensors(const Value& saved, const std::function<void(const TensorReads&)>& read);
 
 // Reads and decodes tensors in parallel. A bad checksum throws ErrorCode::damaged and names the tensor.
 class TensorReader {
@@ -21,14 +21,10 @@ class TensorReader {
 
   const Index& index() const { return files_.index; }
 
-  void read(std::span<const ReadRequest> requests);
+  void read(const TensorReads& reads);
 
-  // A copy of `saved` with its tensors in new host memory. Tied tensors share theirs.
-  Value load(const Value& saved);
-
-  // Shows `visit` each chunk of these tensors, from several threads at once, and keeps none.
-  using Visitor = std::function<void(std::size_t chunk_number, ByteSpan bytes)>;
-  void scan(std::span<const std::size_t> ids, const Visitor& visit);
+  // Whole chunks of a tensor's bytes, in row-major order.
+  void read_range(std::size_t id, std::uint64_t first_byte, std::span<std::byte> packed);
 
   void verify();
 
@@ -41,8 +37,9 @@ class TensorReader {
   };
 
   void add_to_plan(Plan& plan, std::size_t id, const TensorView& target) const;
-  void decode(Plan& plan, std::size_t first, std::size_t count, const Visitor& visit);
-  void decode_job(Plan& plan, Job job, Scratch& scratch, const Visitor& visit);
+  // A chunk whose slice has no place is only checked.
+  void decode(Plan& plan, std::size_t first, std::size_t count);
+  void decode_job(Plan& plan, Job job, Scratch& scratch);
   void prefetch(Plan& plan, std::size_t chunk);
   void check_hashes(const Plan& plan) const;
   std::string path_of(std::size_t id) const;
@@ -51,6 +48,7 @@ class TensorReader {
   std::size_t workers_;
   Transfer transfer_;
   std::vector<std::unique_ptr<Scratch>> scratch_;
+  std::pair<std::size_t, TensorView> joined_;  // the last tensor of several pieces that a range was read from
 };
 
 }  // namespace ckpt::internal

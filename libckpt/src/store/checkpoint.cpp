@@ -1,12 +1,12 @@
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
 
 #include "formats/fail.hpp"
-#include "formats/tree/layout.hpp"
+#include "formats/foreign/foreign_file.hpp"
 #include "formats/tree/numbers.hpp"
-#include "store/open_checkpoint.hpp"
+#include "pipeline/parallel.hpp"
+#include "store/contents.hpp"
 
 namespace ckpt {
 
@@ -49,35 +49,36 @@ Tally tally_of(DType dtype, ByteSpan bytes) {
 }  // namespace
 
 const CheckpointInfo& Checkpoint::info() const { return open_->info; }
-const Map& Checkpoint::state() const { return open_->reader.index().state.as<Map>(); }
-const Value& Checkpoint::config() const { return open_->reader.index().config; }
+const Map& Checkpoint::state() const { return open_->state(); }
+const Value& Checkpoint::config() const { return open_->config(); }
 
 Value Checkpoint::load(const Value& saved) const {
-  return with_context(info().id, [&] { return open_->reader.load(saved); });
+  return load_tensors(saved, [this](const TensorReads& reads) { read_into(reads); });
 }
 
 void Checkpoint::read_into(const SavedTensor& saved, const TensorView& target) const {
   read_into({{saved, target}});
 }
 
-void Checkpoint::read_into(const std::vector<std::pair<SavedTensor, TensorView>>& reads) const {
-  std::vector<ReadRequest> requests;
-  requests.reserve(reads.size());
-  for (const auto& [saved, target] : reads) requests.push_back({saved.id, target});
-  with_context(info().id, [&] { open_->reader.read(requests); });
+void Checkpoint::read_into(const TensorReads& reads) const {
+  with_context(info().id, [&] { open_->read_into(reads); });
 }
 
 std::optional<TensorStats> Checkpoint::stats(const SavedTensor& saved) const {
-  const DType dtype = open_->reader.index().saved_tensor(saved.id).dtype;
-  if (!is_numeric(dtype)) return std::nullopt;
-  std::size_t chunks = 0;
-  for (const Piece& piece : open_->reader.index().tensors[saved.id].pieces) chunks += piece.chunks.size();
+  if (!is_numeric(saved.dtype)) return std::nullopt;
   // Summed in the order of the chunks, so that the mean does not depend on the threads.
-  std::vector<Tally> tallies(chunks);
-  with_context(info().id, [&] {
-    open_->reader.scan(std::array{saved.id},
-                       [&](std::size_t chunk, ByteSpan bytes) { tallies[chunk] = tally_of(dtype, bytes); });
-  });
+  std::vector<Tally> tallies;
+  const auto add_tallies = [&](ByteSpan bytes) {
+    const std::size_t first = tallies.size();
+    tallies.resize(first + chunk_count(bytes.size()));
+    parallel_for(tallies.size() - first, worker_count(), [&](std::size_t chunk, std::size_t /*worker*/) {
+      const ByteSpan rest = bytes.subspan(chunk * chunk_bytes);
+      tallies[first + chunk] = tally_of(saved.dtype, rest.first(std::min(rest.size(), chunk_bytes)));
+    });
+  };
+  Bytes buffer;
+  with_context(info().id,
+               [&] { stream_tensor(saved, std::bind_front(&Contents::read, open_), buffer, add_tallies); });
   Tally total;
   for (const Tally& tally : tallies) total.add(tally);
   if (total.finite == 0) return TensorStats{.nans = total.nans, .infinities = total.infinities};

@@ -41,7 +41,7 @@ CheckpointFiles open_held(const Context& context, const Entry& entry) {
 }  // namespace
 
 OpenCheckpoint::OpenCheckpoint(const Catalog& catalog, const Item& item, std::size_t workers)
-    : info(catalog.info(item)),
+    : Contents(catalog.info(item)),
       lock(hold(catalog.context(), item.entry)),
       reader(open_held(catalog.context(), item.entry), workers) {}
 

@@ -2,18 +2,24 @@
 
 #include <memory>
 
-#include "pipeline/tensor_reader.hpp"
 #include "store/catalog.hpp"
+#include "store/contents.hpp"
 
 namespace ckpt::internal {
 
 // Holds a shared lock on the manifest, which keeps pruners away.
-class OpenCheckpoint {
+class OpenCheckpoint final : public Contents {
  public:
   // Goes by the files, not by damage on record. Throws ErrorCode::not_found if it has just been deleted.
   OpenCheckpoint(const Catalog& catalog, const Item& item, std::size_t workers);
 
-  CheckpointInfo info;
+  const Map& state() const override { return reader.index().state.as<Map>(); }
+  const Value& config() const override { return reader.index().config; }
+  void read_into(const TensorReads& reads) override { reader.read(reads); }
+  void read(const SavedTensor& tensor, std::uint64_t first_byte, std::span<std::byte> packed) override {
+    reader.read_range(tensor.id, first_byte, packed);
+  }
+
   Lock lock;
   TensorReader reader;
 };

@@ -21,13 +21,6 @@ const Item& best_of(const Catalog& catalog) {
   return *items[ranked.front()];
 }
 
-std::optional<std::int64_t> step_in_ref(const std::string& word) {
-  const std::string_view digits = std::string_view(word).substr(word.starts_with("step-") ? 5 : 0);
-  if (digits.empty() || digits.find_first_not_of("0123456789_") != std::string_view::npos)
-    return std::nullopt;
-  return parse_count(digits);
-}
-
 // As the shell completes it: runs/gpt/step-00000100
 const Item* at_path(const Catalog& catalog, const Path& path) {
   std::error_code ignored;
@@ -53,6 +46,13 @@ const Item* at_path(const Catalog& catalog, const Path& path) {
 }
 
 }  // namespace
+
+std::optional<std::int64_t> step_in_ref(const std::string& word) {
+  const std::string_view digits = std::string_view(word).substr(word.starts_with("step-") ? 5 : 0);
+  if (digits.empty() || digits.find_first_not_of("0123456789_") != std::string_view::npos)
+    return std::nullopt;
+  return parse_count(digits);
+}
 
 const Item* live_at_step(const Catalog& catalog, std::int64_t step) {
   const Item* found = nullptr;

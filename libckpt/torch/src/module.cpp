@@ -48,10 +48,16 @@ class ModuleState final : public TorchState {
   void check(const Value& saved, Check& check) override {
     const Map& entries = saved.as<Map>();
     std::unordered_set<std::string> names;
+    std::unordered_set<const void*> present;
+    for (const auto& [name, tensor] : tensors()) {
+      if (entries.find(name)) present.insert(tensor.unsafeGetTensorImpl());
+    }
     for (const auto& [name, tensor] : tensors()) {
       names.insert(name);
-      if (!check.wanted(name)) continue;
       const Value* entry = entries.find(name);
+      // Other formats leave out the second name of a tied tensor, and a bias that is switched off.
+      const bool is_implied = !entry && (!tensor.defined() || present.contains(tensor.unsafeGetTensorImpl()));
+      if (!check.wanted(name) || is_implied) continue;
       entry ? check_tensor(name, *entry, tensor, check) : check.mismatch(name, "is not in the checkpoint");
     }
     for (const auto& [key, entry] : entries) {
@@ -62,7 +68,8 @@ class ModuleState final : public TorchState {
 
   void restore(const Value& saved, Loader& loader) override {
     for (const auto& [name, tensor] : tensors()) {
-      if (loader.wanted(name)) restore_tensor(saved.as<Map>().at(name), tensor, loader);
+      const Value* entry = saved.as<Map>().find(name);
+      if (entry && loader.wanted(name)) restore_tensor(*entry, tensor, loader);
     }
   }
 

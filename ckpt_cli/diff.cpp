@@ -1,0 +1,101 @@
+#include "formats/fail.hpp"
+#include "json.hpp"
+#include "output.hpp"
+#include "progress.hpp"
+
+namespace ckpt::cli {
+namespace {
+
+struct Compared {
+  std::string path;
+  std::optional<std::string> ref{};
+};
+
+// A word that is a path starts a side, and any other is a ref in the run before it.
+std::vector<Compared> sides_in(const std::vector<std::string>& words) {
+  std::vector<Compared> sides;
+  for (const std::string& word : words) {
+    std::error_code ignored;
+    const std::string lower = internal::lowercase(word);
+    const bool is_ref_word =
+        lower == "latest" || lower == "best" || word.find_first_not_of("0123456789") == std::string::npos;
+    if (sides.empty() || word.find('/') != std::string::npos ||
+        (!is_ref_word && std::filesystem::exists(word, ignored))) {
+      sides.push_back({word});
+    } else if (sides.back().ref) {
+      sides.push_back({std::string(sides.back().path), word});
+    } else if (std::filesystem::is_regular_file(sides.back().path, ignored)) {
+      sides.push_back({word});
+    } else {
+      sides.back().ref = word;
+    }
+  }
+  if (sides.size() == 1 && sides[0].ref) sides.push_back({std::string(sides[0].path)});
+  if (sides.size() != 2)
+    internal::fail(ErrorCode::invalid_argument, "give two checkpoints, as DIR REF REF or as two paths");
+  return sides;
+}
+
+class DiffCommand final : public Command {
+ public:
+  Help declare(Arguments& arguments) override {
+    arguments.required("CHECKPOINTS", words_,
+                       "DIR REF [REF], or two paths, each with a REF if it is a run's");
+    arguments.only(options_.only);
+    arguments.json(json_);
+    return {"diff",
+            "Compare two checkpoints of any format; exit 5 if they differ",
+            {"ckpt diff runs/gpt 100 200", "ckpt diff runs/gpt best model.safetensors --only model",
+             "ckpt diff a.pt b.pt"}};
+  }
+
+  Exit run() override {
+    const std::vector<Compared> sides = sides_in(words_);
+    const Checkpoint first = Store(sides[0].path).open(sides[0].ref.value_or("latest"));
+    const Checkpoint second = Store(sides[1].path).open(sides[1].ref.value_or("latest"));
+    ProgressBar bar("comparing");
+    options_.progress = bar.report();
+    const std::vector<Difference> differences = diff(first, second, options_);
+    bar.erase();
+    json_ ? print_as_json(first, second, differences) : print_as_text(first, second, differences);
+    return differences.empty() ? Exit::done : Exit::check_failed;
+  }
+
+ private:
+  static void print_as_json(const Checkpoint& first, const Checkpoint& second,
+                            const std::vector<Difference>& differences) {
+    Json rows = Json::array();
+    for (const Difference& it : differences) {
+      rows.push_back(
+          {{"name", it.name},
+           {"first", or_null(it.first)},
+           {"second", or_null(it.second)},
+           {"largest_change", it.largest_change ? internal::number_to_json(*it.largest_change) : Json()}});
+    }
+    print_json({{"first", to_json(first.info())},
+                {"second", to_json(second.info())},
+                {"differences", std::move(rows)}});
+  }
+
+  static void print_as_text(const Checkpoint& first, const Checkpoint& second,
+                            const std::vector<Difference>& differences) {
+    Table table({"NAME", "FIRST", "SECOND", ">LARGEST CHANGE"});
+    for (const Difference& it : differences)
+      table.add({it.name, it.first.value_or("-"), it.second.value_or("-"),
+                 it.largest_change ? fmt::format("{:.4g}", *it.largest_change) : ""});
+    if (!differences.empty()) table.print();
+    print_line(fmt::format(
+        "{} and {} {}", first.info().id, second.info().id,
+        differences.empty() ? "are the same" : "have " + counted(differences.size(), "difference")));
+  }
+
+  std::vector<std::string> words_;
+  DiffOptions options_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+void add_diff(Commands& commands) { commands.push_back(std::make_unique<DiffCommand>()); }
+
+}  // namespace ckpt::cli

@@ -1,0 +1,39 @@
+#include "progress.hpp"
+
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "output.hpp"
+
+namespace ckpt::cli {
+
+ProgressBar::ProgressBar(std::string label) : label_(std::move(label)), signals_({SIGINT, SIGTERM}) {}
+
+void ProgressBar::erase() {
+  if (std::exchange(is_drawn_, false)) std::fputs("\r\033[K", stderr);
+}
+
+Logger ProgressBar::logger() {
+  return [this](LogLevel level, std::string_view message) {
+    if (level == LogLevel::info) return;
+    erase();
+    print_warning(message);
+  };
+}
+
+ProgressReport ProgressBar::report() {
+  return [this, is_terminal = isatty(STDERR_FILENO)](std::uint64_t done, std::uint64_t total) {
+    if (signals_.take()) throw std::runtime_error("interrupted; nothing was changed");
+    const auto now = std::chrono::steady_clock::now();
+    if (!is_terminal || now < next_drawing_ || total == 0) return;
+    next_drawing_ = now + std::chrono::milliseconds(100);
+    constexpr int width = 30;
+    const double share = static_cast<double>(done) / static_cast<double>(total);
+    const std::string filled(static_cast<std::size_t>(share * width), '#');
+    std::fputs(fmt::format("\r{} [{:<{}}] {:3.0f}%", label_, filled, width, 100 * share).c_str(), stderr);
+    is_drawn_ = true;
+  };
+}
+
+}  // namespace ckpt::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "ckpt/convert.hpp"
+#include "health/signal_watch.hpp"
+
+namespace ckpt::cli {
+
+// A bar on stderr, if that is a terminal. It also turns Ctrl-C into an error, so that the work is cleared
+// away.
+class ProgressBar {
+ public:
+  explicit ProgressBar(std::string label);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar() { erase(); }
+
+  ProgressReport report();
+  Logger logger();
+  void erase();
+
+ private:
+  std::string label_;
+  internal::SignalWatch signals_;
+  std::chrono::steady_clock::time_point next_drawing_{};
+  bool is_drawn_ = false;
+};
+
+}  // namespace ckpt::cli

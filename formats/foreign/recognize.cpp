@@ -1,0 +1,67 @@
+#include <algorithm>
+#include <array>
+
+#include "formats/fail.hpp"
+#include "formats/foreign/foreign_file.hpp"
+#include "formats/llmc/llmc.hpp"
+#include "formats/pt/pt.hpp"
+#include "formats/safetensors/safetensors.hpp"
+#include "formats/text/units.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+using namespace std::string_view_literals;
+
+struct Sign {
+  std::string_view start;
+  std::string_view meaning;
+};
+
+constexpr std::array text_signs{
+    Sign{"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"},
+    Sign{"/annex/objects/", "a git-annex pointer, not the file itself; run `git annex get`"},
+    Sign{"<?xml", "an XML page, probably a server's error message; download it again"},
+    Sign{"<", "an HTML page, probably an error or a login page; download it again"},
+    Sign{"{", "JSON text, perhaps a server's error message"}};
+
+constexpr std::array binary_signs{
+    Sign{"\x1f\x8b", "compressed with gzip; unpack it first"},
+    Sign{"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"},
+    Sign{"\xfd\x37zXZ", "compressed with xz; unpack it first"},
+    Sign{"\x89HDF", "an HDF5 file, which can't be read"},
+    Sign{"GGUF", "a GGUF file, which can't be read"},
+    Sign{"\x93NUMPY", "a NumPy file, which can't be read"},
+    Sign{"CKPT", "one file of a libckpt checkpoint; give the whole folder"},
+    Sign{"\x80", "a plain pickle, not a file from torch.save"},
+    Sign{"\0\0\0\0\0\0\0\0"sv, "zeros at its start; a download or a copy may not have finished"}};
+
+std::string what_it_is(std::string_view head) {
+  const std::string_view text = trim(head.substr(head.starts_with("\xef\xbb\xbf") ? 3 : 0));
+  for (const Sign& sign : text_signs) {
+    if (text.starts_with(sign.start)) return std::string(sign.meaning);
+  }
+  for (const Sign& sign : binary_signs) {
+    if (head.starts_with(sign.start)) return std::string(sign.meaning);
+  }
+  if (head.size() > 262 && head.substr(257, 5) == "ustar") return "a tar archive; unpack it first";
+  if (std::ranges::all_of(text, [](char it) { return (it >= ' ' && it <= '~') || it == '\n' || it == '\r'; }))
+    return fmt::format("text, which begins \"{}\"",
+                       text.substr(0, std::min<std::size_t>(text.find('\n'), 60)));
+  return "in none of the formats of torch.save, safetensors and llm.c";
+}
+
+}  // namespace
+
+ForeignFile parse_foreign_file(const Source& source) {
+  const std::string head = source->text(0, std::min<std::uint64_t>(source->size(), 512));
+  if (head.empty()) fail(ErrorCode::damaged, "it is empty");
+  if (is_pt(head)) return parse_pt(source);
+  if (is_llmc(head)) return parse_llmc(source);
+  if (is_safetensors(head)) return parse_safetensors(source);
+  if (head.size() < 32 && !std::ranges::all_of(head, [](char it) { return it >= '\n'; }))
+    fail(ErrorCode::damaged, "it is truncated: there are only {} bytes", head.size());
+  fail(ErrorCode::unsupported, "it is {}", what_it_is(head));
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "ckpt/convert.hpp"
+#include "convert/usual_layout.hpp"
+#include "formats/fail.hpp"
+#include "formats/pt/pt.hpp"
+#include "formats/tree/layout.hpp"
+#include "formats/tree/numbers.hpp"
+#include "formats/tree/walk.hpp"
+
+namespace ckpt {
+
+using namespace internal;
+
+namespace {
+
+struct Side {
+  Side(const Checkpoint& checkpoint, const std::vector<std::string>& only)
+      : contents(Contents::of(checkpoint)) {
+    std::set<std::string> ignored;
+    for (const auto& [key, part] : select_parts(usual_layout(contents).state, only, contents.info.id)) {
+      if (is_imported_metadata(part)) continue;
+      for_each_leaf(with_plain_types(part, ignored), to_string(key),
+                    [&](const std::string& path, const Value& leaf) {
+                      std::string name = path;
+                      while (!leaves.emplace(name, leaf).second)
+                        name += "'";  // the keys 1 and "1" have one path
+                      names.push_back(std::move(name));
+                    });
+    }
+  }
+
+  ByteSpan read(const SavedTensor& tensor, std::uint64_t first, std::size_t count) {
+    buffer.resize(count * size_of(tensor.dtype));
+    with_context(contents.info.id, [&] { contents.read(tensor, first * size_of(tensor.dtype), buffer); });
+    return buffer;
+  }
+
+  Contents& contents;
+  std::vector<std::string> names;
+  std::map<std::string, Value> leaves;
+  Bytes buffer;
+};
+
+double largest_change_in(DType first_type, ByteSpan first, DType second_type, ByteSpan second) {
+  double largest = 0;
+  const std::size_t first_width = number_width(first_type), second_width = number_width(second_type);
+  for (std::size_t index = 0; index < first.size() / first_width; ++index) {
+    const double a = read_number(first_type, &first[index * first_width]);
+    const double b = read_number(second_type, &second[index * second_width]);
+    if (a == b || (std::isnan(a) && std::isnan(b))) continue;
+    if (std::isnan(a - b)) return a - b;
+    largest = std::max(largest, std::abs(a - b));
+  }
+  return largest;
+}
+
+// Returns whether they differ.
+bool compare_tensors(Side& first, const SavedTensor& a, Side& second, const SavedTensor& b, const Tick& tick,
+                     Difference& difference) {
+  constexpr std::size_t per_read = std::size_t{1} << 20;
+  const std::uint64_t elements = element_count(a.shape);
+  bool differs = a.dtype != b.dtype;
+  if (a.shape != b.shape || (!differs && a.hash != Hash128{} && a.hash == b.hash)) {
+    tick(byte_size(a.dtype, a.shape));
+    return a.shape != b.shape;
+  }
+  const bool are_numbers =
+      is_numeric(a.dtype) && is_numeric(b.dtype) &&
+      size_of(a.dtype) / number_width(a.dtype) == size_of(b.dtype) / number_width(b.dtype);
+  double largest = 0;
+  for (std::uint64_t done = 0; done < elements; done += per_read) {
+    const std::size_t count = std::min<std::uint64_t>(per_read, elements - done);
+    const ByteSpan from = first.read(a, done, count), to = second.read(b, done, count);
+    tick(from.size());
+    if (a.dtype == b.dtype && std::memcmp(from.data(), to.data(), from.size()) == 0) continue;
+    differs = true;
+    const double change = are_numbers ? largest_change_in(a.dtype, from, b.dtype, to) : 0;
+    largest = std::isnan(change) ? std::abs(change) : std::max(largest, change);
+  }
+  if (are_numbers) difference.largest_change = largest;
+  return differs;
+}
+
+}  // namespace
+
+std::vector<Difference> diff(const Checkpoint& first, const Checkpoint& second, const DiffOptions& options) {
+  Side a(first, options.only), b(second, options.only);
+  std::uint64_t total = 0;
+  for (const auto& [name, leaf] : a.leaves) total += b.leaves.contains(name) ? tensor_bytes_in(leaf) : 0;
+  const Tick tick = ticks_toward(total, options.progress);
+  std::vector<Difference> differences;
+  for (const std::string& name : a.names) {
+    const Value& leaf = a.leaves.at(name);
+    Difference difference{name, describe(leaf)};
+    if (const auto other = b.leaves.find(name); other != b.leaves.end()) {
+      difference.second = describe(other->second);
+      const auto *from = leaf.get_if<SavedTensor>(), *to = other->second.get_if<SavedTensor>();
+      if (from && to ? !compare_tensors(a, *from, b, *to, tick, difference) : leaf == other->second) continue;
+    }
+    differences.push_back(std::move(difference));
+  }
+  for (const std::string& name : b.names) {
+    if (!a.leaves.contains(name)) differences.push_back({name, std::nullopt, describe(b.leaves.at(name))});
+  }
+  return differences;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,110 @@
+#include <algorithm>
+#include <map>
+
+#include "ckpt/convert.hpp"
+#include "convert/usual_layout.hpp"
+#include "formats/fail.hpp"
+#include "formats/tree/layout.hpp"
+#include "formats/tree/walk.hpp"
+#include "manager/save_once.hpp"
+#include "store/context.hpp"
+
+namespace ckpt {
+
+using namespace internal;
+
+namespace {
+
+// Saved tensors as the memory of a device, so that a save streams them as it would from a GPU.
+class FileDevice final : public Device, public std::enable_shared_from_this<FileDevice> {
+ public:
+  Value views_of(const Value& tree, Contents& contents) {
+    std::map<std::size_t, std::uintptr_t> addresses;
+    return map_leaves(tree, "", [&](const std::string& /*path*/, const Value& leaf) -> Value {
+      const auto* tensor = leaf.get_if<SavedTensor>();
+      if (!tensor) return leaf;
+      const auto [address, is_new] = addresses.try_emplace(tensor->id, next_address_);
+      if (is_new) {
+        tensors_.emplace(next_address_, std::pair(&contents, *tensor));
+        next_address_ += byte_size(tensor->dtype, tensor->shape) + 1;
+      }
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): never followed
+      return TensorView{
+          reinterpret_cast<void*>(address->second), tensor->dtype, tensor->shape, {}, shared_from_this()};
+    });
+  }
+
+  std::uint64_t bytes() const { return next_address_ - 1 - tensors_.size(); }
+  std::string name() const override { return "file"; }
+  void synchronize() override {}
+
+  void copy_to_host(void* host, const void* device, std::size_t bytes) override {
+    const auto address = reinterpret_cast<std::uintptr_t>(device);
+    const auto& [start, source] = *std::prev(tensors_.upper_bound(address));
+    with_context(source.first->info.id, [&, first_byte = address - start, &from = source] {
+      from.first->read(from.second, first_byte, {static_cast<std::byte*>(host), bytes});
+    });
+    tick(bytes);
+  }
+
+  void copy_to_device(void* /*device*/, const void* /*host*/, std::size_t /*bytes*/) override {
+    fail(ErrorCode::invalid_state, "an import never writes to its source");
+  }
+
+  Tick tick;
+
+ private:
+  std::map<std::uintptr_t, std::pair<Contents*, SavedTensor>> tensors_;
+  std::uintptr_t next_address_ = 1;
+};
+
+Value part_in(Contents& contents, const std::string& name) {
+  const Map state = usual_layout(contents).state;
+  if (const Value* part = state.find(name)) return *part;
+  const bool is_bare = state.size() == 1 && !contents.state().find(state.begin()->first);
+  if (is_bare && !is_imported_metadata(state.begin()->second)) return state.begin()->second;
+  return contents.state().size() == 1 && contents.state().find("value") ? contents.state().at("value")
+                                                                        : contents.state();
+}
+
+std::int64_t step_to_import(const CheckpointInfo& info, const UsualLayout& layout, const Log& log) {
+  if (layout.known.contains("step")) return layout.metadata.at.step;
+  if (std::ranges::count(info.unknown, "step") > 0)
+    fail(ErrorCode::invalid_argument, "neither {} nor its name tells the step; give it with --step", info.id);
+  if (info.series.find("{step}") == std::string::npos)
+    log.warn("{} tells only its epoch, so that is taken as the step; --step gives another", info.id);
+  return info.step;
+}
+
+}  // namespace
+
+CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem::path& directory,
+                                 const ImportOptions& options) {
+  std::vector<Contents*> sources{&Contents::of(source)};
+  UsualLayout layout = usual_layout(*sources[0]);
+  Metadata& metadata = layout.metadata;
+  metadata.at.step = options.step ? *options.step : step_to_import(source.info(), layout, Log(options.log));
+  if (const auto& named = source.info().metadata) {
+    if (!layout.known.contains("epoch")) metadata.at.epoch = named->at.epoch;
+    metadata.metrics.insert(named->metrics.begin(), named->metrics.end());
+  }
+  metadata.kind = options.major || metadata.kind == Kind::major ? Kind::major : Kind::minor;
+  metadata.reason = "imported from " + source.info().id;
+  metadata.alarm = false;
+
+  const auto device = std::make_shared<FileDevice>();
+  Map state = device->views_of(layout.state, *sources[0]).as<Map>();
+  for (const auto& [name, part] : options.parts) {
+    if (state.find(name))
+      fail(ErrorCode::invalid_argument, "there is a '{}' already, so {} can't be it", name, part.info().id);
+    Contents& contents = *sources.emplace_back(&Contents::of(part));
+    state.set(name, device->views_of(part_in(contents, name), contents));
+  }
+  std::uint64_t total = device->bytes();
+  for (const Contents* contents : sources) total += contents->bytes_to_check();
+  device->tick = ticks_toward(total, options.progress);
+  for (Contents* contents : sources) with_context(contents->info.id, [&] { contents->check(device->tick); });
+  return save_once(directory, {.config = layout.config, .log = options.log}, state, metadata);
+}
+
+}  // namespace ckpt

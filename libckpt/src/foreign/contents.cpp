@@ -1,0 +1,198 @@
+#include "foreign/contents.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "formats/fail.hpp"
+#include "formats/foreign/loose_json.hpp"
+#include "formats/native/wire.hpp"
+#include "formats/text/units.hpp"
+#include "formats/tree/layout.hpp"
+#include "formats/tree/walk.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::uint64_t foreign_json_bytes = 100'000'000;
+constexpr std::array weights_names{"model.safetensors",         "model.safetensors.index.json",
+                                   "pytorch_model.bin",         "pytorch_model.bin.index.json",
+                                   "adapter_model.safetensors", "adapter_model.bin"};
+
+class ForeignContents final : public Contents {
+ public:
+  ForeignContents(ForeignFile file, CheckpointInfo checkpoint)
+      : Contents(std::move(checkpoint)),
+        file_(std::move(file)),
+        state_(entries_in(file_.root) ? *entries_in(file_.root) : Map{{"value", file_.root}}) {
+    file_.root = {};
+  }
+
+  const Map& state() const override { return state_; }
+  const Value& config() const override { return file_.config; }
+  std::uint64_t bytes_to_check() const override { return file_.checked_bytes; }
+
+  void check(const Tick& tick) override {
+    for (const auto& check : file_.checks) check(tick);
+  }
+
+  void read(const SavedTensor& tensor, std::uint64_t first_byte, std::span<std::byte> packed) override {
+    file_.tensor(tensor).read(first_byte, packed);
+  }
+
+  void read_into(const TensorReads& reads) override {
+    Transfer transfer;
+    for (const auto& [saved, target] : reads) {
+      validate(target);
+      if (saved.dtype != target.dtype || saved.shape != target.shape)
+        fail(ErrorCode::mismatch, "{} can't be read into {}", describe(saved), describe(target));
+      const std::uint64_t size = byte_size(saved.dtype, saved.shape);
+      for (std::uint64_t done = 0; done < size; done += window_bytes) {
+        std::array slice{Slice{&target, done, std::min<std::size_t>(window_bytes, size - done)}};
+        transfer.place_in_window(slice);
+        read(saved, done, {slice[0].packed, slice[0].size});
+        transfer.copy(slice, Direction::into_tensor, 1);
+      }
+    }
+  }
+
+ private:
+  ForeignFile file_;
+  Map state_;
+};
+
+// In a file that should have a known form, a value of another type is damage.
+template <typename Action>
+auto within_file(const Path& path, Action action) {
+  try {
+    return action();
+  } catch (const SystemError& error) {
+    if (error.code() != ErrorCode::not_found) throw;
+    fail(ErrorCode::damaged, "{} is missing", path.filename().native());
+  } catch (const Error& error) {
+    fail(error.code() == ErrorCode::mismatch ? ErrorCode::damaged : error.code(), "{}: {}",
+         path.filename().native(), error.what());
+  }
+}
+
+ForeignFile open_named(FileSystem& fs, const Path& path, ForeignFile (*parse)(FileSystem&, const Path&)) {
+  ForeignFile file = within_file(path, [&] { return parse(fs, path); });
+  for (auto& check : file.checks)
+    check = [path, check](const Tick& tick) { within_file(path, [&] { check(tick); }); };
+  return file;
+}
+
+ForeignFile open_single(FileSystem& fs, const Path& path) {
+  return parse_foreign_file(open_source(fs, path));
+}
+
+ForeignFile open_shards(FileSystem& fs, const Path& folder, const Map& weight_map) {
+  ForeignFile whole;
+  Map tensors;
+  std::set<std::string> opened;
+  for (const auto& [name, value] : weight_map) {
+    const auto& shard_name = value.as<std::string>();
+    if (!is_plain_name(shard_name))
+      fail(ErrorCode::damaged, "the shard '{}' is not in the index's folder", shard_name);
+    if (opened.insert(shard_name).second) {
+      const ForeignFile shard = open_named(fs, folder / shard_name, open_single);
+      const Value root = whole.absorb(shard);
+      for (const auto& [key, tensor] : entries_in(root) ? *entries_in(root) : Map{}) tensors.set(key, tensor);
+      whole.format = shard.format + ", sharded";
+      whole.config = shard.config;
+    }
+    if (!tensors.find(name)) fail(ErrorCode::damaged, "{} lacks the tensor {}", shard_name, to_string(name));
+  }
+  if (opened.empty()) fail(ErrorCode::damaged, "the index lists no tensor");
+  whole.root = std::move(tensors);
+  return whole;
+}
+
+void add_trainer_state(const std::string& text, Map& root, ForeignFile& folder) {
+  const Value parsed = parse_loose_json(text);
+  const Map& state = parsed.as<Map>();
+  const Value& step = state.at("global_step");
+  Map metrics;
+  if (const Value* history = state.find("log_history")) {
+    for (const Value& entry : history->as<List>()) {
+      if (const Value* at = entry.as<Map>().find("step"); !at || *at != step) continue;
+      for (const auto& [name, value] : entry.as<Map>()) {
+        if (value.get_if<double>() && name != Key("epoch")) metrics.set(name, value);
+      }
+    }
+  }
+  root.set("trainer", Map{{"state", text}});
+  root.set("global_step", step);
+  if (const Value* epoch = state.find("epoch")) root.set("epoch", *epoch);
+  if (const Value* loss = metrics.find("loss")) root.set("loss", *loss);
+  const Value* best = state.find("best_model_checkpoint");
+  folder.config = Map{{"best", best ? *best : Value()}, {"metrics", std::move(metrics)}};
+}
+
+}  // namespace
+
+ForeignFile open_foreign_file(FileSystem& fs, const Path& path) {
+  const Source source = open_source(fs, path);
+  const std::string head = source->text(0, std::min<std::uint64_t>(source->size(), 4096));
+  const bool is_index = trim(head).starts_with('{') && head.find('\0') == std::string::npos &&
+                        head.find("\"weight_map\"") != std::string::npos;
+  if (!is_index || source->size() > foreign_json_bytes) return parse_foreign_file(source);
+  return open_shards(fs, path.parent_path(),
+                     parse_loose_json(source->text(0, source->size())).as<Map>().at("weight_map").as<Map>());
+}
+
+bool is_model_folder(FileSystem& fs, const Path& folder) {
+  return std::ranges::any_of(weights_names,
+                             [&](const char* name) { return fs.status(folder / name).has_value(); });
+}
+
+ForeignFile open_model_folder(FileSystem& fs, const Path& folder) {
+  ForeignFile whole;
+  whole.format = "Hugging Face";
+  const auto weights = std::ranges::find_if(
+      weights_names, [&](const char* name) { return fs.status(folder / name).has_value(); });
+  if (weights == weights_names.end()) fail(ErrorCode::damaged, "it has no file of weights");
+  Map root{{"model", whole.absorb(open_named(fs, folder / *weights, open_foreign_file))}};
+  for (const std::string name : {"optimizer", "scheduler", "scaler"}) {
+    if (const Path path = folder / (name + ".pt"); fs.status(path))
+      root.set(name, whole.absorb(open_named(fs, path, open_single)));
+  }
+  if (const auto text = read_file(fs, folder / trainer_state_name, foreign_json_bytes))
+    within_file(trainer_state_name, [&] { add_trainer_state(*text, root, whole); });
+  whole.root = std::move(root);
+  return whole;
+}
+
+ForeignFile open_llmc_files(FileSystem& fs, const std::vector<Path>& files) {
+  ForeignFile whole = open_named(fs, files.at(0), open_single);
+  if (whole.format != "llm.c" || !whole.root.as<Map>().find("model"))
+    fail(ErrorCode::unsupported, "{} is no model of llm.c's", files[0].filename().native());
+  Map root = whole.root.as<Map>();
+  std::uint64_t parameters = 0;
+  for (const auto& [name, tensor] : root.at("model").as<Map>())
+    parameters += element_count(tensor.as<SavedTensor>().shape);
+  for (std::size_t rank = 0; rank + 1 < files.size(); ++rank) {
+    const Value state = whole.absorb(open_named(fs, files[rank + 1], open_single));
+    within_file(files[rank + 1], [&] {
+      const Map& parts = state.as<Map>();
+      const std::uint64_t moments =
+          element_count(parts.at("optimizer").as<Map>().at("m").as<SavedTensor>().shape);
+      if (parts.at("ranks") != Value(files.size() - 1))
+        fail(ErrorCode::damaged, "there should be {} such files", describe(parts.at("ranks")));
+      if (moments != parameters && moments != parameters / (files.size() - 1))
+        fail(ErrorCode::damaged, "it is truncated: it has moments for {} of {} parameters", moments,
+             parameters);
+      if (rank > 0) root.set(fmt::format("rank_{}", rank), state);
+      for (const auto& [key, part] : rank == 0 ? parts : Map{}) root.set(key, part);
+    });
+  }
+  whole.root = std::move(root);
+  return whole;
+}
+
+std::shared_ptr<Contents> contents_of(ForeignFile file, CheckpointInfo info) {
+  info.format = file.format;
+  return std::make_shared<ForeignContents>(std::move(file), std::move(info));
+}
+
+}  // namespace ckpt::internal

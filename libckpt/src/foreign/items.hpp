@@ -1,0 +1,78 @@
+#pragma once
+
+#include <set>
+
+#include "foreign/series.hpp"
+#include "store/contents.hpp"
+#include "store/context.hpp"
+
+// The checkpoints in a folder that another tool writes.
+namespace ckpt::internal {
+
+struct ForeignItem {
+  CheckpointInfo info{};
+  Layout layout = Layout::file;
+  Path folder{};                     // the run's, or one of those that rollbacks made
+  std::vector<std::string> names{};  // in that folder; first the one whose absence makes it incomplete
+  Timestamp modified{};
+  std::uint64_t unshared_bytes = 0;
+  std::optional<Timestamp> abandoned_at{};
+  std::string kept_because{};  // whatever the policy says
+  std::string best{};          // the folder that it names as its run's best
+  bool is_trainers_best = false;
+  ErrorCode problem_code = ErrorCode::damaged;
+};
+
+// No lock tells us of another tool's writing.
+inline bool may_be_written(const ForeignItem& item, Timestamp now) {
+  return now - item.modified < std::chrono::minutes(2);
+}
+
+// A rollback's folder, with this record of it in the file `aside_record_name`.
+struct Aside {
+  Path folder{};
+  Timestamp time{};
+  std::string series{};
+  std::int64_t step = 0;  // of the checkpoint that stayed
+  std::vector<std::string> names{};
+  bool is_undo = false;
+  bool is_coming_back = false;  // an undo has made room for it, and has begun to move it
+};
+
+inline constexpr std::string_view asides_name = ".ckpt-rollback";
+inline constexpr std::string_view aside_record_name = "rollback.json";
+
+struct ForeignRun {
+  Context context;
+  std::string pattern;
+
+  std::optional<SeriesName> recognize(std::string_view name) const;
+
+  // By series, and in it by number; those that were rolled back come last.
+  std::vector<ForeignItem> items() const;
+
+  // Also for a name that is in no series.
+  ForeignItem item_named(const std::string& name) const;
+
+  std::vector<Aside> asides() const;  // oldest first
+  void store(const Aside& aside) const;
+
+  // Throws what is wrong with it.
+  std::shared_ptr<Contents> open(const ForeignItem& item) const;
+  CheckpointInfo verify(const ForeignItem& item) const;
+
+  // A step, an id, "latest" or "best", which must mean one checkpoint.
+  ForeignItem resolve(std::string_view ref) const;
+};
+
+// By names alone.
+bool has_foreign_names(FileSystem& fs, const Path& folder);
+
+std::optional<double> score_of(const CheckpointInfo& info, const Retention& policy);
+
+// prune.cpp and rollback.cpp
+PruneReport prune_foreign(const ForeignRun& run, const PruneOptions& options);
+RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, bool dry_run);
+RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run);
+
+}  // namespace ckpt::internal

@@ -1,0 +1,230 @@
+#include "foreign/series.hpp"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "formats/fail.hpp"
+#include "formats/text/units.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+using Words = std::initializer_list<std::string_view>;
+constexpr std::string_view digits = "0123456789";
+constexpr std::string_view letters = "abcdefghijklmnopqrstuvwxyz";
+constexpr std::string_view separators = "_-=. ";
+
+bool is_one_of(std::string_view word, Words words) { return std::ranges::count(words, word) > 0; }
+
+bool contains_one_of(std::string_view text, Words words) {
+  return std::ranges::any_of(words,
+                             [&](std::string_view it) { return text.find(it) != std::string_view::npos; });
+}
+
+std::size_t end_of_digits(std::string_view text, std::size_t from) {
+  return std::min(text.find_first_not_of(digits, from), text.size());
+}
+
+// Takes the digits off the front.
+std::optional<std::int64_t> take_count(std::string_view& text) {
+  const std::size_t length = end_of_digits(text, 0);
+  std::int64_t count = 0;
+  if (std::from_chars(text.data(), text.data() + length, count).ec != std::errc()) return std::nullopt;
+  text.remove_prefix(length);
+  return count;
+}
+
+std::string_view extension_of(std::string_view name) {
+  for (const std::string_view it :
+       {".pth.tar", ".pt.tar", ".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar"}) {
+    if (name.ends_with(it)) return it;
+  }
+  return {};
+}
+
+std::string_view without_separators(std::string_view text) {
+  return text.substr(0, text.find_last_not_of(separators) + 1);
+}
+
+std::string_view last_word_of(std::string_view text) {
+  text = without_separators(text);
+  return text.substr(text.find_last_not_of(letters) + 1);
+}
+
+// Lightning adds "-v1" to a name that an earlier run has taken.
+std::string_view version_of(std::string_view stem) {
+  const std::size_t at = stem.rfind("-v");
+  return at != std::string_view::npos && end_of_digits(stem, at + 2) == stem.size() ? stem.substr(at) : "";
+}
+
+std::optional<SeriesName> recognize_tool(std::string_view name) {
+  const auto numbered = [&](std::string_view prefix, std::size_t width,
+                            std::string_view& rest) -> std::optional<std::int64_t> {
+    if (!name.starts_with(prefix) ||
+        (width > 0 && end_of_digits(name, prefix.size()) != prefix.size() + width))
+      return std::nullopt;
+    rest = name.substr(prefix.size());
+    return take_count(rest);
+  };
+  std::string_view rest;
+  if (const auto step = numbered("checkpoint-", 0, rest); step && rest.empty())
+    return SeriesName{Layout::hugging_face, "checkpoint-{step}", *step};
+  for (const auto& [prefix, ending] : {std::pair{"DONE_", ""}, {"model_", ".bin"}, {"state_", ".bin"}}) {
+    const auto step = numbered(prefix, 8, rest);
+    if (step && name.starts_with("state_"))
+      rest = rest.starts_with('_') && end_of_digits(rest, 1) == 6 ? rest.substr(6) : "?";
+    if (step && rest == ending) return SeriesName{Layout::llmc, "model_{step}.bin", *step};
+  }
+  return std::nullopt;
+}
+
+// Lightning writes "val_loss=0.12", and others "loss0.12" or "acc_91.5". "lr=0.01" tells two runs apart.
+std::optional<std::string> metric_before(std::string_view before) {
+  before.remove_suffix(before.ends_with("=-") ? 1 : 0);
+  const std::string_view key =
+      before.ends_with('=') ? before.substr(before.rfind('-') + 1) : last_word_of(before);
+  const bool is_score =
+      contains_one_of(key, {"loss", "acc", "score", "metric", "auc", "f1", "ppl", "perplexity", "iou", "bleu",
+                            "wer", "map", "psnr", "dice", "error", "mse", "mae", "val", "reward"});
+  const bool is_setting =
+      contains_one_of(key, {"weight", "scale", "coef", "lambda", "ratio", "split", "frac", "power"});
+  return is_score && !is_setting ? std::optional<std::string>(without_separators(key)) : std::nullopt;
+}
+
+// With `is_loose`, a number behind "checkpoint" or "model" is the step too.
+std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
+  const std::string lower = lowercase(stem);
+  SeriesName found;
+  std::optional<std::int64_t> step;
+  std::size_t done = 0;
+  for (std::size_t start = 0; (start = stem.find_first_of(digits, done)) != std::string_view::npos;) {
+    const std::string_view before = std::string_view(lower).substr(0, start), word = last_word_of(before);
+    std::string_view rest = std::string_view(lower).substr(start);
+    const auto count = take_count(rest);
+    std::size_t end = end_of_digits(stem, start);
+    const bool has_fraction = rest.starts_with('.') && end_of_digits(rest, 1) > 1;
+    const bool is_whole =
+        count && !has_fraction && (rest.empty() || letters.find(rest[0]) == std::string_view::npos);
+    const bool names_step =
+        is_one_of(word, {"step", "steps", "iter", "iters", "iteration", "it", "update", "updates"}) ||
+        (is_loose &&
+         (end - start == stem.size() || is_one_of(word, {"checkpoint", "ckpt", "chkpt", "model", "snapshot",
+                                                         "weights", "optimizer", "optim", "scheduler"})));
+    const auto metric = has_fraction && (step || found.epoch) ? metric_before(before) : std::nullopt;
+    found.series += stem.substr(done, start - done);
+    if (is_whole && names_step && !step) {
+      step = count;
+      found.series += "{step}";
+    } else if (is_whole && is_one_of(word, {"epoch", "epochs", "ep"}) && !found.epoch) {
+      found.epoch = count;
+      found.series += "{epoch}";
+    } else if (metric) {
+      end = end_of_digits(stem, end + 1);
+      const std::size_t sign = before.ends_with("=-") ? 1 : 0;
+      found.metrics[*metric] = parse_number(stem.substr(start - sign, end - start + sign));
+      found.series.replace(found.series.size() - sign, sign, "*");
+    } else {
+      found.series += stem.substr(start, end - start);
+    }
+    done = end;
+  }
+  if (!step && !found.epoch) return std::nullopt;
+  found.series += stem.substr(done);
+  found.step = step.value_or(found.epoch.value_or(0));
+  return found;
+}
+
+// "{step}", or "{step:06d}" as in the trainer's own format string. Takes it off the front.
+bool take_field(std::string_view& pattern, std::string_view field) {
+  const std::size_t end = pattern.find('}');
+  if (!pattern.starts_with('{') || end == std::string_view::npos ||
+      pattern.substr(1, std::min(end, pattern.find(':')) - 1) != field)
+    return false;
+  pattern.remove_prefix(end + 1);
+  return true;
+}
+
+bool match_rest(std::string_view name, std::string_view pattern, std::optional<std::int64_t>& step,
+                std::optional<std::int64_t>& epoch) {
+  while (!pattern.empty() && pattern[0] != '*') {
+    if (const bool is_step = take_field(pattern, "step"); is_step || take_field(pattern, "epoch")) {
+      if (!((is_step ? step : epoch) = take_count(name))) return false;
+    } else if (name.starts_with(pattern[0])) {
+      name.remove_prefix(1);
+      pattern.remove_prefix(1);
+    } else {
+      return false;
+    }
+  }
+  if (pattern.empty()) return name.empty();
+  for (std::size_t skipped = 0; skipped <= name.size(); ++skipped) {
+    if (match_rest(name.substr(skipped), pattern.substr(1), step, epoch)) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::optional<SeriesName> recognize_name(std::string_view name) {
+  if (auto tool = recognize_tool(name)) return tool;
+  const std::string_view extension = extension_of(name);
+  const std::string_view stem = name.substr(0, name.size() - extension.size());
+  if (extension.empty() || name.starts_with('.') || stem.find("-of-") != std::string_view::npos)
+    return std::nullopt;
+  auto found = read_numbers(stem, false);
+  if (!found) found = read_numbers(stem, true);
+  if (found) found->series += extension;
+  return found;
+}
+
+std::optional<SeriesName> match_pattern(std::string_view name, std::string_view pattern) {
+  int fields = 0;
+  for (std::string_view rest = pattern; !rest.empty();) {
+    if (take_field(rest, "step") || take_field(rest, "epoch")) {
+      ++fields;
+    } else {
+      fields -= rest[0] == '{' || rest[0] == '/' ? 1000 : 0;
+      rest.remove_prefix(1);
+    }
+  }
+  if (fields < 1 || std::ranges::count(pattern, '*') > 3)
+    fail(ErrorCode::invalid_argument,
+         "the pattern '{}' must be a file's name with {{step}} or {{epoch}} in it, and at most three *",
+         pattern);
+  SeriesName found{.series = std::string(pattern)};
+  std::optional<std::int64_t> step;
+  if (!match_rest(name, pattern, step, found.epoch)) return std::nullopt;
+  found.step = step.value_or(found.epoch.value_or(0));
+  return found;
+}
+
+bool is_latest_of(std::string_view name, std::string_view series) {
+  const std::string_view extension = extension_of(name);
+  if (extension.empty() || !series.ends_with(extension)) return false;
+  const std::string stem = lowercase(name.substr(0, name.size() - extension.size()));
+  const std::string_view word = last_word_of(stem);
+  const std::string_view prefix =
+      without_separators(std::string_view(stem).substr(0, stem.size() - word.size()));
+  if (stem == "last" + std::string(version_of(stem)))
+    return version_of(stem) == version_of(series.substr(0, series.size() - extension.size()));
+  return is_one_of(word, {"last", "latest"}) && stem.ends_with(word) && lowercase(series).starts_with(prefix);
+}
+
+bool is_trainer_file(std::string_view name) {
+  const auto is_like = [&](Words starts, Words ends) {
+    return std::ranges::any_of(starts, [&](auto it) { return name.starts_with(it); }) &&
+           std::ranges::any_of(ends, [&](auto it) { return name.ends_with(it); });
+  };
+  return is_like({"model.", "model-", "pytorch_model", "adapter_model"},
+                 {".safetensors", ".bin", ".index.json"}) ||
+         is_like({"optimizer", "scheduler.", "scaler.", "rng_state", "training_args."},
+                 {".pt", ".pth", ".bin"}) ||
+         is_like({"tokenizer", "vocab.", "merges.", "spiece.", "sentencepiece.", "chat_template."},
+                 {".json", ".txt", ".model", ".jinja"}) ||
+         is_one_of(name, {"trainer_state.json", "config.json", "generation_config.json",
+                          "adapter_config.json", "preprocessor_config.json", "processor_config.json",
+                          "special_tokens_map.json", "added_tokens.json", "README.md"});
+}
+
+}  // namespace ckpt::internal

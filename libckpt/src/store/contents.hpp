@@ -1,0 +1,34 @@
+#pragma once
+
+#include "ckpt/store.hpp"
+#include "formats/foreign/byte_source.hpp"
+#include "pipeline/tensor_reader.hpp"
+
+namespace ckpt::internal {
+
+// What a Checkpoint holds open, in any format. For one thread at a time.
+class Contents {
+ public:
+  explicit Contents(CheckpointInfo checkpoint) : info(std::move(checkpoint)) {}
+  virtual ~Contents() = default;
+
+  virtual const Map& state() const = 0;
+  virtual const Value& config() const = 0;
+
+  virtual void read_into(const TensorReads& reads) = 0;
+
+  // A run of the tensor's bytes in row-major order. It starts at a multiple of 1 MiB, and ends at one or
+  // at the tensor's end.
+  virtual void read(const SavedTensor& tensor, std::uint64_t first_byte, std::span<std::byte> packed) = 0;
+
+  // What reading does not check by itself, which for our own format is nothing.
+  virtual void check(const Tick& /*tick*/) {}
+  virtual std::uint64_t bytes_to_check() const { return 0; }
+
+  static Contents& of(const Checkpoint& checkpoint) { return *checkpoint.open_; }
+  static Checkpoint held(std::shared_ptr<Contents> contents) { return Checkpoint(std::move(contents)); }
+
+  CheckpointInfo info;
+};
+
+}  // namespace ckpt::internal

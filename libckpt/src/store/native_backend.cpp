@@ -1,0 +1,154 @@
+#include "formats/fail.hpp"
+#include "pipeline/parallel.hpp"
+#include "store/annotate.hpp"
+#include "store/backend.hpp"
+#include "store/names.hpp"
+#include "store/open_checkpoint.hpp"
+#include "store/prune.hpp"
+#include "store/refs.hpp"
+#include "store/rollback.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// Checkpoints can be listed and read whatever has happened to state.json.
+Catalog catalog_for_reading(const Context& context) {
+  try {
+    return Catalog(context);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged) throw;
+    context.log.warn("{}", error.what());
+    return {context, Catalog::WithoutState{}};
+  }
+}
+
+// "latest" and "best" move on while a trainer runs, so one that was pruned just now is looked up again.
+template <typename Action>
+auto retry_if_pruned(const Context& context, std::string_view ref, Action action) {
+  constexpr int attempts = 10;
+  for (int attempt = 1;; ++attempt) {
+    Catalog catalog = catalog_for_reading(context);
+    const Item& item = resolve(catalog, ref);
+    try {
+      return action(catalog, item);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::not_found || attempt == attempts) throw;
+    }
+  }
+}
+
+CheckpointInfo verify_and_record(Catalog& catalog, const Item& item) {
+  CheckpointInfo info = verify_item(catalog, item);
+  const std::string metrics_problem = item.entry.metrics_problem;
+  if (info.status != Status::unreadable) record_damage(catalog, info.id, info.problem);
+  // Reported, but not put on record: the state itself is whole, and resume needs nothing else.
+  if (info.status == Status::ok && !metrics_problem.empty()) {
+    info.status = Status::damaged;
+    info.problem = metrics_problem;
+  }
+  return info;
+}
+
+class NativeBackend final : public Backend {
+ public:
+  using Backend::Backend;
+
+  std::vector<CheckpointInfo> list(bool all) const override {
+    const Catalog catalog = catalog_for_reading(context);
+    std::vector<CheckpointInfo> infos;
+    infos.reserve(catalog.items().size());
+    for (const Item& item : catalog.items()) {
+      if (context.only.empty() ? all || item.live : item.name() == context.only)
+        infos.push_back(catalog.info(item));
+    }
+    return infos;
+  }
+
+  CheckpointInfo find(std::string_view ref) const override {
+    const Catalog catalog = catalog_for_reading(context);
+    return catalog.info(resolve(catalog, ref));
+  }
+
+  Checkpoint open(std::string_view ref) const override {
+    return retry_if_pruned(context, ref, [](const Catalog& catalog, const Item& item) {
+      return with_context(item.name(), [&] {
+        return Contents::held(std::make_shared<OpenCheckpoint>(catalog, item, worker_count()));
+      });
+    });
+  }
+
+  RunStatus status() const override {
+    RunStatus status;
+    if (const auto writer = read_writer(context))
+      status = {writer->phase == WriterRecord::Phase::finished, writer->started};
+    const Catalog catalog = catalog_for_reading(context);
+    for (const Item& item : catalog.items()) {
+      if (item.live && item.is_sound()) status.last_progress = item.metadata()->timestamp;
+    }
+    return status;
+  }
+
+  std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {
+    if (ref || !context.only.empty()) {
+      return {retry_if_pruned(context, ref.value_or("latest"), [](Catalog& catalog, const Item& item) {
+        if (!item.entry.is_committed())
+          fail(ErrorCode::invalid_state, "{} is incomplete: {}", item.name(), item.entry.problem);
+        return with_context(std::string(item.name()), [&] { return verify_and_record(catalog, item); });
+      })};
+    }
+    Catalog catalog = catalog_for_reading(context);
+    std::vector<CheckpointInfo> infos;
+    for (const Item& item : std::vector(catalog.items())) {
+      try {
+        infos.push_back(verify_and_record(catalog, item));
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::not_found) throw;  // pruned since we looked
+      }
+    }
+    try {
+      read_state(context);
+    } catch (const Error& error) {
+      infos.push_back({.id = std::string(state_name),
+                       .path = context.directory / state_name,
+                       .status = Status::damaged,
+                       .problem = error.what()});
+    }
+    return infos;
+  }
+
+  PruneReport prune(const PruneOptions& options) const override {
+    Catalog catalog(context);
+    return internal::prune(catalog, options);
+  }
+
+  RollbackReport rollback(std::string_view ref, bool dry_run) const override {
+    return internal::rollback(context, ref, dry_run);
+  }
+  RollbackReport undo_rollback(bool dry_run) const override {
+    return internal::undo_rollback(context, dry_run);
+  }
+
+  CheckpointInfo set_pinned(std::string_view ref, bool pinned) const override {
+    if (!pinned) {
+      Catalog catalog(context);
+      return internal::set_pinned(catalog, std::string(resolve(catalog, ref).name()), false);
+    }
+    return retry_if_pruned(context, ref, [](Catalog& catalog, const Item& item) {
+      return internal::set_pinned(catalog, std::string(item.name()), true);
+    });
+  }
+
+  // No second try here: a score belongs to the checkpoint that it was measured on.
+  CheckpointInfo record(std::string_view ref, const Metrics& metrics) const override {
+    Catalog catalog(context);
+    return record_metrics(catalog, std::string(resolve(catalog, ref).name()), metrics);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> native_backend(Context located) {
+  return std::make_shared<NativeBackend>(std::move(located));
+}
+
+}  // namespace ckpt::internal
