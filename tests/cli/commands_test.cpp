@@ -69,7 +69,7 @@ TEST_CASE("a wrong path, ref or flag gets one clear line and changes nothing") {
   const std::vector<std::tuple<std::vector<std::string>, int, std::string>> cases{
       {{"list", temp / "nowhere"}, 1, "does not exist"},
       {{"prune", temp / "photos", "--keep-last", "1"}, 1, "not a run's directory"},
-      {{"inspect", temp / "photos/cat.jpg"}, 1, "nor part of a checkpoint"},
+      {{"inspect", temp / "photos/cat.jpg"}, 1, "it is text"},
       {{"rollback", run, "7"}, 1, "no checkpoint at step 7"},
       {{"rollback", run, "--undo"}, 1, "no rollback to undo"},
       {{"verify", run, "lates"}, 1, "no checkpoint 'lates'"},

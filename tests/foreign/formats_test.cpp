@@ -110,6 +110,8 @@ TEST_CASE("a name tells its series and its number, or is left alone") {
        {"epoch=02-val_loss=-0.32.ckpt", "epoch={epoch}-val_loss=*.ckpt", 2},
        {"lr=0.01-Step_5-loss_weight=0.5.pt", "lr=0.01-Step_{step}-loss_weight=0.5.pt", 5},
        {"model_2_iter300.safetensors", "model_2_iter{step}.safetensors", 300},
+       {"epoch=1_val_loss=0.5_lr=0.01.ckpt", "epoch={epoch}_val_loss=*_lr=0.01.ckpt", 1},
+       {"ckpt_epoch5_batch100.pt", "ckpt_epoch{epoch}_batch{step}.pt", 100},
        {"ckpt-12.pt", "ckpt-{step}.pt", 12},
        {"000500.pt", "{step}.pt", 500},
        {"checkpoint-500", "checkpoint-{step}", 500},
@@ -117,12 +119,20 @@ TEST_CASE("a name tells its series and its number, or is left alone") {
   const SeriesName found = recognize_name(name).value_or(SeriesName{});
   CHECK((found.series == series && found.step == step));
   for (const char* other :
-       {"resnet50.pt", "fold1.pt", "seed_42.pt", "rng_state_0.pth", "model-00001-of-00003.safetensors",
-        "model_7b.pt", "model_1.5.pt", "epoch3.pt.tmp", ".epoch3.pt", "epoch3.png", "last.ckpt",
-        "consolidated.00.pth", "step_99999999999999999999.pt"}) {
+       {"resnet50.pt", "fold1.pt", "gemma-it-2.pt", "model_20240101.pt", "seed_42.pt", "rng_state_0.pth",
+        "model-00001-of-00003.safetensors", "model_7b.pt", "model_1.5.pt", "epoch3.pt.tmp", ".epoch3.pt",
+        "epoch3.png", "last.ckpt", "consolidated.00.pth", "step_99999999999999999999.pt"}) {
     CAPTURE(other);
     CHECK_FALSE(recognize_name(other));
   }
+}
+
+TEST_CASE("scores in a name go by their whole key") {
+  for (const char* name :
+       {"epoch=0_val_loss=0.25.ckpt", "model_epoch1_val_loss_0.25.pt", "epoch=1-bs=32-val_loss=0.25.ckpt"})
+    CHECK(recognize_name(name).value_or(SeriesName{}).metrics == Metrics{{"val_loss", 0.25}});
+  CHECK(is_latest_of("model_latest.pt", "model_epoch{epoch}.pt"));
+  CHECK_FALSE(is_latest_of("model_latest.pt", "model_ema_epoch{epoch}.pt"));
 }
 
 TEST_CASE("a pattern names other series") {

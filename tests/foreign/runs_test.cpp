@@ -87,6 +87,38 @@ TEST_CASE("what a rollback set aside stays for keep_abandoned_for, and latest.pt
   error_from(ErrorCode::invalid_state, [&] { store.undo_rollback(); });
 }
 
+TEST_CASE("a prune keeps what a trainer needs, and leaves alone what may be of several runs") {
+  const auto [deleted, kept, pattern] = GENERATE(table<NameSet, NameSet, std::string>(
+      {{{"epoch0_step500.pt", "epoch0_step1000.pt"}, {"epoch1_step500.pt"}, ""},
+       {{"model_1.pt", "optimizer_1.pt"}, {"model_2.pt", "model_3.pt", "optimizer_2.pt"}, ""},
+       {{}, {"epoch=0-loss=0.5.ckpt", "epoch=0-loss=0.4.ckpt", "epoch=1-loss=0.3.ckpt"}, ""},
+       {{}, {"epoch=0.ckpt", "epoch=0-v1.ckpt", "epoch=1.ckpt"}, ""},
+       {{}, {"D_1.pth", "D_2.pth", "G_1.pth", "G_2.pth"}, "*_{step}.pth"}}));
+  const TempDir run;
+  for (const NameSet& names : {deleted, kept}) {
+    for (const std::string& name : names) write_text(run / name, pt_file(0));
+  }
+  Store store(run.path, {}, pattern);
+  CHECK(store.prune({.overrides = {.keep_last = 1, .keep_best = 1, .best_metric = "nowhere"}}).freed_bytes ==
+        0);
+  CHECK(store.prune({.overrides = {.keep_last = 1}}).warnings.empty() == !deleted.empty());
+  CHECK(visible_names(run.path) == kept);
+}
+
+TEST_CASE("an undo needs no pattern, and what it sets aside can be rolled back to") {
+  const TempDir run;
+  for (const int step : {1, 2, 3}) write_text(run / fmt::format("net_{}.pth", step), pt_file(step));
+  Store named(run.path, {}, "net_{step}.pth");
+  named.rollback("1");
+  write_text(run / "net_2.pth", pt_file(22));
+  CHECK(Store(run.path).undo_rollback().latest.step == 3);
+  CHECK(read_text(run / "net_2.pth") == pt_file(2));
+  CHECK(named.rollback(named.list(true).back().id).latest.id == "net_2.pth");
+  CHECK(visible_names(run.path) == NameSet{"net_1.pth", "net_2.pth"});
+  CHECK(read_text(run / "net_2.pth") == pt_file(22));
+  CHECK(named.list(true).size() == 4);
+}
+
 TEST_CASE("an llm.c folder counts only what is DONE, and imports with its moments") {
   const TempDir temp;
   write_llmc_run(real_file_system(), temp / "log", {20, 40, 60, 80, 100, 120, 140});

@@ -81,6 +81,20 @@ def test_the_step_comes_from_the_name_or_is_asked_for(tmp_path):
     )
 
 
+def test_a_step_that_was_given_replaces_the_files_own_and_settings_are_no_optimizer(tmp_path):
+    model, optimizer = trained()
+    state = {
+        "model": model.state_dict(),
+        "optimizer": {"name": "adam"},
+        "optimizer_state_dict": optimizer.state_dict(),
+    }
+    torch.save(state | {"global_step": 50}, tmp_path / "a.pt")
+    run_ckpt("import", tmp_path / "a.pt", tmp_path / "run", "--step", 9000)
+    run_ckpt("export", tmp_path / "run", "-o", tmp_path / "b.pt")
+    run_ckpt("import", tmp_path / "b.pt", tmp_path / "again")
+    assert assert_resumes(tmp_path / "again", model, optimizer).step == 9000
+
+
 def test_an_export_is_ready_for_load_state_dict_and_comes_back_the_same(tmp_path):
     model, optimizer = trained()
     with ckpt.Manager(tmp_path / "run", config={"lr": 0.01}) as manager:
@@ -246,7 +260,8 @@ def test_on_a_terminal_there_is_a_bar_and_ctrl_c_leaves_nothing(tmp_path):
 
 def peak_mib_of(*arguments):
     """By way of a small process, since a child's peak starts at its parent's size."""
-    script = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(-1).ru_maxrss)"
+    script = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True)\n"
+    script += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     return (
         int(subprocess.check_output(["python3", "-c", script, "ckpt", *map(str, arguments)]).split()[-1])
         / 1024

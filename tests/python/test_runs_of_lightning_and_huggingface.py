@@ -59,6 +59,15 @@ def test_a_lightning_folder_keeps_last_and_link_targets_and_imports(tmp_path):
     assert_same(optimizer.state_dict()["state"], trainer.optimizers[0].state_dict()["state"])
 
 
+def test_the_best_that_lightning_names_is_kept(tmp_path):
+    files = ModelCheckpoint(tmp_path, monitor="val_loss", save_top_k=3)
+    test_lightning.fit(None, callbacks=lambda: [files], enable_checkpointing=True)
+    scores = {it["path"]: it["metrics"]["val_loss"] for it in ckpt_json("list", tmp_path)}
+    assert scores == {path: it.item() for path, it in files.best_k_models.items()}
+    run_ckpt("prune", tmp_path, "--keep-last", 1)
+    assert {it["path"] for it in ckpt_json("list", tmp_path)} == {files.best_model_path, max(scores)}
+
+
 SAVING = {
     "save_strategy": "steps",
     "save_steps": 3,
@@ -75,7 +84,7 @@ def test_a_trainers_folder_is_listed_pruned_and_rolled_back(tmp_path):
     shutil.copytree(
         tmp_path / "checkpoint-15", tmp_path / "checkpoint-100", ignore=shutil.ignore_patterns("trainer_*")
     )
-    (tmp_path / "checkpoint-6" / "notes.txt").write_text("mine")
+    (tmp_path / "checkpoint-6" / "model-merged.safetensors").write_text("mine")
     listed = ckpt_json("list", tmp_path)
     assert [it["step"] for it in listed] == [3, 6, 9, 12, 15]
     assert listed[0]["metrics"]["eval_loss"] == trainer.state.best_metric and listed[0]["loss"] > 0
@@ -85,7 +94,7 @@ def test_a_trainers_folder_is_listed_pruned_and_rolled_back(tmp_path):
     assert len(ckpt_json("list", tmp_path, "--all")) == 6
     assert "checkpoint-6 also holds" in run_ckpt("prune", tmp_path, "--keep-last", 2).stderr
     assert names_in(tmp_path) == [f"checkpoint-{it}" for it in (100, 12, 15, 3, 6)]
-    assert names_in(tmp_path / "checkpoint-6") == ["notes.txt"]
+    assert names_in(tmp_path / "checkpoint-6") == ["model-merged.safetensors"]
 
     assert "being written" in run_ckpt("rollback", tmp_path, 12, expect=4).stderr
     shutil.rmtree(tmp_path / "checkpoint-100")
@@ -93,6 +102,9 @@ def test_a_trainers_folder_is_listed_pruned_and_rolled_back(tmp_path):
     assert transformers.trainer_utils.get_last_checkpoint(tmp_path).endswith("checkpoint-12")
     run_ckpt("rollback", tmp_path, "--undo")
     assert transformers.trainer_utils.get_last_checkpoint(tmp_path).endswith("checkpoint-15")
+    (tmp_path / "checkpoint-15" / "optimizer.pt").unlink()
+    run_ckpt("prune", tmp_path, "--keep-last", 1)
+    assert [it["step"] for it in ckpt_json("verify", tmp_path) if it["status"] == "ok"] == [3, 12, 15]
 
 
 def test_a_trainer_goes_on_from_its_imported_folder(tmp_path):

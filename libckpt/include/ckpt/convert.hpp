@@ -56,7 +56,7 @@ struct DiffOptions {
 };
 
 // Every tensor and value of the states that is not the same bit for bit, under the names that an import
-// would give. Step, loss and time are not compared.
+// would give. Metadata, such as step and loss, is not compared.
 std::vector<Difference> diff(const Checkpoint& first, const Checkpoint& second,
                              const DiffOptions& options = {});
 

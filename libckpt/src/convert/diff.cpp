@@ -90,7 +90,9 @@ std::vector<Difference> diff(const Checkpoint& first, const Checkpoint& second, 
   Side a(first, options.only), b(second, options.only);
   std::uint64_t total = 0;
   for (const auto& [name, leaf] : a.leaves) total += b.leaves.contains(name) ? tensor_bytes_in(leaf) : 0;
-  const Tick tick = ticks_toward(total, options.progress);
+  const Tick tick =
+      ticks_toward(total + a.contents.bytes_to_check() + b.contents.bytes_to_check(), options.progress);
+  for (const Side* side : {&a, &b}) with_context(side->contents.info.id, [&] { side->contents.check(tick); });
   std::vector<Difference> differences;
   for (const std::string& name : a.names) {
     const Value& leaf = a.leaves.at(name);

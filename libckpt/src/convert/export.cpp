@@ -172,6 +172,8 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
   UsualLayout layout = usual_layout(contents);
   if (layout.metadata.timestamp == Timestamp{})
     layout.metadata.timestamp = source.info().metadata.value_or(Metadata{}).timestamp;
+  if (source.info().series.find("{step}") != std::string::npos && layout.known.insert("step").second)
+    layout.metadata.at.step = source.info().step;
   const bool is_safetensors = extension == extensions.back();
   const Map parts = casting.apply(select_parts(layout.state, options.only, source.info().id)).as<Map>();
   std::set<std::string> replaced;

@@ -81,7 +81,9 @@ std::int64_t step_to_import(const CheckpointInfo& info, const UsualLayout& layou
 CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem::path& directory,
                                  const ImportOptions& options) {
   std::vector<Contents*> sources{&Contents::of(source)};
-  UsualLayout layout = usual_layout(*sources[0]);
+  UsualLayout layout = usual_layout(*sources[0], options.step);
+  for (const std::string& warning : layout.warnings)
+    Log(options.log).warn("{}: {}", source.info().id, warning);
   Metadata& metadata = layout.metadata;
   metadata.at.step = options.step ? *options.step : step_to_import(source.info(), layout, Log(options.log));
   if (const auto& named = source.info().metadata) {

@@ -49,7 +49,8 @@ std::optional<Timestamp> time_in_text(std::string text) {
 
 class Rearrangement {
  public:
-  explicit Rearrangement(Contents& contents) : contents_(contents), root_(contents.state()) {}
+  Rearrangement(Contents& contents, std::optional<std::int64_t> step)
+      : contents_(contents), step_(step), root_(contents.state()) {}
 
   UsualLayout run() && {
     layout_.config = contents_.config();
@@ -92,8 +93,7 @@ class Rearrangement {
     for (const char* key : keys) {
       const Value* found = root_.find(key);
       if (!found) continue;
-      const List parts =
-          found->get_if<List>() && key != name ? found->as<List>() : List{as_state_dict(*found)};
+      const List parts = found->get_if<List>() ? found->as<List>() : List{as_state_dict(*found)};
       if (parts.empty() || !std::ranges::all_of(parts, fits)) continue;
       for (std::size_t index = 0; index < parts.size(); ++index)
         layout_.state.set(index == 0 ? name : fmt::format("{}_{}", name, index), parts[index]);
@@ -107,22 +107,16 @@ class Rearrangement {
     take_part("model", {"model", "model_state_dict", "state_dict", "model_state", "net", "module"},
               [](const Value& it) { return it.get_if<Map>() && holds_tensor(it); });
     take_part("optimizer",
-              {"optimizer", "optimizer_state_dict", "optimizer_states", "optimizer_state", "optim"}, is_dict);
+              {"optimizer", "optimizer_state_dict", "optimizer_states", "optimizer_state", "optim"},
+              is_optimizer);
+    if (root_.find("optimizer") && !layout_.state.find("optimizer") && contents_.info.format != "llm.c")
+      layout_.warnings.emplace_back(
+          "its 'optimizer' is no state_dict() of a torch.optim optimizer; it is kept as it is");
     take_part("scheduler", {"scheduler", "scheduler_state_dict", "lr_scheduler", "lr_schedulers"}, is_dict);
     take_part("scaler", {"scaler", "scaler_state_dict"}, is_dict);
   }
 
-  std::optional<double> number_in(const Value& given) {
-    std::set<std::string> ignored;
-    const Value value = with_plain_types(given, ignored);
-    if (const auto* number = value.get_if<std::int64_t>()) return static_cast<double>(*number);
-    if (const auto* number = value.get_if<double>()) return *number;
-    const auto* tensor = value.get_if<SavedTensor>();
-    if (!tensor || element_count(tensor->shape) != 1 || !is_numeric(tensor->dtype)) return std::nullopt;
-    Bytes bytes(size_of(tensor->dtype));
-    contents_.read(*tensor, 0, bytes);
-    return read_number(tensor->dtype, bytes.data());
-  }
+  std::optional<double> number_in(const Value& value) { return internal::number_in(value, contents_); }
 
   const Value* take_original(const char* key) {
     const Value* value = root_.find(key);
@@ -137,17 +131,27 @@ class Rearrangement {
       count = static_cast<std::int64_t>(*number);
   }
 
+  // A second name for the same count is taken too; with another number it means something else.
   void take_count(const std::string& name, std::int64_t& count, KeyNames keys) {
     for (const char* key : keys) {
-      if (const Value* value = layout_.known.contains(name) ? nullptr : take_original(key))
-        set_count(name, count, number_in(*value));
+      if (layout_.known.contains(name) &&
+          (!root_.find(key) || number_in(root_.at(key)) != static_cast<double>(count)))
+        continue;
+      if (const Value* value = take_original(key)) set_count(name, count, number_in(*value));
     }
   }
 
   void take_metadata() {
     Metadata& metadata = layout_.metadata;
     take_count("step", metadata.at.step, {"global_step", "step", "global_steps", "iter_num", "iteration"});
+    if (step_ && *step_ != metadata.at.step)
+      originals_ = map_children(originals_, [&](const Value&) { return Value(*step_); }).as<Map>();
     take_count("epoch", metadata.at.epoch, {"epoch"});
+    if (const Value* epoch = originals_.find("epoch");
+        epoch && number_in(*epoch) > static_cast<double>(metadata.at.epoch) && !root_.find("batch_index"))
+      layout_.warnings.push_back(fmt::format(
+          "it was saved at epoch {}, with no batch index; manager.batches() will start that epoch again",
+          describe(*epoch)));
     take_count("batch_index", metadata.at.batch_index, {"batch_index", "batch_idx"});
     if (const Value* loss = take_original("loss")) metadata.loss = number_in(*loss);
     if (const Value* time = take_original("timestamp")) {
@@ -215,6 +219,7 @@ class Rearrangement {
   }
 
   Contents& contents_;
+  std::optional<std::int64_t> step_;
   const Map& root_;
   UsualLayout layout_;
   Map originals_;
@@ -243,8 +248,20 @@ Map select_within(const Map& entries, const std::string& prefix, const std::vect
 
 }  // namespace
 
-UsualLayout usual_layout(Contents& contents) {
-  if (contents.info.format != CheckpointInfo().format) return Rearrangement(contents).run();
+std::optional<double> number_in(const Value& given, Contents& contents) {
+  std::set<std::string> ignored;
+  const Value value = with_plain_types(given, ignored);
+  if (const auto* number = value.get_if<std::int64_t>()) return static_cast<double>(*number);
+  if (const auto* number = value.get_if<double>()) return *number;
+  const auto* tensor = value.get_if<SavedTensor>();
+  if (!tensor || element_count(tensor->shape) != 1 || !is_numeric(tensor->dtype)) return std::nullopt;
+  Bytes bytes(size_of(tensor->dtype));
+  contents.read(*tensor, 0, bytes);
+  return read_number(tensor->dtype, bytes.data());
+}
+
+UsualLayout usual_layout(Contents& contents, std::optional<std::int64_t> step) {
+  if (contents.info.format != CheckpointInfo().format) return Rearrangement(contents, step).run();
   return {contents.state(),
           contents.config(),
           contents.info.metadata.value_or(Metadata{}),

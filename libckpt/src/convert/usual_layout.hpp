@@ -24,9 +24,14 @@ struct UsualLayout {
   Value config{};
   Metadata metadata{};
   std::set<std::string> known{};  // of step, epoch, batch_index and samples
+  std::vector<std::string> warnings{};
 };
 
-UsualLayout usual_layout(Contents& contents);
+// A `step` that is given replaces the file's own among the imported metadata.
+UsualLayout usual_layout(Contents& contents, std::optional<std::int64_t> step = std::nullopt);
+
+// A number, a NumPy scalar or a tensor of one element.
+std::optional<double> number_in(const Value& given, Contents& contents);
 
 // Throws ErrorCode::not_found for a name that chooses nothing. With no names, all is chosen.
 Map select_parts(const Map& state, const std::vector<std::string>& only, const std::string& id);

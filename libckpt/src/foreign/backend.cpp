@@ -55,7 +55,8 @@ class ForeignBackend final : public Backend {
          is_one ? std::vector{run_.resolve(ref.value_or("latest"))} : run_.items()) {
       CheckpointInfo& info = infos.emplace_back(run_.verify(item));
       // Nobody asks after one that is being written, and nobody is writing one that has been still for long.
-      if (info.status == Status::incomplete && (is_one || !may_be_written(item, context.now())))
+      if (info.status == Status::incomplete &&
+          (is_one || (info.bytes > 0 && !may_be_written(item, context.now()))))
         info.status = Status::damaged;
     }
     return infos;
@@ -75,6 +76,9 @@ class ForeignBackend final : public Backend {
   CheckpointInfo record(std::string_view /*ref*/, const Metrics& /*metrics*/) const override {
     fail(ErrorCode::unsupported, "metrics can't be recorded on another tool's checkpoint; import it first");
   }
+
+  // The tool may have a file of that name.
+  bool keeps_events() const override { return false; }
 
  private:
   ForeignRun run_;
@@ -160,13 +164,15 @@ std::shared_ptr<Backend> foreign_backend(Context context, const std::string& pat
         (is_ours(fs, path.parent_path()) || step_in_name(path.parent_path().filename().native())))
       return nullptr;
   } else if (!pattern.empty()) {
-    if (std::ranges::none_of(fs.list(path),
-                             [&](const std::string& it) { return match_pattern(it, pattern).has_value(); }))
-      fail(ErrorCode::not_found, "nothing in {} matches the pattern '{}'", path.native(), pattern);
+    if (std::ranges::none_of(fs.list(path), [&](const std::string& it) {
+          return match_pattern(it, pattern) &&
+                 fs.status(path / it).value_or(FileStatus{}).type == FileType::regular;
+        }))
+      fail(ErrorCode::not_found, "no file in {} matches the pattern '{}'", path.native(), pattern);
     return std::make_shared<ForeignBackend>(std::move(context), pattern);
   } else if (is_ours(fs, path)) {
     return nullptr;
-  } else if (has_foreign_names(fs, path)) {
+  } else if (has_foreign_names(fs, path) || fs.status(path / asides_name)) {
     return std::make_shared<ForeignBackend>(std::move(context), pattern);
   } else if (!is_model_folder(fs, path)) {
     return nullptr;

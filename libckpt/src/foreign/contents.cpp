@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "foreign/series.hpp"
 #include "formats/fail.hpp"
 #include "formats/foreign/loose_json.hpp"
 #include "formats/native/wire.hpp"
@@ -156,6 +157,13 @@ ForeignFile open_model_folder(FileSystem& fs, const Path& folder) {
   for (const std::string name : {"optimizer", "scheduler", "scaler"}) {
     if (const Path path = folder / (name + ".pt"); fs.status(path))
       root.set(name, whole.absorb(open_named(fs, path, open_single)));
+  }
+  // Not taken over, but the Trainer can't resume without them.
+  for (const std::string& name : fs.list(folder)) {
+    if (!name.starts_with("rng_state") || !is_trainer_file(name)) continue;
+    ForeignFile generators = open_named(fs, folder / name, open_single);
+    generators.warnings.clear();
+    whole.absorb(generators);
   }
   if (const auto text = read_file(fs, folder / trainer_state_name, foreign_json_bytes))
     within_file(trainer_state_name, [&] { add_trainer_state(*text, root, whole); });

@@ -62,6 +62,28 @@ void take_trainer_facts(const Value& config, ForeignItem& item) {
     item.info.metadata->metrics[to_string(name)] = value.as<double>();
 }
 
+// ModelCheckpoint keeps its score and its choice among the states of the callbacks.
+void take_lightnings_facts(Contents& contents, ForeignItem& item) {
+  const Value* callbacks = contents.state().find("callbacks");
+  for (const auto& [name, callback] : callbacks&& entries_in(*callbacks) ? *entries_in(*callbacks) : Map{}) {
+    const auto text_at = [&, state = entries_in(callback)](const char* key) {
+      return state && state->find(key) ? state->at(key).get_if<std::string>() : nullptr;
+    };
+    if (!text_at("monitor") || !text_at("best_model_path")) continue;
+    item.best = Path(*text_at("best_model_path")).filename();
+    const Value* score = entries_in(callback)->find("current_score");
+    // It is this file's own score only if this callback has written it.
+    const Value* ranked = entries_in(callback)->find("best_k_models");
+    const auto is_this_file = [&](const Map::Entry& it) {
+      return Path(to_string(it.first)).filename() == item.names[0];
+    };
+    if (!score || !ranked || !entries_in(*ranked) || std::ranges::none_of(*entries_in(*ranked), is_this_file))
+      continue;
+    if (const auto number = number_in(*score, contents))
+      item.info.metadata->metrics[*text_at("monitor")] = *number;
+  }
+}
+
 // Parses its files, and reads no tensor but a loss. What is cut short may still be being written.
 void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>& named) {
   CheckpointInfo& info = item.info;
@@ -77,13 +99,16 @@ void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>&
     info.tensor_bytes = tensor_bytes_in(contents->state());
     metadata = std::move(layout.metadata);
     known = std::move(layout.known);
+    item.has_optimizer = layout.state.find("optimizer") != nullptr;
     take_trainer_facts(contents->config(), item);
+    take_lightnings_facts(*contents, item);
   } catch (const Error& error) {
     item.problem_code = error.code() == ErrorCode::mismatch ? ErrorCode::damaged : error.code();
     info.status = item.problem_code == ErrorCode::damaged ? Status::incomplete : Status::unreadable;
     info.problem = error.what();
   }
   if (named) {
+    item.place = {named->epoch.value_or(0), named->step};
     metadata.at.step = named->step;
     known.insert("step");
     if (named->epoch && known.insert("epoch").second) metadata.at.epoch = *named->epoch;
@@ -123,7 +148,7 @@ std::vector<ForeignItem> scan_folder(const ForeignRun& run, const Path& folder,
     const std::string main_name =
         named->layout == Layout::llmc ? fmt::format("model_{:08}.bin", named->step) : name;
     const auto [place, is_new] =
-        found.try_emplace({named->series, named->step, named->epoch.value_or(0), main_name},
+        found.try_emplace({named->series, named->epoch.value_or(0), named->step, main_name},
                           unexamined_item(run.context.directory, folder, main_name), *named);
     ForeignItem& item = place->second.first;
     if (is_new) item.names.clear();
@@ -169,7 +194,7 @@ void keep_trainers_best(std::vector<ForeignItem>& items) {
     const auto is_named = [&](const auto& it) { return it.second == item.names[0]; };
     item.is_trainers_best = best.contains(item.folder) && best[item.folder] == item.names[0];
     if (item.info.live && std::ranges::any_of(best, is_named))
-      item.kept_because = fmt::format("the best in {}", trainer_state_name);
+      item.kept_because = "its trainer names it as the best";
   }
 }
 
@@ -179,7 +204,8 @@ Aside parse_aside(const Path& folder, std::string_view text) {
     aside = {folder,
              timestamp_from_json(json.at("time")),
              json.at("series"),
-             count_from_json(json.at("step")),
+             json.at("pattern"),
+             {count_from_json(json.at("epoch")), count_from_json(json.at("step"))},
              json.at("names"),
              json.at("undo"),
              json.at("coming_back")};
@@ -197,7 +223,8 @@ std::optional<SeriesName> ForeignRun::recognize(std::string_view name) const {
 std::vector<ForeignItem> ForeignRun::items() const {
   std::vector<ForeignItem> items = scan_folder(*this, context.directory);
   for (const Aside& aside : asides()) {
-    std::vector<ForeignItem> moved = scan_folder(*this, aside.folder);
+    std::vector<ForeignItem> moved =
+        scan_folder(aside.pattern.empty() ? *this : ForeignRun{context, aside.pattern}, aside.folder);
     for (const std::string& name : aside.names) {
       const auto status =
           is_latest_of(name, aside.series) ? context.fs->status(aside.folder / name) : std::nullopt;
@@ -249,7 +276,9 @@ void ForeignRun::store(const Aside& aside) const {
   replace_file(*context.fs, aside.folder / aside_record_name,
                seal(aside_format, {{"time", format_timestamp(aside.time)},
                                    {"series", aside.series},
-                                   {"step", aside.step},
+                                   {"pattern", aside.pattern},
+                                   {"epoch", aside.place.first},
+                                   {"step", aside.place.second},
                                    {"names", aside.names},
                                    {"undo", aside.is_undo},
                                    {"coming_back", aside.is_coming_back}}));

@@ -9,17 +9,22 @@
 // The checkpoints in a folder that another tool writes.
 namespace ckpt::internal {
 
+// Epoch, then step, as the name has them: some trainers count steps from 0 in each epoch.
+using Place = std::pair<std::int64_t, std::int64_t>;
+
 struct ForeignItem {
   CheckpointInfo info{};
   Layout layout = Layout::file;
+  Place place{};
   Path folder{};                     // the run's, or one of those that rollbacks made
   std::vector<std::string> names{};  // in that folder; first the one whose absence makes it incomplete
   Timestamp modified{};
   std::uint64_t unshared_bytes = 0;
   std::optional<Timestamp> abandoned_at{};
   std::string kept_because{};  // whatever the policy says
-  std::string best{};          // the folder that it names as its run's best
+  std::string best{};          // the one that it names as its run's best
   bool is_trainers_best = false;
+  bool has_optimizer = false;
   ErrorCode problem_code = ErrorCode::damaged;
 };
 
@@ -33,7 +38,8 @@ struct Aside {
   Path folder{};
   Timestamp time{};
   std::string series{};
-  std::int64_t step = 0;  // of the checkpoint that stayed
+  std::string pattern{};
+  Place place{};  // of the checkpoint that stayed
   std::vector<std::string> names{};
   bool is_undo = false;
   bool is_coming_back = false;  // an undo has made room for it, and has begun to move it

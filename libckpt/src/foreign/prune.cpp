@@ -14,6 +14,32 @@ namespace {
 
 using Series = std::vector<ForeignItem*>;
 
+using AllSeries = std::map<std::string, Series>;
+
+// The newest of a series may not be one that a trainer can resume from.
+void keep_whole_sets(const AllSeries& all) {
+  const auto keep = [](ForeignItem& item, const std::string& reason) {
+    if (item.kept_because.empty()) item.kept_because = reason;
+  };
+  for (const auto& [name, series] : all) {
+    const auto resumable = std::find_if(series.rbegin(), series.rend(), [](const ForeignItem* it) {
+      return it->info.live && it->has_optimizer;
+    });
+    const auto newest =
+        std::find_if(series.rbegin(), series.rend(), [](const ForeignItem* it) { return it->info.live; });
+    if (resumable != series.rend() && resumable != newest) keep(**resumable, "the newest with an optimizer");
+    for (const auto& [other_name, others] : all) {
+      if (other_name == name || !(is_companion(name) || is_companion(other_name))) continue;
+      const auto paired = std::find_if(newest, series.rend(), [&, &with = others](const ForeignItem* it) {
+        return std::ranges::any_of(
+            with, [&](const ForeignItem* other) { return other->info.live && other->place == it->place; });
+      });
+      if (paired != series.rend() && paired != newest)
+        keep(**paired, "the newest that has its " + other_name);
+    }
+  }
+}
+
 Verdict decide_series(const Series& series, const Retention& policy, Timestamp now) {
   std::vector<Candidate> candidates;
   for (const ForeignItem* item : series) {
@@ -21,7 +47,7 @@ Verdict decide_series(const Series& series, const Retention& policy, Timestamp n
                           .timestamp = item->modified,
                           .bytes = item->info.bytes,
                           .good = item->info.metadata->finite,
-                          .pinned = item->info.pinned,
+                          .pinned = !item->kept_because.empty(),
                           .abandoned_at = item->abandoned_at,
                           .score = score_of(item->info, policy)});
   }
@@ -33,7 +59,11 @@ void remove_item(FileSystem& fs, const ForeignItem& item, PruneReport& report) {
   const bool is_folder = item.layout == Layout::hugging_face;
   const Path folder = is_folder ? item.info.path : item.folder;
   std::vector<std::string> names = is_folder ? fs.list(folder) : item.names;
-  const std::size_t others = is_folder ? std::erase_if(names, std::not_fn(is_trainer_file)) : 0;
+  // PEFT writes a model card beside each adapter.
+  const bool has_card = std::ranges::count(names, "adapter_config.json") > 0;
+  const std::size_t others = std::erase_if(names, [&](const std::string& it) {
+    return is_folder && !is_trainer_file(it) && !(has_card && it == "README.md");
+  });
   std::ranges::stable_partition(names, [](const std::string& it) { return it == trainer_state_name; });
   for (const std::string& name : names) {
     remove_file_if_there(fs, folder / name);
@@ -56,11 +86,12 @@ class ForeignPruner {
   PruneReport run() && {
     const Lock lock = is_dry_ || policy_ == Retention{} ? Lock() : lock_store(run_.context);
     std::vector<ForeignItem> items = run_.items();
-    std::map<std::string, Series> all_series;
+    AllSeries all_series;
     for (ForeignItem& item : items) {
       if (item.info.status == Status::ok) all_series[item.info.series].push_back(&item);
     }
-    for (auto& [name, series] : all_series) prune_series(name, series);
+    keep_whole_sets(all_series);
+    for (auto& [name, series] : all_series) prune_series(name, series, doubt_about(name, all_series));
     for (ForeignItem& item : items) {
       const auto decided = decisions_.find(&item);
       report_.decisions.push_back(
@@ -90,14 +121,56 @@ class ForeignPruner {
     return true;
   }
 
-  void prune_series(const std::string& name, Series& series) {
+  // Why the names may not be those of one run. Empty if there is no such sign.
+  std::string doubt_about(const std::string& name, const AllSeries& all) const {
+    const Series& series = all.at(name);
+    const auto twin = std::ranges::adjacent_find(series, [](const ForeignItem* a, const ForeignItem* b) {
+      return b->info.live && a->place == b->place;
+    });
+    if (twin != series.end())
+      return fmt::format("{} and {} have the same number", twin[0]->info.id, twin[1]->info.id);
+    for (const auto& [other, items] : all) {
+      if (other != name && without_version(other) == without_version(name))
+        return fmt::format("there is also {}", other);
+    }
+    return {};
+  }
+
+  void keep_all(const Series& series, const std::string& reason) {
+    for (const ForeignItem* item : series) decisions_[item] = {item->info, true, reason};
+  }
+
+  void warn_if_restarted(const Series& series, const Verdict& verdict) {
+    const auto newest =
+        std::find_if(series.rbegin(), series.rend(), [](const ForeignItem* it) { return it->info.live; });
+    for (std::size_t position = 0; position < series.size() && newest != series.rend(); ++position) {
+      const ForeignItem& item = *series[position];
+      if (keeps(verdict.reasons[position]) || !item.info.live ||
+          item.modified < (*newest)->modified + std::chrono::hours(1))
+        continue;
+      report_.warnings.push_back(fmt::format("{} goes by its number, although it was written long after {}",
+                                             item.info.id, (*newest)->info.id));
+      return;
+    }
+  }
+
+  void prune_series(const std::string& name, Series& series, const std::string& doubt) {
+    if (!doubt.empty() && policy_ != Retention{}) {
+      report_.warnings.push_back(
+          fmt::format("{} is not pruned, since it may be of several runs: {}; --pattern can tell them apart",
+                      name, doubt));
+      return keep_all(series, "may be of several runs");
+    }
     Verdict verdict;
     do {
       verdict = decide_series(series, policy_, run_.context.now());
     } while (drops_damaged_survivor(series, verdict));
-    if (verdict.metric_missing)
-      report_.warnings.push_back(
-          fmt::format("keep_best ranks by '{}', which no {} has", best_metric(policy_), name));
+    if (verdict.metric_missing) {  // and here no score can come later
+      report_.warnings.push_back(fmt::format(
+          "{} is not pruned: keep_best ranks by '{}', which none of them has", name, best_metric(policy_)));
+      return keep_all(series, "has no " + best_metric(policy_));
+    }
+    warn_if_restarted(series, verdict);
     if (verdict.bytes_over_budget > 0)
       report_.warnings.push_back(fmt::format("max_bytes can't be met: what must be kept of {} is {} over it",
                                              name, format_size(verdict.bytes_over_budget)));

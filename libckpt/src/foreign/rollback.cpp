@@ -17,15 +17,17 @@ struct Branch {
 };
 
 Branch branch_after(const ForeignRun& run, const std::vector<ForeignItem>& items, const std::string& series,
-                    std::int64_t step) {
+                    const Place& place) {
   Branch branch;
   std::set<std::string> others;
   for (const ForeignItem& item : items) {
     if (item.info.live && item.info.series != series) others.insert(item.info.series);
-    if (!item.info.live || item.info.series != series || item.info.step <= step) continue;
+    if (!item.info.live || item.info.series != series || item.place <= place) continue;
     if (item.info.status == Status::incomplete && may_be_written(item, run.context.now()))
       fail(ErrorCode::busy, "{} is being written; stop the trainer first, and wait two minutes",
            item.info.id);
+    if (item.info.pinned)
+      run.context.log.warn("{} is set aside, although {}", item.info.id, item.kept_because);
     branch.infos.push_back(item.info);
     branch.names.insert(branch.names.begin(), item.names.begin(), item.names.end());
   }
@@ -57,6 +59,7 @@ void set_aside(const ForeignRun& run, Aside aside) {
     aside.folder = run.context.directory / asides_name / fmt::format("{:06}", ++number);
   } while (run.context.fs->status(aside.folder));
   aside.time = run.context.now();
+  aside.pattern = run.pattern;
   run.store(aside);
   for (const std::string& name : aside.names)
     move_name(*run.context.fs, run.context.directory, aside.folder, name);
@@ -80,33 +83,8 @@ Aside last_rollback(const ForeignRun& run) {
   return asides.back();
 }
 
-}  // namespace
-
-RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, bool dry_run) {
-  const ForeignItem target = run.resolve(ref);
-  if (!target.info.live)
-    fail(ErrorCode::invalid_state, "{} was set aside; --undo brings it back", target.info.id);
-  if (const CheckpointInfo found = run.verify(target); found.status != Status::ok)
-    fail(ErrorCode::damaged, "{} is {}: {}", found.id, name_of(found.status), found.problem);
-  if (target.info.series.empty())
-    fail(ErrorCode::invalid_argument, "{} is in no numbered series; --pattern can name one", target.info.id);
-  const Lock lock = dry_run ? Lock() : lock_store(run.context);
-  const Branch branch = branch_after(run, run.items(), target.info.series, target.info.step);
-  if (!dry_run) {
-    set_aside(run, {.series = target.info.series, .step = target.info.step, .names = branch.names});
-    for (const std::string& name : branch.latest)
-      copy_file(*run.context.fs, target.info.path, run.context.directory / name);
-  }
-  RollbackReport report{target.info, branch.infos};
-  for (CheckpointInfo& info : report.abandoned) info.live = false;
-  return report;
-}
-
-RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run) {
+RollbackReport bring_back(const ForeignRun& run, Aside aside, bool dry_run) {
   FileSystem& fs = *run.context.fs;
-  last_rollback(run);  // a refusal must not even leave a lock file
-  const Lock lock = dry_run ? Lock() : lock_store(run.context);
-  Aside aside = last_rollback(run);
   const std::vector<ForeignItem> items = run.items();
   // A rollback that was cut short has left some of its names where they were. They are no newer branch.
   const auto is_aside = [&](const std::string& name) { return fs.status(aside.folder / name).has_value(); };
@@ -120,14 +98,19 @@ RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run) {
     if (!is_aside(name) && !has_stayed(name))
       fail(ErrorCode::invalid_state, "the rollback can't be undone: {} has been pruned", name);
   }
-  Branch newer = aside.is_coming_back ? Branch() : branch_after(run, items, aside.series, aside.step);
+  Branch newer = aside.is_coming_back ? Branch() : branch_after(run, items, aside.series, aside.place);
   std::erase_if(newer.names, has_stayed);
   std::erase_if(newer.infos, [&](const CheckpointInfo& it) { return has_stayed(it.id); });
+  for (const std::string& name : aside.names) {
+    if (is_aside(name) && fs.status(run.context.directory / name) &&
+        std::ranges::count(newer.names, name) == 0)
+      fail(ErrorCode::invalid_state, "the rollback can't be undone: {} is in the way", name);
+  }
   RollbackReport report{.abandoned = newer.infos};
   for (CheckpointInfo& info : report.abandoned) info.live = false;
   for (const ForeignItem& item : items) {
     const bool comes_back = item.folder == aside.folder && !is_latest_of(item.names[0], aside.series);
-    const bool stays = item.info.live && item.info.series == aside.series && item.info.step <= aside.step;
+    const bool stays = item.info.live && item.info.series == aside.series && item.place <= aside.place;
     if (!comes_back && !stays) continue;
     CheckpointInfo info = item.info;
     info.id = info.path.filename();
@@ -137,7 +120,7 @@ RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run) {
     if (comes_back) report.revived.push_back(std::move(info));
   }
   if (dry_run) return report;
-  set_aside(run, {.series = aside.series, .step = aside.step, .names = newer.names, .is_undo = true});
+  set_aside(run, {.series = aside.series, .place = aside.place, .names = newer.names, .is_undo = true});
   aside.is_coming_back = true;
   run.store(aside);
   for (auto name = aside.names.rbegin(); name != aside.names.rend(); ++name) {
@@ -147,6 +130,60 @@ RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run) {
   sync_directory(fs, aside.folder);
   if (fs.list(aside.folder).empty()) fs.remove_directory(aside.folder);
   return report;
+}
+
+void warn_of_other_series(const ForeignRun& run, const std::vector<ForeignItem>& items,
+                          const ForeignItem& target) {
+  for (const ForeignItem& item : items) {
+    const auto is_later = [&](const ForeignItem& it) {
+      return it.info.live && it.info.series == item.info.series && it.place > item.place;
+    };
+    if (item.info.live && item.place == target.place && item.info.series != target.info.series &&
+        std::ranges::any_of(items, is_later))
+      run.context.log.warn(
+          "{} is another series, and stays as it is; if it belongs to this run, also roll back to {}",
+          item.info.series, item.info.id);
+  }
+}
+
+}  // namespace
+
+RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, bool dry_run) {
+  ForeignItem target = run.resolve(ref);
+  if (const CheckpointInfo found = run.verify(target); found.status != Status::ok)
+    fail(ErrorCode::damaged, "{} is {}: {}", found.id, name_of(found.status), found.problem);
+  if (!run.recognize(target.names[0]))
+    fail(ErrorCode::invalid_argument, "{} is in no numbered series; --pattern can name one", target.info.id);
+  const Lock lock = dry_run ? Lock() : lock_store(run.context);
+  RollbackReport report;
+  for (const Aside& aside : run.asides()) {
+    if (aside.folder != target.folder) continue;
+    report = bring_back(run, aside, dry_run);
+    std::erase_if(report.revived, [&](const CheckpointInfo& it) { return it.step > target.info.step; });
+    report.latest = target.info;
+    if (dry_run) return report;
+    target = run.resolve(target.info.path.filename().native());
+  }
+  const std::vector<ForeignItem> items = run.items();
+  const Branch branch = branch_after(run, items, target.info.series, target.place);
+  warn_of_other_series(run, items, target);
+  if (!dry_run) set_aside(run, {.series = target.info.series, .place = target.place, .names = branch.names});
+  for (const std::string& name : branch.latest) {
+    run.context.log.warn("{} {} set aside, with a copy of {} in its place", name, dry_run ? "would be" : "is",
+                         target.info.id);
+    if (!dry_run) copy_file(*run.context.fs, target.info.path, run.context.directory / name);
+  }
+  report.latest = target.info;
+  if (report.revived.empty()) report.abandoned = branch.infos;
+  for (CheckpointInfo& info : report.abandoned) info.live = false;
+  return report;
+}
+
+RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run) {
+  last_rollback(run);  // a refusal must not even leave a lock file
+  const Lock lock = dry_run ? Lock() : lock_store(run.context);
+  const Aside aside = last_rollback(run);
+  return bring_back({run.context, aside.pattern}, aside, dry_run);
 }
 
 }  // namespace ckpt::internal

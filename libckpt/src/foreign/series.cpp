@@ -80,16 +80,17 @@ std::optional<SeriesName> recognize_tool(std::string_view name) {
 }
 
 // Lightning writes "val_loss=0.12", and others "loss0.12" or "acc_91.5". "lr=0.01" tells two runs apart.
-std::optional<std::string> metric_before(std::string_view before) {
-  before.remove_suffix(before.ends_with("=-") ? 1 : 0);
-  const std::string_view key =
-      before.ends_with('=') ? before.substr(before.rfind('-') + 1) : last_word_of(before);
+std::optional<std::string> metric_named(std::string_view key) {
+  key = without_separators(key);
+  key.remove_prefix(key.rfind('-') + 1);
+  key.remove_prefix(std::min(key.find_first_not_of(separators), key.size()));
   const bool is_score =
       contains_one_of(key, {"loss", "acc", "score", "metric", "auc", "f1", "ppl", "perplexity", "iou", "bleu",
                             "wer", "map", "psnr", "dice", "error", "mse", "mae", "val", "reward"});
   const bool is_setting =
       contains_one_of(key, {"weight", "scale", "coef", "lambda", "ratio", "split", "frac", "power"});
-  return is_score && !is_setting ? std::optional<std::string>(without_separators(key)) : std::nullopt;
+  return is_score && !is_setting && last_word_of(key) != "lr" ? std::optional<std::string>(key)
+                                                              : std::nullopt;
 }
 
 // With `is_loose`, a number behind "checkpoint" or "model" is the step too.
@@ -97,7 +98,7 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
   const std::string lower = lowercase(stem);
   SeriesName found;
   std::optional<std::int64_t> step;
-  std::size_t done = 0;
+  std::size_t done = 0, key_start = 0;
   for (std::size_t start = 0; (start = stem.find_first_of(digits, done)) != std::string_view::npos;) {
     const std::string_view before = std::string_view(lower).substr(0, start), word = last_word_of(before);
     std::string_view rest = std::string_view(lower).substr(start);
@@ -106,12 +107,14 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
     const bool has_fraction = rest.starts_with('.') && end_of_digits(rest, 1) > 1;
     const bool is_whole =
         count && !has_fraction && (rest.empty() || letters.find(rest[0]) == std::string_view::npos);
+    const bool is_date = end - start == 8 && stem.substr(start).starts_with("20");
     const bool names_step =
-        is_one_of(word, {"step", "steps", "iter", "iters", "iteration", "it", "update", "updates"}) ||
-        (is_loose &&
+        is_one_of(word, {"step", "steps", "iter", "iters", "iteration", "batch", "update", "updates"}) ||
+        (is_loose && !is_date &&
          (end - start == stem.size() || is_one_of(word, {"checkpoint", "ckpt", "chkpt", "model", "snapshot",
                                                          "weights", "optimizer", "optim", "scheduler"})));
-    const auto metric = has_fraction && (step || found.epoch) ? metric_before(before) : std::nullopt;
+    const auto metric =
+        has_fraction && (step || found.epoch) ? metric_named(before.substr(key_start)) : std::nullopt;
     found.series += stem.substr(done, start - done);
     if (is_whole && names_step && !step) {
       step = count;
@@ -127,6 +130,9 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
     } else {
       found.series += stem.substr(start, end - start);
     }
+    // A digit may be part of a key, as in "top1".
+    if (before.ends_with('=') || before.ends_with('.') || found.series.ends_with('}') || metric)
+      key_start = end;
     done = end;
   }
   if (!step && !found.epoch) return std::nullopt;
@@ -208,23 +214,61 @@ bool is_latest_of(std::string_view name, std::string_view series) {
       without_separators(std::string_view(stem).substr(0, stem.size() - word.size()));
   if (stem == "last" + std::string(version_of(stem)))
     return version_of(stem) == version_of(series.substr(0, series.size() - extension.size()));
-  return is_one_of(word, {"last", "latest"}) && stem.ends_with(word) && lowercase(series).starts_with(prefix);
+  const std::string start = lowercase(without_separators(series.substr(0, series.find('{'))));
+  const std::string_view without_counter =
+      without_separators(std::string_view(start).substr(0, start.size() - last_word_of(start).size()));
+  const bool has_counter = is_one_of(last_word_of(start), {"epoch", "ep", "step", "iter", "iteration"});
+  return is_one_of(word, {"last", "latest"}) && stem.ends_with(word) &&
+         (prefix.empty() || prefix == start || (has_counter && prefix == without_counter));
+}
+
+std::string without_version(std::string_view series) {
+  const std::string_view extension = extension_of(series),
+                         stem = series.substr(0, series.size() - extension.size());
+  return fmt::format("{}{}", stem.substr(0, stem.size() - version_of(stem).size()), extension);
+}
+
+bool is_companion(std::string_view series) {
+  return contains_one_of(lowercase(series), {"optim", "opt_", "sched", "scaler", "rng"});
 }
 
 bool is_trainer_file(std::string_view name) {
-  const auto is_like = [&](Words starts, Words ends) {
-    return std::ranges::any_of(starts, [&](auto it) { return name.starts_with(it); }) &&
-           std::ranges::any_of(ends, [&](auto it) { return name.ends_with(it); });
-  };
-  return is_like({"model.", "model-", "pytorch_model", "adapter_model"},
-                 {".safetensors", ".bin", ".index.json"}) ||
-         is_like({"optimizer", "scheduler.", "scaler.", "rng_state", "training_args."},
-                 {".pt", ".pth", ".bin"}) ||
-         is_like({"tokenizer", "vocab.", "merges.", "spiece.", "sentencepiece.", "chat_template."},
-                 {".json", ".txt", ".model", ".jinja"}) ||
-         is_one_of(name, {"trainer_state.json", "config.json", "generation_config.json",
-                          "adapter_config.json", "preprocessor_config.json", "processor_config.json",
-                          "special_tokens_map.json", "added_tokens.json", "README.md"});
+  std::string shape;  // with one # for each number
+  for (const char character : name) {
+    const bool is_digit = digits.find(character) != std::string_view::npos;
+    if (!is_digit || !shape.ends_with('#')) shape += is_digit ? '#' : character;
+  }
+  return is_one_of(shape, {"model.safetensors",
+                           "model-#-of-#.safetensors",
+                           "model.safetensors.index.json",
+                           "pytorch_model.bin",
+                           "pytorch_model-#-of-#.bin",
+                           "pytorch_model.bin.index.json",
+                           "adapter_model.safetensors",
+                           "adapter_model.bin",
+                           "adapter_config.json",
+                           "optimizer.pt",
+                           "scheduler.pt",
+                           "scaler.pt",
+                           "rng_state.pth",
+                           "rng_state_#.pth",
+                           "training_args.bin",
+                           "trainer_state.json",
+                           "config.json",
+                           "generation_config.json",
+                           "preprocessor_config.json",
+                           "processor_config.json",
+                           "tokenizer.json",
+                           "tokenizer.model",
+                           "tokenizer_config.json",
+                           "special_tokens_map.json",
+                           "added_tokens.json",
+                           "vocab.json",
+                           "vocab.txt",
+                           "merges.txt",
+                           "spiece.model",
+                           "sentencepiece.bpe.model",
+                           "chat_template.jinja"});
 }
 
 }  // namespace ckpt::internal

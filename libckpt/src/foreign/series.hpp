@@ -32,6 +32,12 @@ std::optional<SeriesName> match_pattern(std::string_view name, std::string_view 
 // Such as last.ckpt or model_latest.pt: the copy of this series' newest that a trainer resumes from.
 bool is_latest_of(std::string_view name, std::string_view series);
 
+// Less the "-v1" that Lightning adds to a name that is taken.
+std::string without_version(std::string_view series);
+
+// Such as optimizer_{step}.pt, which is of use only with another series' file of the same step.
+bool is_companion(std::string_view series);
+
 // Within checkpoint-N: what the Trainer writes. Nothing else there is ever deleted.
 bool is_trainer_file(std::string_view name);
 

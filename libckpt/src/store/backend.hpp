@@ -22,6 +22,8 @@ class Backend {
   virtual CheckpointInfo set_pinned(std::string_view ref, bool pinned) const = 0;
   virtual CheckpointInfo record(std::string_view ref, const Metrics& metrics) const = 0;
 
+  virtual bool keeps_events() const { return true; }
+
   const Context context;
 };
 

@@ -68,7 +68,7 @@ Retention Store::set_policy(const Retention& changes, const std::vector<std::str
   std::string detail;
   for (const auto& [name, value] : to_settings(policy))
     detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", name, value);
-  note_event(backend_->context, "policy changed", "", detail);
+  if (backend_->keeps_events()) note_event(backend_->context, "policy changed", "", detail);
   return policy;
 }
 
