@@ -19,13 +19,12 @@ std::vector<Compared> sides_in(const std::vector<std::string>& words) {
     const std::string lower = internal::lowercase(word);
     const bool is_ref_word =
         lower == "latest" || lower == "best" || word.find_first_not_of("0123456789") == std::string::npos;
-    if (sides.empty() || word.find('/') != std::string::npos ||
-        (!is_ref_word && std::filesystem::exists(word, ignored))) {
+    const bool is_path =
+        word.find('/') != std::string::npos || (!is_ref_word && std::filesystem::exists(word, ignored));
+    if (is_path || sides.empty() || std::filesystem::is_regular_file(sides.back().path, ignored)) {
       sides.push_back({word});
     } else if (sides.back().ref) {
       sides.push_back({std::string(sides.back().path), word});
-    } else if (std::filesystem::is_regular_file(sides.back().path, ignored)) {
-      sides.push_back({word});
     } else {
       sides.back().ref = word;
     }

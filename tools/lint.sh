@@ -21,6 +21,6 @@ tidy() {
 # Unity sources lie in the build folder, where no .clang-tidy of the tests is found unasked.
 tests='/tests/(CMakeFiles|fuzz|support)/'
 status=0
-tidy -config-file .clang-tidy "^(?!.*$tests)" || status=1
+tidy -config-file .clang-tidy "^(?!.*($tests|/site-packages/))" || status=1
 tidy -config-file tests/.clang-tidy "$tests" || status=1
 exit "$status"

@@ -57,7 +57,8 @@ class Cursor {
   template <typename Number>
   Number number() {
     Number number{};
-    std::memcpy(&number, take(sizeof(Number)).data(), sizeof(Number));
+    const std::string_view bytes = take(sizeof(Number));
+    std::memcpy(&number, bytes.data(), bytes.size());
     return number;
   }
 

@@ -49,7 +49,7 @@ class PickleMachine {
   explicit PickleMachine(Cursor& cursor) : cursor_(cursor), start_(cursor.position()) {}
 
   Pickle run() && {
-    for (Op op{}; (op = cursor_.number<Op>()) != Op::stop;) {
+    for (Op op = next_op(); op != Op::stop; op = next_op()) {
       if (!push_scalar(op) && !build_container(op) && !build_object(op) && !use_stack_or_memo(op))
         fail(ErrorCode::damaged, "the opcode {:#04x} is of no protocol from 1 to 5", static_cast<int>(op));
       if (stack_.size() + marks_.size() + memo_.size() + pickle_.nodes.size() + links_ >
@@ -62,6 +62,8 @@ class PickleMachine {
   }
 
  private:
+  Op next_op() { return static_cast<Op>(cursor_.number<std::uint8_t>()); }
+
   template <typename Length>
   std::string_view counted() {
     const std::uint64_t size = cursor_.number<Length>();

@@ -24,10 +24,13 @@ Held hold(nb::object object) {
 }
 
 nb::str to_str(std::string_view text) {
-  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogatepass");
+  const auto decode = [&](const char* errors) {
+    return PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), errors);
+  };
+  PyObject* decoded = decode("surrogatepass");
   if (!decoded) {  // C++ wrote bytes that are no UTF-8
     PyErr_Clear();
-    decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape");
+    decoded = decode("surrogateescape");
   }
   if (!decoded) nb::raise_python_error();
   return nb::steal<nb::str>(decoded);

@@ -57,7 +57,7 @@ class Mailbox {
 
   // Runs `action` without the GIL.
   template <typename Action>
-  auto call(Action action) {
+  auto call(const Action& action) {
     std::optional<decltype(action())> result;
     try {
       const nb::gil_scoped_release no_gil;

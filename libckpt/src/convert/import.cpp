@@ -28,9 +28,9 @@ class FileDevice final : public Device, public std::enable_shared_from_this<File
         tensors_.emplace(next_address_, std::pair(&contents, *tensor));
         next_address_ += byte_size(tensor->dtype, tensor->shape) + 1;
       }
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): never followed
-      return TensorView{
-          reinterpret_cast<void*>(address->second), tensor->dtype, tensor->shape, {}, shared_from_this()};
+      void* data =
+          reinterpret_cast<void*>(address->second);  // NOLINT(performance-no-int-to-ptr): not followed
+      return TensorView{data, tensor->dtype, tensor->shape, {}, shared_from_this()};
     });
   }
 

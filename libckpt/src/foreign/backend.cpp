@@ -100,6 +100,15 @@ bool is_ours(FileSystem& fs, const Path& folder) {
   return false;
 }
 
+bool is_foreign_run(FileSystem& fs, const Path& folder, const std::string& pattern) {
+  if (pattern.empty()) return has_foreign_names(fs, folder) || fs.status(folder / asides_name);
+  for (const std::string& name : fs.list(folder)) {
+    const auto status = match_pattern(name, pattern) ? fs.status(folder / name) : std::nullopt;
+    if (status && status->type == FileType::regular) return true;
+  }
+  fail(ErrorCode::not_found, "no file in {} matches the pattern '{}'", folder.native(), pattern);
+}
+
 ForeignItem only_one(std::vector<ForeignItem> found, const Context& context, std::string_view ref) {
   if (found.empty())
     fail(ErrorCode::not_found, "{} has no checkpoint '{}'; give a step, an id, latest or best",
@@ -159,26 +168,18 @@ std::shared_ptr<Backend> foreign_backend(Context context, const std::string& pat
   const Path path = context.directory = normalized(context.directory);
   const auto status = fs.status(path);
   if (!status || status->type == FileType::other) return nullptr;
-  if (status->type == FileType::regular) {
-    if (is_checkpoint_file(path.filename().native()) &&
-        (is_ours(fs, path.parent_path()) || step_in_name(path.parent_path().filename().native())))
-      return nullptr;
-  } else if (!pattern.empty()) {
-    if (std::ranges::none_of(fs.list(path), [&](const std::string& it) {
-          return match_pattern(it, pattern) &&
-                 fs.status(path / it).value_or(FileStatus{}).type == FileType::regular;
-        }))
-      fail(ErrorCode::not_found, "no file in {} matches the pattern '{}'", path.native(), pattern);
-    return std::make_shared<ForeignBackend>(std::move(context), pattern);
-  } else if (is_ours(fs, path)) {
+  const bool is_file = status->type == FileType::regular;
+  const Path folder = path.parent_path();
+  if (is_file && is_checkpoint_file(path.filename().native()) &&
+      (is_ours(fs, folder) || step_in_name(folder.filename().native())))
     return nullptr;
-  } else if (has_foreign_names(fs, path) || fs.status(path / asides_name)) {
-    return std::make_shared<ForeignBackend>(std::move(context), pattern);
-  } else if (!is_model_folder(fs, path)) {
-    return nullptr;
+  if (!is_file && pattern.empty() && is_ours(fs, path)) return nullptr;
+  const bool is_run = !is_file && is_foreign_run(fs, path, pattern);
+  if (!is_run && !is_file && !is_model_folder(fs, path)) return nullptr;
+  if (!is_run) {
+    context.directory = folder;
+    context.only = path.filename();
   }
-  context.directory = path.parent_path();
-  context.only = path.filename();
   return std::make_shared<ForeignBackend>(std::move(context), pattern);
 }
 

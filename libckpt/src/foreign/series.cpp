@@ -30,7 +30,8 @@ std::size_t end_of_digits(std::string_view text, std::size_t from) {
 std::optional<std::int64_t> take_count(std::string_view& text) {
   const std::size_t length = end_of_digits(text, 0);
   std::int64_t count = 0;
-  if (std::from_chars(text.data(), text.data() + length, count).ec != std::errc()) return std::nullopt;
+  if (length == 0 || std::from_chars(text.data(), text.data() + text.size(), count).ec != std::errc())
+    return std::nullopt;
   text.remove_prefix(length);
   return count;
 }
@@ -155,7 +156,9 @@ bool match_rest(std::string_view name, std::string_view pattern, std::optional<s
                 std::optional<std::int64_t>& epoch) {
   while (!pattern.empty() && pattern[0] != '*') {
     if (const bool is_step = take_field(pattern, "step"); is_step || take_field(pattern, "epoch")) {
-      if (!((is_step ? step : epoch) = take_count(name))) return false;
+      std::optional<std::int64_t>& count = is_step ? step : epoch;
+      count = take_count(name);
+      if (!count) return false;
     } else if (name.starts_with(pattern[0])) {
       name.remove_prefix(1);
       pattern.remove_prefix(1);

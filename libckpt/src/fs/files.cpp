@@ -132,7 +132,8 @@ PendingFile::PendingFile(FileSystem& fs, Path path, const std::function<void(con
     std::uint64_t size = 0, handed_over = 0;
     fill([&](ByteSpan bytes) {
       write_all(*file, bytes);
-      if ((size += bytes.size()) - handed_over < std::uint64_t{8} << 20) return;
+      size += bytes.size();
+      if (size - handed_over < std::uint64_t{8} << 20) return;
       file->start_writeback(handed_over, size - handed_over);
       handed_over = size;
     });
