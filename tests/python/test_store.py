@@ -136,6 +136,7 @@ def test_the_extension_links_no_libtorch():
     assert not any(name in libraries for name in ("libtorch", "libc10", "libcuda"))
 
 
+@pytest.mark.skipif(not hasattr(torch, "bcomplex32"), reason="the fixture has every dtype of PyTorch 2.14")
 def test_the_first_format_version_opens(tmp_path):
     store = ckpt.Store(shutil.copytree(HERE.parent / "fixtures" / "store_v1", tmp_path / "run"))
     assert all(ckpt.load(it.path) for it in store.list())
