@@ -2,9 +2,12 @@ ckpt_add_library(ckpt_core
   src/convert/diff.cpp
   src/convert/export.cpp
   src/convert/import.cpp
+  src/convert/parts.cpp
   src/convert/usual_layout.cpp
+  src/foreign/asides.cpp
   src/foreign/backend.cpp
   src/foreign/contents.cpp
+  src/foreign/examine.cpp
   src/foreign/items.cpp
   src/foreign/prune.cpp
   src/foreign/rollback.cpp

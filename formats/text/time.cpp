@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace ckpt::internal {
 
 namespace chrono = std::chrono;
@@ -31,6 +33,19 @@ std::optional<Timestamp> parse_timestamp(std::string_view text) {
                               chrono::microseconds(number(20, 6));
   if (format_timestamp(timestamp) != text) return std::nullopt;
   return timestamp;
+}
+
+std::optional<Timestamp> parse_loose_timestamp(std::string text) {
+  if (text.size() < 19) return std::nullopt;
+  text[10] = 'T';
+  const std::size_t zone = std::min(text.find_first_of("Z+-", 19), text.size());
+  std::string fraction = zone > 20 ? text.substr(20, zone - 20) : "";
+  fraction.resize(6, '0');
+  auto time = parse_timestamp(fmt::format("{}.{}Z", text.substr(0, 19), fraction));
+  if (!time || text.size() != zone + 6) return time;
+  const auto shift = parse_timestamp(fmt::format("1970-01-01T{}:00.000000Z", text.substr(zone + 1)));
+  return shift ? std::optional(*time + (text[zone] == '-' ? 1 : -1) * shift->time_since_epoch())
+               : std::nullopt;
 }
 
 }  // namespace ckpt::internal

@@ -78,6 +78,7 @@ void fuzz_text(std::string_view input) {
   may_refuse([&] { parse_count(input); });
   may_refuse([&] { parse_number(input); });
   parse_timestamp(input);
+  parse_loose_timestamp(std::string(input));
   is_checkpoint_file(input);
   step_in_name(input);
   visible_gpus(std::string(input).c_str(), {"GPU-ab", std::nullopt, "GPU-ac"});

@@ -1,7 +1,5 @@
 #include "convert/usual_layout.hpp"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -32,20 +30,6 @@ bool holds_tensor(const Value& value) {
 }
 
 bool is_optimizer(const Value& value) { return entries_in(value) && entries_in(value)->find("param_groups"); }
-
-// "2026-01-31 23:59:59", with or without a T, a fraction and a zone; taken as UTC without one.
-std::optional<Timestamp> time_in_text(std::string text) {
-  if (text.size() < 19) return std::nullopt;
-  text[10] = 'T';
-  const std::size_t zone = std::min(text.find_first_of("Z+-", 19), text.size());
-  std::string fraction = zone > 20 ? text.substr(20, zone - 20) : "";
-  fraction.resize(6, '0');
-  auto time = parse_timestamp(fmt::format("{}.{}Z", text.substr(0, 19), fraction));
-  if (!time || text.size() != zone + 6) return time;
-  const auto shift = parse_timestamp(fmt::format("1970-01-01T{}:00.000000Z", text.substr(zone + 1)));
-  return shift ? std::optional(*time + (text[zone] == '-' ? 1 : -1) * shift->time_since_epoch())
-               : std::nullopt;
-}
 
 class Rearrangement {
  public:
@@ -159,7 +143,7 @@ class Rearrangement {
       if (seconds > 0 && seconds < 1e11)
         metadata.timestamp = Timestamp(std::chrono::microseconds(std::llround(seconds * 1e6)));
       if (const auto* text = time->get_if<std::string>())
-        metadata.timestamp = time_in_text(*text).value_or(Timestamp{});
+        metadata.timestamp = parse_loose_timestamp(*text).value_or(Timestamp{});
     }
     take_place_from_lightning();
     take_exported_metadata();
@@ -226,26 +210,6 @@ class Rearrangement {
   std::set<Key> taken_;
 };
 
-Map select_within(const Map& entries, const std::string& prefix, const std::vector<std::string>& only,
-                  std::set<std::string>& used) {
-  Map selected;
-  for (const auto& [key, value] : entries) {
-    const std::string path = prefix + to_string(key) + ".";
-    bool is_chosen = false, holds_choice = false;
-    for (const std::string& name : only) {
-      if (path.starts_with(name + ".")) is_chosen = true, used.insert(name);
-      holds_choice |= name.starts_with(path);
-    }
-    if (is_chosen) {
-      selected.set(key, value);
-    } else if (holds_choice && entries_in(value)) {
-      if (Map inner = select_within(*entries_in(value), path, only, used); inner.size() > 0)
-        selected.set(key, std::move(inner));
-    }
-  }
-  return selected;
-}
-
 }  // namespace
 
 std::optional<double> number_in(const Value& given, Contents& contents) {
@@ -266,30 +230,6 @@ UsualLayout usual_layout(Contents& contents, std::optional<std::int64_t> step) {
           contents.config(),
           contents.info.metadata.value_or(Metadata{}),
           {"step", "epoch", "batch_index", "samples"}};
-}
-
-Map select_parts(const Map& state, const std::vector<std::string>& only, const std::string& id) {
-  if (only.empty()) return state;
-  std::set<std::string> used;
-  Map selected = select_within(state, "", only, used);
-  for (const std::string& name : only) {
-    if (used.contains(name)) continue;
-    std::vector<std::string> parts;
-    for (const auto& [key, value] : state) parts.push_back(to_string(key));
-    parts.resize(std::min<std::size_t>(parts.size(), 20));
-    fail(ErrorCode::not_found, "{} has no '{}'; it has {}", id, name, fmt::join(parts, ", "));
-  }
-  return selected;
-}
-
-std::uint64_t tensor_bytes_in(const Value& tree) {
-  std::set<std::size_t> seen;
-  std::uint64_t bytes = 0;
-  for_each_leaf(tree, "", [&](const std::string& /*path*/, const Value& leaf) {
-    const auto* tensor = leaf.get_if<SavedTensor>();
-    if (tensor && seen.insert(tensor->id).second) bytes += byte_size(tensor->dtype, tensor->shape);
-  });
-  return bytes;
 }
 
 }  // namespace ckpt::internal

@@ -1,126 +1,14 @@
 #include "foreign/items.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
-#include "convert/usual_layout.hpp"
 #include "foreign/contents.hpp"
 #include "formats/fail.hpp"
-#include "formats/native/limits.hpp"
-#include "formats/native/sealed_json.hpp"
-#include "formats/native/wire.hpp"
-#include "formats/text/time.hpp"
 #include "formats/tree/walk.hpp"
 
 namespace ckpt::internal {
 namespace {
-
-constexpr std::string_view aside_format = "libckpt rollback";
-
-void measure(FileSystem& fs, const Path& path, ForeignItem& item, bool is_inside = false) {
-  const auto status = fs.status(path);
-  if (!status) return;
-  if (status->is_symlink && !is_inside) item.kept_because = "a symbolic link";
-  if (status->type == FileType::directory && !is_inside) {
-    for (const std::string& name : fs.list(path)) {
-      if (is_trainer_file(name)) measure(fs, path / name, item, true);
-    }
-  }
-  if (item.modified == Timestamp{}) item.modified = status->modified;
-  if (status->type != FileType::regular) return;
-  item.modified = std::max(item.modified, status->modified);
-  item.info.bytes += status->size;
-  if (status->links == 1 && !status->is_symlink) item.unshared_bytes += status->size;
-}
-
-ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item) {
-  if (item.layout == Layout::hugging_face) return open_model_folder(fs, item.info.path);
-  if (item.layout == Layout::file) return open_foreign_file(fs, item.info.path);
-  std::vector<Path> files{item.info.path};
-  for (const std::string& name : item.names) {
-    if (name.starts_with("state_")) files.push_back(item.folder / name);
-  }
-  return open_llmc_files(fs, files);
-}
-
-// Both tools write these last.
-void require_marker(FileSystem& fs, const ForeignItem& item) {
-  if (item.layout == Layout::llmc && (!item.names[0].starts_with("DONE_") || item.names.size() < 3))
-    fail(ErrorCode::damaged, "it lacks its DONE file, its model or its state");
-  if (item.layout == Layout::hugging_face && !item.info.series.empty() &&
-      !fs.status(item.info.path / trainer_state_name))
-    fail(ErrorCode::damaged, "it has no {}", trainer_state_name);
-}
-
-void take_trainer_facts(const Value& config, ForeignItem& item) {
-  if (item.layout != Layout::hugging_face || config.is_none()) return;
-  const Map& facts = config.as<Map>();
-  if (const auto* best = facts.at("best").get_if<std::string>())
-    item.best = (Path(*best) / "").parent_path().filename();
-  for (const auto& [name, value] : facts.at("metrics").as<Map>())
-    item.info.metadata->metrics[to_string(name)] = value.as<double>();
-}
-
-// ModelCheckpoint keeps its score and its choice among the states of the callbacks.
-void take_lightnings_facts(Contents& contents, ForeignItem& item) {
-  const Value* callbacks = contents.state().find("callbacks");
-  for (const auto& [name, callback] : callbacks&& entries_in(*callbacks) ? *entries_in(*callbacks) : Map{}) {
-    const auto text_at = [&, state = entries_in(callback)](const char* key) {
-      return state && state->find(key) ? state->at(key).get_if<std::string>() : nullptr;
-    };
-    if (!text_at("monitor") || !text_at("best_model_path")) continue;
-    item.best = Path(*text_at("best_model_path")).filename();
-    const Value* score = entries_in(callback)->find("current_score");
-    // It is this file's own score only if this callback has written it.
-    const Value* ranked = entries_in(callback)->find("best_k_models");
-    const auto is_this_file = [&](const Map::Entry& it) {
-      return Path(to_string(it.first)).filename() == item.names[0];
-    };
-    if (!score || !ranked || !entries_in(*ranked) || std::ranges::none_of(*entries_in(*ranked), is_this_file))
-      continue;
-    if (const auto number = number_in(*score, contents))
-      item.info.metadata->metrics[*text_at("monitor")] = *number;
-  }
-}
-
-// Parses its files, and reads no tensor but a loss. What is cut short may still be being written.
-void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>& named) {
-  CheckpointInfo& info = item.info;
-  Metadata& metadata = info.metadata.emplace();
-  std::set<std::string> known;
-  info.format = "unknown";
-  try {
-    for (const std::string& name : item.names) measure(fs, item.folder / name, item);
-    require_marker(fs, item);
-    const auto contents = contents_of(open_files_of(fs, item), info);
-    UsualLayout layout = usual_layout(*contents);
-    info.format = contents->info.format;
-    info.tensor_bytes = tensor_bytes_in(contents->state());
-    metadata = std::move(layout.metadata);
-    known = std::move(layout.known);
-    item.has_optimizer = layout.state.find("optimizer") != nullptr;
-    take_trainer_facts(contents->config(), item);
-    take_lightnings_facts(*contents, item);
-  } catch (const Error& error) {
-    item.problem_code = error.code() == ErrorCode::mismatch ? ErrorCode::damaged : error.code();
-    info.status = item.problem_code == ErrorCode::damaged ? Status::incomplete : Status::unreadable;
-    info.problem = error.what();
-  }
-  if (named) {
-    item.place = {named->epoch.value_or(0), named->step};
-    metadata.at.step = named->step;
-    known.insert("step");
-    if (named->epoch && known.insert("epoch").second) metadata.at.epoch = *named->epoch;
-    metadata.metrics.insert(named->metrics.begin(), named->metrics.end());
-  }
-  info.step = metadata.at.step;
-  metadata.timestamp = item.modified;
-  metadata.finite = std::isfinite(metadata.loss.value_or(0));
-  for (const char* field : {"step", "epoch", "batch_index", "samples"}) {
-    if (!known.contains(field)) info.unknown.emplace_back(field);
-  }
-}
 
 ForeignItem unexamined_item(const Path& root, const Path& folder, const std::string& name) {
   ForeignItem item{.folder = folder, .names = {name}};
@@ -198,22 +86,6 @@ void keep_trainers_best(std::vector<ForeignItem>& items) {
   }
 }
 
-Aside parse_aside(const Path& folder, std::string_view text) {
-  Aside aside{folder};
-  unseal(text, aside_format, [&](const Json& json) {
-    aside = {folder,
-             timestamp_from_json(json.at("time")),
-             json.at("series"),
-             json.at("pattern"),
-             {count_from_json(json.at("epoch")), count_from_json(json.at("step"))},
-             json.at("names"),
-             json.at("undo"),
-             json.at("coming_back")};
-  });
-  if (!std::ranges::all_of(aside.names, is_plain_name)) fail(ErrorCode::damaged, "it names a file elsewhere");
-  return aside;
-}
-
 }  // namespace
 
 std::optional<SeriesName> ForeignRun::recognize(std::string_view name) const {
@@ -252,36 +124,6 @@ ForeignItem ForeignRun::item_named(const std::string& name) const {
   if (status && status->type == FileType::directory) item.layout = Layout::hugging_face;
   examine(*context.fs, item, recognize(name));
   return item;
-}
-
-std::vector<Aside> ForeignRun::asides() const {
-  const Path root = context.directory / asides_name;
-  const auto is_real_folder = [&](const Path& path) {
-    const auto status = context.fs->status(path);
-    return status && status->type == FileType::directory && !status->is_symlink;
-  };
-  std::vector<Aside> found;
-  for (const std::string& name : is_real_folder(root) ? context.fs->list(root) : std::vector<std::string>()) {
-    const Path record = root / name / aside_record_name;
-    if (const auto text =
-            is_real_folder(root / name) ? read_file(*context.fs, record, limits::json_bytes) : std::nullopt)
-      found.push_back(with_context(record.native(), [&] { return parse_aside(root / name, *text); }));
-  }
-  std::ranges::sort(found, {}, &Aside::folder);
-  return found;
-}
-
-void ForeignRun::store(const Aside& aside) const {
-  create_directories(*context.fs, aside.folder);
-  replace_file(*context.fs, aside.folder / aside_record_name,
-               seal(aside_format, {{"time", format_timestamp(aside.time)},
-                                   {"series", aside.series},
-                                   {"pattern", aside.pattern},
-                                   {"epoch", aside.place.first},
-                                   {"step", aside.place.second},
-                                   {"names", aside.names},
-                                   {"undo", aside.is_undo},
-                                   {"coming_back", aside.is_coming_back}}));
 }
 
 std::shared_ptr<Contents> ForeignRun::open(const ForeignItem& item) const {

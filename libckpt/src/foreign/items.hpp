@@ -3,6 +3,7 @@
 #include <set>
 
 #include "foreign/series.hpp"
+#include "formats/foreign/foreign_file.hpp"
 #include "store/contents.hpp"
 #include "store/context.hpp"
 
@@ -70,6 +71,11 @@ struct ForeignRun {
   // A step, an id, "latest" or "best", which must mean one checkpoint.
   ForeignItem resolve(std::string_view ref) const;
 };
+
+// examine.cpp: parses its files, and reads no tensor but a score. What is cut short may still be being
+// written.
+void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>& named);
+ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item);
 
 // By names alone.
 bool has_foreign_names(FileSystem& fs, const Path& folder);

@@ -1,0 +1,56 @@
+#include <fmt/ranges.h>
+#include "convert/usual_layout.hpp"
+#include "formats/fail.hpp"
+#include "formats/tree/layout.hpp"
+#include "formats/tree/walk.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+Map select_within(const Map& entries, const std::string& prefix, const std::vector<std::string>& only,
+                  std::set<std::string>& used) {
+  Map selected;
+  for (const auto& [key, value] : entries) {
+    const std::string path = prefix + to_string(key) + ".";
+    bool is_chosen = false, holds_choice = false;
+    for (const std::string& name : only) {
+      if (path.starts_with(name + ".")) is_chosen = true, used.insert(name);
+      holds_choice |= name.starts_with(path);
+    }
+    if (is_chosen) {
+      selected.set(key, value);
+    } else if (holds_choice && entries_in(value)) {
+      if (Map inner = select_within(*entries_in(value), path, only, used); inner.size() > 0)
+        selected.set(key, std::move(inner));
+    }
+  }
+  return selected;
+}
+
+}  // namespace
+
+Map select_parts(const Map& state, const std::vector<std::string>& only, const std::string& id) {
+  if (only.empty()) return state;
+  std::set<std::string> used;
+  Map selected = select_within(state, "", only, used);
+  for (const std::string& name : only) {
+    if (used.contains(name)) continue;
+    std::vector<std::string> parts;
+    for (const auto& [key, value] : state) parts.push_back(to_string(key));
+    parts.resize(std::min<std::size_t>(parts.size(), 20));
+    fail(ErrorCode::not_found, "{} has no '{}'; it has {}", id, name, fmt::join(parts, ", "));
+  }
+  return selected;
+}
+
+std::uint64_t tensor_bytes_in(const Value& tree) {
+  std::set<std::size_t> seen;
+  std::uint64_t bytes = 0;
+  for_each_leaf(tree, "", [&](const std::string& /*path*/, const Value& leaf) {
+    const auto* tensor = leaf.get_if<SavedTensor>();
+    if (tensor && seen.insert(tensor->id).second) bytes += byte_size(tensor->dtype, tensor->shape);
+  });
+  return bytes;
+}
+
+}  // namespace ckpt::internal
