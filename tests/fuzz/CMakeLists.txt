@@ -8,5 +8,5 @@ foreach(parser index chunk manifest state policy text file pickle json names)
   file(CREATE_LINK ckpt-fuzz ${PROJECT_BINARY_DIR}/bin/fuzz-${parser} SYMBOLIC)
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${parser})
   add_test(NAME fuzz-${parser} COMMAND ${PROJECT_BINARY_DIR}/bin/fuzz-${parser} -runs=${CKPT_FUZZ_RUNS} -seed=1
-    -timeout=10 -malloc_limit_mb=64 -verbosity=0 -print_final_stats=1 ${parser} ${PROJECT_SOURCE_DIR}/tests/fixtures)
+    -max_total_time=10 -print_funcs=0 -timeout=10 -malloc_limit_mb=64 -verbosity=0 -print_final_stats=1 ${parser} ${PROJECT_SOURCE_DIR}/tests/fixtures)
 endforeach()

@@ -16,9 +16,10 @@ TEST_CASE("ckpt.toml is read as editors save it") {
 TEST_CASE("a bad ckpt.toml names its line, and nothing is deleted") {
   const TempDir temp;
   train(temp.path, 3, {.every = 1});
-  for (const char* line : {"keep_lst = 2", "keep_best = -1", "keep_best = 2.5", "keep_best = true",
-                           "max_bytes = 500G", "keep_within = 90", "best_mode = \"low\"", "[retention]",
-                           "keep-last = 2", "keep_last = 2", "a.b = 1", "\uFEE0 = 1"}) {
+  for (const char* line :
+       {"keep_lst = 2", "keep_best = -1", "keep_best = 2.5", "keep_best = true", "max_bytes = 500G",
+        "keep_within = 90", "best_mode = \"low\"", "[retention]", "keep-last = 2", "keep_last = 2", "a.b = 1",
+        "\uFEE0 = 1", "keep_best = 1'\u01BB'", "keep_best = 1='\u01BB'"}) {
     CAPTURE(line);
     write_text(temp / "ckpt.toml", std::string("keep_last = 1\r\n\r\n") + line + "\r\n");
     CHECK_THAT(error_from(ErrorCode::invalid_argument, [&] { Store(temp.path).prune(); }),

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "formats/fail.hpp"
@@ -44,6 +45,7 @@ std::vector<std::string> lines_of(std::string_view text) {
 std::string_view line_problem(std::string_view line) {
   char quote = 0;
   bool in_value = false;
+  std::size_t start = 0;  // of the key, or of the value
   for (std::size_t at = 0; at < line.size() && (quote || line[at] != '#'); ++at) {
     const char character = line[at];
     if (quote) {
@@ -52,13 +54,15 @@ std::string_view line_problem(std::string_view line) {
     } else if (character == '"' || character == '\'') {
       if (line.substr(at, 3) == std::string(3, character))
         return "a value takes one line, in one pair of quotes";
+      if (line.find_first_not_of(" \t", start) != at)
+        return "a quotation mark stands in the middle of a word";
       quote = character;
     } else if (character & 0x80) {
       return "outside quotes only ASCII is allowed; is there a no-break space, or a curly quotation mark?";
     } else if (character == '[' || character == '{' || (character == '.' && !in_value)) {
       return "settings stand at the top, in no table, and take one value each";
     }
-    in_value |= !quote && character == '=';
+    if (!quote && character == '=' && !std::exchange(in_value, true)) start = at + 1;
   }
   return {};
 }
