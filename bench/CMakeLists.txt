@@ -5,3 +5,6 @@ target_sources(ckpt-bench PRIVATE ${PROJECT_SOURCE_DIR}/examples/train_lm/corpus
 target_compile_definitions(ckpt-bench PRIVATE DEFAULT_DATA="${PROJECT_SOURCE_DIR}/libckpt")
 target_link_libraries(ckpt-bench PRIVATE ckpt::torch CLI11::CLI11)
 ckpt_prefer_system_libstdcxx(ckpt-bench)
+
+ckpt_add_program(ckpt-bench-ranks ranks.cpp)
+target_link_libraries(ckpt-bench-ranks PRIVATE ckpt::ckpt ckpt_internals)

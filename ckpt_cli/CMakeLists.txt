@@ -15,6 +15,7 @@ ckpt_add_program(ckpt
   prune.cpp
   record.cpp
   rollback.cpp
+  run.cpp
   verify.cpp)
 target_compile_definitions(ckpt PRIVATE CKPT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ckpt PRIVATE ckpt::ckpt ckpt_internals CLI11::CLI11)

@@ -27,10 +27,11 @@ struct RunArguments {
 // What a command's file needs of CLI11, whose header is too slow to compile in each of them.
 class Arguments {
  public:
-  explicit Arguments(CLI::App& app) : app_(app) {}
+  Arguments(CLI::App& app, const std::vector<std::string>& command) : app_(app), command_(command) {}
 
   void directory(std::string& value);
   void run(RunArguments& run);
+  void command(std::vector<std::string>& words) const { words = command_; }  // what follows `--`
   void only(std::vector<std::string>& names);
   void required(const std::string& name, std::string& value, const std::string& help);
   void required(const std::string& name, std::vector<std::string>& values, const std::string& help);
@@ -47,6 +48,7 @@ class Arguments {
 
  private:
   CLI::App& app_;
+  const std::vector<std::string>& command_;
 };
 
 class Command {
@@ -76,6 +78,7 @@ void add_diff(Commands& commands);
 void add_import(Commands& commands);
 void add_export(Commands& commands);
 void add_health(Commands& commands);
+void add_run(Commands& commands);
 
 inline constexpr const char* ref_help = "A step, an id, latest or best";
 

@@ -84,10 +84,20 @@ class Formatter final : public CLI::Formatter {
   std::map<const CLI::App*, std::string> endings;
 };
 
+// CLI11 never sees these words, since it would split one such as "[1,2]".
+std::vector<std::string> cut_off_command(int& argc, char** argv) {
+  char** const end = argv + argc;
+  char** const dashes = std::find(argv, end, std::string_view("--"));
+  if (dashes == end || std::string_view(argv[1]) != "run") return {};
+  argc = static_cast<int>(dashes - argv);
+  return {dashes + 1, end};
+}
+
 Exit run(int argc, char** argv) {
+  const std::vector<std::string> trainer = cut_off_command(argc, argv);
   Commands commands;
   for (const auto add : {add_list, add_inspect, add_verify, add_prune, add_rollback, add_policy, add_pin,
-                         add_record, add_diff, add_import, add_export, add_health}) {
+                         add_record, add_diff, add_import, add_export, add_health, add_run}) {
     add(commands);
   }
   CLI::App app("Lists, checks, prunes, rewinds and converts the checkpoints of training runs.", "ckpt");
@@ -100,7 +110,7 @@ Exit run(int argc, char** argv) {
   std::vector<CLI::App*> parsers;
   for (const auto& command : commands) {
     CLI::App* parser = parsers.emplace_back(app.add_subcommand("unnamed"));
-    Arguments arguments(*parser);
+    Arguments arguments(*parser, trainer);
     const Command::Help help = command->declare(arguments);
     parser->name(help.name)->description(help.summary);
     std::string& ending = formatter->endings[parser] = "Examples:";

@@ -39,6 +39,8 @@ void print_error(std::string_view message) noexcept {
   }
 }
 
+void print_note(std::string_view message) { print_message("", message); }
+
 void flush_output() {
   if (std::fflush(stdout) != 0 || std::ferror(stdout))
     throw Error(ErrorCode::io, "can't write to standard output");

@@ -18,6 +18,7 @@ using internal::format_size;
 void print_line(std::string_view text);
 void print_error(std::string_view message) noexcept;
 void print_warning(std::string_view message);
+void print_note(std::string_view message);
 
 // Throws if stdout could not take what was printed.
 void flush_output();

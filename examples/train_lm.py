@@ -1,6 +1,7 @@
 """The model of ckpt-train-lm in Python, with mixed precision, a scheduler and a loader with workers.
 
-Stop it at any time and run the same command again: it goes on as if it had never stopped.
+Stop it at any time and run the same command again: it goes on as if it had never stopped. Under
+torchrun it trains with DDP, or with FSDP2 if given --shard.
 """
 
 import argparse
@@ -11,9 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import ckpt
 
@@ -82,7 +85,22 @@ def parse_settings() -> argparse.Namespace:
     parser.add_argument("--every", type=int, default=20, help="steps between checkpoints")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--shard", action="store_true", help="under torchrun: FSDP2 instead of DDP")
     return parser.parse_args()
+
+
+def spread(model: Transformer, device: torch.device, shard: bool) -> nn.Module:
+    """Over torchrun's ranks. All have the same weights, and from here on other random numbers."""
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    torch.manual_seed(dist.get_rank())
+    if not shard:
+        return nn.parallel.DistributedDataParallel(model)
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for part in (*model.blocks, model):
+        fully_shard(part, mesh=mesh)
+    return model
 
 
 def main() -> None:
@@ -94,9 +112,13 @@ def main() -> None:
     torch.manual_seed(0)
 
     device, dtype = torch.device(settings.device), getattr(torch, settings.precision)
+    if device == torch.device("cuda"):
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    plain = Transformer().to(device)
+    model = spread(plain, device, settings.shard) if dist.is_torchelastic_launched() else plain
     rows = Rows(settings.data.read_bytes())
-    loader = DataLoader(rows, settings.batch_size, shuffle=True, num_workers=2)
-    model = Transformer().to(device)
+    sampler: DistributedSampler[int] | None = DistributedSampler(rows) if dist.is_initialized() else None
+    loader = DataLoader(rows, settings.batch_size, shuffle=sampler is None, sampler=sampler, num_workers=2)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=50, gamma=0.95)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
@@ -120,9 +142,12 @@ def main() -> None:
                 scheduler.step()
 
                 at.advance(len(batch))
-                print(f"step {at.step} loss {loss.item()!r}", flush=True)
+                if at.rank == 0:
+                    print(f"step {at.step} loss {loss.item()!r}", flush=True)
                 if manager.after_step(at, loss=loss).stop:
                     sys.exit(ckpt.EXIT_PREEMPTED)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

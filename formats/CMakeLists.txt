@@ -26,6 +26,7 @@ ckpt_add_library(ckpt_formats
   text/escape.cpp
   text/time.cpp
   text/units.cpp
+  tree/box.cpp
   tree/cast.cpp
   tree/dtype.cpp
   tree/layout.cpp

@@ -26,9 +26,11 @@ ckpt_add_library(ckpt_core
   src/health/report.cpp
   src/health/signal_watch.cpp
   src/health/visible_gpus.cpp
+  src/manager/join.cpp
   src/manager/manager.cpp
   src/manager/micro_batches.cpp
   src/manager/options.cpp
+  src/manager/record.cpp
   src/manager/restore.cpp
   src/manager/resume.cpp
   src/manager/run.cpp
@@ -37,17 +39,29 @@ ckpt_add_library(ckpt_core
   src/manager/schedule.cpp
   src/manager/state_of.cpp
   src/manager/tracked.cpp
+  src/manager/tune.cpp
   src/pipeline/checkpoint_files.cpp
+  src/pipeline/data_files.cpp
   src/pipeline/host_buffer.cpp
   src/pipeline/parallel.cpp
+  src/pipeline/shares.cpp
   src/pipeline/snapshot.cpp
   src/pipeline/snapshot_writer.cpp
   src/pipeline/tensor_reader.cpp
   src/pipeline/transfer.cpp
+  src/ranks/board.cpp
+  src/ranks/joint_read.cpp
+  src/ranks/joint_save.cpp
+  src/ranks/launcher.cpp
+  src/ranks/message.cpp
+  src/ranks/own_state.cpp
+  src/ranks/step_vote.cpp
+  src/ranks/team.cpp
   src/retention/decide.cpp
   src/retention/policy_text.cpp
   src/retention/settings.cpp
   src/store/annotate.cpp
+  src/store/batch_sizes.cpp
   src/store/catalog.cpp
   src/store/checkpoint.cpp
   src/store/context.cpp
@@ -68,7 +82,14 @@ ckpt_add_library(ckpt_core
   src/store/rollback.cpp
   src/store/state.cpp
   src/store/store.cpp
-  src/store/writer.cpp)
+  src/store/writer.cpp
+  src/supervise/gpu_ledger.cpp
+  src/supervise/processes.cpp
+  src/supervise/store_news.cpp
+  src/supervise/supervisor.cpp
+  src/tuner/set_aside.cpp
+  src/tuner/size_search.cpp
+  src/tuner/trials.cpp)
 add_library(ckpt::ckpt ALIAS ckpt_core)
 target_include_directories(ckpt_core PUBLIC include)
 target_include_directories(ckpt_core SYSTEM PRIVATE ${TOMLPP_INCLUDE_DIR})

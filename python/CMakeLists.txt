@@ -9,6 +9,8 @@ nanobind_add_module(ckpt_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN ckpt
   native/hooks.cpp
   native/manager.cpp
   native/module.cpp
+  native/options.cpp
+  native/single_saves.cpp
   native/store.cpp
   native/tree.cpp)
 ckpt_set_defaults(ckpt_python)

@@ -27,8 +27,9 @@ function(ckpt_add_tests target batch_size)
   add_dependencies(${target} ckpt)
 endfunction()
 
-ckpt_add_tests(ckpt-tests 6
+ckpt_add_tests(ckpt-tests 7
   cli/commands_test.cpp
+  cli/run_test.cpp
   faults/damage_test.cpp
   faults/io_errors_test.cpp
   faults/power_cut_test.cpp
@@ -43,12 +44,16 @@ ckpt_add_tests(ckpt-tests 6
   health/rules_test.cpp
   manager/resume_test.cpp
   manager/saving_test.cpp
+  ranks/agreement_test.cpp
+  ranks/commit_test.cpp
+  ranks/restore_test.cpp
   retention/decide_test.cpp
   retention/policy_test.cpp
   store/copies_test.cpp
   store/lineage_test.cpp
   store/prune_test.cpp
-  support/simulated_file_system.cpp)
+  support/simulated_file_system.cpp
+  tuner/tuner_test.cpp)
 target_link_libraries(ckpt-tests PRIVATE nvml_stand_in)
 catch_discover_tests(ckpt-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900)
 
@@ -83,11 +88,12 @@ endif()
 
 if(CKPT_PYTHON AND CKPT_TORCH)
   find_package(Python REQUIRED COMPONENTS Interpreter)
-  # In two halves that can run side by side; importing PyTorch once per file would take longer.
+  # In parts that can run side by side; importing PyTorch once per file would take longer.
   set(frameworks "huggingface or lightning or pretrained")
-  add_test(NAME "python: the package" COMMAND Python::Interpreter -m pytest -q -k "not (${frameworks})")
+  add_test(NAME "python: the package" COMMAND Python::Interpreter -m pytest -q -k "not (${frameworks} or torchrun)")
+  add_test(NAME "python: torchrun" COMMAND Python::Interpreter -m pytest -q -k "torchrun and not (${frameworks})")
   add_test(NAME "python: the frameworks" COMMAND Python::Interpreter -m pytest -q -k "${frameworks}")
-  set_tests_properties("python: the package" "python: the frameworks" PROPERTIES
+  set_tests_properties("python: the package" "python: torchrun" "python: the frameworks" PROPERTIES
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} TIMEOUT 1200 COST 100 ENVIRONMENT OMP_NUM_THREADS=1
     ENVIRONMENT_MODIFICATION
       "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin;PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python")

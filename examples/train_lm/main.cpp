@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "corpus.hpp"
+#include "gradients.hpp"
 #include "model.hpp"
 #include "settings.hpp"
 
@@ -25,7 +26,10 @@ int train(const Settings& settings) {
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   torch::manual_seed(0);
 
-  const torch::Device device(settings.device);
+  torch::Device device(settings.device);
+  if (const char* local_rank = std::getenv("LOCAL_RANK");
+      local_rank && !device.is_cpu() && !device.has_index())
+    device.set_index(static_cast<torch::DeviceIndex>(std::stoi(local_rank)));
   const ModelShape shape;
   const torch::Tensor rows = load_rows(settings.data, shape.context);
   Transformer model(shape);
@@ -43,7 +47,24 @@ int train(const Settings& settings) {
   manager.track("optimizer", ckpt::state_of(optimizer, model));
   manager.track("scheduler", ckpt::state_of(scheduler));
   ckpt::Progress at = manager.resume();
-  if (at.step > 0) std::fprintf(stderr, "resumed after %lld steps\n", static_cast<long long>(at.step));
+  if (at.step > 0 && at.rank == 0)
+    std::fprintf(stderr, "resumed after %lld steps\n", static_cast<long long>(at.step));
+  if (at.step == 0 && at.rank > 0) torch::manual_seed(at.rank);  // the same weights, but other dropout
+
+  GradientExchange exchange(at.rank, at.world_size);
+  const auto update = [&] {
+    exchange.average(model.parameters());
+    torch::nn::utils::clip_grad_norm_(model.parameters(), 1.0);
+    optimizer.step();
+    scheduler.step();
+  };
+  const auto try_size = [&](std::int64_t size) {
+    optimizer.zero_grad();
+    model.loss(rows.index_select(0, torch::randint(rows.size(0), {size})).to(device, torch::kLong))
+        .backward();
+    update();
+  };
+  if (settings.tune) manager.tune_batch_size(try_size, {.max_size = settings.batch_size});
 
   ckpt::ShuffleSampler sampler(rows.size(0), at);
   while (at.step < settings.steps) {
@@ -62,12 +83,10 @@ int train(const Settings& settings) {
       (part_loss * part.weight).backward();
       return part_loss.item<double>();
     });
-    torch::nn::utils::clip_grad_norm_(model.parameters(), 1.0);
-    optimizer.step();
-    scheduler.step();
+    update();
 
     at.advance(batch.size(0));
-    std::printf("step %lld loss %.17g\n", static_cast<long long>(at.step), loss);
+    if (at.rank == 0) std::printf("step %lld loss %.17g\n", static_cast<long long>(at.step), loss);
     std::fflush(stdout);
     if (manager.after_step(at, {.loss = loss}).stop) return ckpt::exit_preempted;
 

@@ -24,7 +24,8 @@ CLI::Validator count_from(std::int64_t lowest) {
 
 Settings parse_settings(int argc, char** argv) {
   Settings settings;
-  CLI::App app("Trains a small byte-level transformer. Run it again to resume.", "ckpt-train-lm");
+  CLI::App app("Trains a small byte-level transformer. Run it again to resume. It also runs under torchrun.",
+               "ckpt-train-lm");
   app.option_defaults()->take_last();
   const auto count = [&](const char* flag, auto& value, const char* help, std::int64_t lowest = 0) {
     app.add_option(flag, value, help)->transform(count_from(lowest))->type_name("N");
@@ -36,8 +37,9 @@ Settings parse_settings(int argc, char** argv) {
   count("--major-every", settings.retention.major_every, "Keep every step that divides by N");
   app.add_option("--data", settings.data, "A text file, or a folder of them (default: libckpt's manual)");
   app.add_option("--device", settings.device, "Such as cuda or cuda:1 (default cpu)");
-  count("--batch-size", settings.batch_size, "Rows per step (default 16)", 1);
+  count("--batch-size", settings.batch_size, "Rows per step and rank (default 16)", 1);
   count("--micro-batch-size", settings.micro_batch_size, "Rows per pass (default: the whole batch)");
+  app.add_flag("--tune", settings.tune, "Find the best rows per pass");
   app.add_option("--leak-mib", settings.leak_mib,
                  "Leak this much per step on the device, to see the health guard act")
       ->check(CLI::Range(0.0, 1e9));

@@ -14,6 +14,7 @@ struct Settings {
   ckpt::Retention retention;
   std::int64_t batch_size = 16;
   std::int64_t micro_batch_size = 0;
+  bool tune = false;
   double leak_mib = 0;
 };
 

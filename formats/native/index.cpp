@@ -77,18 +77,6 @@ bool overlap(const Piece& a, const Piece& b) {
   return true;
 }
 
-void check_pieces_fill(const TensorRecord& tensor) {
-  std::uint64_t covered = 0;
-  for (auto piece = tensor.pieces.begin(); piece != tensor.pieces.end(); ++piece) {
-    if (std::any_of(tensor.pieces.begin(), piece,
-                    [&](const Piece& other) { return overlap(*piece, other); })) {
-      fail(ErrorCode::damaged, "two pieces of a tensor overlap");
-    }
-    covered += element_count(piece->shape);
-  }
-  if (covered != element_count(tensor.shape)) fail(ErrorCode::damaged, "the pieces of a tensor leave a gap");
-}
-
 TensorRecord read_tensor(WireReader& wire, std::size_t file_count) {
   const std::string_view name = wire.text();
   const std::optional<DType> dtype = dtype_named(name);
@@ -99,11 +87,33 @@ TensorRecord read_tensor(WireReader& wire, std::size_t file_count) {
   for (auto left = wire.count("pieces", limits::pieces_per_tensor, smallest_piece_record); left > 0; --left) {
     tensor.pieces.push_back(read_piece(wire, tensor, file_count));
   }
-  check_pieces_fill(tensor);
   return tensor;
 }
 
 }  // namespace
+
+// Sorted by their first offset, only neighbours can overlap: a thousand ranks' rows cost one pass.
+void check_pieces_fill(const TensorRecord& tensor) {
+  std::vector<const Piece*> pieces;
+  pieces.reserve(tensor.pieces.size());
+  for (const Piece& piece : tensor.pieces) pieces.push_back(&piece);
+  std::ranges::sort(pieces, {}, &Piece::offset);
+  std::uint64_t covered = 0;
+  for (std::size_t first = 0; first < pieces.size(); ++first) {
+    const Piece& piece = *pieces[first];
+    for (std::size_t next = first + 1; next < pieces.size(); ++next) {
+      if (!piece.shape.empty() && pieces[next]->offset[0] >= piece.offset[0] + piece.shape[0]) break;
+      if (overlap(piece, *pieces[next])) fail(ErrorCode::damaged, "two pieces of a tensor overlap");
+    }
+    covered += element_count(piece.shape);
+  }
+  if (covered != element_count(tensor.shape)) fail(ErrorCode::damaged, "the pieces of a tensor leave a gap");
+}
+
+const Map* ranks_in(const Value& part) {
+  const auto* tagged = part.get_if<Tagged>();
+  return tagged && tagged->tag() == ranks_tag ? tagged->value().get_if<Map>() : nullptr;
+}
 
 SavedTensor Index::saved_tensor(std::uint64_t id) const {
   if (id >= tensors.size()) fail(ErrorCode::damaged, "the tree names tensor {}, which is not listed", id);
@@ -143,7 +153,7 @@ std::string encode_index(const std::vector<std::string>& files, const std::vecto
   return std::move(wire.bytes);
 }
 
-Index parse_index(std::string_view bytes) {
+Index parse_index(std::string_view bytes, Coverage coverage) {
   check_file_header(bytes, index_magic);
   WireReader wire(bytes.substr(file_header_bytes));
   Index index;
@@ -154,6 +164,7 @@ Index parse_index(std::string_view bytes) {
   }
   for (auto left = wire.count("tensors", limits::tensors); left > 0; --left) {
     index.tensors.push_back(read_tensor(wire, index.files.size()));
+    if (coverage == Coverage::whole) check_pieces_fill(index.tensors.back());
   }
   index.state = read_tree(wire, [&](std::uint64_t id) { return index.saved_tensor(id); });
   index.config = read_tree(

@@ -33,6 +33,14 @@ struct TensorRecord {
   std::vector<Piece> pieces;
 };
 
+// The part of the state in which ranks 1 and up have what differs from rank 0's: a map from the rank to a
+// map from paths to values.
+inline constexpr const char* ranks_name = "ranks";
+inline constexpr const char* ranks_tag = "ckpt.ranks";
+
+// Null if `part` is something else.
+const Map* ranks_in(const Value& part);
+
 // The state tree, and where each tensor's bytes are.
 struct Index {
   std::vector<std::string> files;
@@ -50,7 +58,11 @@ std::string encode_trees(const Value& state, const Value& config);
 std::string encode_index(const std::vector<std::string>& files, const std::vector<TensorRecord>& tensors,
                          std::string_view trees);
 
-// Checks everything that can be checked without the data files.
-Index parse_index(std::string_view bytes);
+// Checks everything that can be checked without the data files. One rank's share has gaps.
+enum class Coverage : std::uint8_t { whole, share };
+Index parse_index(std::string_view bytes, Coverage coverage = Coverage::whole);
+
+// Throws ErrorCode::damaged for an overlap or a gap.
+void check_pieces_fill(const TensorRecord& tensor);
 
 }  // namespace ckpt::internal

@@ -44,6 +44,8 @@ Metadata metadata_from_json(const Json& json) {
       .finite = json.at("finite"),
       .alarm = json.at("alarm"),
       .suspect = json.at("suspect")};
+  if (json.contains("world_size")) metadata.at.world_size = std::max<std::int64_t>(count("world_size"), 1);
+  metadata.first_rank_only = json.value("first_rank_only", false);
   if (!json.at("loss").is_null()) metadata.loss = number_from_json(json.at("loss"));
   return metadata;
 }
@@ -93,6 +95,7 @@ Json metadata_to_json(const Metadata& metadata) {
           {"batch_index", metadata.at.batch_index},
           {"samples", metadata.at.samples},
           {"epoch_samples", metadata.at.epoch_samples},
+          {"world_size", metadata.at.world_size},
           {"loss", metadata.loss ? number_to_json(*metadata.loss) : Json()},
           {"metrics", metrics_to_json(metadata.metrics)},
           {"timestamp", format_timestamp(metadata.timestamp)},
@@ -102,8 +105,11 @@ Json metadata_to_json(const Metadata& metadata) {
           {"full_micro_batch_size", metadata.full_micro_batch_size},
           {"finite", metadata.finite},
           {"alarm", metadata.alarm},
-          {"suspect", metadata.suspect}};
+          {"suspect", metadata.suspect},
+          {"first_rank_only", metadata.first_rank_only}};
 }
+
+std::string data_name(int rank) { return fmt::format("rank-{:05}.data", rank); }
 
 const FileEntry* Manifest::file(std::string_view name) const {
   const auto found = std::ranges::find(files, name, &FileEntry::name);

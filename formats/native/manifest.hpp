@@ -15,7 +15,7 @@ inline constexpr std::string_view manifest_name = "manifest.json";
 inline constexpr std::string_view origin_name = "origin.json";
 inline constexpr std::string_view metrics_name = "metrics.json";
 inline constexpr std::string_view index_name = "rank-00000.index";
-inline constexpr std::string_view data_name = "rank-00000.data";
+std::string data_name(int rank);
 
 // Says which checkpoint this is, whatever its folder is called.
 struct Identity {

@@ -2,6 +2,7 @@ ckpt_add_library(ckpt_torch
   src/device.cpp
   src/module.cpp
   src/optimizer.cpp
+  src/ranks.cpp
   src/runtime.cpp
   src/sampler.cpp
   src/scheduler.cpp

@@ -47,6 +47,8 @@ def counts_of(at: Progress) -> Counts:
             index(at.batch_index),
             index(at.samples),
             index(at.epoch_samples),
+            at.world_size,
+            at.rank,
         )
     except (AttributeError, TypeError):
         raise Error("invalid_argument", f"{at!r} is no Progress of whole numbers") from None

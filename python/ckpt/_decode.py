@@ -82,8 +82,10 @@ class Decoder:
         """The memory to read `saved` into."""
         import torch
 
-        from . import _tensors
+        from . import _shards, _tensors
 
+        if _shards.is_sharded(live) and saved.shape == tuple(live.shape):
+            return torch.empty_like(live, dtype=_tensors.dtype_named(saved.dtype))
         device = live.device if isinstance(live, torch.Tensor) and live.is_cuda else "cpu"
         return torch.empty(saved.shape, dtype=_tensors.dtype_named(saved.dtype), device=device)
 

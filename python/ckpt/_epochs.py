@@ -17,13 +17,15 @@ class EpochStart(TypedDict):
     generators: list[Any]  # the loader's own
     workers_were_up: bool  # then iter(loader) draws no seed for them
     batch_size: int
-    # That batch size holds from this place on.
+    world_size: int
+    # Those sizes hold from this place on.
     from_batch: int
     from_sample: int
 
 
 class Epochs:
-    def __init__(self) -> None:
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
         self._start: EpochStart | None = None
         self._generators: list[Any] = []
         self._counters: tuple[list[Any], list[tuple[str, int]]] = ([], [])  # the samplers, and theirs
@@ -99,10 +101,19 @@ class Epochs:
 
     def _rebase(self, loader: Iterable[Any], at: Progress) -> bool:
         start, batch_size = self._start, _loaders.batch_size_of(loader)
-        if not start or not batch_size or start["batch_size"] in (0, batch_size):
+        if not start or not batch_size or not start["batch_size"]:
+            return False
+        ranks = start.get("world_size", 1)
+        if (start["batch_size"], ranks) == (batch_size, self._world_size):
             return False
         sample = start["from_sample"] + (at.batch_index - start["from_batch"]) * start["batch_size"]
-        self._start = start | {"batch_size": batch_size, "from_batch": at.batch_index, "from_sample": sample}
+        self._start = start | {
+            "batch_size": batch_size,
+            "world_size": self._world_size,
+            "from_batch": at.batch_index,
+            # A DistributedSampler deals one order out to the ranks in turn.
+            "from_sample": sample * ranks // self._world_size,
+        }
         return True
 
     def _start_of(self, loader: Iterable[Any], at: Progress) -> EpochStart:
@@ -112,6 +123,7 @@ class Epochs:
             generators=_loaders.states_of(self._generators),
             workers_were_up=_loaders.has_live_workers(loader),
             batch_size=_loaders.batch_size_of(loader),
+            world_size=self._world_size,
             from_batch=0,
             from_sample=0,
         )

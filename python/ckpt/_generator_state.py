@@ -10,6 +10,8 @@ from ._types import Error
 
 
 class GeneratorState(State):
+    is_per_rank = True
+
     def __init__(self, generator: Any) -> None:
         self._generator = generator
         self._get, self._set = accessors(generator)

@@ -43,9 +43,7 @@ def scalars_of(metrics: Mapping[str, Any]) -> dict[str, float]:
 class HostedRun:
     """Holds the Manager, and the changes to the framework's objects, for one call of its training method."""
 
-    def __init__(self, directory: PathLike, options: Mapping[str, Any], processes: int) -> None:
-        if processes > 1:
-            raise Error("unsupported", f"this trainer has {processes} processes, and a run can have only one")
+    def __init__(self, directory: PathLike, options: Mapping[str, Any]) -> None:
         options = dict(options)
         if not options.keys() & {"every", "every_epochs", "every_seconds"}:
             options["every_epochs"] = 1
@@ -59,6 +57,7 @@ class HostedRun:
         self.cleanup = ExitStack()
         self.manager = Manager(directory, **options)
         self.cleanup.callback(self.manager._core.release)
+        self.cleanup.push(lambda _kind, error, _traceback: self.manager._note_failure(error))
         self.at = Progress()
         self.metrics: dict[str, float] = {}  # of a validation since the last step
         self._loss: Any = None
@@ -97,8 +96,8 @@ class HostedRun:
     def note_batch(self, batch: Any, loss: Any) -> None:
         """`loss` is this batch's share of the step's."""
         first = next((it for it in tensors_in(batch) if it.dim() > 0), ())
-        self.at.samples += len(first)
-        self.at.epoch_samples += len(first)
+        self.at.samples += len(first) * self.at.world_size
+        self.at.epoch_samples += len(first) * self.at.world_size
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
 
@@ -118,4 +117,4 @@ class HostedRun:
             self.manager.close(self.at)
             raise SystemExit(_core.EXIT_PREEMPTED)
         if metrics and self._ranks_by_metric and not advice.saved:
-            self.manager.save(self.at, major=False, loss=None, **metrics)
+            self.manager.record(self.at, **metrics)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from . import _core, _tensors
+from . import _core, _shards, _tensors
 from ._decode import Decoder, Reader
 from ._types import Tagged
 
@@ -28,7 +28,11 @@ class InPlaceReads:
             self._claims, self._has_begun = {}, False
 
     def claim(self, saved: _core.SavedTensor, live: torch.Tensor) -> bool:
-        return self._claims.setdefault((live.device, live.data_ptr()), saved.id) == saved.id
+        local = _shards.local_part(live)
+        return (
+            not local.numel()
+            or self._claims.setdefault((local.device, local.data_ptr()), saved.id) == saved.id
+        )
 
     def check(self, key: str, saved: Any, live: torch.Tensor, check: _core.Check) -> None:
         """For a tensor that others refer to, so that it can't be replaced."""

@@ -1,4 +1,5 @@
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
@@ -9,15 +10,27 @@ from ._arguments import Retention, counts_of, names_of, numbers_of, setting_text
 from ._decode import decode_without_tensors
 from ._encode import encode
 from ._measures import Measures
-from ._types import Advice, Error, MicroBatch, PathLike, Progress
+from ._types import Advice, MicroBatch, PathLike, Progress
 
 Batch = TypeVar("Batch")
+
+
+def _release(core: _core.Manager) -> None:
+    """The collector may run on one of the core's own threads, which can't wait for itself."""
+    if any(
+        it.ident == threading.get_ident() and type(it).__name__ != "_DummyThread"
+        for it in threading.enumerate()
+    ):
+        core.release()
+    else:
+        threading.Thread(target=core.release).start()
 
 
 class Manager:
     """A trainer's hold on its run: the one writer of a store. For one thread at a time.
 
-    A save that failed in the background is raised, once, by the next call that saves or waits.
+    A save that failed in the background is raised, once, by the next call that saves or waits. With
+    several ranks, each has a Manager and makes the same calls.
     """
 
     def __init__(
@@ -33,6 +46,8 @@ class Manager:
         async_: bool = True,
         max_staging_bytes: int | str | None = None,
         threads: int | None = None,
+        distributed: bool = True,
+        rank_timeout_seconds: float | None = None,
         **retention: Unpack[Retention],
     ) -> None:
         """Creates the directory if needed. Raises an Error with the code "busy" if another trainer has it.
@@ -43,15 +58,19 @@ class Manager:
         micro_batch_size: what run_micro_batches starts with; by default the whole batch.
         async_: if False, every save is durable on return and needs no staging memory.
         max_staging_bytes: a larger state is streamed while training waits; by default, what is free.
+        distributed: if False, this process has the run to itself, also under torchrun.
+        rank_timeout_seconds: how long one rank waits for another; by default 600.
         retention: seeds ckpt.toml; for each setting the last change wins, here or there.
         """
         # These import PyTorch, which a program that only manages runs need not have.
         from ._epochs import Epochs
+        from ._ranks import ranks_of_job
         from ._runtime import Runtime
         from ._tracking import Tracking
         from ._workers import watchers
 
-        self._epochs = Epochs()
+        ranks = ranks_of_job() if distributed else None
+        self._epochs = Epochs(ranks.world_size() if ranks else 1)
         self._runtime = Runtime(self._epochs)
         self._tracking = Tracking()
         if isinstance(max_staging_bytes, str):
@@ -66,6 +85,8 @@ class Manager:
             "max_staging_bytes": whole(max_staging_bytes),
             "threads": threads,
             "retention": setting_texts(retention),
+            "ranks": ranks,
+            "rank_timeout_seconds": rank_timeout_seconds,
             "runtime": self._runtime,
         }
         settings = {name: value for name, value in settings.items() if value is not None}
@@ -73,7 +94,7 @@ class Manager:
         watchers.add(self)
         self._at: Progress | None = None
         self._has_stepped = False
-        weakref.finalize(self, self._core.release)  # also at exit, while the interpreter is still whole
+        weakref.finalize(self, _release, self._core)  # also at exit, while the interpreter is still whole
 
     @property
     def _watched_signals(self) -> list[int]:
@@ -81,10 +102,18 @@ class Manager:
 
     def track(self, /, **things: Any) -> None:
         """Before resume(). Takes anything with state_dict(), and dicts, lists, tensors and generators."""
+        self._track(things, per_rank=False)
+
+    def track_per_rank(self, /, **things: Any) -> None:
+        """The same for things whose tensors differ from rank to rank. Generators and loaders always do."""
+        self._track(things, per_rank=True)
+
+    def _track(self, things: Mapping[str, Any], per_rank: bool) -> None:
         for name, thing in things.items():
             state = self._tracking.state_of(name, thing)
-            self._core.track(name, state)
+            self._core.track(name, state, per_rank or state.is_per_rank)
             self._tracking.add(name, state)
+            self._runtime.buckets.watch(thing)
 
     def stored_config(self) -> Any:
         """The config of the checkpoint that resume() would take; None in a new directory."""
@@ -106,6 +135,7 @@ class Manager:
             self._at = Progress(*self._core.resume(*options, bool(accept_unhealthy)))
         finally:
             self._runtime.is_resuming = False
+        self._runtime.buckets.replay()
         return self._at
 
     def batches(self, loader: Iterable[Batch], at: Progress) -> Iterator[Batch]:
@@ -159,7 +189,7 @@ class Manager:
         self._core.save(counts_of(at), bool(major), Measures(loss, metrics)())
 
     def record(self, at: Progress, /, **metrics: SupportsFloat) -> None:
-        """Attaches metrics to that step's checkpoint, saving one if there is none."""
+        """Attaches metrics to that step's checkpoint, saving one if need be. Rank 0 may call it alone."""
         self._core.record(counts_of(at), numbers_of(metrics))
 
     def run_micro_batches(self, at: Progress, batch_size: int, run: Callable[[MicroBatch], Any]) -> Any:
@@ -167,30 +197,54 @@ class Manager:
 
         When memory runs out it drops the gradients, puts back generators and buffers, halves the slice and
         starts the batch again. At size 1 it saves the step before this one and raises "out_of_memory"; so
-        call it before the step changes anything that is tracked.
+        call it before the step changes anything that is tracked. With several ranks it raises at once, and
+        the next start takes a smaller slice.
         """
-        from ._runtime import is_out_of_memory
+        from ._runtime import out_of_memory_as_ours
 
         total: Any = None
 
         def run_slice(begin: int, size: int, weight: float) -> None:
             nonlocal total
-            try:
-                loss = run(MicroBatch(begin, size, weight))
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                cause = str(error) or type(error).__name__
-            else:
-                if loss is not None:
-                    loss = weight * (loss.detach() if hasattr(loss, "detach") else loss)
-                    total = loss if begin == 0 or total is None else total + loss
-                return
-            # Out here, the traceback no longer holds the failed pass's activations.
-            raise Error("out_of_memory", cause)
+            loss = out_of_memory_as_ours(lambda: run(MicroBatch(begin, size, weight)))
+            if loss is not None:
+                loss = weight * (loss.detach() if hasattr(loss, "detach") else loss)
+                total = loss if begin == 0 or total is None else total + loss
 
         self._core.run_micro_batches(counts_of(at), batch_size, run_slice)
         return total
+
+    def tune_batch_size(
+        self,
+        step: Callable[[int], object],
+        *,
+        min_size: int = 1,
+        max_size: int = 4096,
+        steps: int = 5,
+        headroom: float = 0.05,
+        max_slowdown: float = 0.1,
+        timeout_seconds: float = 60,
+        again: bool = False,
+    ) -> int:
+        """Finds the best number of samples per pass and rank, makes it the micro-batch size, and returns it.
+
+        `step` is a whole training step on that many samples. All that is tracked is put back afterwards. The
+        result is stored, so a restart returns it without calling `step`, unless `again` is set.
+
+        steps: timed at each size, after one to warm up.
+        headroom: how far a step's peak must stay under the health guard's memory threshold.
+        max_slowdown: the search ends once samples per second are this far under the best.
+        timeout_seconds: how long a rank that ran out of memory waits for the others.
+        """
+        from ._runtime import out_of_memory_as_ours
+
+        def try_size(size: int) -> None:
+            out_of_memory_as_ours(lambda: step(size))
+
+        counts = (whole(min_size), whole(max_size), whole(steps))
+        return self._core.tune_batch_size(
+            try_size, counts, (headroom, max_slowdown, timeout_seconds), bool(again)
+        )
 
     @property
     def micro_batch_size(self) -> int:
@@ -221,5 +275,13 @@ class Manager:
                 self.close()
             elif isinstance(error, SystemExit):
                 self.wait()  # an exit code must not hide a failed save
+            else:
+                self._note_failure(error)
         finally:
             self._core.release()
+
+    def _note_failure(self, error: BaseException | None) -> None:
+        from ._runtime import is_out_of_memory
+
+        if is_out_of_memory(error) and self._core.is_open():
+            self._core.note_out_of_memory(str(error).partition("\n")[0])

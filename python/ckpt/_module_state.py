@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _core, _tensors
+from . import _core, _parallel, _tensors
 from ._decode import Decoder, entries_of
 from ._encode import encode
 from ._in_place import InPlaceReads
@@ -61,6 +61,7 @@ def _backup_of(buffer: torch.Tensor) -> torch.Tensor:
 
 class ModuleState(State):
     def __init__(self, module: nn.Module, reads: InPlaceReads) -> None:
+        _parallel.refuse_unsupported(module)
         self.module = module
         self._reads = reads
 
@@ -83,7 +84,14 @@ class ModuleState(State):
         return _tensors.devices_of(chain(self.module.parameters(), self.module.buffers()))
 
     def capture(self) -> Any:
-        return encode(self._entries())
+        entries = self._entries()
+        encoded = encode(entries)
+        # Each rank's forward passes move its own buffers.
+        buffers = {id(it) for it in self.module.buffers()}
+        for name, value in entries.items():
+            if isinstance(encoded[name], _core.TensorView) and id(value) in buffers:
+                encoded[name].set_per_rank()
+        return encoded
 
     def check(self, saved: Any, check: _core.Check) -> None:
         if entries_of(saved) is None:
@@ -135,6 +143,7 @@ class ModuleState(State):
         ]
 
         def undo() -> None:
+            _parallel.forget_failed_pass(self.module)
             self.module.zero_grad(set_to_none=True)
             for buffers, name, buffer, backup in backups:
                 buffers[name] = buffer

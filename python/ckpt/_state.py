@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from . import _core, _tensors
 from ._decode import Decoder, entries_of
@@ -24,6 +25,8 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
 
 class State:
     """See ckpt/stateful.hpp for what each method must do."""
+
+    is_per_rank = False
 
     def capture(self) -> Any:
         raise NotImplementedError
@@ -54,7 +57,8 @@ class StateDictState(State):
     def __init__(self, owner: Any) -> None:
         self.owner = owner
         # Asked for its state, a StatefulDataLoader starts its workers and draws from the global generator.
-        self._is_loader = isinstance(owner, torch.utils.data.DataLoader)
+        self._is_loader = isinstance(owner, DataLoader)
+        self.is_per_rank = isinstance(owner, DataLoader | Sampler | Dataset)
 
     def _live(self) -> Any:
         return None if self._is_loader else self.owner.state_dict()

@@ -12,9 +12,9 @@ from ._types import CheckpointInfo, Error, PathLike, PruneReport, RollbackReport
 Ref = int | str
 
 
-class _Reads:
+class Reads:
     def __init__(self, checkpoint: _core.Checkpoint) -> None:
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self._queue: list[tuple[_core.SavedTensor, _core.TensorView]] = []
 
     def read_into(self, saved: _core.SavedTensor, target: _core.TensorView, /) -> None:
@@ -22,7 +22,7 @@ class _Reads:
 
     def wait(self) -> None:
         queue, self._queue = self._queue, []
-        self._checkpoint.read_into(queue)
+        self.checkpoint.read_into(queue)
 
 
 def _select(entries: dict[Any, Any], prefix: str, only: list[str], used: set[str]) -> dict[Any, Any]:
@@ -38,8 +38,13 @@ def _select(entries: dict[Any, Any], prefix: str, only: list[str], used: set[str
     return selected
 
 
-def _is_bookkeeping(value: Any) -> bool:
-    return isinstance(value, Tagged) and value.tag in ("python.rng", "libtorch.rng", "ckpt.imported")
+def is_bookkeeping(value: Any) -> bool:
+    return isinstance(value, Tagged) and value.tag in (
+        "python.rng",
+        "libtorch.rng",
+        "ckpt.imported",
+        "ckpt.ranks",
+    )
 
 
 class Checkpoint:
@@ -56,14 +61,14 @@ class Checkpoint:
             raise Error("invalid_state", f"{self.info.id} is closed")
         state = self._core.state()
         if only is None:
-            chosen = {key: value for key, value in state.items() if not _is_bookkeeping(value)}
+            chosen = {key: value for key, value in state.items() if not is_bookkeeping(value)}
         else:
             names, used = names_of(only), set[str]()
             chosen = _select(state, "", names, used)
             if missing := [name for name in names if name not in used]:
                 parts = ", ".join(repr(key) for key in list(state)[:20])
                 raise Error("not_found", f"{self.info.id} has no {missing[0]!r}; it has {parts}")
-        reads = _Reads(self._core)
+        reads = Reads(self._core)
         loaded: dict[str, Any] = Decoder(reads).decode(chosen)
         reads.wait()
         return loaded

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import _core
+from . import _core, _shards
 from ._cuda import handle_of
 from ._types import Error, Tagged
 
@@ -61,6 +61,10 @@ def fits(saved: _core.SavedTensor, tensor: torch.Tensor) -> bool:
 
 
 def view_of(tensor: torch.Tensor) -> _core.TensorView:
+    if _shards.is_sharded(tensor):
+        view = view_of(_shards.local_part(tensor))
+        view.set_shard(tensor.shape, *_shards.placement_of(tensor))
+        return view
     device = handle_of(tensor.get_device()) if tensor.is_cuda else None
     return _core.TensorView(
         tensor, tensor.data_ptr(), dtype_name(tensor.dtype), tensor.shape, tensor.stride(), device
@@ -68,7 +72,7 @@ def view_of(tensor: torch.Tensor) -> _core.TensorView:
 
 
 def devices_of(tensors: Iterable[torch.Tensor]) -> list[_core.Device]:
-    return [handle_of(index) for index in dict.fromkeys(it.get_device() for it in tensors if it.is_cuda)]
+    return [handle_of(index) for index in dict.fromkeys(it.device.index for it in tensors if it.is_cuda)]
 
 
 def _refusal(tensor: torch.Tensor) -> str | None:
@@ -76,6 +80,10 @@ def _refusal(tensor: torch.Tensor) -> str | None:
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         if torch.nn.parameter.is_lazy(tensor):
             return "a lazy parameter has no values before the first forward pass"
+        if _shards.is_sharded(tensor):
+            local = _shards.local_part(tensor)
+            cause = _shards.refusal(tensor) or _refusal(local)
+            return cause or (None if is_plain(local) else "a DTensor must be dense, and on the CPU or a GPU")
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return f"a {kind.__name__} keeps its values elsewhere, and can't be stored"
     if tensor.is_meta:

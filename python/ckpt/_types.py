@@ -10,7 +10,7 @@ from typing import Any, Literal
 logger = logging.getLogger("ckpt")
 
 PathLike = str | os.PathLike[str]
-Counts = tuple[int, int, int, int, int]
+Counts = tuple[int, int, int, int, int, int, int]
 
 
 def utc_time(microseconds: int) -> datetime:
@@ -21,7 +21,7 @@ class Error(Exception):
     """What the library raises.
 
     `code` is one of invalid_argument, invalid_state, not_found, io, no_space, damaged, unsupported,
-    mismatch, busy and out_of_memory.
+    mismatch, busy, out_of_memory and rank_lost.
     """
 
     def __init__(self, code: str, message: str) -> None:
@@ -47,15 +47,17 @@ class Progress:
     step: int = 0  # finished optimizer steps
     epoch: int = 0
     batch_index: int = 0
-    samples: int = 0  # since the run began
-    epoch_samples: int = 0  # since this epoch began
+    samples: int = 0  # of all ranks, since the run began
+    epoch_samples: int = 0  # of all ranks, since this epoch began
+    world_size: int = 1  # these two are set by resume()
+    rank: int = 0
 
     def advance(self, samples: int = 0, batches: int = 1) -> None:
-        """Call once after each optimizer step, with what that step took from the loader."""
+        """Call once after each optimizer step, with what that step took from this rank's loader."""
         self.step += 1
         self.batch_index += batches
-        self.samples += samples
-        self.epoch_samples += samples
+        self.samples += samples * self.world_size
+        self.epoch_samples += samples * self.world_size
 
     def next_epoch(self) -> None:
         self.epoch += 1
@@ -100,6 +102,7 @@ class CheckpointInfo:
     epoch: int | None = None
     batch_index: int | None = None
     samples: int | None = None
+    world_size: int | None = None
     loss: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     timestamp: datetime | None = None

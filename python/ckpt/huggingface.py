@@ -203,7 +203,7 @@ def attach(
 
     @functools.wraps(original)
     def train(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        run = HostedRun(directory, options, host.args.world_size)
+        run = HostedRun(directory, options)
         with run.cleanup:
             folder = _Training(host, run).start(resume or {})
             output = original(folder or resume_from_checkpoint, *args, **kwargs)

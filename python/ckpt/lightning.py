@@ -8,7 +8,7 @@ import torch
 
 from . import _loaders, _random
 from ._hosted import HeldState, HostedRun, scalars_of
-from ._types import PathLike, Progress, logger
+from ._types import Error, PathLike, Progress, logger
 
 if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys.modules:
     from lightning.pytorch.callbacks import Checkpoint
@@ -178,9 +178,16 @@ class _Fit:
     def _start_batches(self, start: Callable[[Any], None], fetcher: Any) -> None:
         if not self._is_catching_up:
             start(fetcher)
-            if self._held.restored is None and self.run.at == Progress():  # it may come from a ckpt_path
+            if (
+                self._held.restored is None and self.run.at.step == self.run.at.epoch == 0
+            ):  # it may come from a ckpt_path
                 done = self._epoch_loop.batch_progress.current.completed
-                self.run.at = Progress(self._trainer.global_step, self._trainer.current_epoch, done)
+                at = self.run.at
+                at.step, at.epoch, at.batch_index = (
+                    self._trainer.global_step,
+                    self._trainer.current_epoch,
+                    done,
+                )
                 self.run.manager._epochs.count_from(self._trainer.current_epoch, done)
             return
         self._load_counters()  # the epoch's start has moved them
@@ -255,8 +262,12 @@ class Checkpoints(Checkpoint):
         self.best_model_path = ""  # Trainer.test() asks, and then says that it needs a model
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.world_size > 1 and not type(trainer.strategy).__name__.startswith("DDP"):
+            raise Error(
+                "unsupported", "of Lightning's strategies for several processes, only DDP can be used"
+            )
         if not trainer.fast_dev_run:
-            self._fit = _Fit(trainer, HostedRun(self._directory, self._options, trainer.world_size))
+            self._fit = _Fit(trainer, HostedRun(self._directory, self._options))
             self._fit.start(self._resume_options)
 
     def on_train_batch_end(
@@ -275,6 +286,8 @@ class Checkpoints(Checkpoint):
         self._let_go()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit:
+            self._fit.run.manager._note_failure(exception)
         self._let_go()
 
     def _let_go(self) -> None:

@@ -9,9 +9,9 @@ namespace ckpt::python {
 namespace {
 
 // In the order of ErrorCode.
-constexpr std::array<std::string_view, 10> code_names{
-    "invalid_argument", "invalid_state", "not_found", "io",   "no_space",
-    "damaged",          "unsupported",   "mismatch",  "busy", "out_of_memory"};
+constexpr std::array<std::string_view, 11> code_names{
+    "invalid_argument", "invalid_state", "not_found",     "io",       "no_space", "damaged", "unsupported",
+    "mismatch",         "busy",          "out_of_memory", "rank_lost"};
 
 }  // namespace
 

@@ -16,7 +16,7 @@
 
 #include "ckpt/ckpt.hpp"
 
-// The core runs without the GIL, and only the calling thread ever takes it back.
+// The core runs without the GIL. Only the calling thread takes it back, but for calls to the ranks' store.
 namespace ckpt::python {
 
 namespace nb = nanobind;
@@ -78,8 +78,12 @@ class Mailbox {
   std::shared_ptr<Messages> messages_ = std::make_shared<Messages>();
 };
 
-using Counts = std::array<std::int64_t, 5>;  // a Progress, in the order of its fields
-inline Progress to_progress(const Counts& it) { return {it[0], it[1], it[2], it[3], it[4]}; }
+using Counts = std::array<std::int64_t, 7>;  // a Progress, in the order of its fields
+inline Progress to_progress(const Counts& it) { return {it[0], it[1], it[2], it[3], it[4], it[5], it[6]}; }
+
+// options.cpp
+using Measures = std::pair<std::optional<double>, Metrics>;
+Options to_options(const nb::dict& settings, Mailbox& mailbox);
 
 // store.cpp
 using SettingTexts = std::map<std::string, std::string>;
@@ -92,6 +96,7 @@ HealthOptions to_health_options(const nb::dict& settings);
 void bind_tree(nb::module_& module);
 void bind_hooks(nb::module_& module);
 void bind_manager(nb::module_& module);
+void bind_single_saves(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_health(nb::module_& module);
 

@@ -111,6 +111,10 @@ class PythonRuntime final : public Runtime, Hooks {
         [&] { return from_str(object().attr("restore_rng")(to_python(saved), objects_of(devices))); });
   }
 
+  void adopt_data_order(const Value& saved) override {
+    call_python([&] { object().attr("adopt_data_order")(to_python(saved)); });
+  }
+
   // The package turns PyTorch's errors into ours, after it has let go of the failed pass's frames.
   bool is_out_of_memory(const std::exception& /*error*/) const override { return false; }
 
@@ -122,8 +126,32 @@ class PythonRuntime final : public Runtime, Hooks {
   }
 };
 
+class PythonRanks final : public Ranks, Hooks {
+ public:
+  using Hooks::Hooks;
+
+  int rank() const override { return call<int>("rank"); }
+  int world_size() const override { return call<int>("world_size"); }
+  std::int64_t collectives() override { return call<std::int64_t>("collectives"); }
+  void erase(const std::string& key) override { run("erase", key); }
+
+  void set(const std::string& key, const std::string& value) override {
+    call_python([&] { object().attr("set")(key, nb::bytes(value.data(), value.size())); });
+  }
+
+  std::optional<std::string> get(const std::string& key) override {
+    return call_python([&]() -> std::optional<std::string> {
+      const nb::object value = object().attr("get")(key);
+      if (value.is_none()) return std::nullopt;
+      const auto bytes = nb::cast<nb::bytes>(value);
+      return std::string(bytes.c_str(), bytes.size());
+    });
+  }
+};
+
 }  // namespace
 
+std::shared_ptr<Ranks> ranks_of(nb::object hooks) { return std::make_shared<PythonRanks>(std::move(hooks)); }
 std::shared_ptr<Stateful> stateful_of(nb::object hooks) {
   return std::make_shared<PythonStateful>(std::move(hooks));
 }

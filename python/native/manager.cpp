@@ -1,35 +1,11 @@
 #include <unistd.h>
 
 #include "hooks.hpp"
-#include "manager/save_once.hpp"
+#include "manager/run.hpp"
 #include "tree.hpp"
 
 namespace ckpt::python {
 namespace {
-
-using Measures = std::pair<std::optional<double>, Metrics>;
-
-Options to_options(const nb::dict& settings, Mailbox& mailbox) {
-  Options options{.log = mailbox.logger()};
-  const auto take = [&]<typename T>(const char* name, T& field) {
-    if (settings.contains(name) && !nb::try_cast(settings[name], field)) {
-      throw Error(ErrorCode::invalid_argument,
-                  std::string("the option ") + name + " can't be " + from_str(nb::repr(settings[name])));
-    }
-  };
-  take("every", options.every);
-  take("every_epochs", options.every_epochs);
-  take("every_seconds", options.every_seconds);
-  take("micro_batch_size", options.micro_batch_size);
-  take("async_", options.async);
-  take("max_staging_bytes", options.max_staging_bytes);
-  take("threads", options.threads);
-  options.retention = to_retention(nb::cast<SettingTexts>(settings["retention"]));
-  options.config = to_value(settings["config"]);
-  if (settings.contains("health")) options.health = to_health_options(nb::cast<nb::dict>(settings["health"]));
-  if (settings.contains("runtime")) options.runtime = runtime_of(settings["runtime"]);
-  return options;
-}
 
 // A Manager that Python can't misuse: from two threads, from within its own callbacks, or in a forked child.
 class Trainer {
@@ -90,7 +66,7 @@ Counts resume(Trainer& trainer, bool required, const nb::bytes& init_from, std::
   const ResumeOptions options{required, to_path(init_from), std::move(only), std::move(skip),
                               accept_unhealthy};
   const Progress at = trainer.ask([&](Manager& it) { return it.resume(options); });
-  return {at.step, at.epoch, at.batch_index, at.samples, at.epoch_samples};
+  return {at.step, at.epoch, at.batch_index, at.samples, at.epoch_samples, at.world_size, at.rank};
 }
 
 void run_micro_batches(Trainer& trainer, const Counts& at, std::int64_t batch_size, nb::handle pass) {
@@ -102,19 +78,12 @@ void run_micro_batches(Trainer& trainer, const Counts& at, std::int64_t batch_si
   });
 }
 
-nb::object save_once(const nb::bytes& directory, nb::handle state, const Counts& at, bool major,
-                     const Measures& measures, const nb::dict& settings) {
-  Mailbox mailbox;
-  const Options options = to_options(settings, mailbox);
-  const Value tree = to_value(state);
-  const Metadata metadata{.at = to_progress(at),
-                          .loss = measures.first,
-                          .metrics = measures.second,
-                          .kind = major ? Kind::major : Kind::minor,
-                          .reason = "manual"};
-  return to_python(mailbox.call([&, path = to_path(directory)] {
-    return internal::save_once(path, options, tree.as<Map>(), metadata);
-  }));
+std::int64_t tune_batch_size(Trainer& trainer, nb::handle step, const std::array<std::int64_t, 3>& counts,
+                             const std::array<double, 3>& limits, bool again) {
+  const TuneOptions options{counts[0], counts[1], counts[2], limits[0], limits[1], limits[2], again};
+  return trainer.ask([&](Manager& it) {
+    return it.tune_batch_size([&](std::int64_t size) { call_python([&] { step(size); }); }, options);
+  });
 }
 
 }  // namespace
@@ -129,10 +98,16 @@ void bind_manager(nb::module_& module) {
       .def("resume", &resume)
       .def("after_step", &after_step)
       .def("run_micro_batches", &run_micro_batches)
+      .def("tune_batch_size", &tune_batch_size)
+      .def("note_out_of_memory",
+           [](Trainer& trainer, const std::string& cause) {
+             trainer.tell([&](Manager& it) { internal::Access::run_of(it).note_out_of_memory(cause); });
+           })
       .def("track",
-           [](Trainer& trainer, const std::string& name, nb::object hooks) {
+           [](Trainer& trainer, const std::string& name, nb::object hooks, bool per_rank) {
              const auto state = stateful_of(std::move(hooks));
-             trainer.tell([&](Manager& it) { it.track(name, state); });
+             trainer.tell(
+                 [&](Manager& it) { it.track(name, state, per_rank ? Scope::per_rank : Scope::replicated); });
            })
       .def("stored_config",
            [](Trainer& trainer) {
@@ -158,8 +133,6 @@ void bind_manager(nb::module_& module) {
             trainer.tell([&](Manager& it) { at ? it.close(to_progress(*at)) : it.close(); });
           },
           nb::arg("at").none());
-
-  module.def("save_once", &save_once);
 }
 
 }  // namespace ckpt::python

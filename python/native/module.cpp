@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   bind_hooks(module);
   bind_tree(module);
   bind_manager(module);
+  bind_single_saves(module);
   bind_store(module);
   bind_health(module);
   module.def("parse_size", &ckpt::internal::parse_size);

@@ -101,6 +101,7 @@ nb::object to_python(const CheckpointInfo& info) {
     fields["epoch"] = it.at.epoch;
     fields["batch_index"] = it.at.batch_index;
     fields["samples"] = it.at.samples;
+    fields["world_size"] = it.at.world_size;
     fields["loss"] = nb::cast(it.loss);
     fields["metrics"] = metrics;
     fields["timestamp"] = python_type("utc_time")(it.timestamp.time_since_epoch().count());

@@ -102,7 +102,10 @@ void bind_tree(nb::module_& module) {
                                  std::move(owner)};
           },
           nb::arg("owner"), nb::arg("address"), nb::arg("dtype"), nb::arg("shape"), nb::arg("strides"),
-          nb::arg("device").none());
+          nb::arg("device").none())
+      .def("set_shard", [](OwnedView& it, Shape whole, Shape offset, int copies,
+                           int copy) { it.view.shard = {std::move(whole), std::move(offset), copies, copy}; })
+      .def("set_per_rank", [](OwnedView& it) { it.view.per_rank = true; });
 
   nb::class_<SavedTensor>(module, "SavedTensor")
       .def_ro("id", &SavedTensor::id)

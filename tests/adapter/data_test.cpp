@@ -69,3 +69,22 @@ TEST_CASE("each epoch is another fair permutation, and the order never changes b
   for (const auto& [ids, count] : counts) CHECK(std::abs(count - 1000) < 130);
   CHECK(order(10, 2, 3) == Ids{7, 4, 0, 5, 3, 6, 2, 1, 9, 8});
 }
+
+TEST_CASE("ranks draw from one shuffle, and the place in it holds when their number changes") {
+  std::vector<std::size_t> seen;
+  ckpt::Progress at;
+  for (const std::int64_t ranks : {2, 3}) {
+    at.world_size = ranks;
+    for (std::size_t size = 4; size == 4 && (ranks == 3 || at.step < 3);
+         at.advance(static_cast<std::int64_t>(size))) {
+      for (at.rank = 0; at.rank < ranks; ++at.rank) {
+        const auto batch = ckpt::ShuffleSampler(53, at).next(4).value_or(std::vector<std::size_t>());
+        CHECK((at.rank == 0 || batch.size() == size));
+        size = batch.size();
+        seen.insert(seen.end(), batch.begin(), batch.end());
+      }
+    }
+  }
+  CHECK(seen.size() == 54);
+  CHECK(std::set(seen.begin(), seen.end()).size() == 53);
+}

@@ -56,6 +56,56 @@ TEST_CASE("when the kernel kills a leaking trainer, an emergency checkpoint is a
   if (last > snapshots.back()) CHECK(resumed.begin()->second == losses.at(snapshots.back() + 1));
 }
 
+TEST_CASE("ckpt run carries a leaking trainer to its last step through the kernel's kills") {
+  const MemoryCgroup cgroup(400);
+  const TempDir temp;
+  const Outcome outcome = run_shell("(echo $BASHPID >" + shell_word(cgroup.path / "cgroup.procs") +
+                                    "; exec ckpt run --backoff 0 " + shell_word(temp.path) + " -- " +
+                                    train_lm(temp.path, "--steps 90 --every 1000 --leak-mib 12") + ")");
+  INFO(outcome.err);
+  CHECK(outcome.status == 0);
+  CHECK(losses_in(outcome.out).size() == 90);
+  CHECK_THAT(outcome.err, ContainsSubstring("ran out of memory and was killed by signal 9") &&
+                              ContainsSubstring("going on with micro-batches of 4"));
+  CHECK(ckpt::Store(temp.path).status().finished);
+}
+
+TEST_CASE("under torchrun, the example is preempted and resumes bit for bit") {
+  const TempDir temp;
+  const std::string ranks = GENERATE("2", "3");
+  const auto job = [&](const char* name, const std::string& flags) {
+    return "torchrun --standalone --no-python --nproc-per-node " + ranks + " " +
+           train_lm(temp / name, flags + " --batch-size 4");
+  };
+  // torchrun exits with 1 here, and only the store's events tell of the preemption.
+  const Outcome stopped =
+      run_shell("cd " + shell_word(temp.path) + "; ckpt run broken -- " + job("broken", "--steps 9999") +
+                " >log & until grep -qs '^step 3 ' log || ! kill -0 $!; do sleep 0.02; done; "
+                "kill -USR1 $!; wait $!");
+  INFO(stopped.err);
+  REQUIRE(stopped.status == 75);
+  const std::int64_t last = losses_in(read_text(temp / "log")).rbegin()->first;
+  CHECK(ckpt::Store(temp / "broken").find("latest").step == last);
+
+  const std::string steps = "--steps " + std::to_string(last + 60);
+  const auto resumed = losses_in(run_shell(job("broken", steps)).out);
+  CHECK(resumed.size() == 60);
+  CHECK(std::ranges::includes(losses_in(run_shell(job("unbroken", steps)).out), resumed));
+  CHECK(run_ckpt({"diff", temp / "broken", temp / "unbroken"}).status == 0);
+  CHECK(ckpt::Store(temp / "broken").find("latest").metadata->at.world_size == std::stoi(ranks));
+}
+
+TEST_CASE("tuning leaves the example's weights, optimizer and generators as they were") {
+  const TempDir temp;
+  for (const char* name : {"plain", "tuned"}) run_shell(train_lm(temp / name, "--steps 3"));
+  // With batches of one row, the size that it finds can't change the sums.
+  const std::string flags = "--steps 6 --batch-size 1";
+  const Outcome tuned = run_shell(train_lm(temp / "tuned", flags + " --tune"));
+  CHECK(tuned.out == run_shell(train_lm(temp / "plain", flags)).out);
+  CHECK(stored_state(temp / "tuned") == stored_state(temp / "plain"));
+  CHECK_THAT(read_text(temp / "tuned/events.jsonl"), ContainsSubstring("tuned"));
+}
+
 TEST_CASE("a second trainer on the same store exits 4") {
   const TempDir temp;
   const ckpt::Manager first(temp.path);

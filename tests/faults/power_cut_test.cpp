@@ -49,7 +49,8 @@ void save_one(Disk& disk, std::int64_t step) {
   std::vector<float> weights = ToyTrainer::weights_at(step);
   Snapshot snapshot({{"model", Map{{"weights", view(weights)}}}}, {});
   writer.commit({.at = {.step = step}}, [&](const Path& folder, Manifest& manifest) {
-    SnapshotWriter(1).write(snapshot, disk, folder, manifest, false);
+    const Written written = SnapshotWriter(1).write(snapshot, disk, folder / data_name(0), false);
+    write_index(written, snapshot.trees, disk, folder, manifest);
   });
   disk.status(process_dies);
 }

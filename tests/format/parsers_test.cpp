@@ -130,23 +130,22 @@ TEST_CASE("what could not be read back is refused when it is saved") {
 
 TEST_CASE("a tensor in pieces is read whole, and pieces must fill it") {
   const TempDir temp;
-  CheckpointFiles files;
+  std::vector<FileEntry> entries;
   TensorRecord tensor{DType::uint8, {2, 3}, {}};
   for (const auto& [column, bytes] : {std::pair(0, std::string("ad")), std::pair(1, std::string("bcef"))}) {
     write_text(temp / bytes, file_header(data_magic) + bytes);
     tensor.pieces.push_back({{0, column},
                              {2, std::ssize(bytes) / 2},
-                             files.data.size(),
+                             entries.size(),
                              combine(std::vector<Hash128>(1, hash_of(bytes_of(bytes)))),
                              {{file_header_bytes, static_cast<std::uint32_t>(bytes.size()), Encoding::raw,
                                checksum_of(bytes_of(bytes))}}});
-    files.data.push_back(real_file_system().open(temp / bytes));
+    entries.push_back({bytes, file_header_bytes + bytes.size()});
   }
   const auto parse = [&] {
     return parse_index(encode_index({"ad", "bcef"}, {tensor}, encode_trees(Map{{"t", SavedTensor{}}}, {})));
   };
-  files.index = parse();
-  TensorReader reader(std::move(files), 2);
+  TensorReader reader({parse(), std::make_unique<DataFiles>(real_file_system(), temp.path, entries)}, 2);
   const Value loaded = load_tensors(reader.index().state.as<Map>().at("t"),
                                     [&](const TensorReads& reads) { reader.read(reads); });
   CHECK(std::string(static_cast<const char*>(loaded.as<TensorView>().data), 6) == "abcdef");

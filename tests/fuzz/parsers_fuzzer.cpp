@@ -11,6 +11,7 @@
 #include "health/cgroup.hpp"
 #include "health/visible_gpus.hpp"
 #include "retention/policy_text.hpp"
+#include "store/batch_sizes.hpp"
 #include "store/names.hpp"
 #include "store/state.hpp"
 
@@ -57,6 +58,7 @@ void fuzz_manifest(std::string_view input) {
 void fuzz_state(std::string_view input) {
   const std::string text = resealed(input);
   may_refuse([&] { parse_writer(text); });
+  may_refuse([&] { parse_batch_sizes(text); });
   const StoreState state = parse_state(text);
   if (!Line(state.moves).contains(2)) time_abandoned(state.moves, 2);
   require(parse_state(encode_state(state)) == state);

@@ -53,7 +53,7 @@ def fit(directory, variant=None, at_batch_start=None, saving=None, **more):
         extra.append(Checkpoints(directory, **(saving or {"every": 1})))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = quiet | {"max_epochs": 3, "enable_checkpointing": bool(directory)} | options
-    trainer = lightning.Trainer(accelerator=DEVICE, devices=1, callbacks=extra, **options)
+    trainer = lightning.Trainer(callbacks=extra, **{"accelerator": DEVICE, "devices": 1} | options)
     trainer.fit(module, loader, DataLoader(data, 10, **validation), ckpt_path=ckpt_path, weights_only=False)
     return module, trainer
 

@@ -149,7 +149,8 @@ TEST_CASE("a live writer's folder is left alone") {
   SnapshotWriter files(1);
   Snapshot snapshot({}, {});
   writer.commit({.at = {.step = 2}}, [&](const Path& folder, Manifest& manifest) {
-    files.write(snapshot, *context.fs, folder, manifest, false);
+    const Written written = files.write(snapshot, *context.fs, folder / data_name(0), false);
+    write_index(written, snapshot.trees, *context.fs, folder, manifest);
     CHECK(run_ckpt({"prune", temp.path, "--keep-last", "1"}).status == 0);
     CHECK(live_steps(temp.path) == Steps{1});
   });

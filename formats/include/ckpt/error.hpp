@@ -18,6 +18,7 @@ enum class ErrorCode {
   mismatch,     // the checkpoint does not fit the tracked state
   busy,         // another process is writing to the store
   out_of_memory,
+  rank_lost,  // another rank did not answer in time, or has gone
 };
 
 // What the library throws. The message names the path or tensor and the cause.

@@ -14,16 +14,20 @@ struct Progress {
   std::int64_t step = 0;  // finished optimizer steps
   std::int64_t epoch = 0;
   std::int64_t batch_index = 0;
-  std::int64_t samples = 0;        // since the run began
-  std::int64_t epoch_samples = 0;  // since this epoch began
+  std::int64_t samples = 0;        // of all ranks, since the run began
+  std::int64_t epoch_samples = 0;  // of all ranks, since this epoch began
 
-  // Call once after each optimizer step. Counting samples keeps the place in the data right when the
-  // batch size changes.
+  // Set by resume(). In a checkpoint, `world_size` is the number of ranks that saved it.
+  std::int64_t world_size = 1;
+  std::int64_t rank = 0;
+
+  // Call once after each optimizer step, with this rank's samples. Counting them keeps the place in the
+  // data right when the batch size or the number of ranks changes.
   void advance(std::int64_t step_samples = 0, std::int64_t batches = 1) {
     ++step;
     batch_index += batches;
-    samples += step_samples;
-    epoch_samples += step_samples;
+    samples += step_samples * world_size;
+    epoch_samples += step_samples * world_size;
   }
 
   void next_epoch() {
@@ -54,6 +58,7 @@ struct Metadata {
   bool finite = true;                      // no tensor holds NaN, and the loss is finite
   bool alarm = false;                      // taken while a health alarm was raised
   std::string suspect{};                   // why its values may be wrong; empty if they are trusted
+  bool first_rank_only = false;  // taken by a record() on rank 0 alone, without the other ranks' own state
 };
 
 }  // namespace ckpt

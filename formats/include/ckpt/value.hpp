@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -25,6 +26,19 @@ using Bytes = std::vector<std::byte>;
 using Hash128 = std::array<std::uint64_t, 2>;  // low half first
 using Key = std::variant<std::int64_t, std::string>;
 
+// Where a view lies in a larger tensor, of which other ranks hold the rest.
+struct Shard {
+  Shape whole{};
+  Shape offset{};
+
+  // Where several ranks hold this same box: how many, and which of them this is. They take turns to write.
+  // A negative `copy` leaves that to the others.
+  int copies = 1;
+  int copy = 0;
+
+  bool operator==(const Shard&) const = default;
+};
+
 // A tensor in memory. Copies share the elements. Two views that agree in every field but `owner` are
 // tied, and are stored once.
 struct TensorView {
@@ -35,6 +49,11 @@ struct TensorView {
   std::shared_ptr<Device> device{};  // empty means host memory
   std::shared_ptr<void> owner{};     // keeps `data` alive; optional
 
+  // With neither, every rank holds the same values, and they are stored once.
+  std::optional<Shard> shard{};
+  bool per_rank = false;
+
+  const Shape& whole_shape() const { return shard ? shard->whole : shape; }
   bool operator==(const TensorView&) const = default;
 };
 

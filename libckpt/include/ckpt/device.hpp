@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/ranks.hpp"
 #include "ckpt/value.hpp"
 
 // What the core needs from a framework. ckpt::torch implements both classes; a trainer with raw device
@@ -60,6 +61,12 @@ class Runtime {
 
   // Returns what could not be restored, for a warning; or nothing.
   virtual std::string restore_rng(const Value& saved, const Devices& devices) = 0;
+
+  // In place of restore_rng, on a rank that the saved run did not have. `saved` is rank 0's.
+  virtual void adopt_data_order(const Value& /*saved*/) {}
+
+  // Asked once, and only if the launcher has set RANK and WORLD_SIZE.
+  virtual std::shared_ptr<Ranks> ranks() { return nullptr; }
 
   // std::bad_alloc counts without asking.
   virtual bool is_out_of_memory(const std::exception& error) const = 0;

@@ -39,6 +39,16 @@ struct Options {
   int threads = 0;                                   // 0: one per core, at most 8
   Logger log{};
   std::shared_ptr<Runtime> runtime{};  // by default, that of the tracked state
+
+  // Under torchrun, the Managers of all ranks work as one. False: this process has the run to itself.
+  bool distributed = true;
+  double rank_timeout_seconds = 600;  // how long one rank waits for another
+  std::shared_ptr<Ranks> ranks{};     // by default, the runtime's
+};
+
+enum class Scope {
+  replicated,  // its tensors are the same on all ranks, apart from shards and a module's buffers
+  per_rank,
 };
 
 struct ResumeOptions {
@@ -82,9 +92,20 @@ struct MicroBatch {
   double weight = 1;  // its share of the batch; scale a mean loss by it before the backward pass
 };
 
+struct TuneOptions {
+  std::int64_t min_size = 1;
+  std::int64_t max_size = 4096;
+  std::int64_t steps = 5;       // timed at each size, after one to warm up
+  double headroom = 0.05;       // how far a step's peak must stay under HealthOptions::memory_threshold
+  double max_slowdown = 0.1;    // the search ends once samples per second are this far under the best
+  double timeout_seconds = 60;  // how long a rank that ran out of memory waits for the others
+  bool again = false;           // tune even if a result is stored
+};
+
 // A trainer's hold on its run: the one writer of a store. For one thread at a time. A save that failed in
 // the background is thrown, once, by the next call that saves or waits, after that call's own save; the
-// Manager stays usable.
+// Manager stays usable. With several ranks, each has a Manager and makes the same calls; see
+// docs/distributed.md.
 class Manager {
  public:
   // Creates the directory if needed. Throws ErrorCode::busy if another trainer has it.
@@ -95,8 +116,8 @@ class Manager {
   // Waits for a save that is under way, and takes none: half a step is never saved.
   ~Manager();
 
-  // Before resume(). A name has no dots, and "rng" is taken.
-  void track(std::string name, std::shared_ptr<Stateful> state);
+  // Before resume(). A name has no dots, and "rng" and "ranks" are taken.
+  void track(std::string name, std::shared_ptr<Stateful> state, Scope scope = Scope::replicated);
 
   // Options::config of the checkpoint that resume() would take; none in a new directory.
   Value stored_config();
@@ -115,16 +136,23 @@ class Manager {
   // Returns once the state may be changed again.
   void save(const Progress& at, const SaveOptions& options = {});
 
-  // Attaches metrics to that step's checkpoint, saving one if there is none.
+  // Attaches metrics to that step's checkpoint, saving one if there is none. For all ranks, or rank 0 alone.
   void record(const Progress& at, const Metrics& metrics);
 
   // Runs a whole step's forward and backward passes, a slice at a time, and returns the weighted sum of
   // what `pass` returns. When memory runs out it drops the gradients, puts back RNGs, buffers and tracked
   // variables, halves the slice and starts the batch again. At size 1 it saves the step before this one
   // and throws ErrorCode::out_of_memory; so call it before the step changes anything that is tracked.
+  // With several ranks it throws at once, and the next start takes a smaller slice.
   double run_micro_batches(const Progress& at, std::int64_t batch_size,
                            const std::function<double(const MicroBatch&)>& pass);
   std::int64_t micro_batch_size() const;  // 0 is the whole batch
+
+  // Finds the best number of samples per pass and rank, makes it the micro-batch size, and returns it.
+  // `step` is a whole training step on that many samples. All that is tracked is put back afterwards. The
+  // result is stored, so a restart returns it without calling `step`.
+  std::int64_t tune_batch_size(const std::function<void(std::int64_t size)>& step,
+                               const TuneOptions& options = {});
 
   // Returns once every save so far is durable.
   void wait();

@@ -175,7 +175,10 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
   if (source.info().series.find("{step}") != std::string::npos && layout.known.insert("step").second)
     layout.metadata.at.step = source.info().step;
   const bool is_safetensors = extension == extensions.back();
-  const Map parts = casting.apply(select_parts(layout.state, options.only, source.info().id)).as<Map>();
+  Map parts;
+  for (const auto& [name, part] : select_parts(layout.state, options.only, source.info().id)) {
+    if (!ranks_in(part) || !options.only.empty()) parts.set(name, casting.apply(part));
+  }
   std::set<std::string> replaced;
   const Value tree = with_plain_types(is_safetensors ? parts : dictionary_for_torch(layout, parts), replaced);
   const NamedTensors tensors = is_safetensors ? tensors_for_safetensors(tree.as<Map>(), log) : NamedTensors();

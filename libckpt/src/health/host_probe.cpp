@@ -115,6 +115,15 @@ std::optional<std::uint64_t> HostProbe::own_size() {
 }
 
 // The kernel's high-water mark is the user's too, so it is never reset: it counts once it has risen again.
+void HostProbe::lower_kernels_peak() const {
+  const Path path = root_ / "proc/self/clear_refs";
+  try {
+    if (real_file_system().status(path)) real_file_system().append(path, "5");
+  } catch (const Error&) {
+    // Ignored: not every kernel can.
+  }
+}
+
 std::uint64_t HostProbe::peak_above_now() {
   const std::string_view status = text_of(status_);
   const auto peak = field(status, "VmHWM:", kibibyte);

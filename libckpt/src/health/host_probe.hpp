@@ -27,6 +27,9 @@ class HostProbe {
   std::uint64_t peak_above_now();
   void reset_peak() { peak_at_reset_.reset(); }
 
+  // Without this, a peak that is lower than an earlier one can't be seen. It shows in getrusage, too.
+  void lower_kernels_peak() const;
+
  private:
   struct Limited {
     std::unique_ptr<ReadableFile> usage;

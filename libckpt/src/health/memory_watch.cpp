@@ -167,6 +167,24 @@ void MemoryWatch::relieve() {
   host_probe_.peak_above_now();
 }
 
+double MemoryWatch::step_pressure() {
+  std::vector<std::optional<MemoryReading>> readings;
+  readings.reserve(devices_.size());
+  for (const Pool& pool : devices_) readings.push_back(read_device(pool));
+  if (devices_.empty()) {
+    const auto [ram, cgroup] = read_host();
+    readings = {ram, cgroup};
+  }
+  double pressure = 0;
+  for (const auto& reading : readings) pressure = std::max(pressure, reading ? reading->pressure() : 0);
+  return pressure;
+}
+
+void MemoryWatch::forget_peaks() {
+  host_probe_.lower_kernels_peak();
+  relieve();
+}
+
 bool MemoryWatch::is_raised() const {
   return is_host_raised() || std::ranges::any_of(devices_, [](const Pool& pool) {
            return pool.rule.is_raised() || (pool.fragmentation && pool.fragmentation->is_raised());

@@ -32,6 +32,11 @@ class MemoryWatch {
   // After the snapshot: empties the allocators' caches, and starts the high-water marks afresh.
   void relieve();
 
+  // For the tuner: the highest pressure where a step's activations are, since forget_peaks(). That is
+  // relieve(), and also resets the high-water mark that the kernel keeps for this process.
+  double step_pressure();
+  void forget_peaks();
+
   bool is_raised() const;
   bool is_host_raised() const { return ram_.rule.is_raised() || cgroup_.rule.is_raised(); }
 

@@ -39,8 +39,8 @@ Run& Manager::run() const {
   return *run_;
 }
 
-void Manager::track(std::string name, std::shared_ptr<Stateful> state) {
-  run().track(std::move(name), std::move(state));
+void Manager::track(std::string name, std::shared_ptr<Stateful> state, Scope scope) {
+  run().track(std::move(name), std::move(state), scope);
 }
 Value Manager::stored_config() { return run().stored_config(); }
 Progress Manager::resume(const ResumeOptions& options) { return run().resume(options); }
@@ -53,6 +53,11 @@ std::int64_t Manager::micro_batch_size() const { return run().micro_batch_size()
 double Manager::run_micro_batches(const Progress& at, std::int64_t batch_size,
                                   const std::function<double(const MicroBatch&)>& pass) {
   return run().run_micro_batches(at, batch_size, pass);
+}
+
+std::int64_t Manager::tune_batch_size(const std::function<void(std::int64_t)>& step,
+                                      const TuneOptions& options) {
+  return run().tune_batch_size(step, options);
 }
 
 void Manager::wait() {

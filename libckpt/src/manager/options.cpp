@@ -7,6 +7,8 @@
 namespace ckpt::internal {
 namespace {
 
+constexpr double longest_wait = 1e7;
+
 template <typename Number>
 void check_range(std::string_view name, Number value, double lowest = 0, double highest = 1e18) {
   const auto number = static_cast<double>(value);
@@ -18,12 +20,12 @@ void check_range(std::string_view name, Number value, double lowest = 0, double 
 }  // namespace
 
 Options validated(Options options) {
-  constexpr double longest_wait = 1e7;
   check_range("every", options.every);
   check_range("every_epochs", options.every_epochs);
   check_range("every_seconds", options.every_seconds);
   check_range("micro_batch_size", options.micro_batch_size);
   check_range("threads", options.threads, 0, 1024);
+  check_range("rank_timeout_seconds", options.rank_timeout_seconds, 0.001, longest_wait);
   const HealthOptions& health = options.health;
   check_range("health.memory_threshold", health.memory_threshold, 0, 1);
   check_range("health.memory_hysteresis", health.memory_hysteresis, 0, 1);
@@ -42,6 +44,15 @@ Options validated(Options options) {
   });
   with_context("config", [&] { encode_trees({}, options.config); });
   return options;
+}
+
+void validate(const TuneOptions& options) {
+  check_range("min_size", options.min_size, 1);
+  check_range("max_size", options.max_size, static_cast<double>(options.min_size));
+  check_range("steps", options.steps, 1);
+  check_range("headroom", options.headroom, 0, 1);
+  check_range("max_slowdown", options.max_slowdown, 0, 1);
+  check_range("timeout_seconds", options.timeout_seconds, 0.001, longest_wait);
 }
 
 }  // namespace ckpt::internal

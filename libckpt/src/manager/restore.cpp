@@ -1,5 +1,7 @@
 #include "manager/restore.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <map>
 #include <set>
@@ -10,6 +12,7 @@
 #include "formats/fail.hpp"
 #include "formats/text/escape.hpp"
 #include "formats/tree/walk.hpp"
+#include "ranks/own_state.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -45,8 +48,9 @@ class Restoration final : public Check, public Loader {
   void tensor(const std::string& key, const Value& saved, const TensorView& live) override {
     with_context(key, [&] { validate(live); });
     const auto* tensor = saved.get_if<SavedTensor>();
-    if (!tensor || tensor->dtype != live.dtype || tensor->shape != live.shape) {
-      mismatch(key, fmt::format("is {} in the checkpoint and {} here", describe(saved), describe(live)));
+    if (!tensor || tensor->dtype != live.dtype || tensor->shape != live.whole_shape()) {
+      const SavedTensor whole{.dtype = live.dtype, .shape = live.whole_shape()};
+      mismatch(key, fmt::format("is {} in the checkpoint and {} here", describe(saved), describe(whole)));
       return;
     }
     const std::string tie = tie_key(live);
@@ -115,11 +119,11 @@ void check_part(Restoration& restoration, Stateful& state, const Value* saved) {
 
 void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log,
              bool& changed) {
-  const Map& saved = reader.index().state.as<Map>();
+  const Map saved = state_of_rank(reader.index().state.as<Map>(), selection.rank);
   Restoration restoration(reader, selection, log);
   std::vector<const Tracked::Part*> parts;
   for (const Tracked::Part& part : tracked.parts) {
-    if (!restoration.enter(part.name)) continue;
+    if (!restoration.enter(part.name) || (selection.is_added_rank && part.scope == Scope::per_rank)) continue;
     if (selection.weights_only && selection.only.empty() && !part.state->holds_weights()) continue;
     parts.push_back(&part);
     check_part(restoration, *part.state, saved.find(part.name));
@@ -150,9 +154,37 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& selection,
   tracked.find_devices();
   if (!with_rng) return;
   const Value* rng = saved.find(std::string(rng_name));
+  if (selection.is_added_rank) {
+    if (rng) tracked.runtime->adopt_data_order(*rng);
+    return;
+  }
   const std::string problem =
       rng ? tracked.runtime->restore_rng(*rng, tracked.devices) : "the checkpoint has no random state";
   if (!problem.empty()) log.warn("{}, so the run will not repeat bit for bit", problem);
+}
+
+std::string world_size_change(const Tracked& tracked, const Metadata& saved, int ranks) {
+  const std::int64_t before = saved.first_rank_only ? 1 : saved.at.world_size;
+  if (before == ranks) return {};
+  std::vector<std::string_view> own;
+  if (tracked.runtime) own.push_back(rng_name);
+  for (const Tracked::Part& part : tracked.parts) {
+    if (part.scope == Scope::per_rank) own.push_back(part.name);
+  }
+  const std::int64_t first = std::min<std::int64_t>(before, ranks),
+                     last = std::max<std::int64_t>(before, ranks) - 1;
+  const std::string who =
+      first == last ? fmt::format("rank {}", first) : fmt::format("ranks {} to {}", first, last);
+  std::string loss = fmt::format("what {} alone had is dropped", who);
+  if (ranks > before) {
+    loss = fmt::format("{} will have rank 0's buffers and other values", who);
+    if (!own.empty()) loss += fmt::format(", and no saved state for {}", fmt::join(own, ", "));
+  }
+  return fmt::format(
+      "the checkpoint is of {} rank{} and this job has {}. Replicated and sharded state is restored in full, "
+      "but "
+      "{}; the run will not repeat bit for bit",
+      before, before == 1 ? "" : "s", ranks, loss);
 }
 
 std::vector<std::string> config_differences(const Value& saved, const Value& now) {

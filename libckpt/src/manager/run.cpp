@@ -9,8 +9,7 @@
 
 #include "formats/fail.hpp"
 #include "manager/options.hpp"
-#include "store/annotate.hpp"
-#include "store/refs.hpp"
+#include "ranks/launcher.hpp"
 
 namespace ckpt::internal {
 
@@ -25,12 +24,14 @@ Run::Run(Context context, Options options, Machine machine)
       context_(std::move(context)),
       machine_(std::move(machine)),
       pid_(getpid()),
+      seat_(seat_for(options_)),
       tracked_{.runtime = options_.runtime},
       schedule_(options_),
       signals_(options_.health.signals),
       memory_(options_.health, context_.log, machine_.root),
-      saver_(context_, options_),
-      micro_batch_size_(options_.micro_batch_size) {
+      saver_(context_, options_, leads()),
+      micro_batch_size_(options_.micro_batch_size),
+      sizes_key_(fmt::format("micro_batch_size {}, world_size {}", micro_batch_size_, seat_.ranks)) {
   schedule_.restart({}, machine_.seconds());
   if (options_.health.enabled)
     monitor_.emplace(context_, options_.health, [this] { return saver_.check_store(); });
@@ -41,11 +42,15 @@ Run::~Run() { saver_.drain(); }
 
 bool Run::is_in_forked_child() const { return getpid() != pid_; }
 
-void Run::track(std::string name, std::shared_ptr<Stateful> state) {
+void Run::track(std::string name, std::shared_ptr<Stateful> state, Scope scope) {
   if (restored_)
     fail(ErrorCode::invalid_state, "'{}' is tracked after resume(), which would leave it unrestored", name);
-  tracked_.add(std::move(name), std::move(state));
+  tracked_.add(std::move(name), std::move(state), scope);
   devices_known_ = false;
+}
+
+void Run::note(std::string_view event, std::string_view detail) const {
+  if (leads()) note_event(context_, event, "", detail);
 }
 
 void Run::watch_devices() {
@@ -62,10 +67,13 @@ void Run::find_devices() {
 
 void Run::check_may_save(const Progress& at) {
   if (phase_ == Phase::restore_failed)
-    fail(ErrorCode::invalid_state, "resume() failed, so the state may be half restored and is not saved");
+    fail(ErrorCode::invalid_state,
+         "resume() or tuning failed, so the state may be half restored and is not saved");
   if (phase_ == Phase::not_resumed) {
-    const bool has_history =
-        saver_.with_writer([](StoreWriter& writer) { return writer.catalog().has_checkpoints(); });
+    join();
+    const bool has_history = leader_chooses("history", 0, [this] {
+      return saver_.with_writer([](StoreWriter& writer) { return writer.catalog().has_checkpoints(); });
+    });
     if (has_history) {
       fail(ErrorCode::invalid_state,
            "{} has checkpoints; call resume() before saving, or use a new directory",
@@ -92,11 +100,19 @@ void Run::check_may_save(const Progress& at) {
 
 void Run::move_to(const Progress& at) {
   check_may_save(at);
-  if (!at_ || at_->step != at.step) info_ = {};
+  if (!at_ || at_->step != at.step) {
+    info_ = {};
+    drop_unsaved_metrics();
+  }
   const Progress before = at_.value_or(Progress{});
   const bool is_next_step = at.step == before.step + 1 && at.samples > before.samples;
-  if (micro_batch_size_ == 0 && !open_step_ && is_next_step) batch_size_ = at.samples - before.samples;
+  if (micro_batch_size_ == 0 && !open_step_ && is_next_step) {
+    batch_size_ = (at.samples - before.samples) / std::max<std::int64_t>(at.world_size, 1);
+    note_size_in_use();
+  }
   at_ = at;
+  at_->world_size = seat_.ranks;
+  at_->rank = 0;
   open_step_.reset();
 }
 
@@ -107,11 +123,12 @@ void Run::complete_step_info() {
 Metadata Run::describe_step(Kind kind, std::string reason) {
   complete_step_info();
   const Progress at = at_.value_or(Progress{});
-  const std::int64_t major_every = saver_.major_every();
-  if (kind == Kind::minor && major_every > 0 && at.step % major_every == 0) kind = Kind::major;
+  if (kind == Kind::minor && major_every() > 0 && at.step % major_every() == 0) kind = Kind::major;
+  Metrics metrics = held_ ? held_->metrics : Metrics{};
+  metrics.insert(info_.metrics.begin(), info_.metrics.end());
   return {.at = at,
           .loss = info_.loss,
-          .metrics = info_.metrics,
+          .metrics = std::move(metrics),
           .timestamp = context_.now(),
           .kind = kind,
           .reason = std::move(reason),
@@ -135,17 +152,30 @@ void Run::wait() {
   if (const auto failure = wait_for_failure()) std::rethrow_exception(failure);
 }
 
+void Run::send_to_saver(const std::function<Map()>& capture, SaveRequest request) {
+  request.spare_bytes = memory_.spare_host_bytes();
+  request.frugal = request.spare_bytes == 0;
+  if (monitor_) request.suspect = [monitor = &*monitor_] { return monitor->suspect(); };
+  saver_.save(capture, options_.config, request);
+  latest_step_ = request.metadata.at.step;
+}
+
 void Run::write_snapshot(Metadata metadata, bool durable) {
   const Progress at = metadata.at;
   const bool is_scheduled = metadata.kind != Kind::emergency;
-  const Map state = tracked_.capture();
-  watch_devices();
-  SaveRequest request{std::move(metadata), durable, memory_.is_host_raised(), memory_.spare_host_bytes()};
-  request.frugal |= request.spare_bytes == 0;
-  if (monitor_) request.suspect = [monitor = &*monitor_] { return monitor->suspect(); };
-  saver_.save(state, options_.config, request);
+  SaveRequest request{std::move(metadata), durable};
+  if (team_) {
+    request.team = &*team_;
+    request.meeting = team_->meeting("save", at.step, fmt::format("to save step {}", at.step));
+  }
+  const auto capture = [this] {
+    Map state = tracked_.capture();
+    watch_devices();
+    return state;
+  };
+  send_to_saver(capture, std::move(request));
   saved_ = at;
-  latest_step_ = at.step;
+  held_.reset();
   if (is_scheduled) schedule_.note_save(machine_.seconds());
 }
 
@@ -177,30 +207,46 @@ std::optional<MemoryAlarm> Run::check_memory(const Progress& at, double seconds)
   return alarm;
 }
 
+Wish Run::own_wish(const Progress& at, double seconds, bool is_due) {
+  Wish wish;
+  if (leads() && !is_due) wish.save = schedule_.due_by_clock(seconds);
+  if (leads() && saver_.major_every() != major_every()) wish.major_every = saver_.major_every();
+  if (const auto alarm = check_memory(at, seconds)) {
+    wish.alarm = alarm->reason;
+    wish.shrink = alarm->shrink;
+  }
+  if (const auto signal = signals_.take())
+    stop_reason_ = fmt::format("stopped by signal {} ({})", *signal, strsignal(*signal));
+  wish.stop = stop_reason_;
+  return wish;
+}
+
 Advice Run::after_step(const Progress& at, const StepInfo& info) {
   move_to(at);
   info_ = info;
   find_devices();
   const double now = machine_.seconds();
-  const std::string due = schedule_.due_after_step(at, now, saver_.major_every());
+  std::string due = schedule_.due_after_step(at, now, major_every());
+  Wish wish = own_wish(at, now, !due.empty());
+  if (vote_) wish = vote_->settle(at.step, wish);
+  if (wish.major_every) agreed_major_every_ = *wish.major_every;
+  if (due.empty()) due = wish.save;
   if (!due.empty()) schedule_.note_epoch_saved(at);
-  const std::optional<MemoryAlarm> alarm = check_memory(at, now);
   gave_up_ = false;
-  if (const auto signal = signals_.take())
-    stop_reason_ = fmt::format("stopped by signal {} ({})", *signal, strsignal(*signal));
 
-  Advice advice{.stop = !stop_reason_.empty(), .saved = alarm || !stop_reason_.empty() || !due.empty()};
-  if (alarm || advice.stop) {
+  const bool is_alarm = !wish.alarm.empty();
+  Advice advice{.stop = !wish.stop.empty(), .saved = is_alarm || !wish.stop.empty() || !due.empty()};
+  if (is_alarm || advice.stop) {
     // The snapshot holds the size that the next step will use, so that a resumed run does the same.
-    if (alarm && alarm->shrink) shrink_micro_batch(alarm->reason);
-    const std::string cause = alarm ? alarm->reason : stop_reason_;
-    context_.log.warn("{}; saving step {}", cause, at.step);
-    note_event(context_, advice.stop ? "preempted" : "alarm", "", cause);
+    if (wish.shrink) shrink_micro_batch(wish.alarm);
+    const std::string& cause = is_alarm ? wish.alarm : wish.stop;
+    if (leads()) context_.log.warn("{}; saving step {}", cause, at.step);
+    note(advice.stop ? "preempted" : "alarm", cause);
     take_urgent_snapshot(due.empty() ? describe_step(Kind::emergency, cause)
                                      : describe_step(Kind::minor, due + "; " + cause));
-    stop_reason_.clear();
+    if (advice.stop) stop_reason_.clear();
     unsaved_alarm_.reset();
-    if (alarm) memory_.relieve();
+    if (is_alarm) memory_.relieve();
   } else if (!due.empty()) {
     take_snapshot(describe_step(Kind::minor, due), false);
   }
@@ -210,12 +256,14 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
   return advice;
 }
 
+// The other ranks wait here for rank 0, which may have been validating, and have metrics to be saved.
 void Run::start_epoch(const Progress& at) {
   move_to(at);
+  starts_epochs_ = true;
   const std::string due = schedule_.due_for_epoch(at);
-  if (due.empty()) return;
-  schedule_.note_epoch_saved(at);
-  take_snapshot(describe_step(Kind::minor, due), false);
+  if (!leader_chooses("epoch", at.step, [&] { return !due.empty() || held_; })) return;
+  if (!due.empty()) schedule_.note_epoch_saved(at);
+  take_snapshot(describe_step(Kind::minor, due.empty() ? "metrics recorded" : due), false);
 }
 
 void Run::save(const Progress& at, const SaveOptions& options) {
@@ -226,30 +274,6 @@ void Run::save(const Progress& at, const SaveOptions& options) {
   take_snapshot(describe_step(options.major ? Kind::major : Kind::minor, "manual"), false);
 }
 
-void Run::record(const Progress& at, const Metrics& metrics) {
-  const auto failure = wait_for_failure();
-  attach_or_save(at, metrics, failure != nullptr);
-  if (failure) std::rethrow_exception(failure);
-}
-
-void Run::attach_or_save(const Progress& at, const Metrics& metrics, bool durable) {
-  const bool is_past = at_ && at.step < at_->step;
-  if (!is_past) move_to(at);
-  const bool attached = saver_.with_writer([&](StoreWriter& writer) {
-    const Item* item = live_at_step(writer.catalog(), at.step);
-    if (!item || !item->is_sound() || !(is_past || (saved_ && saved_->step == at.step))) return false;
-    record_metrics(writer.catalog(), std::string(item->name()), metrics);
-    writer.prune();
-    return true;
-  });
-  if (attached) return;
-  if (is_past)
-    fail(ErrorCode::not_found, "step {} has no checkpoint to record on, and training has moved on", at.step);
-  Metadata metadata = describe_step(Kind::minor, "metrics recorded");
-  for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
-  write_snapshot(std::move(metadata), durable);
-}
-
 void Run::close(const std::optional<Progress>& at) {
   const auto failure = wait_for_failure();
   const bool mid_step = open_step_ && (!at || at->step <= *open_step_);
@@ -257,15 +281,19 @@ void Run::close(const std::optional<Progress>& at) {
     context_.log.warn("the step after {} was begun and not finished, so closing saves nothing", *open_step_);
   } else if (phase_ != Phase::restore_failed) {
     if (at) move_to(*at);
-    if (at_ && (failure || *at_ != saved_.value_or(Progress{}) || !schedule_.due_for_epoch(*at_).empty())) {
+    const auto is_unsaved = [&] {
+      return failure || held_ || at_ != saved_.value_or(Progress{.world_size = seat_.ranks}) ||
+             !schedule_.due_for_epoch(*at_).empty();
+    };
+    if (at_ && leader_chooses("close", at_->step, is_unsaved)) {
       write_snapshot(describe_step(Kind::minor, "closing"), true);
       schedule_.note_epoch_saved(*at_);
     }
   }
   if (failure) std::rethrow_exception(failure);
   const bool finished = !preempted_ && !mid_step && !gave_up_;
-  if (finished) saver_.with_writer([](StoreWriter& writer) { writer.mark_finished(); });
-  note_event(context_, finished ? "finished" : "stopped", "", "");
+  if (finished && leads()) saver_.with_writer([](StoreWriter& writer) { writer.mark_finished(); });
+  note(finished ? "finished" : "stopped", "");
 }
 
 }  // namespace ckpt::internal

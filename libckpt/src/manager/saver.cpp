@@ -1,21 +1,23 @@
 #include "manager/saver.hpp"
 
+#include <bit>
 #include <system_error>
 #include <utility>
 
 #include "formats/fail.hpp"
 #include "formats/text/units.hpp"
 #include "pipeline/parallel.hpp"
+#include "ranks/joint_save.hpp"
+#include "ranks/own_state.hpp"
 
 namespace ckpt::internal {
 
-Saver::Saver(const Context& context, const Options& options)
-    : context_(context),
-      options_(options),
-      snapshot_writer_(worker_count(options.threads)),
-      writer_(context, options.retention) {
+Saver::Saver(const Context& context, const Options& options, bool leads)
+    : context_(context), options_(options), snapshot_writer_(worker_count(options.threads)) {
+  if (!leads) return;
+  writer_.emplace(context, options.retention);
   note_policy();
-  if (const Item* latest = writer_.catalog().latest()) expected_bytes_ = latest->entry.bytes;
+  if (const Item* latest = writer_->catalog().latest()) expected_bytes_ = latest->entry.bytes;
   check_disk();
 }
 
@@ -27,8 +29,8 @@ void Saver::wait() {
   if (under_way_.valid()) under_way_.get();
 }
 
-bool Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
-  if (request.durable || !options_.async) return false;
+void Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
+  if (request.durable || !options_.async) return;
   const bool fits = options_.max_staging_bytes.value_or(snapshot.bytes) >= snapshot.bytes &&
                     snapshot_writer_.staging.missing_bytes(snapshot.chunks) <= request.spare_bytes;
   try {
@@ -41,64 +43,86 @@ bool Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
     context_.log.info("there is no room to stage {}; training waits while it is written",
                       format_size(snapshot.bytes));
   }
-  return snapshot.staged;
 }
 
-void Saver::save(const Map& state, const Value& config, const SaveRequest& request) {
+void Saver::save(const std::function<Map()>& capture, const Value& config, const SaveRequest& request) {
   if (request.frugal) release_staging();
-  auto snapshot = std::make_shared<Snapshot>(state, config);
-  if (!try_to_stage(*snapshot, request)) {
-    write(*snapshot, request);
-    return;
-  }
+  std::shared_ptr<Snapshot> snapshot;
+  Map samples;
   try {
-    under_way_ = std::async(std::launch::async, [this, snapshot, request] {
+    Team* team = request.team;
+    snapshot =
+        std::make_shared<Snapshot>(capture(), config, team ? Seat{team->rank(), team->size()} : Seat{});
+    // Ever more rarely: it takes a copy per tensor, and state that is not replicated shows early.
+    if (team && std::has_single_bit(++joint_saves_)) samples = sample_replicas(*snapshot);
+    try_to_stage(*snapshot, request);
+  } catch (...) {
+    if (request.team) withdraw_from_save(*request.team, request.meeting, std::current_exception());
+    throw;
+  }
+  if (!snapshot->staged) return write(*snapshot, samples, request);
+  try {
+    under_way_ = std::async(std::launch::async, [this, snapshot, samples, request] {
       try {
-        write(*snapshot, request);
+        write(*snapshot, samples, request);
       } catch (const std::exception& error) {
         context_.log.write(LogLevel::error, error.what());
         throw;
       }
     });
   } catch (const std::system_error&) {  // no thread to be had
-    write(*snapshot, request);
+    write(*snapshot, samples, request);
   }
 }
 
-void Saver::write(Snapshot& snapshot, const SaveRequest& request) {
+std::string Saver::commit(Snapshot& snapshot, const Map& samples, const SaveRequest& request) {
+  const auto write_data = [&](const Path& file) {
+    return snapshot_writer_.write(snapshot, *context_.fs, file, request.frugal);
+  };
+  if (request.team) {
+    const JointSave save{*request.team, context_,         request.meeting, snapshot,
+                         samples,       request.metadata, write_data,      request.suspect};
+    return writer_ ? save.lead(*writer_, differing_parts_) : save.follow();
+  }
+  return writer_->commit(request.metadata, [&](const Path& folder, Manifest& manifest) {
+    write_index(write_data(folder / data_name(0)), snapshot.trees, *context_.fs, folder, manifest);
+    if (request.suspect) manifest.metadata.suspect = request.suspect();
+  });
+}
+
+void Saver::write(Snapshot& snapshot, const Map& samples, const SaveRequest& request) {
   const std::scoped_lock guard(mutex_);
   const auto started = std::chrono::steady_clock::now();
-  if (expected_bytes_ == 0) expected_bytes_ = snapshot.bytes;
+  if (expected_bytes_ == 0)
+    expected_bytes_ = snapshot.bytes * static_cast<std::uint64_t>(snapshot.seat.ranks);
   check_disk();
   std::string id;
   try {
-    id = writer_.commit(request.metadata, [&](const Path& folder, Manifest& manifest) {
-      snapshot_writer_.write(snapshot, *context_.fs, folder, manifest, request.frugal);
-      if (request.suspect) manifest.metadata.suspect = request.suspect();
-    });
+    id = commit(snapshot, samples, request);
   } catch (const Error& error) {
-    note_event(context_, "save failed", "", error.what());
+    if (writer_) note_event(context_, "save failed", "", error.what());
     fail(error.code(), "step {} was not saved: {}; earlier checkpoints are untouched",
          request.metadata.at.step, error.what());
   }
   save_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+  if (!writer_) return;
   context_.log.info("saved {} ({}) in {:.2f} s", id, request.metadata.reason, save_seconds_.load());
-  if (const Item* item = writer_.catalog().named(id)) {
+  if (const Item* item = writer_->catalog().named(id)) {
     expected_bytes_ = item->entry.bytes;
     if (item->is_sound() && !item->metadata()->finite) {
       context_.log.warn("{} holds NaN, or its loss is not finite; resume will pass over it", id);
     }
   }
-  writer_.prune();
+  writer_->prune();
   note_policy();
   check_disk();
 }
 
 bool Saver::check_disk() {
-  if (!options_.health.enabled || expected_bytes_ == 0) return false;
+  if (!writer_ || !options_.health.enabled || expected_bytes_ == 0) return false;
   try {
     const std::uint64_t needed = expected_bytes_ + expected_bytes_ / 10;
-    if (context_.fs->free_bytes(context_.directory) < needed) writer_.prune();
+    if (context_.fs->free_bytes(context_.directory) < needed) writer_->prune();
     const std::uint64_t free = context_.fs->free_bytes(context_.directory);
     if (!std::exchange(disk_low_, free < needed) && disk_low_) {
       const std::string message = fmt::format(
@@ -115,8 +139,8 @@ bool Saver::check_disk() {
 
 bool Saver::check_store() {
   const std::unique_lock guard(mutex_, std::try_to_lock);
-  if (!guard) return false;  // a save is under way, and checks for itself
-  writer_.reload_policy();
+  if (!guard || !writer_) return false;  // a save is under way, and checks for itself
+  writer_->reload_policy();
   note_policy();
   return check_disk();
 }

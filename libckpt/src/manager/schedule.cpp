@@ -34,10 +34,12 @@ std::string Schedule::due_after_step(const Progress& at, double seconds, std::in
   if (major_every > 0 && at.step != before && at.step % major_every == 0)
     return fmt::format("major every {} steps", major_every);
   if (passes_multiple(before, at.step, options_.every)) return fmt::format("every {} steps", options_.every);
-  if (options_.every_seconds > 0 && seconds - saved_seconds_ >= options_.every_seconds) {
-    return fmt::format("every {} seconds", options_.every_seconds);
-  }
   return due_for_epoch(at);
+}
+
+std::string Schedule::due_by_clock(double seconds) const {
+  if (options_.every_seconds <= 0 || seconds - saved_seconds_ < options_.every_seconds) return {};
+  return fmt::format("every {} seconds", options_.every_seconds);
 }
 
 double Schedule::steps_until_safe(const Progress& at, double seconds, double save_seconds) const {

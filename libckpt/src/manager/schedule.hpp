@@ -16,6 +16,7 @@ class Schedule {
 
   // The reason for a save after this step; empty if none is due.
   std::string due_after_step(const Progress& at, double seconds, std::int64_t major_every);
+  std::string due_by_clock(double seconds) const;  // apart, since each rank has its own
   std::string due_for_epoch(const Progress& at) const;
 
   void note_save(double seconds) { saved_seconds_ = seconds; }

@@ -1,8 +1,10 @@
 #include "manager/tracked.hpp"
 
 #include <algorithm>
+#include <new>
 
 #include "formats/fail.hpp"
+#include "formats/native/index.hpp"
 #include "formats/tree/walk.hpp"
 
 namespace ckpt {
@@ -18,6 +20,13 @@ void add_devices_of(const Value& tree, Devices& found) {
   });
 }
 
+Value marked_per_rank(const std::string& /*path*/, const Value& leaf) {
+  if (!leaf.get_if<TensorView>()) return leaf;
+  TensorView view = leaf.as<TensorView>();
+  view.per_rank = true;
+  return view;
+}
+
 }  // namespace
 
 Devices Stateful::devices() {
@@ -30,26 +39,27 @@ Devices Stateful::devices() {
 
 namespace ckpt::internal {
 
-void Tracked::add(std::string name, std::shared_ptr<Stateful> state) {
-  if (name.empty() || name == rng_name || name.find('.') != std::string::npos) {
-    fail(ErrorCode::invalid_argument, "can't track '{}': a name is not empty, has no dot, and is not '{}'",
-         name, rng_name);
+void Tracked::add(std::string name, std::shared_ptr<Stateful> state, Scope scope) {
+  if (name.empty() || name == rng_name || name == ranks_name || name.find('.') != std::string::npos) {
+    fail(ErrorCode::invalid_argument,
+         "can't track '{}': a name is not empty, has no dot, and is not '{}' or '{}'", name, rng_name,
+         ranks_name);
   }
   if (!state) fail(ErrorCode::invalid_argument, "can't track '{}': the state is null", name);
   if (std::ranges::find(parts, name, &Part::name) != parts.end()) {
     fail(ErrorCode::invalid_argument, "'{}' is tracked already", name);
   }
   if (!runtime) runtime = state->runtime();
-  parts.push_back({std::move(name), std::move(state)});
+  parts.push_back({std::move(name), std::move(state), scope});
 }
 
 Map Tracked::capture() {
   Map tree;
   Devices found;
-  for (const auto& [name, state] : parts) {
+  for (const auto& [name, state, scope] : parts) {
     Value value = with_context(name, [&] { return state->capture(); });
     add_devices_of(value, found);
-    tree.set(name, std::move(value));
+    tree.set(name, scope == Scope::per_rank ? map_leaves(value, "", marked_per_rank) : std::move(value));
   }
   devices = std::move(found);
   if (runtime) tree.set(std::string(rng_name), runtime->capture_rng(devices));
@@ -58,10 +68,20 @@ Map Tracked::capture() {
 
 void Tracked::find_devices() {
   Devices found;
-  for (const auto& [name, state] : parts) {
+  for (const auto& [name, state, scope] : parts) {
     for (const auto& device : with_context(name, [&] { return state->devices(); })) add_device(found, device);
   }
   devices = std::move(found);
+}
+
+std::optional<std::string> Tracked::out_of_memory_cause(const std::exception& error) const {
+  const auto* ours = dynamic_cast<const Error*>(&error);
+  const bool is_out_of_memory = dynamic_cast<const std::bad_alloc*>(&error) ||
+                                (ours && ours->code() == ErrorCode::out_of_memory) ||
+                                (runtime && runtime->is_out_of_memory(error));
+  if (!is_out_of_memory) return std::nullopt;
+  const std::string_view text = error.what();
+  return std::string(text.substr(0, text.find('\n')));
 }
 
 std::function<void()> Tracked::mark() const {

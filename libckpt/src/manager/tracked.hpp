@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "ckpt/stateful.hpp"
+#include "ckpt/manager.hpp"
 
 namespace ckpt::internal {
 
@@ -16,9 +16,10 @@ struct Tracked {
   struct Part {
     std::string name;
     std::shared_ptr<Stateful> state;
+    Scope scope;
   };
 
-  void add(std::string name, std::shared_ptr<Stateful> state);
+  void add(std::string name, std::shared_ptr<Stateful> state, Scope scope);
 
   // Also brings `devices` up to date.
   Map capture();
@@ -27,6 +28,9 @@ struct Tracked {
 
   // Returns what undoes a failed forward and backward pass.
   std::function<void()> mark() const;
+
+  // The first line of the error; nothing if it is of another kind.
+  std::optional<std::string> out_of_memory_cause(const std::exception& error) const;
 
   std::vector<Part> parts{};
   std::shared_ptr<Runtime> runtime{};

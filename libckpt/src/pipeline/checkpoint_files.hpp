@@ -4,20 +4,19 @@
 #include <vector>
 
 #include "formats/native/index.hpp"
-#include "formats/native/manifest.hpp"
-#include "fs/file_system.hpp"
+#include "pipeline/data_files.hpp"
 
 namespace ckpt::internal {
 
-// A checkpoint's index and open data files, checked in all but the chunks' content.
+// A checkpoint's index and data files, checked in all but the chunks' content.
 struct CheckpointFiles {
   Index index;
-  std::vector<std::unique_ptr<ReadableFile>> data;  // in the order of index.files
+  std::unique_ptr<DataFiles> data;  // in the order of index.files
 };
 
 CheckpointFiles open_files(FileSystem& fs, const Path& folder, const Manifest& manifest);
 
-// Why a file that the manifest lists is not as listed; empty if it is.
-std::string size_problem(const FileEntry& file, const std::optional<FileStatus>& status);
+// So every stored byte is under one checksum, and no chunk reaches outside its file.
+void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std::vector<FileEntry>& files);
 
 }  // namespace ckpt::internal

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <queue>
+#include <tuple>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
@@ -33,6 +36,33 @@ std::vector<std::size_t> slab_sizes(std::span<const Slice> slices) {
   return lay_out(slices, [](std::size_t, std::size_t, std::size_t) {});
 }
 
+// Every rank comes to the same division: the largest replicated tensor goes to the least loaded rank.
+std::vector<bool> turns_to_write(const Snapshot& snapshot) {
+  std::vector<bool> is_ours(snapshot.tensors.size(), true);
+  std::vector<std::tuple<std::uint64_t, std::string_view, std::size_t>> replicated;
+  for (std::size_t id = 0; id < snapshot.tensors.size(); ++id) {
+    const TensorView& tensor = snapshot.tensors[id];
+    if (tensor.shard) {
+      const auto copies = static_cast<std::uint64_t>(tensor.shard->copies);
+      is_ours[id] =
+          static_cast<int>(checksum_of(bytes_of(snapshot.names[id])) % copies) == tensor.shard->copy;
+    } else if (!tensor.per_rank) {
+      replicated.emplace_back(byte_size(tensor.dtype, tensor.shape), snapshot.names[id], id);
+    }
+  }
+  std::ranges::sort(replicated, std::greater());
+  using Load = std::pair<std::uint64_t, int>;
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
+  for (int rank = 0; rank < snapshot.seat.ranks; ++rank) loads.emplace(0, rank);
+  for (const auto& [size, name, id] : replicated) {
+    const auto [load, rank] = loads.top();
+    loads.pop();
+    loads.emplace(load + size, rank);
+    is_ours[id] = rank == snapshot.seat.rank;
+  }
+  return is_ours;
+}
+
 }  // namespace
 
 std::uint64_t Staging::missing_bytes(std::span<const Slice> slices) const {
@@ -55,31 +85,41 @@ void Staging::place(std::span<Slice> slices) {
   });
 }
 
-Snapshot::Snapshot(const Map& state, const Value& config) {
+Snapshot::Snapshot(const Map& live_state, const Value& run_config, Seat own_seat)
+    : seat(own_seat), config(run_config) {
   std::unordered_map<std::string, std::size_t> ids;
+  std::unordered_set<std::string> taken_names;
   const auto number_tensor = [&](const std::string& path, const Value& leaf) -> Value {
     if (leaf.get_if<SavedTensor>()) fail(ErrorCode::invalid_argument, "{}: load it before you save it", path);
     const auto* view = leaf.get_if<TensorView>();
     if (!view) return leaf;
     with_context(path, [&] { validate(*view); });
-    const std::string key = tie_key(*view);
+    if (seat.ranks == 1 && !seat.is_given && view->whole_shape() != view->shape)
+      fail(ErrorCode::invalid_argument, "{} is a shard, which only all ranks together can save", path);
+    std::string key = seat.is_given && view->shard ? "" : tie_key(*view);
+    if (!key.empty() && seat.ranks > 1 && view->per_rank) key += '!';
     const std::size_t id = key.empty() ? tensors.size() : ids.try_emplace(key, tensors.size()).first->second;
-    if (id == tensors.size()) tensors.push_back(*view);
+    if (id < tensors.size()) return SavedTensor{.id = id};
+    tensors.push_back(*view);
+    if (seat.ranks > 1) {
+      std::string& name = names.emplace_back(path);
+      while (!taken_names.insert(name).second) name += "'";  // the keys 1 and "1" have one path
+    }
     return SavedTensor{.id = id};
   };
-  Map numbered;
-  for (const auto& [name, value] : state)
-    numbered.set(name, map_leaves(value, to_string(name), number_tensor));
+  for (const auto& [name, value] : live_state)
+    state.set(name, map_leaves(value, to_string(name), number_tensor));
   if (tensors.size() > limits::tensors) {
     fail(ErrorCode::invalid_argument, "the state has {} tensors; the limit is {}", tensors.size(),
          limits::tensors);
   }
-  trees = encode_trees(std::move(numbered), config);
+  trees = encode_trees(state, config);
 
-  for (const TensorView& tensor : tensors) {
-    const std::uint64_t size = byte_size(tensor.dtype, tensor.shape);
+  is_written = seat.ranks > 1 ? turns_to_write(*this) : std::vector<bool>(tensors.size(), true);
+  for (std::size_t id = 0; id < tensors.size(); ++id) {
+    const std::uint64_t size = is_written[id] ? byte_size(tensors[id].dtype, tensors[id].shape) : 0;
     for (std::uint64_t offset = 0; offset < size; offset += chunk_bytes) {
-      chunks.push_back({&tensor, offset, std::min<std::size_t>(chunk_bytes, size - offset)});
+      chunks.push_back({&tensors[id], offset, std::min<std::size_t>(chunk_bytes, size - offset)});
     }
     bytes += size;
   }
@@ -88,7 +128,11 @@ Snapshot::Snapshot(const Map& state, const Value& config) {
 void Snapshot::stage(Staging& staging, Transfer& transfer, std::size_t workers) {
   staging.place(chunks);
   transfer.copy(chunks, Direction::out_of_tensor, workers);
-  for (TensorView& tensor : tensors) tensor = {.dtype = tensor.dtype, .shape = std::move(tensor.shape)};
+  for (TensorView& tensor : tensors) {
+    tensor.data = nullptr;
+    tensor.device.reset();
+    tensor.owner.reset();
+  }
   staged = true;
 }
 

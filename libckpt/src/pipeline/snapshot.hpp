@@ -20,19 +20,33 @@ class Staging {
   std::vector<HostBuffer> slabs_;
 };
 
+// Which part of a state this process writes.
+struct Seat {
+  int rank = 0;
+  int ranks = 1;
+
+  // Every view is written, and shards may leave gaps: someone else has divided the work.
+  bool is_given = false;
+};
+
 // A state tree taken apart for writing. It points into the live tensors until it is staged.
 struct Snapshot {
   // Throws ErrorCode::invalid_argument, with the path, for what can't be stored.
-  Snapshot(const Map& state, const Value& config);
+  Snapshot(const Map& live_state, const Value& run_config, Seat own_seat = {});
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
 
   // Copies the tensors and lets go of them.
   void stage(Staging& staging, Transfer& transfer, std::size_t workers);
 
-  std::string trees;
+  Seat seat;
+  Map state;  // its tensors are SavedTensor nodes that hold only their place in `tensors`
+  Value config;
+  std::string trees;                // those two, encoded
   std::vector<TensorView> tensors;  // tied ones once
-  std::vector<Slice> chunks;        // in the order of `tensors`
+  std::vector<bool> is_written;     // by this rank
+  std::vector<std::string> names;   // by which ranks speak of a tensor; empty for a rank that is alone
+  std::vector<Slice> chunks;        // of those that are written, in the order of `tensors`
   std::uint64_t bytes = 0;
   bool staged = false;
 };

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "formats/native/wire.hpp"
+#include "formats/tree/box.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/numbers.hpp"
 #include "fs/files.hpp"
@@ -60,12 +61,13 @@ std::vector<TensorRecord> tensor_records(const Snapshot& snapshot, std::span<con
   std::vector<TensorRecord> records;
   records.reserve(snapshot.tensors.size());
   std::size_t next = 0;
-  for (const TensorView& tensor : snapshot.tensors) {
-    records.push_back({tensor.dtype, tensor.shape, {}});
+  for (std::size_t id = 0; id < snapshot.tensors.size(); ++id) {
+    const TensorView& tensor = snapshot.tensors[id];
+    records.push_back({tensor.dtype, tensor.whole_shape(), {}});
     const std::size_t count = chunk_count(byte_size(tensor.dtype, tensor.shape));
-    if (count == 0) continue;
+    if (count == 0 || !snapshot.is_written[id]) continue;
     const auto own = chunks.subspan(next, count);
-    records.back().pieces.push_back({.offset = Shape(tensor.shape.size(), 0),
+    records.back().pieces.push_back({.offset = box_of(tensor).offset,
                                      .shape = tensor.shape,
                                      .hash = combine(hashes.subspan(next, count)),
                                      .chunks = {own.begin(), own.end()}});
@@ -76,13 +78,12 @@ std::vector<TensorRecord> tensor_records(const Snapshot& snapshot, std::span<con
 
 }  // namespace
 
-void SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& folder, Manifest& manifest,
-                           bool frugal) {
+Written SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool frugal) {
   std::size_t workers = snapshot.staged ? workers_ : std::min(workers_, max_streaming_workers);
   if (frugal) workers = std::min(workers, frugal_workers);
   scratch_.resize(workers_);
 
-  DataFile file(fs, folder / data_name, frugal);
+  DataFile data(fs, file, frugal);
   std::vector<Chunk> chunks(snapshot.chunks.size());
   std::vector<Hash128> hashes(snapshot.chunks.size());
   std::atomic<bool> has_nan = false;
@@ -99,7 +100,7 @@ void SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& folde
       chunks[next] = {used, static_cast<std::uint32_t>(size), encoding, checksum_of({out, size})};
       used += size;
     }
-    const std::uint64_t offset = file.append({scratch.encoded.data(), used});
+    const std::uint64_t offset = data.append({scratch.encoded.data(), used});
     for (std::size_t next = first; next < end; ++next) chunks[next].offset += offset;
   };
 
@@ -116,15 +117,23 @@ void SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& folde
     });
     done += window.size();
   }
-  manifest.files.push_back({std::string(data_name), file.finish()});
+  return {{{file.filename(), data.finish()}}, tensor_records(snapshot, chunks, hashes), has_nan};
+}
 
-  const std::string index =
-      encode_index({std::string(data_name)}, tensor_records(snapshot, chunks, hashes), snapshot.trees);
+void write_index(const Written& written, std::string_view trees, FileSystem& fs, const Path& folder,
+                 Manifest& manifest) {
+  std::vector<std::string> names;
+  for (const FileEntry& file : written.files) {
+    names.push_back(file.name);
+    manifest.files.push_back(file);
+  }
+  const std::string index = encode_index(names, written.tensors, trees);
   write_file(fs, folder / index_name, index);
   manifest.files.push_back({std::string(index_name), index.size(), checksum_of(bytes_of(index))});
   manifest.index = index_name;
-  manifest.tensor_bytes = snapshot.bytes;
-  if (has_nan) manifest.metadata.finite = false;
+  for (const TensorRecord& tensor : written.tensors)
+    manifest.tensor_bytes += byte_size(tensor.dtype, tensor.shape);
+  if (written.has_nan) manifest.metadata.finite = false;
 }
 
 }  // namespace ckpt::internal

@@ -8,6 +8,17 @@
 
 namespace ckpt::internal {
 
+// Data files, and what is in them.
+struct Written {
+  std::vector<FileEntry> files{};
+  std::vector<TensorRecord> tensors{};
+  bool has_nan = false;
+};
+
+// Writes the index durably, and enters it and the data files in the manifest.
+void write_index(const Written& written, std::string_view trees, FileSystem& fs, const Path& folder,
+                 Manifest& manifest);
+
 // Encodes and writes snapshots, one at a time. Its buffers are kept, so that a save under memory pressure
 // has little to allocate.
 class SnapshotWriter {
@@ -16,9 +27,9 @@ class SnapshotWriter {
 
   void stage(Snapshot& snapshot) { snapshot.stage(staging, transfer_, workers_); }
 
-  // Writes the data file and the index durably, and enters them in the manifest. A snapshot that is not
-  // staged is streamed from the live tensors. `frugal` uses few threads and next to no page cache.
-  void write(Snapshot& snapshot, FileSystem& fs, const Path& folder, Manifest& manifest, bool frugal);
+  // Writes a data file durably. A snapshot that is not staged is streamed from the live tensors. `frugal`
+  // uses few threads and next to no page cache.
+  Written write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool frugal);
 
   Staging staging;
 

@@ -1,11 +1,9 @@
 #include "pipeline/tensor_reader.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
-#include <numeric>
 #include <unordered_set>
 
 #include "formats/fail.hpp"
@@ -18,6 +16,7 @@ namespace ckpt::internal {
 namespace {
 
 constexpr std::uint64_t prefetch_bytes = std::uint64_t{32} << 20;
+constexpr std::uint64_t part_bytes = std::uint64_t{8} << 20;
 
 TensorView allocate(const SavedTensor& saved) {
   const std::uint64_t bytes = byte_size(saved.dtype, saved.shape);
@@ -26,17 +25,8 @@ TensorView allocate(const SavedTensor& saved) {
   return {.data = memory, .dtype = saved.dtype, .shape = saved.shape, .owner = {memory, std::free}};
 }
 
-TensorView part_of(const TensorView& tensor, const Piece& piece) {
-  TensorView part = tensor;
-  part.shape = piece.shape;
-  part.strides = strides_of(tensor);
-  if (tensor.data) {
-    const auto first =
-        std::inner_product(piece.offset.begin(), piece.offset.end(), part.strides.begin(), std::int64_t{0});
-    part.data =
-        static_cast<std::byte*>(tensor.data) + static_cast<std::size_t>(first) * size_of(tensor.dtype);
-  }
-  return part;
+TensorView packed_view(std::byte* data, DType dtype, const Shape& whole, const Box& box) {
+  return {.data = data, .dtype = dtype, .shape = box.shape, .shard = Shard{whole, box.offset}};
 }
 
 }  // namespace
@@ -64,9 +54,16 @@ struct TensorReader::Plan {
   std::uint64_t bytes_ahead = 0;
 };
 
-void TensorReader::add_to_plan(Plan& plan, std::size_t id, const TensorView& target) const {
+void TensorReader::add_to_plan(Plan& plan, std::size_t id, const TensorView& target) {
+  const Box box = box_of(target);
   for (const Piece& piece : index().tensors[id].pieces) {
-    const TensorView& part = plan.parts.emplace_back(part_of(target, piece));
+    const auto wanted = intersection(box, {piece.offset, piece.shape});
+    if (!wanted) continue;
+    if (wanted->shape != piece.shape) {
+      read_part(id, piece, *wanted, target);
+      continue;
+    }
+    const TensorView& part = plan.parts.emplace_back(part_of(target, *wanted));
     const std::uint64_t size = byte_size(part.dtype, part.shape);
     for (std::size_t chunk = 0; chunk < piece.chunks.size(); ++chunk) {
       const std::uint64_t offset = chunk * chunk_bytes;
@@ -97,7 +94,7 @@ void TensorReader::prefetch(Plan& plan, std::size_t chunk) {
          ++next) {
       size += plan.sources[next].chunk->size;
     }
-    files_.data[start.piece->file]->prefetch(start.chunk->offset, size);
+    files_.data->open(start.piece->file)->prefetch(start.chunk->offset, size);
   }
 }
 
@@ -116,7 +113,7 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch) {
       }
       grow(scratch.stored, size);
       const std::span<std::byte> buffer(scratch.stored.data(), size);
-      if (read_all(*files_.data[piece->file], chunk->offset, buffer) < size) {
+      if (read_all(*files_.data->open(piece->file), chunk->offset, buffer) < size) {
         fail(ErrorCode::damaged, "{} ends within the tensor {}", index().files[piece->file], path_of(id));
       }
       buffered = buffer;
@@ -171,7 +168,7 @@ void TensorReader::read(const TensorReads& reads) {
     const std::size_t id = wanted.id;
     validate(target);
     const SavedTensor saved = index().saved_tensor(id);
-    if (saved.dtype != target.dtype || saved.shape != target.shape) {
+    if (saved.dtype != target.dtype || saved.shape != target.whole_shape()) {
       fail(ErrorCode::mismatch, "{} is {} and can't be read into {}", path_of(id), describe(saved),
            describe(target));
     }
@@ -186,23 +183,11 @@ void TensorReader::read(const TensorReads& reads) {
   check_hashes(plan);
 }
 
-void TensorReader::read_range(std::size_t id, std::uint64_t first_byte, std::span<std::byte> packed) {
-  const SavedTensor saved = index().saved_tensor(id);
-  const std::vector<Piece>& pieces = index().tensors[id].pieces;
-  if (packed.empty()) return;
-  if (pieces.size() > 1) {
-    if (joined_.first != id || !joined_.second.data) {
-      joined_ = {};
-      TensorView whole = allocate(saved);
-      read({{saved, whole}});
-      joined_ = {id, std::move(whole)};
-    }
-    std::memcpy(packed.data(), static_cast<std::byte*>(joined_.second.data) + first_byte, packed.size());
-    return;
-  }
+void TensorReader::read_chunks(std::size_t id, const Piece& piece, std::uint64_t first_byte,
+                               std::span<std::byte> packed) {
   Plan plan;
   for (std::size_t done = 0; done < packed.size(); done += chunk_bytes) {
-    plan.sources.push_back({id, pieces.data(), &pieces[0].chunks.at((first_byte + done) / chunk_bytes)});
+    plan.sources.push_back({id, &piece, &piece.chunks.at((first_byte + done) / chunk_bytes)});
     plan.slices.push_back(
         {nullptr, first_byte + done, std::min(chunk_bytes, packed.size() - done), packed.data() + done});
   }
@@ -210,7 +195,53 @@ void TensorReader::read_range(std::size_t id, std::uint64_t first_byte, std::spa
   decode(plan, 0, plan.slices.size());
 }
 
+// Decodes the chunks that hold the wanted elements, a few at a time, and picks those out.
+void TensorReader::read_part(std::size_t id, const Piece& piece, const Box& wanted,
+                             const TensorView& target) {
+  const std::size_t element = size_of(target.dtype);
+  const Box whole_piece{piece.offset, piece.shape};
+  const auto [first, end] = span_of(wanted, whole_piece);
+  const std::uint64_t stop = std::min(chunk_count(static_cast<std::uint64_t>(end) * element) * chunk_bytes,
+                                      byte_size(target.dtype, piece.shape));
+  Bytes decoded;
+  Bytes picked;
+  for (std::uint64_t start = static_cast<std::uint64_t>(first) * element / chunk_bytes * chunk_bytes;
+       start < stop; start += part_bytes) {
+    decoded.resize(std::min(part_bytes, stop - start));
+    read_chunks(id, piece, start, decoded);
+    std::byte* next = decoded.data();
+    const auto pick = [&](const Box& run) {
+      std::byte* data = std::exchange(next, next + byte_size(target.dtype, run.shape));
+      const auto common = intersection(run, wanted);
+      if (!common) return;
+      const TensorView from = part_of(packed_view(data, target.dtype, target.whole_shape(), run), *common);
+      const TensorView to = part_of(target, *common);
+      picked.resize(byte_size(to.dtype, to.shape));
+      transfer_.copy({{Slice{&from, 0, picked.size(), picked.data()}}}, Direction::out_of_tensor, 1);
+      transfer_.copy({{Slice{&to, 0, picked.size(), picked.data()}}}, Direction::into_tensor, 1);
+    };
+    for_each_box(whole_piece, static_cast<std::int64_t>(start / element),
+                 static_cast<std::int64_t>((start + decoded.size()) / element), pick);
+  }
+}
+
+void TensorReader::read_range(std::size_t id, std::uint64_t first_byte, std::span<std::byte> packed) {
+  const SavedTensor saved = index().saved_tensor(id);
+  const std::vector<Piece>& pieces = index().tensors[id].pieces;
+  if (pieces.size() == 1) return read_chunks(id, pieces[0], first_byte, packed);
+  const std::size_t element = size_of(saved.dtype);
+  TensorReads reads;
+  std::byte* next = packed.data();
+  for_each_box({Shape(saved.shape.size(), 0), saved.shape}, static_cast<std::int64_t>(first_byte / element),
+               static_cast<std::int64_t>((first_byte + packed.size()) / element), [&](const Box& run) {
+                 reads.emplace_back(saved, packed_view(next, saved.dtype, saved.shape, run));
+                 next += byte_size(saved.dtype, run.shape);
+               });
+  read(reads);
+}
+
 void TensorReader::verify() {
+  for (std::size_t file = 0; file < index().files.size(); ++file) files_.data->open(file);  // also empty ones
   Plan plan;
   for (std::size_t id = 0; id < index().tensors.size(); ++id)
     add_to_plan(plan, id, {.dtype = index().tensors[id].dtype, .shape = index().tensors[id].shape});

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "formats/tree/box.hpp"
 #include "pipeline/checkpoint_files.hpp"
 #include "pipeline/transfer.hpp"
 
@@ -21,6 +22,7 @@ class TensorReader {
 
   const Index& index() const { return files_.index; }
 
+  // A target that is a shard gets its own box, however the tensor was cut when it was saved.
   void read(const TensorReads& reads);
 
   // Whole chunks of a tensor's bytes, in row-major order.
@@ -36,7 +38,10 @@ class TensorReader {
     Bytes raw;
   };
 
-  void add_to_plan(Plan& plan, std::size_t id, const TensorView& target) const;
+  // A piece that is wanted only in part is read at once.
+  void add_to_plan(Plan& plan, std::size_t id, const TensorView& target);
+  void read_chunks(std::size_t id, const Piece& piece, std::uint64_t first_byte, std::span<std::byte> packed);
+  void read_part(std::size_t id, const Piece& piece, const Box& wanted, const TensorView& target);
   // A chunk whose slice has no place is only checked.
   void decode(Plan& plan, std::size_t first, std::size_t count);
   void decode_job(Plan& plan, Job job, Scratch& scratch);
@@ -48,7 +53,6 @@ class TensorReader {
   std::size_t workers_;
   Transfer transfer_;
   std::vector<std::unique_ptr<Scratch>> scratch_;
-  std::pair<std::size_t, TensorView> joined_;  // the last tensor of several pieces that a range was read from
 };
 
 }  // namespace ckpt::internal

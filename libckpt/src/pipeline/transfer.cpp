@@ -55,6 +55,17 @@ void copy_on_host(const Slice& slice, Direction direction) {
   }
 }
 
+bool fits_its_whole(const TensorView& view) {
+  const auto& [whole, offset, copies, copy] = *view.shard;
+  if (!checked_byte_size(view.dtype, whole) || copies < 1 || copy >= copies) return false;
+  if (whole.size() != view.shape.size() || offset.size() != whole.size()) return false;
+  if (element_count(view.shape) == 0) return true;
+  for (std::size_t d = 0; d < whole.size(); ++d) {
+    if (offset[d] < 0 || offset[d] > whole[d] - view.shape[d]) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void validate(const TensorView& view) {
@@ -66,6 +77,8 @@ void validate(const TensorView& view) {
   if (std::ranges::any_of(view.strides, [](std::int64_t stride) { return stride < 0; })) {
     fail(ErrorCode::invalid_argument, "{} has a negative stride; save a packed copy", describe(view));
   }
+  if (view.shard && !fits_its_whole(view))
+    fail(ErrorCode::invalid_argument, "the shard {} does not lie within its whole tensor", describe(view));
   if (*bytes > 0 && !view.data) fail(ErrorCode::invalid_argument, "{} has no memory", describe(view));
 }
 
@@ -76,6 +89,10 @@ std::string tie_key(const TensorView& view) {
   const Shape strides = strides_of(view);
   for (std::size_t d = 0; d < view.shape.size(); ++d) {
     numbers.insert(numbers.end(), {view.shape[d], view.shape[d] == 1 ? 0 : strides[d]});
+  }
+  if (view.shard) {
+    numbers.insert(numbers.end(), view.shard->whole.begin(), view.shard->whole.end());
+    numbers.insert(numbers.end(), view.shard->offset.begin(), view.shard->offset.end());
   }
   return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(std::int64_t)};
 }

@@ -122,6 +122,8 @@ class Decision {
   void keep_always() {
     keep_newest(1, Reason::newest_sound, counts);
     keep_newest(1, Reason::newest_good, [](const Candidate& it) { return counts(it) && it.good; });
+    keep_newest(1, Reason::newest_good,
+                [](const Candidate& it) { return counts(it) && it.good && !it.first_rank_only; });
     // With no alarm raised, this is the newest sound checkpoint again.
     keep_newest(1, Reason::before_alarm,
                 [](const Candidate& it) { return counts(it) && !is_emergency(it) && !it.alarm; });

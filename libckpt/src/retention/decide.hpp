@@ -21,6 +21,7 @@ struct Candidate {
   bool sound = true;
   bool good = true;
   bool alarm = false;
+  bool first_rank_only = false;
   bool pinned = false;
   std::optional<Timestamp> abandoned_at{};  // empty on the live line
   std::optional<double> score{};            // by the policy's metric

@@ -233,6 +233,7 @@ std::vector<Candidate> Catalog::candidates(const Retention& policy, std::vector<
       candidate.kind = metadata->kind;
       candidate.timestamp = metadata->timestamp;
       candidate.alarm = metadata->alarm;
+      candidate.first_rank_only = metadata->first_rank_only;
       candidate.score = score_of(*metadata, metric);
     }
     candidates.push_back(candidate);

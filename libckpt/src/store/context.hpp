@@ -71,6 +71,11 @@ struct Access {
   static Public make(Args&&... args) {
     return Public(std::forward<Args>(args)...);
   }
+
+  template <typename Public>
+  static auto& run_of(const Public& manager) {
+    return manager.run();
+  }
 };
 
 }  // namespace ckpt::internal

@@ -10,6 +10,8 @@
 namespace ckpt::internal {
 namespace {
 
+constexpr std::string_view set_aside_stem = "before_tuning";
+
 // Takes "<prefix><digits>" off the front.
 std::optional<std::int64_t> take_numbered(std::string_view& name, std::string_view prefix) {
   if (!name.starts_with(prefix)) return std::nullopt;
@@ -32,6 +34,8 @@ std::optional<std::int64_t> step_in_name(std::string_view name) {
   return name.empty() ? step : std::nullopt;
 }
 
+std::string set_aside_name() { return fmt::format("{}.{}.tmp", set_aside_stem, random_hex()); }
+
 bool is_store_file(std::string_view name) {
   return name == policy_name || name == state_name || name == store_lock_name || name == writer_lock_name ||
          is_stale_temporary(name);
@@ -39,7 +43,8 @@ bool is_store_file(std::string_view name) {
 
 bool is_stale_temporary(std::string_view name) {
   return is_temporary_of(name, state_name) || is_temporary_of(name, policy_name) ||
-         is_temporary_of(name, writer_name);
+         is_temporary_of(name, writer_name) || is_temporary_of(name, sizes_name) ||
+         is_temporary_of(name, set_aside_stem);
 }
 
 bool is_checkpoint_file(std::string_view name) {

@@ -27,6 +27,17 @@ std::vector<std::string> names_to_try(const Catalog& catalog, const Log& log) {
   return names;
 }
 
+// Only a checkpoint of all ranks resumes exactly, so the others are a last resort.
+void prefer_all_ranks(const Catalog& catalog, const Log& log, std::vector<std::string>& names) {
+  const auto has_all = [&](const std::string& name) {
+    const Item* item = catalog.named(name);
+    return !item || !item->metadata() || !item->metadata()->first_rank_only;
+  };
+  const std::string newest = names.front();
+  std::ranges::stable_partition(names, has_all);
+  if (names.front() != newest) log.warn("passing over {}, which rank 0 saved alone", newest);
+}
+
 // Starting from zero is right only where there is nothing at all to lose.
 void refuse_to_start_over(const Catalog& catalog) {
   for (const Item& item : catalog.items()) {
@@ -45,11 +56,12 @@ void refuse_to_start_over(const Catalog& catalog) {
 
 std::optional<std::string> use_newest_good(Catalog& catalog, const Search& search,
                                            const std::function<void(OpenCheckpoint&)>& use) {
-  const std::vector<std::string> names = names_to_try(catalog, search.log);
+  std::vector<std::string> names = names_to_try(catalog, search.log);
   if (names.empty()) {
     refuse_to_start_over(catalog);
     return std::nullopt;
   }
+  if (search.is_writer && !search.accept_unhealthy) prefer_all_ranks(catalog, search.log, names);
   std::string newest_problem;
   bool any_unhealthy = false;
   for (const std::string& name : names) {

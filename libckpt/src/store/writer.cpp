@@ -183,7 +183,7 @@ std::string StoreWriter::create_folder(std::int64_t step) {
   }
 }
 
-void StoreWriter::write_attempt(Manifest& manifest, const Fill& fill) {
+void StoreWriter::write_origin(Manifest& manifest) {
   FileSystem& fs = *context_.fs;
   const Path folder = context_.directory / manifest.identity.id;
   const std::string origin =
@@ -191,8 +191,11 @@ void StoreWriter::write_attempt(Manifest& manifest, const Fill& fill) {
   write_file(fs, folder / origin_name, origin);
   sync_directory(fs, folder);  // or a power cut could leave data that nothing proves to be ours
   manifest.files.push_back({std::string(origin_name), origin.size(), checksum_of(bytes_of(origin))});
+}
 
-  fill(folder, manifest);
+void StoreWriter::publish(const Manifest& manifest) {
+  FileSystem& fs = *context_.fs;
+  const Path folder = context_.directory / manifest.identity.id;
   sync_directory(fs, folder);
   sync_directory(fs, context_.directory);
 
@@ -227,7 +230,20 @@ void StoreWriter::discard(const std::string& name) {
   }
 }
 
-std::string StoreWriter::commit(const Metadata& metadata, const Fill& fill) {
+void StoreWriter::take_note_of(const std::string& name) {
+  try {
+    catalog_->reload({name});
+  } catch (const Error& error) {
+    warn_once(error.what());
+  }
+}
+
+void StoreWriter::give_up(const Manifest& manifest) {
+  discard(manifest.identity.id);
+  take_note_of(manifest.identity.id);
+}
+
+Manifest StoreWriter::begin(const Metadata& metadata) {
   settle_line();
   // A failed attempt's number is not used again while this writer lives: a pruner may have seen it.
   last_sequence_ = std::max(last_sequence_ + 1, catalog_->next_sequence());
@@ -238,26 +254,34 @@ std::string StoreWriter::commit(const Metadata& metadata, const Fill& fill) {
   std::set<std::string> earlier;
   for (const auto& [folder, identity] : catalog_->state().adopted) earlier.insert(identity.store);
   manifest.earlier_stores.assign(earlier.begin(), earlier.end());
-
-  const std::string name = manifest.identity.id;
-  const auto take_note = [&] {
-    try {
-      catalog_->reload({name});
-    } catch (const Error& error) {
-      warn_once(error.what());
-    }
-  };
   try {
-    write_attempt(manifest, fill);
+    write_origin(manifest);
   } catch (...) {
-    discard(name);
-    take_note();
+    give_up(manifest);
     throw;
   }
-  take_note();
+  return manifest;
+}
+
+void StoreWriter::finish(Manifest& manifest, const Fill& fill) {
+  const std::string& name = manifest.identity.id;
+  try {
+    fill(context_.directory / name, manifest);
+    publish(manifest);
+  } catch (...) {
+    give_up(manifest);
+    throw;
+  }
+  take_note_of(name);
   parent_ = name;
-  note_event(context_, "saved", name, fmt::format("{}: {}", name_of(metadata.kind), metadata.reason));
-  return name;
+  note_event(context_, "saved", name,
+             fmt::format("{}: {}", name_of(manifest.metadata.kind), manifest.metadata.reason));
+}
+
+std::string StoreWriter::commit(const Metadata& metadata, const Fill& fill) {
+  Manifest manifest = begin(metadata);
+  finish(manifest, fill);
+  return manifest.identity.id;
 }
 
 void StoreWriter::warn_once(const std::string& message) {

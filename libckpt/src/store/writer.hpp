@@ -28,6 +28,14 @@ class StoreWriter {
   using Fill = std::function<void(const Path& folder, Manifest& manifest)>;
   std::string commit(const Metadata& metadata, const Fill& fill);
 
+  // The same in steps, where others write in between. The first two clear up after their own errors.
+  Manifest begin(const Metadata& metadata);
+  void finish(Manifest& manifest, const Fill& fill);
+  void give_up(const Manifest& manifest);
+
+  // Empty until writer.json has it.
+  std::string announced_token() const { return announced_ ? record_.token : ""; }
+
   // These only warn, and once about each thing: a run must not end because cleaning up failed.
   void prune();
   void reload_policy();
@@ -41,7 +49,9 @@ class StoreWriter {
   void check_not_superseded();
   void settle_line();
   std::string create_folder(std::int64_t step);
-  void write_attempt(Manifest& manifest, const Fill& fill);
+  void write_origin(Manifest& manifest);
+  void publish(const Manifest& manifest);
+  void take_note_of(const std::string& name);
   void discard(const std::string& name);
   void warn_once(const std::string& message);
 

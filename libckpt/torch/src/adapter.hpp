@@ -11,6 +11,9 @@ std::optional<at::Device> torch_device_of(const Device& device);
 
 std::shared_ptr<Runtime> torch_runtime();
 
+// Over the store that torchrun names. Null if this LibTorch was built without c10d.
+std::shared_ptr<Ranks> launcher_ranks();
+
 Bytes generator_state(const at::Generator& generator);
 void set_generator_state(at::Generator generator, const Bytes& state);
 

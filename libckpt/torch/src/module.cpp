@@ -27,6 +27,14 @@ at::Tensor backup_of(const at::Tensor& buffer) {
   }
 }
 
+// Each rank's forward passes move its own buffers.
+Value of_this_rank(const Value& buffer) {
+  if (!buffer.get_if<TensorView>()) return buffer;
+  TensorView view = buffer.as<TensorView>();
+  view.per_rank = true;
+  return view;
+}
+
 class ModuleState final : public TorchState {
  public:
   explicit ModuleState(std::shared_ptr<torch::nn::Module> module) : module_(std::move(module)) {}
@@ -35,9 +43,12 @@ class ModuleState final : public TorchState {
 
   Value capture() override {
     Map state;
+    std::unordered_set<const void*> buffers;
+    for (const at::Tensor& buffer : module_->buffers()) buffers.insert(buffer.unsafeGetTensorImpl());
     for (const auto& [name, tensor] : tensors()) {
       try {
-        state.set(name, capture_tensor(tensor));
+        const Value value = capture_tensor(tensor);
+        state.set(name, buffers.contains(tensor.unsafeGetTensorImpl()) ? of_this_rank(value) : value);
       } catch (const Error& error) {
         throw Error(error.code(), name + ": " + error.what());
       }

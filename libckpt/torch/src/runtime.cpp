@@ -58,6 +58,8 @@ class TorchRuntime final : public Runtime {
     return all ? "" : "the random state was saved for other devices";
   }
 
+  std::shared_ptr<Ranks> ranks() override { return launcher_ranks(); }
+
   bool is_out_of_memory(const std::exception& error) const override {
     if (dynamic_cast<const c10::OutOfMemoryError*>(&error)) return true;
     if (!dynamic_cast<const c10::Error*>(&error)) return false;

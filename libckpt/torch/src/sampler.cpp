@@ -40,16 +40,20 @@ void ShuffleSampler::reset(std::optional<std::size_t> new_size) {
 
 std::optional<std::vector<std::size_t>> ShuffleSampler::next(std::size_t batch_size) {
   if (batch_size == 0) throw Error(ErrorCode::invalid_argument, "the batch size is 0");
+  const auto ranks = static_cast<std::size_t>(std::max<std::int64_t>(at_->world_size, 1));
   if (!position_) {
     epoch_ = at_->epoch;
     const auto samples = static_cast<std::size_t>(at_->epoch_samples);
-    position_ = samples > 0 ? samples : static_cast<std::size_t>(at_->batch_index) * batch_size;
+    position_ = samples > 0 ? samples : static_cast<std::size_t>(at_->batch_index) * batch_size * ranks;
   }
   std::size_t& position = *position_;
   if (position >= size_) return std::nullopt;
   const std::uint64_t key = scramble(scramble(seed_ + 1) + static_cast<std::uint64_t>(epoch_));
-  std::vector<std::size_t> indices(std::min(batch_size, size_ - position));
-  for (std::size_t& index : indices) index = shuffled(position++, size_, key);
+  std::vector<std::size_t> indices(std::min(batch_size, (size_ - position + ranks - 1) / ranks));
+  for (std::size_t& index : indices) {
+    index = shuffled((position + static_cast<std::size_t>(at_->rank)) % size_, size_, key);
+    position += ranks;
+  }
   return indices;
 }
 

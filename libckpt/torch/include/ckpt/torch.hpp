@@ -53,7 +53,8 @@ class ShuffleSampler final : public torch::data::samplers::Sampler<> {
 
   void reset(std::optional<std::size_t> new_size = std::nullopt) override;
 
-  // Nothing at the end of the epoch. The last batch may be short.
+  // Nothing at the end of the epoch. The last batch may be short. Each rank gets batches of its own, and all
+  // get as many samples: if the last ones do not divide evenly, the epoch's first make up the number.
   std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
 
   // These do nothing: the place is in Progress.

@@ -1,0 +1,62 @@
+#include "formats/fail.hpp"
+#include "output.hpp"
+#include "supervise/supervisor.hpp"
+
+namespace ckpt::cli {
+
+using namespace internal;
+
+namespace {
+
+// A bare number is seconds.
+double parse_seconds(const std::string& text) {
+  if (text.empty() || text.find_first_not_of("0123456789.") != std::string::npos)
+    return static_cast<double>(parse_duration(text).count());
+  return std::min(parse_number(text), 1e9);
+}
+
+class RunCommand final : public Command {
+ public:
+  Help declare(Arguments& arguments) override {
+    arguments.directory(directory_);
+    arguments.command(settings_.command);
+    arguments.option("--max-restarts", "N", "Default: for as long as they bring new checkpoints",
+                     [this](const std::string& text) { settings_.max_restarts = parse_count(text); });
+    arguments.option("--backoff", "TIME",
+                     "Before a restart; 4 times as long for each that got nowhere (default 1s)",
+                     [this](const std::string& text) { settings_.backoff_seconds = parse_seconds(text); });
+    arguments.option(
+        "--reclaim-timeout", "TIME", "How long to wait for GPU memory to come back (default 60s)",
+        [this](const std::string& text) { settings_.reclaim_timeout_seconds = parse_seconds(text); });
+    arguments.option("--reclaim-tolerance", "SIZE", "How far over its baseline a GPU may stay (default 512M)",
+                     [this](const std::string& text) { settings_.reclaim_tolerance = parse_size(text); });
+    arguments.option("--on-event", "COMMAND",
+                     "A shell line for alerts; it reads $CKPT_EVENT and $CKPT_DETAIL",
+                     [this](const std::string& text) { settings_.on_event = text; });
+    return {"run",
+            "Run a trainer, and restart it after a crash",
+            {"ckpt run runs/gpt -- python train.py",
+             "ckpt run runs/gpt --max-restarts 20 -- torchrun --nproc-per-node 8 train.py",
+             "ckpt run runs/gpt --on-event 'logger \"$CKPT_EVENT: $CKPT_DETAIL\"' -- ./train"}};
+  }
+
+  Exit run() override {
+    if (settings_.command.empty())
+      fail(ErrorCode::invalid_argument,
+           "the command is missing; it goes after --, as in `ckpt run DIR -- python train.py`");
+    const Log log([](LogLevel level, std::string_view message) {
+      level == LogLevel::info ? print_note(message) : print_warning(message);
+    });
+    return static_cast<Exit>(supervise({normalized(directory_), log}, settings_));
+  }
+
+ private:
+  std::string directory_;
+  Supervision settings_;
+};
+
+}  // namespace
+
+void add_run(Commands& commands) { commands.push_back(std::make_unique<RunCommand>()); }
+
+}  // namespace ckpt::cli

@@ -1,0 +1,47 @@
+#include "pipeline/data_files.hpp"
+
+#include "formats/fail.hpp"
+#include "formats/native/index.hpp"
+#include "formats/native/wire.hpp"
+#include "fs/files.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::size_t most_open_files = 64;
+
+}  // namespace
+
+std::string size_problem(const FileEntry& file, const std::optional<FileStatus>& status) {
+  if (!status || status->type != FileType::regular) return fmt::format("{} is missing", file.name);
+  if (status->size != file.size)
+    return fmt::format("{} has {} bytes instead of {}", file.name, status->size, file.size);
+  return {};
+}
+
+DataFiles::DataFiles(FileSystem& fs, Path folder, std::vector<FileEntry> entries)
+    : fs_(fs), folder_(std::move(folder)), entries_(std::move(entries)), files_(entries_.size()) {
+  if (entries_.size() > most_open_files) return;
+  for (std::size_t number = 0; number < entries_.size(); ++number) open(number);
+}
+
+std::shared_ptr<ReadableFile> DataFiles::open(std::size_t number) {
+  const std::scoped_lock guard(mutex_);
+  if (files_[number]) return files_[number];
+  const FileEntry& entry = entries_[number];
+  const std::string problem = size_problem(entry, fs_.status(folder_ / entry.name));
+  if (!problem.empty()) throw Error(ErrorCode::damaged, problem);
+  const std::shared_ptr<ReadableFile> file = fs_.open(folder_ / entry.name);
+  // The manifest has settled the version, so any other header is damage.
+  std::string header(file_header_bytes, '\0');
+  read_all(*file, 0, std::as_writable_bytes(std::span(header)));
+  if (header != file_header(data_magic)) fail(ErrorCode::damaged, "{} has a damaged header", entry.name);
+  if (opened_.size() == most_open_files) {
+    files_[opened_.front()].reset();
+    opened_.pop_front();
+  }
+  opened_.push_back(number);
+  return files_[number] = file;
+}
+
+}  // namespace ckpt::internal

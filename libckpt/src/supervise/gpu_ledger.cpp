@@ -1,0 +1,75 @@
+#include "supervise/gpu_ledger.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "formats/text/units.hpp"
+#include "supervise/processes.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// One rise may be a neighbour that has started, and the driver's own use moves by a few MiB.
+constexpr int rises_of_a_leak = 2;
+constexpr std::uint64_t smallest_rise = std::uint64_t{16} << 20;
+
+const GpuReading* reading_of(const GpuLedger::Readings& readings, int index) {
+  const auto found = std::ranges::find(readings, index, &GpuReading::index);
+  return found == readings.end() || !found->memory_used ? nullptr : &*found;
+}
+
+std::string holders_of(const GpuReading& gpu) {
+  std::vector<std::string> names;
+  for (const GpuProcess& process : gpu.processes.value_or(std::vector<GpuProcess>{})) {
+    names.push_back(fmt::format("{}{}", describe_process(process.pid),
+                                process.memory_used ? " with " + format_size(*process.memory_used) : ""));
+  }
+  return names.empty() ? "the driver names no process" : fmt::format("held by {}", fmt::join(names, ", "));
+}
+
+}  // namespace
+
+GpuLedger::GpuLedger(const Readings& baseline, std::uint64_t tolerance) : tolerance_(tolerance) {
+  for (const GpuReading& gpu : baseline) {
+    if (gpu.memory_used) accounts_.push_back({gpu.index, *gpu.memory_used, *gpu.memory_used});
+  }
+}
+
+std::string GpuLedger::describe(const Readings& now) {
+  std::vector<std::string> parts;
+  for (const GpuReading& gpu : now)
+    parts.push_back(
+        fmt::format("GPU {}: {}", gpu.index, gpu.memory_used ? format_size(*gpu.memory_used) : "unknown"));
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+std::vector<std::string> GpuLedger::held(const Readings& now) const {
+  std::vector<std::string> lines;
+  for (const Account& account : accounts_) {
+    const GpuReading* gpu = reading_of(now, account.index);
+    if (!gpu || *gpu->memory_used <= account.baseline || *gpu->memory_used - account.baseline <= tolerance_)
+      continue;
+    lines.push_back(fmt::format("GPU {} is still {} over its baseline; {}", account.index,
+                                format_size(*gpu->memory_used - account.baseline), holders_of(*gpu)));
+  }
+  return lines;
+}
+
+std::vector<std::string> GpuLedger::leaks(const Readings& now) {
+  std::vector<std::string> lines;
+  for (Account& account : accounts_) {
+    const GpuReading* gpu = reading_of(now, account.index);
+    if (!gpu) continue;
+    const std::uint64_t used = *gpu->memory_used;
+    account.rises = used >= std::exchange(account.last, used) + smallest_rise ? account.rises + 1 : 0;
+    if (account.rises < rises_of_a_leak || used <= account.baseline) continue;
+    lines.push_back(
+        fmt::format("GPU {} has kept more after each of the last {} exits, and is {} over its baseline; {}",
+                    account.index, account.rises, format_size(used - account.baseline), holders_of(*gpu)));
+  }
+  return lines;
+}
+
+}  // namespace ckpt::internal

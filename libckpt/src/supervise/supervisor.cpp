@@ -1,0 +1,175 @@
+#include "supervise/supervisor.hpp"
+
+#include <cmath>
+#include <cstring>
+
+#include "ckpt/manager.hpp"
+#include "store/batch_sizes.hpp"
+#include "store/names.hpp"
+#include "supervise/gpu_ledger.hpp"
+#include "supervise/processes.hpp"
+#include "supervise/store_news.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr int most_idle_attempts = 3;
+constexpr double leftover_grace_seconds = 10;
+constexpr double stopping_grace_seconds = 600;  // a leftover may be the trainer itself, saving
+constexpr double hook_seconds = 60;
+constexpr double reclaim_poll_seconds = 0.25;
+
+// The kernel counts kills for the whole machine, so only one shortly before the end is taken for ours.
+// torchrun gives the surviving ranks 30 s.
+constexpr std::chrono::seconds oom_kill_window{45};
+
+class Supervisor {
+ public:
+  Supervisor(const Context& context, const Supervision& settings) : context_(context), settings_(settings) {}
+
+  int run() {
+    create_directories(*context_.fs, context_.directory);
+    GpuLedger ledger(log_gpus("before the first start"), settings_.reclaim_tolerance);
+    std::int64_t best_step = step_of(last_good_checkpoint(context_));
+    for (int idle = 0;; ++attempt_) {
+      const BatchSizes sizes = read_batch_sizes(context_);
+      if (const auto code = run_attempt()) return *code;
+
+      // Ruling out a batch size is progress, too.
+      const BatchSizes now = read_batch_sizes(context_);
+      const bool has_learned =
+          now.too_large != sizes.too_large || (now.on_trial != sizes.on_trial && now.fits > 0);
+      const std::int64_t step = step_of(last_good_checkpoint(context_));
+      idle = step > best_step ? 0 : idle + (has_learned ? 0 : 1);
+      best_step = std::max(best_step, step);
+      if (idle >= most_idle_attempts)
+        return give_up(fmt::format("{} starts brought no new checkpoint", idle));
+      if (settings_.max_restarts && attempt_ > *settings_.max_restarts)
+        return give_up(fmt::format("--max-restarts is {}", *settings_.max_restarts));
+
+      reclaim(ledger);
+      const double pause = std::ldexp(settings_.backoff_seconds, 2 * idle);
+      if (processes_.stop_signal() == 0) say("restart", fmt::format("starting again in {:g} s", pause));
+      if (!processes_.sleep(pause)) return 128 + processes_.stop_signal();
+    }
+  }
+
+ private:
+  static std::int64_t step_of(const std::optional<CheckpointInfo>& info) { return info ? info->step : -1; }
+
+  void say(std::string_view event, const std::string& detail) const {
+    context_.log.info("{}", detail);
+    note_event(context_, fmt::format("run: {}", event), "", detail);
+  }
+
+  void alert(const std::string& event, const std::string& detail) {
+    say(event, detail);
+    if (settings_.on_event.empty()) return;
+    const auto last = last_good_checkpoint(context_);
+    const Variables variables{{"CKPT_EVENT", event},
+                              {"CKPT_DETAIL", detail},
+                              {"CKPT_DIR", context_.directory},
+                              {"CKPT_CHECKPOINT", last ? last->id : ""},
+                              {attempt_variable, std::to_string(attempt_)}};
+    try {
+      const auto ending = processes_.run_hook(settings_.on_event, variables, hook_seconds);
+      if (!ending) context_.log.warn("--on-event was killed after {} s", hook_seconds);
+      if (ending && ending->code != 0) context_.log.warn("--on-event exited with {}", ending->code);
+    } catch (const Error& error) {
+      context_.log.warn("--on-event: {}", error.what());
+    }
+  }
+
+  GpuLedger::Readings log_gpus(std::string_view when) const {
+    GpuLedger::Readings gpus = read_health(context_.directory).gpus;
+    if (!gpus.empty()) say("memory", fmt::format("memory in use {}: {}", when, GpuLedger::describe(gpus)));
+    return gpus;
+  }
+
+  Variables command_variables() const {
+    Variables variables{{attempt_variable, std::to_string(attempt_)}};
+    // torchrun reads this, and would otherwise die of SIGUSR1 without passing it on.
+    constexpr const char* torchrun_signals = "PET_SIGNALS_TO_HANDLE";
+    if (!std::getenv(torchrun_signals)) variables[torchrun_signals] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1";
+    return variables;
+  }
+
+  // The exit code, unless a restart is called for.
+  std::optional<int> run_attempt() {
+    const std::uint64_t first_event = end_of_events(context_);
+    std::optional<std::uint64_t> kills = oom_kill_count();
+    std::chrono::steady_clock::time_point killed_until;
+    const Ending ending = processes_.run(settings_.command, command_variables(), [&] {
+      const auto before = std::exchange(kills, oom_kill_count());
+      if (kills != before) killed_until = std::chrono::steady_clock::now() + oom_kill_window;
+    });
+    const bool was_oom_killed =
+        kills ? std::chrono::steady_clock::now() < killed_until : ending.code == 128 + SIGKILL;
+
+    // Before the leftovers are signalled, since a trainer among them takes that for a preemption.
+    TrainerNews news = news_since(context_, first_event);
+    const bool is_stopping = !processes_.sleep(0);
+    if (const std::size_t count =
+            processes_.end_leftovers(is_stopping ? stopping_grace_seconds : leftover_grace_seconds))
+      say("cleanup",
+          fmt::format("ended {} process{} that the command had left", count, count == 1 ? "" : "es"));
+    if (is_stopping) news = news_since(context_, first_event);
+    log_gpus(fmt::format("after exit {}", attempt_));
+
+    if (ending.code == 0) return 0;
+    if (ending.code == exit_preempted || news.preempted) {
+      alert("preempted", "the trainer was preempted; " + name_last_good());
+      return exit_preempted;
+    }
+    if (is_stopping) return ending.code;
+    const std::string how =
+        ending.signal ? fmt::format("was killed by signal {} ({})", ending.signal, strsignal(ending.signal))
+                      : fmt::format("exited with {}", ending.code);
+    if (!was_oom_killed && !news.out_of_memory) {
+      alert("crash", "the command " + how);
+      return std::nullopt;
+    }
+    update_batch_sizes(context_, [](BatchSizes& sizes) { sizes.note_out_of_memory(sizes.in_use); });
+    const std::int64_t too_large = read_batch_sizes(context_).too_large;
+    alert("oom",
+          fmt::format("the command ran out of memory and {}{}", how,
+                      too_large > 1 ? fmt::format("; micro-batches will be under {}", too_large) : ""));
+    return std::nullopt;
+  }
+
+  void reclaim(GpuLedger& ledger) {
+    GpuLedger::Readings gpus = read_health(context_.directory).gpus;
+    for (const std::string& line : ledger.held(gpus)) context_.log.info("waiting: {}", line);
+    const auto end =
+        std::chrono::steady_clock::now() + std::chrono::duration<double>(settings_.reclaim_timeout_seconds);
+    while (!ledger.held(gpus).empty() && std::chrono::steady_clock::now() < end) {
+      if (!processes_.sleep(reclaim_poll_seconds)) return;
+      gpus = read_health(context_.directory).gpus;
+    }
+    for (const std::string& line : ledger.held(gpus)) alert("held", line);
+    for (const std::string& line : ledger.leaks(gpus)) alert("leak", "a leak: " + line);
+  }
+
+  std::string name_last_good() const {
+    const auto last = last_good_checkpoint(context_);
+    return last ? "the last good checkpoint is " + last->path.native() : "there is no good checkpoint";
+  }
+
+  int give_up(const std::string& why) {
+    alert("gave-up", fmt::format("giving up: {}; {}", why, name_last_good()));
+    return 1;
+  }
+
+  const Context& context_;
+  const Supervision& settings_;
+  Processes processes_;
+  std::int64_t attempt_ = 1;
+};
+
+}  // namespace
+
+int supervise(const Context& context, const Supervision& settings) {
+  return Supervisor(context, settings).run();
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "store/context.hpp"
+
+namespace ckpt::internal {
+
+struct Supervision {
+  std::vector<std::string> command{};
+  std::optional<std::int64_t> max_restarts{};
+  double backoff_seconds = 1;
+  double reclaim_timeout_seconds = 60;
+  std::uint64_t reclaim_tolerance = std::uint64_t{512} << 20;
+  std::string on_event{};
+};
+
+// Runs the command until it succeeds, is preempted or gets nowhere. Returns the exit code for `ckpt run`.
+int supervise(const Context& context, const Supervision& settings);
+
+}  // namespace ckpt::internal

@@ -1,0 +1,102 @@
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, SupportsFloat, Unpack
+
+import torch
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import WriteResult
+
+from . import _core
+from ._arguments import Retention, counts_of, setting_texts
+from ._encode import encode
+from ._measures import Measures
+from ._types import Error, PathLike, Progress
+
+# By directory. A save that fails on another rank is never finished, and must not block the next.
+_open_saves: dict[str, _core.OpenSave] = {}
+
+
+def finished(result: Any) -> torch.futures.Future[Any]:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return future
+
+
+class StorageWriter(storage.StorageWriter):
+    """Adds a checkpoint to the run in `directory`, and prunes by its policy. The options are ckpt.save's.
+
+    Without a `step`, it takes the one after the latest checkpoint's.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        step: int | None = None,
+        epoch: int = 0,
+        batch_index: int = 0,
+        loss: SupportsFloat | None = None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        major: bool = False,
+        config: Any = None,
+        **retention: Unpack[Retention],
+    ) -> None:
+        if min(step or 0, epoch, batch_index) < 0:
+            raise Error("invalid_argument", f"the progress at step {step} has a negative count")
+        self._directory = str(Path(directory).absolute())
+        at = counts_of(Progress(-1 if step is None else step, epoch, batch_index))
+        settings = {"retention": setting_texts(retention), "config": encode(config, "config")}
+        self._request = (at, bool(major), Measures(loss, dict(metrics or {}))(), settings)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
+        return True
+
+    def reset(self, checkpoint_id: PathLike | None = None) -> None:
+        if checkpoint_id:
+            self._directory = str(Path(checkpoint_id).absolute())
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise Error("unsupported", "one commit for all ranks needs use_collectives=True")
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        if earlier := _open_saves.pop(self._directory, None):
+            earlier.give_up()
+        save = _open_saves[self._directory] = _core.OpenSave(os.fsencode(self._directory), *self._request)
+        return [dataclasses.replace(it, storage_data=(save.folder, rank)) for rank, it in enumerate(plans)]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
+        boxes, values = [], {}
+        for item in plan.items:
+            name = item.index.fqn
+            if item.tensor_data is None:
+                # The planner would pickle it.
+                if not isinstance(planner, DefaultSavePlanner):
+                    raise Error("unsupported", f"{name} is no tensor, so it needs a DefaultSavePlanner")
+                values[name] = encode(planner.lookup_object(item.index), name)
+                continue
+            view = encode(planner.resolve_data(item), name)
+            if not isinstance(view, _core.TensorView):
+                raise Error("unsupported", f"{name} is {_core.describe(view)}, not a dense tensor")
+            view.set_shard(item.tensor_data.size, item.tensor_data.chunk.offsets, 1, 0)
+            boxes.append((name, view))
+        folder, rank = plan.storage_data
+        share = _core.write_share(os.fsencode(folder), rank, boxes, values)
+        return finished([WriteResult(MetadataIndex(folder.name), 0, share)])
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        names: dict[str, Any] = {name: name for name in metadata.state_dict_metadata}
+        paths = metadata.planner_data
+        is_nested = isinstance(paths, dict) and names.keys() <= paths.keys()
+        outline = unflatten_state_dict(names, paths) if is_nested else names
+        _open_saves.pop(self._directory).commit(outline, [it[0].storage_data for it in results])

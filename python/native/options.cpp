@@ -1,0 +1,31 @@
+#include "hooks.hpp"
+#include "tree.hpp"
+
+namespace ckpt::python {
+
+Options to_options(const nb::dict& settings, Mailbox& mailbox) {
+  Options options{.log = mailbox.logger()};
+  const auto take = [&]<typename T>(const char* name, T& field) {
+    if (settings.contains(name) && !nb::try_cast(settings[name], field)) {
+      throw Error(ErrorCode::invalid_argument,
+                  std::string("the option ") + name + " can't be " + from_str(nb::repr(settings[name])));
+    }
+  };
+  take("every", options.every);
+  take("every_epochs", options.every_epochs);
+  take("every_seconds", options.every_seconds);
+  take("micro_batch_size", options.micro_batch_size);
+  take("async_", options.async);
+  take("max_staging_bytes", options.max_staging_bytes);
+  take("threads", options.threads);
+  take("rank_timeout_seconds", options.rank_timeout_seconds);
+  options.distributed = settings.contains("ranks");
+  if (options.distributed) options.ranks = ranks_of(settings["ranks"]);
+  options.retention = to_retention(nb::cast<SettingTexts>(settings["retention"]));
+  options.config = to_value(settings["config"]);
+  if (settings.contains("health")) options.health = to_health_options(nb::cast<nb::dict>(settings["health"]));
+  if (settings.contains("runtime")) options.runtime = runtime_of(settings["runtime"]);
+  return options;
+}
+
+}  // namespace ckpt::python
