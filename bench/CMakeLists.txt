@@ -1,10 +1,8 @@
-ckpt_add_program(ckpt-bench main.cpp)
-set_target_properties(ckpt-bench PROPERTIES EXCLUDE_FROM_ALL ON)
-target_include_directories(ckpt-bench PRIVATE ${PROJECT_SOURCE_DIR}/examples/train_lm)
-target_sources(ckpt-bench PRIVATE ${PROJECT_SOURCE_DIR}/examples/train_lm/corpus.cpp)
-target_compile_definitions(ckpt-bench PRIVATE DEFAULT_DATA="${PROJECT_SOURCE_DIR}/libckpt")
-target_link_libraries(ckpt-bench PRIVATE ckpt::torch CLI11::CLI11)
-ckpt_prefer_system_libstdcxx(ckpt-bench)
+ckpt_add_program(ckpt-bench-codec codec.cpp)
+target_link_libraries(ckpt-bench-codec PRIVATE ckpt::ckpt ckpt_internals)
+
+ckpt_add_program(ckpt-bench-idle idle_step.cpp)
+target_link_libraries(ckpt-bench-idle PRIVATE ckpt::ckpt ckpt_internals)
 
 ckpt_add_program(ckpt-bench-ranks ranks.cpp)
 target_link_libraries(ckpt-bench-ranks PRIVATE ckpt::ckpt ckpt_internals)

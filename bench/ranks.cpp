@@ -5,10 +5,10 @@
 
 #include <algorithm>
 #include <barrier>
-#include <chrono>
 #include <random>
 
 #include "ckpt/ckpt.hpp"
+#include "measure.hpp"
 #include "tests/support/memory_ranks.hpp"
 
 namespace {
@@ -19,18 +19,6 @@ constexpr std::int64_t tensors = 100;
 constexpr std::int64_t rows = 1024;
 constexpr std::int64_t columns = 64;
 constexpr int checkpoints = 5;
-
-template <typename Action>
-double seconds_for(const Action& action) {
-  const auto started = std::chrono::steady_clock::now();
-  action();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
-}
-
-double median_of(std::vector<double> times) {
-  std::ranges::sort(times);
-  return times[times.size() / 2];
-}
 
 // The same state for any number of ranks: each has its rows of every tensor, and a generator of its own.
 void measure(const fs::path& directory, int ranks, std::vector<float>& numbers) {
@@ -75,14 +63,13 @@ int main(int argc, char** argv) {
     getrlimit(RLIMIT_NOFILE, &files);
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
-    std::string root = fs::path(argc > 1 ? argv[1] : ".") / "ckpt-bench-XXXXXX";
-    if (!mkdtemp(root.data())) throw std::runtime_error("can't make " + root);
+    const fs::path root = new_folder_in(argc > 1 ? argv[1] : ".");
 
     std::vector<float> numbers(tensors * rows * columns);
     std::mt19937 random(std::random_device{}());
     std::ranges::generate(numbers, [&] { return std::normal_distribution<float>()(random); });
     fmt::print("ranks      commit  list, for each        open   manifest      index\n");
-    for (const int ranks : {1, 32, 1024}) measure(fs::path(root) / std::to_string(ranks), ranks, numbers);
+    for (const int ranks : {1, 32, 1024}) measure(root / std::to_string(ranks), ranks, numbers);
     fs::remove_all(root);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "ckpt-bench-ranks: %s\n", error.what());

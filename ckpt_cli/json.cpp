@@ -21,12 +21,13 @@ Json to_json(const CheckpointInfo& info) {
   for (const std::string& name : info.unknown) fields[name] = nullptr;
   Json result = Json::object();
   auto& all = result.get_ref<Json::object_t&>();
-  all.reserve(fields.size() + 12);
+  all.reserve(fields.size() + 13);
   all.emplace_back("id", info.id);
   all.emplace_back("path", info.path.native());
   for (auto& [name, value] : fields) all.emplace_back(name, std::move(value));
   all.emplace_back("parent", info.parent.empty() ? Json() : Json(info.parent));
   all.emplace_back("bytes", info.bytes);
+  all.emplace_back("shared_bytes", info.shared_bytes);
   all.emplace_back("tensor_bytes", info.tensor_bytes);
   all.emplace_back("live", info.live);
   all.emplace_back("pinned", info.pinned);

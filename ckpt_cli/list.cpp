@@ -7,9 +7,10 @@ namespace {
 
 void print_table(const std::vector<CheckpointInfo>& infos) {
   Table table({"ID", ">STEP", ">EPOCH", ">BATCH", ">LOSS", "KIND", ">SIZE", "SAVED (UTC)", "STATUS"});
-  std::uint64_t bytes = 0;
+  std::uint64_t bytes = 0, shared = 0;
   for (const CheckpointInfo& info : infos) {
-    bytes += info.bytes;
+    bytes += info.bytes - info.shared_bytes;
+    shared += info.shared_bytes;
     const Metadata metadata = info.metadata.value_or(Metadata{});
     const auto known = [&](const auto& value) { return info.metadata ? fmt::to_string(value) : "-"; };
     table.add({info.id, count_text(info, "step", info.step), count_text(info, "epoch", metadata.at.epoch),
@@ -18,7 +19,9 @@ void print_table(const std::vector<CheckpointInfo>& infos) {
                format_size(info.bytes), known(short_time(metadata.timestamp)), standing(info)});
   }
   if (!infos.empty()) table.print();
-  print_line(fmt::format("{}, {}", counted(infos.size(), "checkpoint"), format_size(bytes)));
+  print_line(
+      fmt::format("{}, {}{}", counted(infos.size(), "checkpoint"), format_size(bytes),
+                  shared > 0 ? fmt::format(" on disk; shared files save {}", format_size(shared)) : ""));
 }
 
 Exit check_age(const Store& store, std::chrono::seconds max_age) {

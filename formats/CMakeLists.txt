@@ -10,6 +10,8 @@ ckpt_add_library(ckpt_formats
   native/manifest.cpp
   native/planes.cpp
   native/sealed_json.cpp
+  native/sliced_code.cpp
+  native/sliced_kernels.cpp
   native/tree_codec.cpp
   native/wire.cpp
   pt/pickle.cpp
@@ -37,4 +39,11 @@ target_include_directories(ckpt_formats PUBLIC include PRIVATE ${XXHASH_INCLUDE_
 target_link_libraries(ckpt_formats PRIVATE ckpt_internals ${ZSTD_LIBRARY} ZLIB::ZLIB)
 
 # These loops touch every byte of a checkpoint, and need the vectorizer in every build type.
-set_source_files_properties(native/hash.cpp native/planes.cpp tree/numbers.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(native/hash.cpp native/planes.cpp native/sliced_kernels.cpp tree/numbers.cpp
+  PROPERTIES COMPILE_OPTIONS -O3)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_sources(ckpt_formats PRIVATE native/hash_avx2.cpp)
+  target_compile_definitions(ckpt_formats PRIVATE CKPT_HAS_AVX2_HASH)
+  set_source_files_properties(native/hash_avx2.cpp PROPERTIES COMPILE_OPTIONS "-O3;-mavx2")
+endif()

@@ -1,10 +1,21 @@
 #pragma once
 
-// Compiles a function once more for AVX2 and picks a version when the program loads. The choice is made
-// before a sanitizer's runtime is up, so sanitized builds go without.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && \
-    !defined(__SANITIZE_ADDRESS__)
-#define CKPT_VECTORIZED __attribute__((target_clones("avx2", "default"), flatten))
-#else
-#define CKPT_VECTORIZED
+namespace ckpt::internal {
+
+#ifdef __x86_64__
+template <typename Work>
+__attribute__((target("avx2,popcnt"), flatten)) auto with_avx2(const Work& work) {
+  return work();
+}
 #endif
+
+// Compiles `work`, and all that it calls, once more for AVX2, and picks a version as it runs.
+template <typename Work>
+auto vectorized(const Work& work) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return with_avx2(work);
+#endif
+  return work();
+}
+
+}  // namespace ckpt::internal

@@ -37,18 +37,23 @@ ckpt_add_library(ckpt_core
   src/manager/save_once.cpp
   src/manager/saver.cpp
   src/manager/schedule.cpp
+  src/manager/sharing.cpp
   src/manager/state_of.cpp
   src/manager/tracked.cpp
   src/manager/tune.cpp
+  src/pipeline/append_file.cpp
   src/pipeline/checkpoint_files.cpp
   src/pipeline/data_files.cpp
   src/pipeline/host_buffer.cpp
+  src/pipeline/late_copy.cpp
   src/pipeline/parallel.cpp
+  src/pipeline/reuse.cpp
   src/pipeline/shares.cpp
   src/pipeline/snapshot.cpp
   src/pipeline/snapshot_writer.cpp
   src/pipeline/tensor_reader.cpp
   src/pipeline/transfer.cpp
+  src/pipeline/written.cpp
   src/ranks/board.cpp
   src/ranks/joint_read.cpp
   src/ranks/joint_save.cpp
@@ -82,6 +87,7 @@ ckpt_add_library(ckpt_core
   src/store/rollback.cpp
   src/store/state.cpp
   src/store/store.cpp
+  src/store/verify.cpp
   src/store/writer.cpp
   src/supervise/gpu_ledger.cpp
   src/supervise/processes.cpp

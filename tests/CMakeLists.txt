@@ -36,12 +36,15 @@ ckpt_add_tests(ckpt-tests 7
   faults/processes_test.cpp
   foreign/formats_test.cpp
   foreign/runs_test.cpp
+  format/append_file_test.cpp
+  format/codec_test.cpp
   format/parsers_test.cpp
   format/round_trip_test.cpp
   health/guard_test.cpp
   health/nvml_declarations_test.cpp
   health/probes_test.cpp
   health/rules_test.cpp
+  manager/overlap_test.cpp
   manager/resume_test.cpp
   manager/saving_test.cpp
   ranks/agreement_test.cpp
@@ -52,6 +55,7 @@ ckpt_add_tests(ckpt-tests 7
   store/copies_test.cpp
   store/lineage_test.cpp
   store/prune_test.cpp
+  store/sharing_test.cpp
   support/simulated_file_system.cpp
   tuner/tuner_test.cpp)
 target_link_libraries(ckpt-tests PRIVATE nvml_stand_in)

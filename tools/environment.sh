@@ -38,11 +38,11 @@ export PYTHONPATH=$root/build/dev/python${PYTHONPATH:+:$PYTHONPATH}
 export CMAKE_PREFIX_PATH=$prefix CXX=$prefix/bin/g++ CMAKE_CXX_COMPILER_LAUNCHER=ccache
 export CCACHE_DIR=${CCACHE_DIR:-$root/.dev/ccache}
 
-# The training frameworks that the Python package is tested against.
-install_frameworks() {
-  local wanted=$root/tests/python/requirements.txt
-  cmp --silent "$wanted" "$prefix/.frameworks" && return
-  echo "dev: installing tests/python/requirements.txt into .dev/env" >&2
+# install_requirements FOLDER: those of its requirements.txt, unless they are installed.
+install_requirements() {
+  local wanted=$root/$1/requirements.txt installed=$prefix/.requirements-${1//\//-}
+  cmp --silent "$wanted" "$installed" && return
+  echo "dev: installing $1/requirements.txt into .dev/env" >&2
   python -m pip install --quiet --root-user-action=ignore --requirement "$wanted" >&2
-  cp "$wanted" "$prefix/.frameworks"
+  cp "$wanted" "$installed"
 }

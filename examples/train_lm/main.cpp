@@ -42,7 +42,8 @@ int train(const Settings& settings) {
                         {.every = settings.every,
                          .retention = settings.retention,
                          .micro_batch_size = settings.micro_batch_size,
-                         .config = ckpt::Map{{"rows", rows.size(0)}, {"batch_size", settings.batch_size}}});
+                         .config = ckpt::Map{{"rows", rows.size(0)}, {"batch_size", settings.batch_size}},
+                         .overlap = settings.overlap});
   manager.track("model", ckpt::state_of(model));
   manager.track("optimizer", ckpt::state_of(optimizer, model));
   manager.track("scheduler", ckpt::state_of(scheduler));
@@ -55,6 +56,7 @@ int train(const Settings& settings) {
   const auto update = [&] {
     exchange.average(model.parameters());
     torch::nn::utils::clip_grad_norm_(model.parameters(), 1.0);
+    manager.before_update();
     optimizer.step();
     scheduler.step();
   };

@@ -40,6 +40,7 @@ Settings parse_settings(int argc, char** argv) {
   count("--batch-size", settings.batch_size, "Rows per step and rank (default 16)", 1);
   count("--micro-batch-size", settings.micro_batch_size, "Rows per pass (default: the whole batch)");
   app.add_flag("--tune", settings.tune, "Find the best rows per pass");
+  app.add_flag("--overlap", settings.overlap, "Copy each snapshot during the next step");
   app.add_option("--leak-mib", settings.leak_mib,
                  "Leak this much per step on the device, to see the health guard act")
       ->check(CLI::Range(0.0, 1e9));

@@ -15,6 +15,7 @@ struct Settings {
   std::int64_t batch_size = 16;
   std::int64_t micro_batch_size = 0;
   bool tune = false;
+  bool overlap = false;
   double leak_mib = 0;
 };
 

@@ -21,17 +21,31 @@ constexpr std::size_t smallest_worth_encoding = 256;
 
 constexpr std::size_t header_bytes(std::size_t width) { return layout_bytes + width * sizeof(PlaneSize); }
 
-// Two random bytes are equal once in 256 times. A plane that does no better is not worth a try.
-bool looks_compressible(ByteSpan plane) {
+Histogram sample_of(ByteSpan plane) {
   const std::size_t stride = plane.size() / 2048 | 1;  // odd, so as not to fall in step with rows
-  std::array<std::uint32_t, 256> seen{};
-  std::uint64_t samples = 0;
-  std::uint64_t equal_pairs = 0;
-  for (std::size_t position = 0; position < plane.size(); position += stride, ++samples) {
-    equal_pairs += seen[static_cast<std::size_t>(plane[position])]++;
+  Histogram seen{};
+  for (std::size_t position = 0; position < plane.size(); position += stride)
+    ++seen[static_cast<std::size_t>(plane[position])];
+  return seen;
+}
+
+// Without any, as in Adam's second moments, rotating would only move a constant bit into a second plane.
+bool has_negatives(ByteSpan floats, std::size_t width) {
+  const std::size_t stride = (floats.size() / width / 32 | 1) * width;
+  for (std::size_t sign = width - 1; sign < floats.size(); sign += stride) {
+    if (floats[sign] >= std::byte{0x80}) return true;
   }
-  const std::uint64_t pairs = samples * (samples - 1) / 2;
-  return equal_pairs * 256 * 100 > pairs * 115;
+  return false;
+}
+
+// Two random bytes are equal once in 256 times. A plane that does no better is not worth a try.
+bool looks_compressible(const Histogram& sample) {
+  std::uint32_t all = 0, squares = 0;
+  for (const std::uint32_t count : sample) {
+    all += count;
+    squares += count * count;
+  }
+  return std::uint64_t{squares - all} * 256 * 100 > std::uint64_t{all} * (all - 1) * 115;
 }
 
 }  // namespace
@@ -42,19 +56,24 @@ ChunkEncoder::ChunkEncoder() : zstd_(ZSTD_createCCtx(), ZSTD_freeCCtx) {
   ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_compressionLevel, 1);
   ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_minMatch, 7);
   ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_hashLog, 6);
+  // A look every 2 KiB still finds runs of zeros. zstd then leaves out entropy coding unless it is told not
+  // to, by a parameter (ZSTD_c_literalCompressionMode) that a later version may refuse.
+  if (!ZSTD_isError(ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_experimentalParam5, 1)))
+    ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_targetLength, 2048);
 }
 
-// Returns 0 if the plane does not fit.
-std::size_t ChunkEncoder::store_plane(ByteSpan plane, std::span<std::byte> out) {
-  if (looks_compressible(plane)) {
-    const std::size_t room = std::min(out.size(), plane.size() - 1);
-    const std::size_t size = ZSTD_compress2(zstd_.get(), out.data(), room, plane.data(), plane.size());
-    if (!ZSTD_isError(size)) return size;
-    ZSTD_CCtx_reset(zstd_.get(), ZSTD_reset_session_only);
-  }
-  if (plane.size() > out.size()) return 0;
-  std::memcpy(out.data(), plane.data(), plane.size());
-  return plane.size();
+// The plane itself, if it does not compress.
+ByteSpan ChunkEncoder::compress(ByteSpan plane) {
+  const Histogram sample = sample_of(plane);
+  if (!looks_compressible(sample)) return plane;
+  grow(compressed_, plane.size());
+  if (const auto size = sliced_.encode(plane, sample, {compressed_.data(), plane.size() - 1}))
+    return {compressed_.data(), *size};
+  const std::size_t size =
+      ZSTD_compress2(zstd_.get(), compressed_.data(), plane.size() - 1, plane.data(), plane.size());
+  if (!ZSTD_isError(size)) return {compressed_.data(), size};
+  ZSTD_CCtx_reset(zstd_.get(), ZSTD_reset_session_only);
+  return plane;
 }
 
 EncodedChunk ChunkEncoder::encode(DType dtype, ByteSpan raw, std::byte* out) {
@@ -65,23 +84,25 @@ EncodedChunk ChunkEncoder::encode(DType dtype, ByteSpan raw, std::byte* out) {
   if (raw.size() < smallest_worth_encoding) return store_raw();
 
   const DTypeTraits& traits = traits_of(dtype);
-  const PlaneLayout layout{.width = traits.width,
-                           .rotate = traits.kind == NumberKind::floating && traits.width > 1};
+  const PlaneLayout layout{
+      .width = traits.width,
+      .rotate = traits.kind == NumberKind::floating && traits.width > 1 && has_negatives(raw, traits.width)};
   const std::size_t count = raw.size() / layout.width;
-  grow(planes_, raw.size());
-  split_planes(layout, raw.data(), count, planes_.data());
+  // The planes that compress are usually the last ones, so the others are split straight into their place.
+  std::byte* planes = out + header_bytes(layout.width);
+  split_planes(layout, raw.data(), count, planes);
 
   out[0] = static_cast<std::byte>(layout.width);
   out[1] = static_cast<std::byte>(layout.rotate);
   std::size_t used = header_bytes(layout.width);
   for (std::size_t plane = 0; plane < layout.width; ++plane) {
-    const auto size = static_cast<PlaneSize>(
-        store_plane({planes_.data() + plane * count, count}, {out + used, raw.size() - used}));
-    if (size == 0) return store_raw();
+    const ByteSpan stored = compress({planes + plane * count, count});
+    if (stored.data() != out + used) std::memmove(out + used, stored.data(), stored.size());
+    const auto size = static_cast<PlaneSize>(stored.size());
     std::memcpy(out + header_bytes(plane), &size, sizeof size);
     used += size;
   }
-  return {Encoding::planes, used};
+  return used <= raw.size() ? EncodedChunk{Encoding::planes, used} : store_raw();
 }
 
 ChunkDecoder::ChunkDecoder() : zstd_(ZSTD_createDCtx(), ZSTD_freeDCtx) {
@@ -103,7 +124,7 @@ void ChunkDecoder::decode(Encoding encoding, ByteSpan stored, std::span<std::byt
   require(stored.size() >= header_bytes(layout.width));
 
   const std::size_t count = raw.size() / layout.width;
-  grow(planes_, raw.size());
+  grow(planes_, raw.size() + ChunkEncoder::spare_bytes);
   std::array<const std::byte*, 8> planes{};
   ByteSpan rest = stored.subspan(header_bytes(layout.width));
   for (std::size_t plane = 0; plane < layout.width; ++plane) {
@@ -113,7 +134,9 @@ void ChunkDecoder::decode(Encoding encoding, ByteSpan stored, std::span<std::byt
     planes[plane] = rest.data();
     if (size < count) {
       std::byte* target = planes_.data() + plane * count;
-      require(ZSTD_decompressDCtx(zstd_.get(), target, count, rest.data(), size) == count);
+      require(is_sliced(rest.first(size))
+                  ? sliced_.decode(rest.first(size), {target, count})
+                  : ZSTD_decompressDCtx(zstd_.get(), target, count, rest.data(), size) == count);
       planes[plane] = target;
     }
     rest = rest.subspan(size);

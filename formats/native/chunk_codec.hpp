@@ -5,7 +5,7 @@
 #include <span>
 
 #include "ckpt/dtype.hpp"
-#include "formats/native/hash.hpp"
+#include "formats/native/sliced_code.hpp"
 
 struct ZSTD_CCtx_s;
 struct ZSTD_DCtx_s;
@@ -32,14 +32,16 @@ class ChunkEncoder {
  public:
   ChunkEncoder();
 
-  // `out` has room for raw.size() bytes.
+  // `out` has room for raw.size() + spare_bytes.
+  static constexpr std::size_t spare_bytes = 64;
   EncodedChunk encode(DType dtype, ByteSpan raw, std::byte* out);
 
  private:
-  std::size_t store_plane(ByteSpan plane, std::span<std::byte> out);
+  ByteSpan compress(ByteSpan plane);
 
   std::unique_ptr<ZSTD_CCtx_s, std::size_t (*)(ZSTD_CCtx_s*)> zstd_;
-  Bytes planes_;
+  Bytes compressed_;
+  SlicedCoder sliced_;
 };
 
 // One per thread.
@@ -53,6 +55,7 @@ class ChunkDecoder {
  private:
   std::unique_ptr<ZSTD_DCtx_s, std::size_t (*)(ZSTD_DCtx_s*)> zstd_;
   Bytes planes_;
+  SlicedCoder sliced_;
 };
 
 }  // namespace ckpt::internal

@@ -38,6 +38,14 @@ void write_piece(WireWriter& wire, const Piece& piece) {
   }
 }
 
+void write_tensor(WireWriter& wire, const TensorRecord& tensor) {
+  wire.text(name_of(tensor.dtype));
+  wire.varint(tensor.shape.size());
+  write_lengths(wire, tensor.shape);
+  wire.varint(tensor.pieces.size());
+  for (const Piece& piece : tensor.pieces) write_piece(wire, piece);
+}
+
 Chunk read_chunk(WireReader& wire) {
   const std::uint64_t encoding = wire.varint();
   if (encoding > static_cast<std::uint64_t>(Encoding::planes)) {
@@ -132,18 +140,13 @@ std::string encode_trees(const Value& state, const Value& config) {
 }
 
 std::string encode_index(const std::vector<std::string>& files, const std::vector<TensorRecord>& tensors,
-                         std::string_view trees) {
+                         std::string_view trees, const std::vector<TensorRecord>& unnamed) {
   WireWriter wire{.bytes = file_header(index_magic)};
   wire.varint(files.size());
   for (const std::string& file : files) wire.text(file);
-  wire.varint(tensors.size());
-  for (const TensorRecord& tensor : tensors) {
-    wire.text(name_of(tensor.dtype));
-    wire.varint(tensor.shape.size());
-    write_lengths(wire, tensor.shape);
-    wire.varint(tensor.pieces.size());
-    for (const Piece& piece : tensor.pieces) write_piece(wire, piece);
-  }
+  wire.varint(tensors.size() + unnamed.size());
+  for (const TensorRecord& tensor : tensors) write_tensor(wire, tensor);
+  for (const TensorRecord& tensor : unnamed) write_tensor(wire, tensor);
   wire.bytes.append(trees);
   if (wire.bytes.size() > limits::index_bytes) {
     fail(ErrorCode::invalid_argument,

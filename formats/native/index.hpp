@@ -56,7 +56,7 @@ inline std::uint64_t chunk_count(std::uint64_t bytes) { return (bytes + chunk_by
 // The trees come encoded (see encode_trees), so that a save can refuse them before it starts to write.
 std::string encode_trees(const Value& state, const Value& config);
 std::string encode_index(const std::vector<std::string>& files, const std::vector<TensorRecord>& tensors,
-                         std::string_view trees);
+                         std::string_view trees, const std::vector<TensorRecord>& unnamed = {});
 
 // Checks everything that can be checked without the data files. One rank's share has gaps.
 enum class Coverage : std::uint8_t { whole, share };

@@ -49,14 +49,16 @@ void with_layout(PlaneLayout layout, Action action) {
 
 }  // namespace
 
-CKPT_VECTORIZED void split_planes(PlaneLayout layout, const std::byte* numbers, std::size_t count,
-                                  std::byte* planes) {
-  with_layout(layout, [=]<typename Word, bool Rotate>() { split<Word, Rotate>(numbers, count, planes); });
+void split_planes(PlaneLayout layout, const std::byte* numbers, std::size_t count, std::byte* planes) {
+  with_layout(layout, [=]<typename Word, bool Rotate>() {
+    vectorized([=] { split<Word, Rotate>(numbers, count, planes); });
+  });
 }
 
-CKPT_VECTORIZED void join_planes(PlaneLayout layout, const std::byte* const* planes, std::size_t count,
-                                 std::byte* numbers) {
-  with_layout(layout, [=]<typename Word, bool Rotate>() { join<Word, Rotate>(planes, count, numbers); });
+void join_planes(PlaneLayout layout, const std::byte* const* planes, std::size_t count, std::byte* numbers) {
+  with_layout(layout, [=]<typename Word, bool Rotate>() {
+    vectorized([=] { join<Word, Rotate>(planes, count, numbers); });
+  });
 }
 
 }  // namespace ckpt::internal

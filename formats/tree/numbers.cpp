@@ -26,8 +26,7 @@ Word largest_magnitude(std::span<const std::byte> bytes, Word mask) {
   return largest;
 }
 
-CKPT_VECTORIZED std::uint64_t largest_magnitude(std::span<const std::byte> bytes, int width,
-                                                std::uint64_t mask) {
+std::uint64_t largest_magnitude(std::span<const std::byte> bytes, int width, std::uint64_t mask) {
   if (width == 1) return largest_magnitude(bytes, static_cast<std::uint8_t>(mask));
   if (width == 2) return largest_magnitude(bytes, static_cast<std::uint16_t>(mask));
   if (width == 4) return largest_magnitude(bytes, static_cast<std::uint32_t>(mask));
@@ -67,7 +66,8 @@ bool contains_nan(DType dtype, std::span<const std::byte> bytes) {
   const DTypeTraits& traits = traits_of(dtype);
   if (traits.nan == NanRule::none) return false;
   if (traits.nan == NanRule::negative_zero) return std::ranges::find(bytes, std::byte{0x80}) != bytes.end();
-  const std::uint64_t largest = largest_magnitude(bytes, traits.width, magnitude_mask(traits));
+  const std::uint64_t largest =
+      vectorized([&] { return largest_magnitude(bytes, traits.width, magnitude_mask(traits)); });
   return traits.nan == NanRule::ieee ? largest > infinity_bits(traits) : largest == magnitude_mask(traits);
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "formats/fail.hpp"
@@ -9,24 +10,50 @@
 
 namespace ckpt {
 
+constexpr std::size_t largest_without_table = 8;
+
 Map::Map() = default;
 
 Map::Map(std::initializer_list<Entry> entries) {
   for (const auto& [key, value] : entries) set(key, value);
 }
 
+// With no allocation per entry, since a state may have many thousands and is rebuilt for each save.
+std::size_t Map::slot_of(const Key& key) const {
+  std::size_t slot = (std::hash<Key>()(key) * 0x9E3779B97F4A7C15 >> 32) & (slots_.size() - 1);
+  while (slots_[slot] != 0 && entries_[slots_[slot] - 1].first != key)
+    slot = (slot + 1) & (slots_.size() - 1);
+  return slot;
+}
+
+void Map::reserve(std::size_t size) {
+  entries_.reserve(size);
+  if (size <= largest_without_table || 2 * size <= slots_.size()) return;
+  slots_.assign(std::bit_ceil(2 * size), 0);
+  for (std::uint32_t position = 0; position < entries_.size(); ++position)
+    slots_[slot_of(entries_[position].first)] = position + 1;
+}
+
 void Map::set(Key key, Value value) {
-  const auto [position, is_new] = positions_.try_emplace(key, entries_.size());
-  if (is_new) {
-    entries_.emplace_back(std::move(key), std::move(value));
+  if (entries_.size() >= std::max(slots_.size() / 2, largest_without_table)) reserve(2 * entries_.size());
+  if (slots_.empty()) {
+    const auto found = std::ranges::find(entries_, key, &Entry::first);
+    if (found != entries_.end()) return void(found->second = std::move(value));
   } else {
-    entries_[position->second].second = std::move(value);
+    std::uint32_t& position = slots_[slot_of(key)];
+    if (position != 0) return void(entries_[position - 1].second = std::move(value));
+    position = static_cast<std::uint32_t>(entries_.size() + 1);
   }
+  entries_.emplace_back(std::move(key), std::move(value));
 }
 
 const Value* Map::find(const Key& key) const {
-  const auto position = positions_.find(key);
-  return position == positions_.end() ? nullptr : &entries_[position->second].second;
+  if (slots_.empty()) {
+    const auto found = std::ranges::find(entries_, key, &Entry::first);
+    return found == entries_.end() ? nullptr : &found->second;
+  }
+  const std::uint32_t position = slots_[slot_of(key)];
+  return position == 0 ? nullptr : &entries_[position - 1].second;
 }
 
 const Value& Map::at(const Key& key) const {

@@ -12,7 +12,10 @@ const List* items_of(const Value& value) {
 
 std::string child_path(const std::string& parent, const std::string& child) {
   if (parent.empty() || child.empty()) return parent + child;
-  return parent + "." + child;
+  std::string path;
+  path.reserve(parent.size() + 1 + child.size());
+  path.append(parent).append(1, '.').append(child);
+  return path;
 }
 
 bool for_each_child(const Value& value, const std::function<void(const std::string&, const Value&)>& visit) {
@@ -40,6 +43,15 @@ void for_each_leaf(const Value& value, const std::string& path,
   if (!is_container) visit(path, value);
 }
 
+std::string path_of_tensor(const Value& tree, std::size_t id) {
+  std::string found;
+  for_each_leaf(tree, "", [&](const std::string& path, const Value& leaf) {
+    const auto* saved = leaf.get_if<SavedTensor>();
+    if (found.empty() && saved && saved->id == id) found = path;
+  });
+  return found;
+}
+
 Value map_children(const Value& value, const std::function<Value(const Value&)>& replace) {
   if (const auto* map = value.get_if<Map>()) {
     Map mapped;
@@ -64,6 +76,7 @@ Value map_leaves(const Value& value, const std::string& path,
   }
   if (const auto* map = value.get_if<Map>()) {
     Map mapped;
+    mapped.reserve(map->size());
     for (const auto& [key, child] : *map) {
       mapped.set(key, map_leaves(child, child_path(path, to_string(key)), replace));
     }

@@ -25,6 +25,9 @@ bool for_each_child(const Value& value,
 void for_each_leaf(const Value& value, const std::string& path,
                    const std::function<void(const std::string& path, const Value&)>& visit);
 
+// The first path of the SavedTensor with this id; empty if the tree has none.
+std::string path_of_tensor(const Value& tree, std::size_t id);
+
 // A copy of a map, list or tuple with each direct child replaced. Any other node stays as it is.
 Value map_children(const Value& value, const std::function<Value(const Value&)>& replace);
 

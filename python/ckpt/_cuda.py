@@ -33,6 +33,7 @@ class CudaDevice:
     def __init__(self, index: int) -> None:
         self.device = torch.device("cuda", index)
         self._index = index
+        self._stream: torch.cuda.Stream | None = None
         self._free = (-1, 0.0, 0)  # what was reserved, when, and what was free
 
     def name(self) -> str:
@@ -51,6 +52,11 @@ class CudaDevice:
     # Byte for byte, so PyTorch needs no temporary on the device.
     def copy_to_host(self, host: int, device: int, size: int) -> None:
         self._on_host(host, size).copy_(self._on_device(device, size), non_blocking=True)
+
+    def copy_to_host_aside(self, host: int, device: int, size: int) -> None:
+        self._stream = self._stream or torch.cuda.Stream(self._index)
+        with torch.cuda.stream(self._stream):
+            self.copy_to_host(host, device, size)
 
     def copy_to_device(self, device: int, host: int, size: int) -> None:
         self._on_device(device, size).copy_(self._on_host(host, size), non_blocking=True)

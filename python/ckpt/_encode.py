@@ -38,12 +38,13 @@ def _is_small_int(value: Any) -> bool:
 
 
 def _encode(value: Any, depth: int) -> Any:
-    if type(value) in _AS_THEY_ARE or _is_small_int(value):
+    kind = type(value)
+    if kind in _AS_THEY_ARE or (kind is int and _is_small_int(value)):
         return value
     try:
         if depth > _MAX_DEPTH:
             raise Error("invalid_argument", f"it contains itself, or is nested over {_MAX_DEPTH} deep")
-        return _ENCODERS.get(type(value), _encode_other)(value, depth + 1)
+        return _ENCODERS.get(kind, _encode_other)(value, depth + 1)
     except Error as error:
         raise _RefusalError(error.code, str(error)) from None
 
@@ -62,7 +63,15 @@ def _items(values: Iterable[Any], depth: int) -> list[Any]:
 
 def _entries(mapping: Mapping[Any, Any], depth: int) -> Any:
     if all(type(key) is str or _is_small_int(key) for key in mapping):
-        return {key: _child(key, value, depth) for key, value in mapping.items()}
+        # This loop sees every tensor at every save, so it calls as little as it can.
+        entries = {}
+        try:
+            for key, value in mapping.items():
+                entries[key] = _encode(value, depth)
+        except _RefusalError as refusal:
+            refusal.path.insert(0, str(key))
+            raise
+        return entries
     pairs = [(_child(key, key, depth), _child(key, value, depth)) for key, value in mapping.items()]
     return Tagged("python.dict", pairs)
 
@@ -87,6 +96,7 @@ def _encode_other(value: Any, _depth: int) -> Any:
         from . import _tensors
 
         if isinstance(value, torch.Tensor):
+            _ENCODERS[torch.Tensor] = _ENCODERS[torch.nn.Parameter] = _tensors.encode_usual
             return _tensors.encode(value)
         if isinstance(value, torch.Size):
             return Tagged("torch.Size", tuple(value))

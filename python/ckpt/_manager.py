@@ -44,6 +44,8 @@ class Manager:
         health: Mapping[str, Any] | bool = True,
         micro_batch_size: int | None = None,
         async_: bool = True,
+        overlap: bool = False,
+        share_unchanged: bool = True,
         max_staging_bytes: int | str | None = None,
         threads: int | None = None,
         distributed: bool = True,
@@ -57,6 +59,8 @@ class Manager:
         health: the guard's settings by name, or False to switch off all but signals.
         micro_batch_size: what run_micro_batches starts with; by default the whole batch.
         async_: if False, every save is durable on return and needs no staging memory.
+        overlap: copy parameters and optimizer state during the next step; see before_update().
+        share_unchanged: minor checkpoints share the files of tensors that have not changed.
         max_staging_bytes: a larger state is streamed while training waits; by default, what is free.
         distributed: if False, this process has the run to itself, also under torchrun.
         rank_timeout_seconds: how long one rank waits for another; by default 600.
@@ -64,6 +68,7 @@ class Manager:
         """
         # These import PyTorch, which a program that only manages runs need not have.
         from ._epochs import Epochs
+        from ._overlap import hook_optimizers
         from ._ranks import ranks_of_job
         from ._runtime import Runtime
         from ._tracking import Tracking
@@ -72,7 +77,7 @@ class Manager:
         ranks = ranks_of_job() if distributed else None
         self._epochs = Epochs(ranks.world_size() if ranks else 1)
         self._runtime = Runtime(self._epochs)
-        self._tracking = Tracking()
+        self._tracking = Tracking(bool(overlap))
         if isinstance(max_staging_bytes, str):
             max_staging_bytes = _core.parse_size(max_staging_bytes)
         settings = {
@@ -82,6 +87,8 @@ class Manager:
             "health": dict(health) if isinstance(health, Mapping) else {"enabled": health},
             "micro_batch_size": micro_batch_size,
             "async_": async_,
+            "overlap": overlap,
+            "share_unchanged": share_unchanged,
             "max_staging_bytes": whole(max_staging_bytes),
             "threads": threads,
             "retention": setting_texts(retention),
@@ -95,6 +102,9 @@ class Manager:
         self._at: Progress | None = None
         self._has_stepped = False
         weakref.finalize(self, _release, self._core)  # also at exit, while the interpreter is still whole
+        self._overlap = overlap
+        if overlap:
+            weakref.finalize(self, hook_optimizers(self._core).remove)
 
     @property
     def _watched_signals(self) -> list[int]:
@@ -167,8 +177,17 @@ class Manager:
             self._has_stepped = True
             _core.reclaim_signals(self._core.signals)  # from a signal.signal() since, which is still called
             self._tracking.warn_of_what_cannot_be_saved()
+        if self._overlap and self._tracking.has_optimizer:
+            self._core.before_update()  # a GradScaler may have skipped the optimizer's step, and so the hook
         self._at = at
         return Advice(*self._core.after_step(counts_of(at), Measures(loss, metrics)))
+
+    def before_update(self) -> None:
+        """With `overlap`: waits until after_step's snapshot has been copied. Every optimizer's step calls it.
+
+        Call it yourself before you change a parameter in any other way, or that save fails.
+        """
+        self._core.before_update()
 
     def start_epoch(self, at: Progress) -> None:
         """Before an epoch's first batch, if you don't use batches(): takes the `every_epochs` save."""

@@ -9,6 +9,7 @@ from . import _core, _parallel, _tensors
 from ._decode import Decoder, entries_of
 from ._encode import encode
 from ._in_place import InPlaceReads
+from ._overlap import Changed, Steady
 from ._state import State, Undo
 
 _WRAPPER_CHILDREN = ("module", "_orig_mod")
@@ -59,11 +60,20 @@ def _backup_of(buffer: torch.Tensor) -> torch.Tensor:
         return buffer.detach().cpu()
 
 
+def _steady_parameters(modules: list[nn.Module]) -> set[int]:
+    """An embedding with max_norm changes its weights in the forward pass."""
+    renormalized = (
+        id(it._parameters.get("weight")) for it in modules if vars(it).get("max_norm") is not None
+    )
+    return {id(it) for module in modules for it in module._parameters.values()}.difference(renormalized)
+
+
 class ModuleState(State):
-    def __init__(self, module: nn.Module, reads: InPlaceReads) -> None:
+    def __init__(self, module: nn.Module, reads: InPlaceReads, overlap: bool) -> None:
         _parallel.refuse_unsupported(module)
         self.module = module
         self._reads = reads
+        self._steady = Steady() if overlap else None
 
     def _entries(self) -> dict[str, Any]:
         state = self.module.state_dict(keep_vars=True)
@@ -87,11 +97,18 @@ class ModuleState(State):
         entries = self._entries()
         encoded = encode(entries)
         # Each rank's forward passes move its own buffers.
-        buffers = {id(it) for it in self.module.buffers()}
+        modules = list(self.module.modules())
+        buffers = {id(it) for module in modules for it in module._buffers.values()}
         for name, value in entries.items():
             if isinstance(encoded[name], _core.TensorView) and id(value) in buffers:
                 encoded[name].set_per_rank()
+        if self._steady:
+            steady = _steady_parameters(modules)
+            self._steady.mark((), {name: it for name, it in entries.items() if id(it) in steady}, encoded)
         return encoded
+
+    def watch(self) -> Changed | None:
+        return self._steady.watch() if self._steady else None
 
     def check(self, saved: Any, check: _core.Check) -> None:
         if entries_of(saved) is None:

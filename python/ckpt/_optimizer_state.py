@@ -8,6 +8,7 @@ from ._decode import Decoder, Reader, entries_of
 from ._encode import encode
 from ._in_place import saved_form
 from ._module_state import ModuleState, match_names
+from ._overlap import Changed, Steady
 from ._state import StateDictState, Undo
 
 # No class name is stored, so that C++ and Python can share a state. These options tell the kinds apart.
@@ -64,9 +65,10 @@ class _StateDecoder(Decoder):
 
 
 class OptimizerState(StateDictState):
-    def __init__(self, optimizer: torch.optim.Optimizer, modules: list[ModuleState]) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, modules: list[ModuleState], overlap: bool) -> None:
         super().__init__(optimizer)
         self._modules = modules  # the tracked ones; more may follow
+        self._steady = Steady() if overlap else None
 
     def _parameters(self) -> list[torch.Tensor]:
         return [it for group in self.owner.param_groups for it in group["params"]]
@@ -107,7 +109,15 @@ class OptimizerState(StateDictState):
                 {**group, "param_names": it} for group, it in zip(state["param_groups"], names, strict=True)
             ]
             state = {**state, "param_groups": groups}
-        return encode(state)
+        encoded = encode(state)
+        if self._steady and _is_usual(encoded):
+            for key, values in encoded["state"].items():
+                if type(values) is dict:
+                    self._steady.mark(("state", key), state["state"][key], values)
+        return encoded
+
+    def watch(self) -> Changed | None:
+        return self._steady.watch() if self._steady else None
 
     def _match(self, groups: list[Any], complain: Callable[[str, str], None]) -> list[list[Any]]:
         """By group, each live parameter's number in the checkpoint."""

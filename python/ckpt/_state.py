@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from . import _core, _tensors
 from ._decode import Decoder, entries_of
 from ._encode import encode
+from ._overlap import Changed
 from ._types import Tagged
 
 Undo = Callable[[], None]
@@ -44,6 +45,9 @@ class State:
         return False
 
     def mark(self) -> Undo | None:
+        return None
+
+    def watch(self) -> Changed | None:
         return None
 
 

@@ -1,5 +1,6 @@
 """PyTorch's tensors, to and from the core's views. Imported only once there is a tensor."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ _COMPRESSED_LAYOUTS = {
 TAGS = frozenset({"torch.sparse_coo", "torch.quantized", *_COMPRESSED_LAYOUTS})
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -105,6 +107,24 @@ def _quantized_parts(tensor: torch.Tensor) -> dict[str, Any]:
         "zero_point": encode(tensor.q_per_channel_zero_points()),
         "axis": tensor.q_per_channel_axis(),
     }
+
+
+def encode_usual(tensor: torch.Tensor, _depth: int) -> Any:
+    """The short way, for a Tensor or Parameter that is no subclass."""
+    on_cpu = tensor.is_cpu
+    if (
+        tensor.layout is not torch.strided
+        or not (on_cpu or tensor.is_cuda)
+        or tensor.is_quantized
+        or tensor.is_nested
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        return encode(tensor)
+    device = None if on_cpu else handle_of(tensor.get_device())
+    return _core.TensorView(
+        tensor, tensor.data_ptr(), dtype_name(tensor.dtype), tensor.shape, tensor.stride(), device
+    )
 
 
 def encode(tensor: torch.Tensor) -> Any:

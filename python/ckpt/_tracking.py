@@ -17,7 +17,9 @@ from ._value_state import CONTAINERS, ArrayState, ContainerState, TensorState
 
 
 class Tracking:
-    def __init__(self) -> None:
+    def __init__(self, overlap: bool) -> None:
+        self._overlap = overlap
+        self.has_optimizer = False
         self._states: dict[str, State] = {}
         self._modules: list[ModuleState] = []
         self._reads = InPlaceReads()
@@ -26,9 +28,9 @@ class Tracking:
         if isinstance(thing, State):
             return thing
         if isinstance(thing, torch.nn.Module):
-            return ModuleState(thing, self._reads)
+            return ModuleState(thing, self._reads, self._overlap)
         if isinstance(thing, torch.optim.Optimizer):
-            return OptimizerState(thing, self._modules)
+            return OptimizerState(thing, self._modules, self._overlap)
         if has_state(thing):
             return StateDictState(thing)
         if isinstance(thing, CONTAINERS):
@@ -46,6 +48,7 @@ class Tracking:
 
     def add(self, name: str, state: State) -> None:
         self._states[name] = state
+        self.has_optimizer |= isinstance(state, OptimizerState)
         if isinstance(state, ModuleState):
             self._modules.append(state)
 

@@ -92,6 +92,7 @@ class CheckpointInfo:
     problem: str | None
     parent: str | None
     bytes: int  # on disk
+    shared_bytes: int  # from list(): those that it has in common with earlier rows
     tensor_bytes: int  # before compression
     live: bool  # on the line that resume follows
     pinned: bool

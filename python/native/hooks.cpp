@@ -43,6 +43,10 @@ class PythonDevice final : public Device, public Hooks {
     run("copy_to_host", address_of(host), address_of(device), bytes);
   }
 
+  void copy_to_host_aside(void* host, const void* device, std::size_t bytes) override {
+    run("copy_to_host_aside", address_of(host), address_of(device), bytes);
+  }
+
   void copy_to_device(void* device, const void* host, std::size_t bytes) override {
     run("copy_to_device", address_of(device), address_of(host), bytes);
   }
@@ -87,6 +91,14 @@ class PythonStateful final : public Stateful, Hooks {
   void restore(const Value& saved, Loader& loader) override {
     call_python(
         [&] { object().attr("restore")(to_python(saved), nb::cast(loader, nb::rv_policy::reference)); });
+  }
+
+  std::function<std::optional<std::string>()> watch() override {
+    return call_python([&]() -> std::function<std::optional<std::string>()> {
+      const nb::object changed = object().attr("watch")();
+      if (changed.is_none()) return {};
+      return [hooks = Hooks(changed)] { return hooks.call<std::optional<std::string>>("__call__"); };
+    });
   }
 
   std::function<void()> mark() override {

@@ -39,6 +39,11 @@ class Trainer {
     if (is_open() && !busy_) tell([&](Manager& /*manager*/) { manager_.reset(); });
   }
 
+  // Any optimizer's step calls this, also from within the tuner, or after close().
+  void before_update() {
+    if (is_open() && !busy_) tell([](Manager& manager) { manager.before_update(); });
+  }
+
   std::int64_t micro_batch_size() {
     if (busy_) return manager_ ? manager_->micro_batch_size() : 0;
     return ask([](Manager& manager) { return manager.micro_batch_size(); });
@@ -95,6 +100,7 @@ void bind_manager(nb::module_& module) {
       .def("is_open", &Trainer::is_open)
       .def("release", &Trainer::release)
       .def("micro_batch_size", &Trainer::micro_batch_size)
+      .def("before_update", &Trainer::before_update)
       .def("resume", &resume)
       .def("after_step", &after_step)
       .def("run_micro_batches", &run_micro_batches)

@@ -16,6 +16,8 @@ Options to_options(const nb::dict& settings, Mailbox& mailbox) {
   take("every_seconds", options.every_seconds);
   take("micro_batch_size", options.micro_batch_size);
   take("async_", options.async);
+  take("overlap", options.overlap);
+  take("share_unchanged", options.share_unchanged);
   take("max_staging_bytes", options.max_staging_bytes);
   take("threads", options.threads);
   take("rank_timeout_seconds", options.rank_timeout_seconds);

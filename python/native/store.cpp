@@ -118,8 +118,9 @@ nb::object to_python(const CheckpointInfo& info) {
   return python_type("CheckpointInfo")(
       "id"_a = to_str(info.id), "path"_a = from_path(info.path), "step"_a = info.step,
       "status"_a = name_of(info.status), "problem"_a = optional_str(info.problem),
-      "parent"_a = optional_str(info.parent), "bytes"_a = info.bytes, "tensor_bytes"_a = info.tensor_bytes,
-      "live"_a = info.live, "pinned"_a = info.pinned, "copied_in"_a = info.copied_in, **fields);
+      "parent"_a = optional_str(info.parent), "bytes"_a = info.bytes, "shared_bytes"_a = info.shared_bytes,
+      "tensor_bytes"_a = info.tensor_bytes, "live"_a = info.live, "pinned"_a = info.pinned,
+      "copied_in"_a = info.copied_in, **fields);
 }
 
 void bind_store(nb::module_& module) {

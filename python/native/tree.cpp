@@ -17,6 +17,11 @@ class ToValue {
   explicit ToValue(nb::handle root) : root_(hold(nb::borrow(root))) {}
 
   Value operator()(nb::handle node) const {
+    if (nb::isinstance<OwnedView>(node)) {
+      TensorView view = nb::inst_ptr<OwnedView>(node)->view;
+      view.owner = root_;  // one owner, so that letting go takes the GIL once
+      return view;
+    }
     if (node.is_none()) return {};
     if (nb::isinstance<nb::bool_>(node)) return nb::cast<bool>(node);
     if (nb::isinstance<nb::int_>(node)) return nb::cast<std::int64_t>(node);
@@ -31,11 +36,6 @@ class ToValue {
       const auto* first = static_cast<const std::byte*>(bytes.data());
       return Bytes(first, first + bytes.size());
     }
-    if (nb::isinstance<OwnedView>(node)) {
-      TensorView view = nb::cast<const OwnedView&>(node).view;
-      view.owner = root_;  // one owner, so that letting go takes the GIL once
-      return view;
-    }
     return Tagged(from_str(node.attr("tag")), (*this)(node.attr("value")));
   }
 
@@ -48,6 +48,7 @@ class ToValue {
 
   Map entries(const nb::dict& dict) const {
     Map map;
+    map.reserve(dict.size());
     for (const auto& [key, item] : dict)
       map.set(nb::isinstance<nb::str>(key) ? Key(from_str(key)) : Key(nb::cast<std::int64_t>(key)),
               (*this)(item));
@@ -105,7 +106,8 @@ void bind_tree(nb::module_& module) {
           nb::arg("device").none())
       .def("set_shard", [](OwnedView& it, Shape whole, Shape offset, int copies,
                            int copy) { it.view.shard = {std::move(whole), std::move(offset), copies, copy}; })
-      .def("set_per_rank", [](OwnedView& it) { it.view.per_rank = true; });
+      .def("set_per_rank", [](OwnedView& it) { it.view.per_rank = true; })
+      .def("set_steady", [](OwnedView& it) { it.view.steady = true; });
 
   nb::class_<SavedTensor>(module, "SavedTensor")
       .def_ro("id", &SavedTensor::id)

@@ -129,3 +129,10 @@ TEST_CASE("the example's state is restored from one run and saved to another", "
   }
   target.close(source.resume({.required = true}));
 }
+
+TEST_CASE("the example's overlapped checkpoints are those of the default mode") {
+  const TempDir temp;
+  REQUIRE(run_shell(train_lm(temp / "default", "--steps 6 --every 2")).status == 0);
+  REQUIRE(run_shell(train_lm(temp / "overlapped", "--steps 6 --every 2 --overlap")).status == 0);
+  CHECK(run_ckpt({"diff", temp / "default/step-00000004", temp / "overlapped/step-00000004"}).status == 0);
+}

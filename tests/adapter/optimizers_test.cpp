@@ -142,3 +142,27 @@ TEST_CASE("a plateau scheduler goes on counting") {
   fresh.step(2);
   CHECK(second.param_groups()[0].options().get_lr() == 0.5);
 }
+
+TEST_CASE("with overlap, a version counter gives away an early change, and max_norm is copied at once") {
+  const TempDir temp;
+  torch::nn::Sequential model(torch::nn::Embedding(torch::nn::EmbeddingOptions(9, 64).max_norm(0.1)),
+                              torch::nn::Linear(64, 64));
+  torch::optim::AdamW optimizer(model->parameters());
+  ckpt::Manager manager(temp.path,
+                        {.every = 1, .overlap = true, .log = [](ckpt::LogLevel, std::string_view) {}});
+  manager.track("model", ckpt::state_of(model));
+  manager.track("optimizer", ckpt::state_of(optimizer));
+  ckpt::Progress at = manager.resume();
+  const auto step = [&] {
+    model->forward(torch::arange(9)).sum().backward();
+    manager.before_update();
+    optimizer.step();
+    at.advance();
+    manager.after_step(at);
+  };
+  step();
+  step();
+  model->named_parameters()["1.weight"].detach()[0].zero_();
+  CHECK_THAT(error_from(ckpt::ErrorCode::invalid_state, step), ContainsSubstring("model.1.weight changed"));
+  CHECK(live_steps(temp.path) == Steps{1, 3});
+}

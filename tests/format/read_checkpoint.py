@@ -30,6 +30,22 @@ class Index(io.BytesIO):
         return [read() for _ in range(self.int())]
 
 
+def unslice(stream, size):
+    def tree():
+        kind = next(stream)
+        return (tree(), tree()) if kind == 0 else next(stream) if kind == 1 else None
+
+    def values(node, count):
+        if not isinstance(node, tuple):
+            return [next(stream) if node is None else node for _ in range(count)]
+        sides = [byte >> bit & 1 for byte in values(None, (count + 7) // 8) for bit in range(8)][:count]
+        children = [iter(values(child, sides.count(side))) for side, child in enumerate(node)]
+        return [next(children[side]) for side in sides]
+
+    root = tree()
+    return b"".join(bytes(values(root, min(8192, size - start))) for start in range(0, size, 8192))
+
+
 def decode(encoding, stored, size):
     if encoding == 0:
         return stored
@@ -37,7 +53,9 @@ def decode(encoding, stored, size):
     words, rest = bytearray(size), stored[2 + 4 * width :]
     for plane, length in enumerate(struct.unpack_from(f"<{width}I", stored, 2)):
         part, rest = rest[:length], rest[length:]
-        words[plane::width] = part if length == size // width else zstandard.decompress(part)
+        if length < size // width:
+            part = zstandard.decompress(part) if part[0] else unslice(iter(part), size // width)
+        words[plane::width] = part
     if not rotated:
         return bytes(words)
     layout = f"<{size // width}{' BH I   Q'[width]}"

@@ -37,7 +37,7 @@ void fuzz_chunk(std::string_view input) {
   static ChunkEncoder encoder;
   static ChunkDecoder decoder;
   const ByteSpan raw = bytes_of(input).first(input.size() / 4 * 4);
-  Bytes encoded(raw.size()), decoded(raw.size());
+  Bytes encoded(raw.size() + ChunkEncoder::spare_bytes), decoded(raw.size());
   const auto [encoding, size] = encoder.encode(DType::float32, raw, encoded.data());
   decoder.decode(encoding, std::span(encoded).first(size), decoded);
   require(std::ranges::equal(decoded, raw));

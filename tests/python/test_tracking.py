@@ -324,6 +324,7 @@ def test_a_fallback_replaces_what_the_damaged_checkpoint_had_filled(tmp_path, ca
         expected = copy.deepcopy(model.state_dict())
         train_steps(model, optimizer)
         stats["late"] = 1
+        big += 1  # or both would share one file
         manager.save(ckpt.Progress(2))
     data = max(ckpt.Store(tmp_path).find(2).path.iterdir(), key=lambda it: it.stat().st_size)
     with data.open("r+b") as file:

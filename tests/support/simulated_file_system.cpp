@@ -132,10 +132,18 @@ void SimulatedFileSystem::rename(const Path& from, const Path& to) {
   begin("renamed", to, false);
 }
 
+void SimulatedFileSystem::link(const Path& from, const Path& to) {
+  const std::scoped_lock guard(mutex_);
+  begin("link", to, true);
+  if (find(to)) throw SystemError(EEXIST, "link to", from);
+  change(to.parent_path(), {{to.filename(), existing(from)}});
+  ++existing(to)->links;
+}
+
 void SimulatedFileSystem::remove_file(const Path& path) {
   const std::scoped_lock guard(mutex_);
   begin("remove", path, true);
-  existing(path);
+  --existing(path)->links;
   change(path.parent_path(), {{path.filename(), nullptr}});
 }
 
@@ -173,7 +181,12 @@ std::optional<FileStatus> SimulatedFileSystem::status(const Path& path) {
   begin("status", path, false);
   const auto node = find(path);
   if (!node) return std::nullopt;
-  return FileStatus{node->is_directory ? FileType::directory : FileType::regular, node->content.size()};
+  return FileStatus{node->is_directory ? FileType::directory : FileType::regular,
+                    node->content.size(),
+                    node->links,
+                    false,
+                    {},
+                    reinterpret_cast<std::uintptr_t>(node.get())};
 }
 
 std::uint64_t SimulatedFileSystem::free_bytes(const Path& path) {

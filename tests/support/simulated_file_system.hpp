@@ -33,6 +33,7 @@ class SimulatedFileSystem final : public ckpt::internal::FileSystem {
   std::unique_ptr<ckpt::internal::ReadableFile> open(const Path& path) override;
   void append(const Path& path, std::string_view text) override;
   void rename(const Path& from, const Path& to) override;
+  void link(const Path& from, const Path& to) override;
   void remove_file(const Path& path) override;
   void create_directory(const Path& path) override;
   void remove_directory(const Path& path) override;
@@ -59,7 +60,8 @@ class SimulatedFileSystem final : public ckpt::internal::FileSystem {
     Entries entries{};
     Entries synced_entries{};
     std::vector<Entries> unsynced_changes{};  // each is atomic; a null node is a removal
-    int lock_holders = 0;                     // -1 for an exclusive one
+    std::uint64_t links = 1;
+    int lock_holders = 0;  // -1 for an exclusive one
   };
 
   Operation begin(const char* name, const Path& path, bool changes);

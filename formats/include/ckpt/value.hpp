@@ -8,7 +8,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -39,7 +38,7 @@ struct Shard {
   bool operator==(const Shard&) const = default;
 };
 
-// A tensor in memory. Copies share the elements. Two views that agree in every field but `owner` are
+// A tensor in memory. Copies share the elements. Two views of the same elements, in the same shape, are
 // tied, and are stored once.
 struct TensorView {
   void* data = nullptr;  // the first element
@@ -52,6 +51,9 @@ struct TensorView {
   // With neither, every rank holds the same values, and they are stored once.
   std::optional<Shard> shard{};
   bool per_rank = false;
+
+  // It changes only between Manager::before_update() and after_step(), so Options::overlap may copy it late.
+  bool steady = false;
 
   const Shape& whole_shape() const { return shard ? shard->whole : shape; }
   bool operator==(const TensorView&) const = default;
@@ -75,6 +77,7 @@ class Map {
   Map();
   Map(std::initializer_list<Entry> entries);
 
+  void reserve(std::size_t size);
   void set(Key key, Value value);
   const Value* find(const Key& key) const;  // null if absent
   const Value& at(const Key& key) const;    // throws ErrorCode::mismatch if absent
@@ -85,8 +88,10 @@ class Map {
   bool operator==(const Map& other) const;
 
  private:
+  std::size_t slot_of(const Key& key) const;
+
   std::vector<Entry> entries_;
-  std::unordered_map<Key, std::size_t> positions_;
+  std::vector<std::uint32_t> slots_;  // a hash table of positions, from 1; a small map has none
 };
 
 using List = std::vector<Value>;

@@ -35,6 +35,11 @@ class Device {
   virtual void copy_to_host(void* host, const void* device, std::size_t bytes) = 0;
   virtual void copy_to_device(void* device, const void* host, std::size_t bytes) = 0;
 
+  // The same beside the trainer's work, as on a stream of its own. Only Options::overlap calls it.
+  virtual void copy_to_host_aside(void* host, const void* device, std::size_t bytes) {
+    copy_to_host(host, device, bytes);
+  }
+
   // Waits for all work on the device: the trainer's, and the copies above.
   virtual void synchronize() = 0;
 

@@ -34,7 +34,9 @@ struct Options {
   std::int64_t micro_batch_size = 0;  // to start with; 0 is the whole batch
   Value config{};                     // stored in every checkpoint; no tensors
 
-  bool async = true;  // false: every save is durable on return, and needs no staging memory
+  bool async = true;     // false: every save is durable on return, and needs no staging memory
+  bool overlap = false;  // copy parameters and optimizer state during the next step; see before_update()
+  bool share_unchanged = true;  // minor checkpoints share the files of tensors that have not changed
   std::optional<std::uint64_t> max_staging_bytes{};  // a larger state is streamed; by default, what is free
   int threads = 0;                                   // 0: one per core, at most 8
   Logger log{};
@@ -128,6 +130,10 @@ class Manager {
 
   // After each optimizer step and at.advance(): saves if it is due, and runs the health guard.
   Advice after_step(const Progress& at, const StepInfo& info = {});
+
+  // With Options::overlap, before each optimizer step: waits until after_step's snapshot has been copied.
+  // That save fails if this is skipped, or if a steady tensor is seen to have changed before it.
+  void before_update();
 
   // Before an epoch's first batch: takes the `every_epochs` save, so that it follows validation and the
   // scheduler's step. Without this call, that save comes with the first after_step in the new epoch.

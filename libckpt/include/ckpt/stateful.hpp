@@ -5,6 +5,7 @@
 #include <istream>
 #include <locale>
 #include <memory>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <type_traits>
@@ -70,6 +71,10 @@ class Stateful {
   // For run_micro_batches: returns what undoes a failed forward and backward pass. It may be called
   // more than once.
   virtual std::function<void()> mark() { return {}; }
+
+  // For Options::overlap, after capture(): returns what gives the key of a steady tensor that has changed
+  // since, if it can tell. That keeps the tensors' memory alive.
+  virtual std::function<std::optional<std::string>()> watch() { return {}; }
 
   virtual std::shared_ptr<Runtime> runtime() { return nullptr; }
 };

@@ -37,6 +37,7 @@ struct CheckpointInfo {
   std::optional<Metadata> metadata{};  // absent without a readable manifest
   std::string parent{};
   std::uint64_t bytes = 0;         // on disk
+  std::uint64_t shared_bytes = 0;  // from list(): those of `bytes` that it has in common with earlier rows
   std::uint64_t tensor_bytes = 0;  // before compression
   Status status = Status::ok;
   std::string problem{};
@@ -96,7 +97,7 @@ struct PruneDecision {
 
 struct PruneReport {
   std::vector<PruneDecision> decisions{};  // oldest first
-  std::uint64_t freed_bytes = 0;           // files with other hard links free nothing
+  std::uint64_t freed_bytes = 0;           // a file counts when its last hard link goes
   std::vector<std::string> warnings{};     // a budget that can't be met, a metric that nothing has
   std::vector<std::string> errors{};       // what could not be read or deleted
 };
@@ -132,7 +133,8 @@ class Store {
   RunStatus status() const;
 
   // Reads every byte of one checkpoint, or of all. What it finds goes on record, so that retention
-  // counts on no damaged checkpoint; a repaired one is cleared.
+  // counts on no damaged checkpoint; a repaired one is cleared. A damaged `ref` is followed by the others
+  // that share a bad file with it.
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref = std::nullopt);
 
   PruneReport prune(const PruneOptions& options = {});

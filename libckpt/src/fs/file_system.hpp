@@ -35,6 +35,7 @@ struct FileStatus {
   std::uint64_t links = 1;
   bool is_symlink = false;
   Timestamp modified{};  // only other tools' checkpoints go by it
+  std::uint64_t inode = 0;
 };
 
 // Written front to back. Destroying it without close() reports nothing.
@@ -42,6 +43,9 @@ class WritableFile {
  public:
   virtual ~WritableFile() = default;
   virtual std::size_t write_some(ByteSpan bytes) = 0;
+
+  // Asks that writes of whole, aligned pages skip the page cache. False where that is not known to pay.
+  virtual bool bypass_cache() { return false; }
 
   // Lets the disk work while we encode. Promises nothing.
   virtual void start_writeback(std::uint64_t /*offset*/, std::uint64_t /*size*/) {}
@@ -61,6 +65,7 @@ class ReadableFile {
   virtual std::size_t read_some(std::uint64_t offset, std::span<std::byte> buffer) = 0;  // 0 at the end
   virtual void sync() {}  // what someone else wrote
   virtual void prefetch(std::uint64_t /*offset*/, std::uint64_t /*size*/) {}
+  virtual void evict() {}  // so that the next reads come from the disk
 };
 
 // Held until it is destroyed or its process ends. A forked child does not hold it.
@@ -79,6 +84,7 @@ class FileSystem {
   virtual std::unique_ptr<ReadableFile> open(const Path& path) = 0;    // regular files only
   virtual void append(const Path& path, std::string_view text) = 0;    // not durable
   virtual void rename(const Path& from, const Path& to) = 0;  // replaces `to`; a store renames only files
+  virtual void link(const Path& from, const Path& to) = 0;    // a hard link; EEXIST if `to` is there
   virtual void remove_file(const Path& path) = 0;
 
   virtual void create_directory(const Path& path) = 0;  // EEXIST if it is there

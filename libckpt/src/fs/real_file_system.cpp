@@ -1,4 +1,6 @@
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include <boost/filesystem/directory.hpp>
 #include <boost/filesystem/operations.hpp>
@@ -26,16 +28,30 @@ void check(const boost::system::error_code& error, std::string_view action, cons
   if (error) throw SystemError(error.value(), action, path);
 }
 
+// There, filling the page cache costs as much as the codec. Network file systems need it to hide their
+// latency.
+bool is_on_local_disk(const Descriptor& file) {
+  struct statfs system{};
+  return ::fstatfs(file.number(), &system) == 0 &&
+         (system.f_type == EXT4_SUPER_MAGIC || system.f_type == XFS_SUPER_MAGIC);
+}
+
 class RealWritableFile final : public WritableFile {
  public:
   explicit RealWritableFile(const Path& path)
       : path_(path), file_(path, O_WRONLY | O_CREAT | O_EXCL, "create") {}
 
   std::size_t write_some(ByteSpan bytes) override {
-    const ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
+    ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
+    // A file's last bytes are not whole pages, and some memory, such as a driver's, can't be written
+    // directly.
+    if (written < 0 && (errno == EINVAL || errno == EFAULT) && is_direct_ && set_direct(false))
+      written = ::write(file_.number(), bytes.data(), bytes.size());
     check(written >= 0, "write", path_);
     return static_cast<std::size_t>(written);
   }
+
+  bool bypass_cache() override { return is_on_local_disk(file_) && set_direct(true); }
 
   void start_writeback(std::uint64_t offset, std::uint64_t size) override {
     write_range(offset, size, SYNC_FILE_RANGE_WRITE);
@@ -52,6 +68,12 @@ class RealWritableFile final : public WritableFile {
   void close() override { check(file_.close(), "close", path_); }
 
  private:
+  bool set_direct(bool direct) {
+    if (::fcntl(file_.number(), F_SETFL, direct ? O_DIRECT : 0) != 0) return false;
+    is_direct_ = direct;
+    return true;
+  }
+
   // A write error that is reported here is not reported again by fsync, so it must not be dropped.
   void write_range(std::uint64_t offset, std::uint64_t size, unsigned flags) {
     if (::sync_file_range(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size), flags) == 0)
@@ -61,6 +83,7 @@ class RealWritableFile final : public WritableFile {
 
   Path path_;
   Descriptor file_;
+  bool is_direct_ = false;
 };
 
 class RealReadableFile final : public ReadableFile {
@@ -90,6 +113,8 @@ class RealReadableFile final : public ReadableFile {
                     POSIX_FADV_WILLNEED);
   }
 
+  void evict() override { ::posix_fadvise(file_.number(), 0, 0, POSIX_FADV_DONTNEED); }
+
  private:
   Path path_;
   Descriptor file_;
@@ -113,6 +138,12 @@ class RealFileSystem final : public FileSystem {
 
   void rename(const Path& from, const Path& to) override {
     check(std::rename(from.c_str(), to.c_str()) == 0, "rename", from);
+  }
+
+  void link(const Path& from, const Path& to) override {
+    boost::system::error_code error;
+    boost::filesystem::create_hard_link(from.native(), to.native(), error);
+    check(error, "link to", from);
   }
 
   // Boost's remove() takes either kind of entry; these two must each take only their own.
@@ -154,9 +185,13 @@ class RealFileSystem final : public FileSystem {
     FileType type = S_ISREG(status.st_mode) ? FileType::regular : FileType::other;
     if (S_ISDIR(status.st_mode)) type = FileType::directory;
     return FileStatus{
-        type, static_cast<std::uint64_t>(status.st_size), status.st_nlink, is_symlink,
+        type,
+        static_cast<std::uint64_t>(status.st_size),
+        status.st_nlink,
+        is_symlink,
         Timestamp(std::chrono::seconds(std::clamp<std::int64_t>(status.st_mtim.tv_sec, 0, last_second)) +
-                  std::chrono::microseconds(status.st_mtim.tv_nsec / 1000))};
+                  std::chrono::microseconds(status.st_mtim.tv_nsec / 1000)),
+        status.st_ino};
   }
 
   std::uint64_t free_bytes(const Path& path) override {

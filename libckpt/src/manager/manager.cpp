@@ -45,6 +45,7 @@ void Manager::track(std::string name, std::shared_ptr<Stateful> state, Scope sco
 Value Manager::stored_config() { return run().stored_config(); }
 Progress Manager::resume(const ResumeOptions& options) { return run().resume(options); }
 Advice Manager::after_step(const Progress& at, const StepInfo& info) { return run().after_step(at, info); }
+void Manager::before_update() { run().before_update(); }
 void Manager::start_epoch(const Progress& at) { run().start_epoch(at); }
 void Manager::save(const Progress& at, const SaveOptions& options) { run().save(at, options); }
 void Manager::record(const Progress& at, const Metrics& metrics) { run().record(at, metrics); }

@@ -71,6 +71,7 @@ void Run::drop_unsaved_metrics() {
 }
 
 void Run::record(const Progress& at, const Metrics& metrics) {
+  check_updates_announced(at);
   const auto failure = wait_for_failure();
   const bool is_past = at_ && at.step < at_->step;
   if (!is_past) move_to(at);
@@ -95,7 +96,7 @@ void Run::record(const Progress& at, const Metrics& metrics) {
   if (saves) {
     Metadata metadata = describe_step(Kind::minor, "metrics recorded");
     for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
-    write_snapshot(std::move(metadata), failure != nullptr);
+    write_snapshot(std::move(metadata), failure ? Until::durable : Until::copied);
   }
   if (failure) std::rethrow_exception(failure);
 }

@@ -98,7 +98,13 @@ void Run::check_may_save(const Progress& at) {
   }
 }
 
+void Run::check_updates_announced(const Progress& at) {
+  if (saver_.is_copying() && at.step > latest_step_)
+    saver_.finish_copy("the next step did not call before_update()");
+}
+
 void Run::move_to(const Progress& at) {
+  check_updates_announced(at);
   check_may_save(at);
   if (!at_ || at_->step != at.step) {
     info_ = {};
@@ -160,10 +166,11 @@ void Run::send_to_saver(const std::function<Map()>& capture, SaveRequest request
   latest_step_ = request.metadata.at.step;
 }
 
-void Run::write_snapshot(Metadata metadata, bool durable) {
+void Run::write_snapshot(Metadata metadata, Until until) {
   const Progress at = metadata.at;
   const bool is_scheduled = metadata.kind != Kind::emergency;
-  SaveRequest request{std::move(metadata), durable};
+  SaveRequest request{std::move(metadata), until == Until::durable};
+  if (until == Until::buffers_copied) request.watch = [this] { return tracked_.watch(); };
   if (team_) {
     request.team = &*team_;
     request.meeting = team_->meeting("save", at.step, fmt::format("to save step {}", at.step));
@@ -180,16 +187,16 @@ void Run::write_snapshot(Metadata metadata, bool durable) {
 }
 
 // Throwing an earlier failure may well end the program, so this step goes to disk first.
-void Run::take_snapshot(Metadata metadata, bool durable) {
+void Run::take_snapshot(Metadata metadata, Until until) {
   const auto failure = wait_for_failure();
-  write_snapshot(std::move(metadata), durable || failure);
+  write_snapshot(std::move(metadata), failure ? Until::durable : until);
   if (failure) std::rethrow_exception(failure);
 }
 
 // Here an earlier failure, which was logged, must not keep the advice from the trainer.
 void Run::take_urgent_snapshot(Metadata metadata) {
   wait_for_failure();
-  write_snapshot(std::move(metadata), true);
+  write_snapshot(std::move(metadata), Until::durable);
 }
 
 // An alarm whose snapshot failed comes back, after twice as many steps each time.
@@ -248,7 +255,7 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
     unsaved_alarm_.reset();
     if (is_alarm) memory_.relieve();
   } else if (!due.empty()) {
-    take_snapshot(describe_step(Kind::minor, due), false);
+    take_snapshot(describe_step(Kind::minor, due), options_.overlap ? Until::buffers_copied : Until::copied);
   }
   preempted_ = advice.stop;
   if (monitor_ && !advice.stop && monitor_->pause_seconds() > 0) machine_.sleep(monitor_->pause_seconds());
@@ -263,7 +270,7 @@ void Run::start_epoch(const Progress& at) {
   const std::string due = schedule_.due_for_epoch(at);
   if (!leader_chooses("epoch", at.step, [&] { return !due.empty() || held_; })) return;
   if (!due.empty()) schedule_.note_epoch_saved(at);
-  take_snapshot(describe_step(Kind::minor, due.empty() ? "metrics recorded" : due), false);
+  take_snapshot(describe_step(Kind::minor, due.empty() ? "metrics recorded" : due));
 }
 
 void Run::save(const Progress& at, const SaveOptions& options) {
@@ -271,10 +278,11 @@ void Run::save(const Progress& at, const SaveOptions& options) {
   complete_step_info();
   if (options.loss) info_.loss = options.loss;
   for (const auto& [name, value] : options.metrics) info_.metrics[name] = value;
-  take_snapshot(describe_step(options.major ? Kind::major : Kind::minor, "manual"), false);
+  take_snapshot(describe_step(options.major ? Kind::major : Kind::minor, "manual"));
 }
 
 void Run::close(const std::optional<Progress>& at) {
+  if (at) check_updates_announced(*at);
   const auto failure = wait_for_failure();
   const bool mid_step = open_step_ && (!at || at->step <= *open_step_);
   if (mid_step) {
@@ -286,7 +294,7 @@ void Run::close(const std::optional<Progress>& at) {
              !schedule_.due_for_epoch(*at_).empty();
     };
     if (at_ && leader_chooses("close", at_->step, is_unsaved)) {
-      write_snapshot(describe_step(Kind::minor, "closing"), true);
+      write_snapshot(describe_step(Kind::minor, "closing"), Until::durable);
       schedule_.note_epoch_saved(*at_);
     }
   }

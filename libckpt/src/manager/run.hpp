@@ -45,6 +45,7 @@ class Run {
   Progress resume(const ResumeOptions& options);
 
   Advice after_step(const Progress& at, const StepInfo& info);
+  void before_update() { saver_.finish_copy(); }
   void start_epoch(const Progress& at);
   void save(const Progress& at, const SaveOptions& options);
   void wait();
@@ -76,6 +77,7 @@ class Run {
   void init_from(const ResumeOptions& options);
   void start_at(const Metadata& metadata);
   void check_may_save(const Progress& at);
+  void check_updates_announced(const Progress& at);
   void move_to(const Progress& at);
   void watch_devices();
   void find_devices();
@@ -89,8 +91,10 @@ class Run {
   void drop_unsaved_metrics();
   void send_to_saver(const std::function<Map()>& capture, SaveRequest request);
   std::exception_ptr wait_for_failure();
-  void write_snapshot(Metadata metadata, bool durable);
-  void take_snapshot(Metadata metadata, bool durable);
+  // What the trainer waits for.
+  enum class Until : std::uint8_t { buffers_copied, copied, durable };
+  void write_snapshot(Metadata metadata, Until until);
+  void take_snapshot(Metadata metadata, Until until = Until::copied);
   void take_urgent_snapshot(Metadata metadata);
   void announce_trial(const std::string& key, std::int64_t size, std::int64_t fits);
   std::int64_t search_batch_size(const std::function<void(std::int64_t)>& step, const TuneOptions& options,

@@ -21,20 +21,28 @@ Saver::Saver(const Context& context, const Options& options, bool leads)
   check_disk();
 }
 
-void Saver::drain() const noexcept {
+void Saver::drain() noexcept {
+  try {
+    finish_copy();
+  } catch (const std::exception& error) {
+    context_.log.write(LogLevel::error, error.what());
+  }
   if (under_way_.valid()) under_way_.wait();
 }
 
 void Saver::wait() {
+  finish_copy();
   if (under_way_.valid()) under_way_.get();
 }
 
-void Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
-  if (request.durable || !options_.async) return;
+std::unique_ptr<LateCopy> Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
+  if (request.durable || !options_.async) return nullptr;
   const bool fits = options_.max_staging_bytes.value_or(snapshot.bytes) >= snapshot.bytes &&
-                    snapshot_writer_.staging.missing_bytes(snapshot.chunks) <= request.spare_bytes;
+                    snapshot_writer_.staging.missing_bytes(snapshot.chunks) <= request.spare_bytes &&
+                    !request.frugal;
   try {
-    if (fits && !request.frugal) snapshot_writer_.stage(snapshot);
+    if (fits && request.watch) return snapshot_writer_.stage_late(snapshot);
+    if (fits) snapshot_writer_.stage(snapshot);
   } catch (const std::bad_alloc&) {
     // Ignored: streaming needs no such memory.
   }
@@ -43,6 +51,7 @@ void Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
     context_.log.info("there is no room to stage {}; training waits while it is written",
                       format_size(snapshot.bytes));
   }
+  return nullptr;
 }
 
 void Saver::save(const std::function<Map()>& capture, const Value& config, const SaveRequest& request) {
@@ -55,39 +64,87 @@ void Saver::save(const std::function<Map()>& capture, const Value& config, const
         std::make_shared<Snapshot>(capture(), config, team ? Seat{team->rank(), team->size()} : Seat{});
     // Ever more rarely: it takes a copy per tensor, and state that is not replicated shows early.
     if (team && std::has_single_bit(++joint_saves_)) samples = sample_replicas(*snapshot);
-    try_to_stage(*snapshot, request);
+    SaveRequest::Changed changed = request.watch ? request.watch() : nullptr;
+    if (auto copy = try_to_stage(*snapshot, request)) {
+      late_ = {snapshot, std::move(samples), request, std::move(changed), std::move(copy)};
+      return;
+    }
   } catch (...) {
     if (request.team) withdraw_from_save(*request.team, request.meeting, std::current_exception());
     throw;
   }
-  if (!snapshot->staged) return write(*snapshot, samples, request);
+  snapshot->staged ? write_in_background(snapshot, std::move(samples), request)
+                   : write(*snapshot, samples, request);
+}
+
+// A failure is thrown where one in the background would be, so that it can't break off an optimizer's step.
+void Saver::finish_copy(std::string_view fault) {
+  if (!late_) return;
+  LateSave save = std::move(*late_);
+  late_.reset();
   try {
-    under_way_ = std::async(std::launch::async, [this, snapshot, samples, request] {
-      try {
-        write(*snapshot, samples, request);
-      } catch (const std::exception& error) {
-        context_.log.write(LogLevel::error, error.what());
-        throw;
-      }
-    });
+    const auto sampled = save.copy->finish();
+    const auto changed = sampled ? sampled : save.changed();
+    if (changed || !fault.empty()) {
+      fail(ErrorCode::invalid_state, "step {} was not saved: {}; earlier checkpoints are untouched",
+           save.request.metadata.at.step,
+           fault.empty() ? fmt::format("{} changed before before_update() was called", changed.value_or(""))
+                         : fault);
+    }
+  } catch (const std::exception& error) {
+    context_.log.write(LogLevel::error, error.what());
+    note_event(context_, "save failed", "", error.what());
+    if (save.request.team)
+      withdraw_from_save(*save.request.team, save.request.meeting, std::current_exception());
+    std::promise<void> failed;
+    failed.set_exception(std::current_exception());
+    under_way_ = failed.get_future();
+    return;
+  }
+  write_in_background(std::move(save.snapshot), std::move(save.samples), std::move(save.request));
+}
+
+void Saver::write_in_background(std::shared_ptr<Snapshot> snapshot, Map samples, SaveRequest request) {
+  // The snapshot is freed on that thread too: with many tensors, that takes a while.
+  auto job = [this, snapshot = std::move(snapshot), samples = std::move(samples),
+              request = std::move(request)]() mutable {
+    try {
+      write(*std::exchange(snapshot, nullptr), samples, request);
+    } catch (const std::exception& error) {
+      context_.log.write(LogLevel::error, error.what());
+      throw;
+    }
+  };
+  const auto shared_job = std::make_shared<decltype(job)>(std::move(job));
+  try {
+    under_way_ = std::async(std::launch::async, [shared_job] { (*shared_job)(); });
   } catch (const std::system_error&) {  // no thread to be had
-    write(*snapshot, samples, request);
+    (*shared_job)();
   }
 }
 
 std::string Saver::commit(Snapshot& snapshot, const Map& samples, const SaveRequest& request) {
-  const auto write_data = [&](const Path& file) {
-    return snapshot_writer_.write(snapshot, *context_.fs, file, request.frugal);
+  const bool shares = options_.share_unchanged && request.metadata.kind == Kind::minor && !request.frugal &&
+                      snapshot.bytes >= least_shared_bytes;
+  Catalog* catalog = writer_ ? &writer_->catalog() : nullptr;
+  EarlierSave* earlier = shares ? sharing_.earlier(request.team ? nullptr : catalog) : nullptr;
+  Written written;
+  const auto write_data = [&](const Path& file) -> const Written& {
+    return written = snapshot_writer_.write(snapshot, *context_.fs, file, request.frugal, earlier);
   };
+  std::string id;
   if (request.team) {
     const JointSave save{*request.team, context_,         request.meeting, snapshot,
                          samples,       request.metadata, write_data,      request.suspect};
-    return writer_ ? save.lead(*writer_, differing_parts_) : save.follow();
+    id = writer_ ? save.lead(*writer_, differing_parts_) : save.follow();
+  } else {
+    id = writer_->commit(request.metadata, [&](const Path& folder, Manifest& manifest) {
+      write_index(write_data(folder / data_name(0)), snapshot.trees, *context_.fs, folder, manifest);
+      if (request.suspect) manifest.metadata.suspect = request.suspect();
+    });
   }
-  return writer_->commit(request.metadata, [&](const Path& folder, Manifest& manifest) {
-    write_index(write_data(folder / data_name(0)), snapshot.trees, *context_.fs, folder, manifest);
-    if (request.suspect) manifest.metadata.suspect = request.suspect();
-  });
+  if (shares) sharing_.note_saved(context_.directory / id, std::move(written), catalog);
+  return id;
 }
 
 void Saver::write(Snapshot& snapshot, const Map& samples, const SaveRequest& request) {

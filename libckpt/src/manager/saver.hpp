@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "ckpt/manager.hpp"
+#include "manager/sharing.hpp"
 #include "pipeline/snapshot_writer.hpp"
 #include "ranks/team.hpp"
 #include "store/writer.hpp"
@@ -20,6 +21,10 @@ struct SaveRequest {
   std::function<std::string()> suspect{};
   Team* team = nullptr;  // for a save by all ranks
   Meeting meeting{};
+
+  // If set, steady tensors are copied late, and this starts to watch them.
+  using Changed = std::function<std::optional<std::string>()>;
+  std::function<Changed()> watch{};
 };
 
 // Takes snapshots to disk, one at a time, in the background where it can.
@@ -31,11 +36,15 @@ class Saver {
   // Returns once the state may be changed again. The caller has waited for the save before.
   void save(const std::function<Map()>& capture, const Value& config, const SaveRequest& request);
 
+  // Ends a late copy, if there is one, and starts its write. With a `fault`, that save fails instead.
+  void finish_copy(std::string_view fault = {});
+  bool is_copying() const { return late_.has_value(); }
+
   // Throws what the save under way threw, once.
   void wait();
 
   // Only waits. A failure was logged when it happened.
-  void drain() const noexcept;
+  void drain() noexcept;
 
   // For the leader's training thread, with exclusive use of the store.
   template <typename Action>
@@ -53,7 +62,16 @@ class Saver {
   double save_seconds() const { return save_seconds_; }
 
  private:
-  void try_to_stage(Snapshot& snapshot, const SaveRequest& request);
+  struct LateSave {
+    std::shared_ptr<Snapshot> snapshot;
+    Map samples;
+    SaveRequest request;
+    SaveRequest::Changed changed;
+    std::unique_ptr<LateCopy> copy;
+  };
+
+  std::unique_ptr<LateCopy> try_to_stage(Snapshot& snapshot, const SaveRequest& request);
+  void write_in_background(std::shared_ptr<Snapshot> snapshot, Map samples, SaveRequest request);
   void write(Snapshot& snapshot, const Map& samples, const SaveRequest& request);
   std::string commit(Snapshot& snapshot, const Map& samples, const SaveRequest& request);
   bool check_disk();
@@ -67,12 +85,14 @@ class Saver {
 
   std::uint64_t joint_saves_ = 0;
 
-  std::mutex mutex_;  // guards the four below
+  std::mutex mutex_;  // guards the five below
   std::optional<StoreWriter> writer_;
+  Sharing sharing_;
   std::set<std::string> differing_parts_;
   std::uint64_t expected_bytes_ = 0;
   bool disk_low_ = false;
 
+  std::optional<LateSave> late_;
   std::future<void> under_way_;
 };
 

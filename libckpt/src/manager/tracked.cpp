@@ -84,6 +84,19 @@ std::optional<std::string> Tracked::out_of_memory_cause(const std::exception& er
   return std::string(text.substr(0, text.find('\n')));
 }
 
+std::function<std::optional<std::string>()> Tracked::watch() const {
+  std::vector<std::pair<std::string, std::function<std::optional<std::string>()>>> watches;
+  for (const Part& part : parts) {
+    if (auto changed = part.state->watch()) watches.emplace_back(part.name, std::move(changed));
+  }
+  return [watches = std::move(watches)]() -> std::optional<std::string> {
+    for (const auto& [name, changed] : watches) {
+      if (const auto key = changed()) return child_path(name, *key);
+    }
+    return std::nullopt;
+  };
+}
+
 std::function<void()> Tracked::mark() const {
   std::vector<std::function<void()>> undos;
   for (const Part& part : parts) {

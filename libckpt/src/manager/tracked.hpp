@@ -29,6 +29,9 @@ struct Tracked {
   // Returns what undoes a failed forward and backward pass.
   std::function<void()> mark() const;
 
+  // Returns what gives the path of a steady tensor that has changed since.
+  std::function<std::optional<std::string>()> watch() const;
+
   // The first line of the error; nothing if it is of another kind.
   std::optional<std::string> out_of_memory_cause(const std::exception& error) const;
 

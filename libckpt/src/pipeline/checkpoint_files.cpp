@@ -20,13 +20,16 @@ std::string read_checked(FileSystem& fs, const Path& folder, const FileEntry& fi
 
 }  // namespace
 
-void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std::vector<FileEntry>& files) {
+void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std::vector<FileEntry>& files,
+                             const std::vector<TensorRecord>& unnamed) {
   std::vector<std::vector<std::pair<std::uint64_t, std::uint32_t>>> extents(files.size());
-  for (const TensorRecord& tensor : tensors) {
+  const auto add = [&](const TensorRecord& tensor) {
     for (const Piece& piece : tensor.pieces) {
       for (const Chunk& chunk : piece.chunks) extents[piece.file].emplace_back(chunk.offset, chunk.size);
     }
-  }
+  };
+  std::ranges::for_each(tensors, add);
+  std::ranges::for_each(unnamed, add);
   for (std::size_t file = 0; file < extents.size(); ++file) {
     std::ranges::sort(extents[file]);
     std::uint64_t end = file_header_bytes;

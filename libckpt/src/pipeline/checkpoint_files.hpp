@@ -17,6 +17,7 @@ struct CheckpointFiles {
 CheckpointFiles open_files(FileSystem& fs, const Path& folder, const Manifest& manifest);
 
 // So every stored byte is under one checksum, and no chunk reaches outside its file.
-void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std::vector<FileEntry>& files);
+void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std::vector<FileEntry>& files,
+                             const std::vector<TensorRecord>& unnamed = {});
 
 }  // namespace ckpt::internal

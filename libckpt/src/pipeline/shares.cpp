@@ -29,20 +29,33 @@ Value encode_share(const Written& written, const NamedTensorIds& boxes, const Ma
   for (const auto& [name, id] : boxes) named.emplace_back(Tuple{{name, SavedTensor{.id = id}}});
   std::vector<TensorRecord> tensors;
   const Value tree = carry_tensors(Map{{"boxes", std::move(named)}, {"own", own}}, written.tensors, tensors);
-  const FileEntry& file = written.files.at(0);
-  const std::string index = encode_index({file.name}, tensors, encode_trees(tree, {}));
+  std::vector<std::string> names;
+  List sizes;
+  for (const FileEntry& file : written.files) {
+    names.push_back(file.name);
+    sizes.emplace_back(file.size);
+  }
+  const std::string index = encode_index(names, tensors, encode_trees(tree, {}), written.stale);
   const ByteSpan bytes = bytes_of(index);
-  return Map{{"index", Bytes(bytes.begin(), bytes.end())}, {"size", file.size}, {"has_nan", written.has_nan}};
+  return Map{{"index", Bytes(bytes.begin(), bytes.end())},
+             {"sizes", std::move(sizes)},
+             {"stale", written.stale.size()},
+             {"has_nan", written.has_nan}};
 }
 
 void JoinedShares::add(const Map& share) {
   const auto& bytes = share.at("index").as<Bytes>();
   Index index = parse_index({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, Coverage::share);
   for (TensorRecord& tensor : index.tensors) {
-    for (Piece& piece : tensor.pieces) piece.file = written.files.size();
+    for (Piece& piece : tensor.pieces) piece.file += written.files.size();
   }
-  written.files.push_back(
-      {index.files.at(0), static_cast<std::uint64_t>(share.at("size").as<std::int64_t>())});
+  const List& sizes = share.at("sizes").as<List>();
+  for (std::size_t file = 0; file < index.files.size(); ++file)
+    written.files.push_back(
+        {index.files[file], static_cast<std::uint64_t>(sizes.at(file).as<std::int64_t>())});
+  const std::int64_t stale =
+      std::clamp<std::int64_t>(share.at("stale").as<std::int64_t>(), 0, std::ssize(index.tensors));
+  written.stale.insert(written.stale.end(), index.tensors.end() - stale, index.tensors.end());
   written.has_nan |= share.at("has_nan").as<bool>();
   const Map& tree = index.state.as<Map>();
   own.push_back(carry_tensors(tree.at("own"), index.tensors, written.tensors).as<Map>());
@@ -61,13 +74,14 @@ void JoinedShares::add(const Map& share) {
 // What a reader would refuse must never be committed.
 JoinedShares::JoinedShares(const List& shares) {
   for (const Value& share : shares) add(share.as<Map>());
-  if (written.files.size() > limits::files || written.tensors.size() > limits::tensors) {
+  if (written.files.size() > limits::files ||
+      written.tensors.size() + written.stale.size() > limits::tensors) {
     fail(ErrorCode::invalid_argument, "{} ranks with {} tensors are more than a checkpoint can hold",
          written.files.size(), written.tensors.size());
   }
   std::string_view current = "the data";
   try {
-    check_chunks_fill_files(written.tensors, written.files);
+    check_chunks_fill_files(written.tensors, written.files, written.stale);
     for (const auto& [name, id] : ids_) {
       current = name;
       std::vector<Piece>& pieces = written.tensors[id].pieces;

@@ -99,7 +99,10 @@ Snapshot::Snapshot(const Map& live_state, const Value& run_config, Seat own_seat
     std::string key = seat.is_given && view->shard ? "" : tie_key(*view);
     if (!key.empty() && seat.ranks > 1 && view->per_rank) key += '!';
     const std::size_t id = key.empty() ? tensors.size() : ids.try_emplace(key, tensors.size()).first->second;
-    if (id < tensors.size()) return SavedTensor{.id = id};
+    if (id < tensors.size()) {
+      tensors[id].steady &= view->steady;
+      return SavedTensor{.id = id};
+    }
     tensors.push_back(*view);
     if (seat.ranks > 1) {
       std::string& name = names.emplace_back(path);
@@ -128,6 +131,10 @@ Snapshot::Snapshot(const Map& live_state, const Value& run_config, Seat own_seat
 void Snapshot::stage(Staging& staging, Transfer& transfer, std::size_t workers) {
   staging.place(chunks);
   transfer.copy(chunks, Direction::out_of_tensor, workers);
+  let_go();
+}
+
+void Snapshot::let_go() {
   for (TensorView& tensor : tensors) {
     tensor.data = nullptr;
     tensor.device.reset();

@@ -38,6 +38,7 @@ struct Snapshot {
 
   // Copies the tensors and lets go of them.
   void stage(Staging& staging, Transfer& transfer, std::size_t workers);
+  void let_go();
 
   Seat seat;
   Map state;  // its tensors are SavedTensor nodes that hold only their place in `tensors`

@@ -1,14 +1,15 @@
 #include "pipeline/snapshot_writer.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <atomic>
-#include <mutex>
 
 #include "formats/native/wire.hpp"
 #include "formats/tree/box.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/numbers.hpp"
-#include "fs/files.hpp"
+#include "pipeline/append_file.hpp"
 #include "pipeline/parallel.hpp"
 
 namespace ckpt::internal {
@@ -16,124 +17,142 @@ namespace {
 
 constexpr std::size_t max_streaming_workers = 8;  // keeps a streamed save under 64 MiB
 constexpr std::size_t frugal_workers = 2;
-constexpr std::uint64_t writeback_bytes = std::uint64_t{4} << 20;
-
-// Takes encoded chunks from many threads, in whatever order they finish.
-class DataFile {
- public:
-  DataFile(FileSystem& fs, const Path& path, bool frugal) : file_(fs.create(path)), frugal_(frugal) {
-    append(bytes_of(file_header(data_magic)));
-  }
-
-  std::uint64_t append(ByteSpan bytes) {
-    std::unique_lock guard(mutex_);
-    const std::uint64_t offset = size_;
-    write_all(*file_, bytes);
-    size_ += bytes.size();
-    const std::uint64_t whole = size_ / writeback_bytes * writeback_bytes;
-    const std::uint64_t start = std::exchange(handed_over_, whole);
-    if (start == whole) return offset;
-    if (frugal_) {
-      file_->evict(start, whole - start);
-    } else {
-      guard.unlock();
-      file_->start_writeback(start, whole - start);
-    }
-    return offset;
-  }
-
-  std::uint64_t finish() {
-    file_->sync();
-    file_->close();
-    return size_;
-  }
-
- private:
-  std::unique_ptr<WritableFile> file_;
-  bool frugal_;
-  std::mutex mutex_;
-  std::uint64_t size_ = 0;
-  std::uint64_t handed_over_ = 0;
-};
-
-std::vector<TensorRecord> tensor_records(const Snapshot& snapshot, std::span<const Chunk> chunks,
-                                         std::span<const Hash128> hashes) {
-  std::vector<TensorRecord> records;
-  records.reserve(snapshot.tensors.size());
-  std::size_t next = 0;
-  for (std::size_t id = 0; id < snapshot.tensors.size(); ++id) {
-    const TensorView& tensor = snapshot.tensors[id];
-    records.push_back({tensor.dtype, tensor.whole_shape(), {}});
-    const std::size_t count = chunk_count(byte_size(tensor.dtype, tensor.shape));
-    if (count == 0 || !snapshot.is_written[id]) continue;
-    const auto own = chunks.subspan(next, count);
-    records.back().pieces.push_back({.offset = box_of(tensor).offset,
-                                     .shape = tensor.shape,
-                                     .hash = combine(hashes.subspan(next, count)),
-                                     .chunks = {own.begin(), own.end()}});
-    next += count;
-  }
-  return records;
-}
 
 }  // namespace
 
-Written SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool frugal) {
-  std::size_t workers = snapshot.staged ? workers_ : std::min(workers_, max_streaming_workers);
-  if (frugal) workers = std::min(workers, frugal_workers);
-  scratch_.resize(workers_);
+// One snapshot on its way into files. A piece has no chunks until it is in one.
+class SnapshotWriter::Pass {
+ public:
+  Pass(SnapshotWriter& writer, const Snapshot& snapshot, FileSystem& fs, bool frugal)
+      : writer_(writer), snapshot_(snapshot), fs_(fs), frugal_(frugal), hashes_(snapshot.chunks.size()) {
+    // One more, for the one that is waiting for the disk.
+    workers = writer.workers_ > 1 ? writer.workers_ + 1 : 1;
+    writer.scratch_.resize(workers);
+    if (!snapshot.staged) workers = std::min(workers, max_streaming_workers);
+    if (frugal) workers = std::min(workers, frugal_workers);
 
-  DataFile data(fs, file, frugal);
-  std::vector<Chunk> chunks(snapshot.chunks.size());
-  std::vector<Hash128> hashes(snapshot.chunks.size());
-  std::atomic<bool> has_nan = false;
-
-  const auto write_chunks = [&](std::size_t first, std::size_t end, Scratch& scratch) {
-    std::size_t used = 0;
-    for (std::size_t next = first; next < end; ++next) {
-      const Slice& slice = snapshot.chunks[next];
-      const ByteSpan raw(slice.packed, slice.size);
-      hashes[next] = hash_of(raw);
-      if (contains_nan(slice.tensor->dtype, raw)) has_nan = true;
-      std::byte* out = scratch.encoded.data() + used;
-      const auto [encoding, size] = scratch.encoder.encode(slice.tensor->dtype, raw, out);
-      chunks[next] = {used, static_cast<std::uint32_t>(size), encoding, checksum_of({out, size})};
-      used += size;
+    written.files.emplace_back();
+    written.tensors.reserve(snapshot.tensors.size());
+    for (const TensorView& tensor : snapshot.tensors)
+      written.tensors.push_back({tensor.dtype, tensor.whole_shape(), {}});
+    for (const Slice& slice : snapshot.chunks) {
+      if (slice.offset == 0)
+        pieces_of(slice).push_back({.offset = box_of(*slice.tensor).offset, .shape = slice.tensor->shape});
     }
-    const std::uint64_t offset = data.append({scratch.encoded.data(), used});
-    for (std::size_t next = first; next < end; ++next) chunks[next].offset += offset;
-  };
+  }
 
-  for (std::size_t done = 0; done < chunks.size();) {
-    std::span<Slice> window = std::span(snapshot.chunks).subspan(done);
-    if (!snapshot.staged) {
-      window = window.first(transfer_.place_in_window(window));
-      transfer_.copy(window, Direction::out_of_tensor, workers);
-    }
-    const std::vector<Job> jobs = jobs_for(window);
-    parallel_for(jobs.size(), workers, [&](std::size_t job, std::size_t worker) {
-      if (!scratch_[worker]) scratch_[worker] = std::make_unique<Scratch>();
-      write_chunks(done + jobs[job].first, done + jobs[job].end, *scratch_[worker]);
+  void inspect_all() {
+    for_each_job(snapshot_.chunks, [&](std::span<const Slice> slices, std::size_t first, Scratch&) {
+      for (const Slice& slice : slices) inspect(slice, first++);
     });
-    done += window.size();
+    combine_hashes();
   }
-  return {{{file.filename(), data.finish()}}, tensor_records(snapshot, chunks, hashes), has_nan};
-}
 
-void write_index(const Written& written, std::string_view trees, FileSystem& fs, const Path& folder,
-                 Manifest& manifest) {
-  std::vector<std::string> names;
-  for (const FileEntry& file : written.files) {
-    names.push_back(file.name);
-    manifest.files.push_back(file);
+  // Writes the tensors that are `wanted` and not yet in a file.
+  void write_file(const Path& path, std::size_t file, const std::function<bool(std::size_t)>& wanted) {
+    std::vector<Slice> slices;
+    for (const Slice& slice : snapshot_.chunks) {
+      if (pieces_of(slice)[0].chunks.empty() && wanted(id_of(slice))) slices.push_back(slice);
+    }
+    std::vector<Chunk> chunks(slices.size());
+    AppendFile data(fs_, path, writer_.ring_, frugal_);
+    data.append(bytes_of(file_header(data_magic)));
+    for_each_job(slices, [&](std::span<const Slice> own, std::size_t first, Scratch& scratch) {
+      std::size_t used = 0, next = first;
+      for (const Slice& slice : own) {
+        if (!is_inspected_) inspect(slice, next);  // then this file takes all chunks, in their order
+        std::byte* out = scratch.encoded.data() + used;
+        const auto [encoding, size] =
+            scratch.encoder.encode(slice.tensor->dtype, {slice.packed, slice.size}, out);
+        chunks[next++] = {used, static_cast<std::uint32_t>(size), encoding, checksum_of({out, size})};
+        used += size;
+      }
+      const std::uint64_t offset = data.append({scratch.encoded.data(), used});
+      for (Chunk& chunk : std::span(chunks).subspan(first, own.size())) chunk.offset += offset;
+    });
+    written.files.resize(std::max(written.files.size(), file + 1));
+    written.files[file] = {path.filename(), data.finish()};
+    for (std::size_t next = 0; next < slices.size(); ++next) {
+      Piece& piece = pieces_of(slices[next])[0];
+      piece.file = file;
+      piece.chunks.push_back(chunks[next]);
+    }
+    if (!is_inspected_) combine_hashes();
   }
-  const std::string index = encode_index(names, written.tensors, trees);
-  write_file(fs, folder / index_name, index);
-  manifest.files.push_back({std::string(index_name), index.size(), checksum_of(bytes_of(index))});
-  manifest.index = index_name;
-  for (const TensorRecord& tensor : written.tensors)
-    manifest.tensor_bytes += byte_size(tensor.dtype, tensor.shape);
-  if (written.has_nan) manifest.metadata.finite = false;
+
+  Written written;
+  std::size_t workers;
+
+ private:
+  std::size_t id_of(const Slice& slice) const {
+    return static_cast<std::size_t>(slice.tensor - snapshot_.tensors.data());
+  }
+  std::vector<Piece>& pieces_of(const Slice& slice) { return written.tensors[id_of(slice)].pieces; }
+
+  void inspect(const Slice& slice, std::size_t chunk) {
+    const ByteSpan raw(slice.packed, slice.size);
+    hashes_[chunk] = hash_of(raw);
+    if (contains_nan(slice.tensor->dtype, raw)) has_nan_ = true;
+  }
+
+  void combine_hashes() {
+    std::span<const Hash128> rest = hashes_;
+    for (TensorRecord& tensor : written.tensors) {
+      if (tensor.pieces.empty()) continue;
+      const std::size_t count = chunk_count(byte_size(tensor.dtype, tensor.pieces[0].shape));
+      tensor.pieces[0].hash = combine(rest.first(count));
+      rest = rest.subspan(count);
+    }
+    written.has_nan = has_nan_;
+    is_inspected_ = true;
+  }
+
+  // Brings the slices into host memory, a window at a time, and works on them in parallel.
+  template <typename Work>
+  void for_each_job(std::vector<Slice> slices, const Work& work) {
+    for (std::size_t done = 0; done < slices.size();) {
+      std::span<Slice> window = std::span(slices).subspan(done);
+      if (!snapshot_.staged) {
+        window = window.first(writer_.transfer_.place_in_window(window));
+        writer_.transfer_.copy(window, Direction::out_of_tensor, workers);
+      }
+      const std::vector<Job> jobs = jobs_for(window);
+      parallel_for(jobs.size(), workers, [&](std::size_t job, std::size_t worker) {
+        std::unique_ptr<Scratch>& scratch = writer_.scratch_[worker];
+        if (!scratch) scratch = std::make_unique<Scratch>();
+        const auto [first, end] = jobs[job];
+        work(window.subspan(first, end - first), done + first, *scratch);
+      });
+      done += window.size();
+    }
+  }
+
+  SnapshotWriter& writer_;
+  const Snapshot& snapshot_;
+  FileSystem& fs_;
+  bool frugal_;
+  std::vector<Hash128> hashes_;
+  std::atomic<bool> has_nan_ = false;
+  bool is_inspected_ = false;
+};
+
+Written SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool frugal,
+                              EarlierSave* earlier) {
+  Pass pass(*this, snapshot, fs, frugal);
+  if (earlier && earlier->may_match) {
+    const auto next_path = [&] {
+      return file.parent_path() / fmt::format("{}-{}.data", file.stem().native(), pass.written.files.size());
+    };
+    pass.inspect_all();
+    Reuse reuse(earlier->written, pass.written.tensors);
+    reuse.link_files(fs, *earlier, next_path, pass.written, pass.workers);
+    // Apart from what changes, so that the next checkpoint can link to it.
+    if (reuse.is_worth_a_file())
+      pass.write_file(next_path(), pass.written.files.size(),
+                      [&](std::size_t id) { return reuse.is_unchanged(id); });
+  }
+  pass.write_file(file, 0, [](std::size_t) { return true; });
+  return std::move(pass.written);
 }
 
 }  // namespace ckpt::internal

@@ -2,22 +2,10 @@
 
 #include <vector>
 
-#include "formats/native/manifest.hpp"
-#include "fs/file_system.hpp"
-#include "pipeline/snapshot.hpp"
+#include "pipeline/late_copy.hpp"
+#include "pipeline/reuse.hpp"
 
 namespace ckpt::internal {
-
-// Data files, and what is in them.
-struct Written {
-  std::vector<FileEntry> files{};
-  std::vector<TensorRecord> tensors{};
-  bool has_nan = false;
-};
-
-// Writes the index durably, and enters it and the data files in the manifest.
-void write_index(const Written& written, std::string_view trees, FileSystem& fs, const Path& folder,
-                 Manifest& manifest);
 
 // Encodes and writes snapshots, one at a time. Its buffers are kept, so that a save under memory pressure
 // has little to allocate.
@@ -26,21 +14,28 @@ class SnapshotWriter {
   explicit SnapshotWriter(std::size_t workers) : workers_(workers) {}
 
   void stage(Snapshot& snapshot) { snapshot.stage(staging, transfer_, workers_); }
+  std::unique_ptr<LateCopy> stage_late(Snapshot& snapshot) {
+    return std::make_unique<LateCopy>(snapshot, staging, transfer_, workers_);
+  }
 
   // Writes a data file durably. A snapshot that is not staged is streamed from the live tensors. `frugal`
-  // uses few threads and next to no page cache.
-  Written write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool frugal);
+  // uses few threads and next to no page cache. What is unchanged since `earlier` goes into further files
+  // beside `file`, which are links where they can be.
+  Written write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool frugal,
+                EarlierSave* earlier = nullptr);
 
   Staging staging;
 
  private:
+  class Pass;
   struct Scratch {
     ChunkEncoder encoder;
-    Bytes encoded = Bytes(chunk_bytes);
+    Bytes encoded = Bytes(chunk_bytes + ChunkEncoder::spare_bytes);
   };
 
   std::size_t workers_;
   Transfer transfer_;
+  HostBuffer ring_;
   std::vector<std::unique_ptr<Scratch>> scratch_;
 };
 

@@ -47,6 +47,7 @@ struct TensorReader::Plan {
   std::vector<Source> sources;
   std::vector<Slice> slices;
   std::vector<Hash128> hashes;
+  bool decodes = true;
 
   std::mutex mutex;
   std::size_t prefetched = 0;
@@ -124,6 +125,7 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch) {
       fail(ErrorCode::damaged, "the tensor {} does not match its checksum ({}, from byte {})", path_of(id),
            index().files[piece->file], chunk->offset);
     }
+    if (!plan.decodes) continue;
     const Slice& slice = plan.slices[next];
     if (!slice.packed) grow(scratch.raw, slice.size);
     const std::span<std::byte> raw(slice.packed ? slice.packed : scratch.raw.data(), slice.size);
@@ -153,12 +155,8 @@ void TensorReader::check_hashes(const Plan& plan) const {
 }
 
 std::string TensorReader::path_of(std::size_t id) const {
-  std::string found;
-  for_each_leaf(index().state, "", [&](const std::string& path, const Value& leaf) {
-    const auto* saved = leaf.get_if<SavedTensor>();
-    if (found.empty() && saved && saved->id == id) found = path;
-  });
-  return found;
+  const std::string path = path_of_tensor(index().state, id);
+  return path.empty() ? fmt::format("#{}", id) : path;
 }
 
 void TensorReader::read(const TensorReads& reads) {
@@ -240,13 +238,24 @@ void TensorReader::read_range(std::size_t id, std::uint64_t first_byte, std::spa
   read(reads);
 }
 
-void TensorReader::verify() {
+void TensorReader::plan_all(Plan& plan) {
   for (std::size_t file = 0; file < index().files.size(); ++file) files_.data->open(file);  // also empty ones
-  Plan plan;
   for (std::size_t id = 0; id < index().tensors.size(); ++id)
     add_to_plan(plan, id, {.dtype = index().tensors[id].dtype, .shape = index().tensors[id].shape});
+}
+
+void TensorReader::verify() {
+  Plan plan;
+  plan_all(plan);
   decode(plan, 0, plan.slices.size());
   check_hashes(plan);
+}
+
+void TensorReader::check_stored() {
+  Plan plan;
+  plan.decodes = false;
+  plan_all(plan);
+  decode(plan, 0, plan.slices.size());
 }
 
 Value load_tensors(const Value& saved, const std::function<void(const TensorReads&)>& read) {

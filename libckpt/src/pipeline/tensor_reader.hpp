@@ -30,6 +30,9 @@ class TensorReader {
 
   void verify();
 
+  // Only the stored bytes' checksums, which takes no decoding.
+  void check_stored();
+
  private:
   struct Plan;
   struct Scratch {
@@ -38,6 +41,7 @@ class TensorReader {
     Bytes raw;
   };
 
+  void plan_all(Plan& plan);
   // A piece that is wanted only in part is read at once.
   void add_to_plan(Plan& plan, std::size_t id, const TensorView& target);
   void read_chunks(std::size_t id, const Piece& piece, std::uint64_t first_byte, std::span<std::byte> packed);

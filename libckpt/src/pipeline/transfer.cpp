@@ -27,6 +27,14 @@ bool continues(const Slice& first, const Slice& second) {
          first.buffer == second.buffer && first.packed + first.size == second.packed;
 }
 
+void add_joined(std::vector<Slice>& runs, const Slice& slice) {
+  if (!runs.empty() && continues(runs.back(), slice)) {
+    runs.back().size += slice.size;
+  } else {
+    runs.push_back(slice);
+  }
+}
+
 void for_each_block(const Slice& slice, const std::function<void(const Block&)>& visit) {
   const std::size_t element = size_of(slice.tensor->dtype);
   for_each_block(*slice.tensor, static_cast<std::int64_t>(slice.offset / element),
@@ -120,6 +128,14 @@ std::vector<Job> jobs_for(std::span<const Slice> slices) {
   return jobs;
 }
 
+void start_copies_aside(std::span<const Slice> slices) {
+  std::vector<Slice> runs;
+  for (const Slice& slice : slices) add_joined(runs, slice);
+  for (const auto& device : devices_of(runs)) device->synchronize();
+  for (const Slice& run : runs)
+    run.tensor->device->copy_to_host_aside(run.packed, start_of(run) + run.offset, run.size);
+}
+
 std::size_t Transfer::place_in_window(std::span<Slice> slices) {
   std::size_t used = 0;
   std::size_t count = 0;
@@ -167,12 +183,10 @@ void Transfer::copy(std::span<const Slice> slices, Direction direction, std::siz
   std::vector<Slice> on_host;
   std::vector<Slice> on_device;
   for (const Slice& slice : slices) {
-    if (!slice.tensor->device) {
-      if (!is_in_place(slice)) on_host.push_back(slice);
-    } else if (!on_device.empty() && continues(on_device.back(), slice)) {
-      on_device.back().size += slice.size;
-    } else {
-      on_device.push_back(slice);
+    if (slice.tensor->device) {
+      add_joined(on_device, slice);
+    } else if (!is_in_place(slice)) {
+      on_host.push_back(slice);
     }
   }
   const Devices devices = devices_of(on_device);

@@ -41,6 +41,9 @@ struct Job {
 // Groups consecutive slices into jobs of up to one chunk's bytes, so that small tensors cost little.
 std::vector<Job> jobs_for(std::span<const Slice> slices);
 
+// For row-major tensors on devices. The copies run beside the trainer's work, until Device::synchronize().
+void start_copies_aside(std::span<const Slice> slices);
+
 class Transfer {
  public:
   // Done on return. Allocates nothing on a device. Slices that point into their own tensor are skipped.

@@ -7,6 +7,7 @@
 #include "ranks/message.hpp"
 #include "ranks/own_state.hpp"
 #include "ranks/patience.hpp"
+#include "store/names.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -22,7 +23,7 @@ NamedTensorIds boxes_of(const Snapshot& snapshot) {
 }
 
 Value write_report(const JointSave& save, const Path& folder, const OwnState& own) {
-  const Written written = save.write_data(folder / data_name(save.team.rank()));
+  const Written& written = save.write_data(folder / data_name(save.team.rank()));
   sync_directory(*save.context.fs, folder);  // here, since the leader's fsync may not reach this host's entry
   return Map{{"share", encode_share(written, boxes_of(save.snapshot), own.values)},
              {"differing", List(own.differing.begin(), own.differing.end())},
@@ -75,7 +76,10 @@ void clear_late_file(const JointSave& save, const Path& folder) {
   FileSystem& fs = *save.context.fs;
   try {
     if (fs.status(folder / origin_name) || fs.status(folder / manifest_name)) return;
-    remove_file_if_there(fs, folder / data_name(save.team.rank()));
+    const std::string stem = Path(data_name(save.team.rank())).stem();
+    for (const std::string& name : fs.list(folder)) {
+      if (name.starts_with(stem) && is_checkpoint_file(name)) remove_file_if_there(fs, folder / name);
+    }
     fs.remove_directory(folder);
   } catch (const Error&) {
     // Ignored: it is gone, or another late rank has yet to do the same.

@@ -17,7 +17,7 @@ struct JointSave {
   const Snapshot& snapshot;
   Map samples;  // from sample_replicas, or empty
   Metadata metadata;
-  std::function<Written(const Path& file)> write_data;
+  std::function<const Written&(const Path& file)> write_data;
   std::function<std::string()> suspect;
 
   // Both return the checkpoint's id. `warned` holds the parts that were found to differ before.

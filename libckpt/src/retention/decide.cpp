@@ -138,15 +138,16 @@ class Decision {
     if (!is_on(policy_.max_bytes)) return;
     const std::uint64_t budget = policy_.max_bytes.value_or(0);
     std::uint64_t total = 0;
+    DiskUse use;
     for (std::size_t position = 0; position < all_.size(); ++position) {
-      if (keeps(verdict_.reasons[position])) total += all_[position].bytes;
+      if (keeps(verdict_.reasons[position])) total += all_[position].bytes - use.add(all_[position].shared);
     }
     const auto give_up = [&](auto wanted) {
       for (std::size_t position = 0; position < all_.size() && total > budget; ++position) {
         Reason& reason = verdict_.reasons[position];
         if (!keeps(reason) || reason < Reason::last || !wanted(all_[position])) continue;
         reason = Reason::over_budget;
-        total -= all_[position].bytes;
+        total -= all_[position].bytes - use.remove(all_[position].shared);
       }
     };
     give_up([](const Candidate& it) { return it.abandoned_at.has_value(); });

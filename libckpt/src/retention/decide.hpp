@@ -8,6 +8,7 @@
 
 #include "ckpt/metadata.hpp"
 #include "ckpt/retention.hpp"
+#include "retention/disk_use.hpp"
 
 // Retention as a pure function.
 namespace ckpt::internal {
@@ -26,6 +27,7 @@ struct Candidate {
   std::optional<Timestamp> abandoned_at{};  // empty on the live line
   std::optional<double> score{};            // by the policy's metric
   bool score_unreadable = false;
+  std::span<const SharedFile> shared{};  // among its bytes
 };
 
 // Where several rules keep a checkpoint, the first of these is given.

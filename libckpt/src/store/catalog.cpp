@@ -228,7 +228,8 @@ std::vector<Candidate> Catalog::candidates(const Retention& policy, std::vector<
                         .good = item.is_good(),
                         .pinned = item.pinned || !item.is_removable(),
                         .abandoned_at = item.abandoned_at,
-                        .score_unreadable = !item.entry.metrics_problem.empty()};
+                        .score_unreadable = !item.entry.metrics_problem.empty(),
+                        .shared = item.entry.shared};
     if (const Metadata* metadata = item.metadata()) {
       candidate.kind = metadata->kind;
       candidate.timestamp = metadata->timestamp;

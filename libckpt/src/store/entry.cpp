@@ -13,7 +13,9 @@ namespace {
 void count_bytes(Entry& entry, const std::optional<FileStatus>& status) {
   if (!status || status->type != FileType::regular) return;
   entry.bytes += status->size;
-  if (status->links == 1 && !status->is_symlink) entry.unshared_bytes += status->size;
+  if (status->is_symlink) return;
+  if (status->links == 1) entry.unshared_bytes += status->size;
+  if (status->links > 1) entry.shared.push_back({status->inode, status->size, status->links});
 }
 
 void set_problem(Entry& entry, const Error& error) {

@@ -5,6 +5,7 @@
 
 #include "ckpt/store.hpp"
 #include "formats/native/manifest.hpp"
+#include "retention/disk_use.hpp"
 #include "store/context.hpp"
 
 namespace ckpt::internal {
@@ -22,7 +23,8 @@ struct Entry {
   std::string metrics_problem{};
 
   std::uint64_t bytes = 0;
-  std::uint64_t unshared_bytes = 0;  // what deleting it frees
+  std::uint64_t unshared_bytes = 0;  // what deleting it is sure to free
+  std::vector<SharedFile> shared{};
   bool is_symlink = false;
   bool has_data = false;  // of an incomplete one: more of our files than the origin
 

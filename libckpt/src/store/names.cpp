@@ -48,7 +48,8 @@ bool is_stale_temporary(std::string_view name) {
 }
 
 bool is_checkpoint_file(std::string_view name) {
-  if (take_numbered(name, "rank-")) return name == ".data" || name == ".index";
+  if (take_numbered(name, "rank-"))
+    return take_numbered(name, "-") ? name == ".data" : name == ".data" || name == ".index";
   return name == manifest_name || name == origin_name || name == metrics_name ||
          is_temporary_of(name, manifest_name) || is_temporary_of(name, metrics_name);
 }

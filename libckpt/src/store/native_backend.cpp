@@ -7,6 +7,7 @@
 #include "store/prune.hpp"
 #include "store/refs.hpp"
 #include "store/rollback.hpp"
+#include "store/verify.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -37,18 +38,6 @@ auto retry_if_pruned(const Context& context, std::string_view ref, Action action
   }
 }
 
-CheckpointInfo verify_and_record(Catalog& catalog, const Item& item) {
-  CheckpointInfo info = verify_item(catalog, item);
-  const std::string metrics_problem = item.entry.metrics_problem;
-  if (info.status != Status::unreadable) record_damage(catalog, info.id, info.problem);
-  // Reported, but not put on record: the state itself is whole, and resume needs nothing else.
-  if (info.status == Status::ok && !metrics_problem.empty()) {
-    info.status = Status::damaged;
-    info.problem = metrics_problem;
-  }
-  return info;
-}
-
 class NativeBackend final : public Backend {
  public:
   using Backend::Backend;
@@ -57,9 +46,10 @@ class NativeBackend final : public Backend {
     const Catalog catalog = catalog_for_reading(context);
     std::vector<CheckpointInfo> infos;
     infos.reserve(catalog.items().size());
+    DiskUse use;
     for (const Item& item : catalog.items()) {
       if (context.only.empty() ? all || item.live : item.name() == context.only)
-        infos.push_back(catalog.info(item));
+        infos.emplace_back(catalog.info(item)).shared_bytes = use.add(item.entry.shared);
     }
     return infos;
   }
@@ -90,11 +80,11 @@ class NativeBackend final : public Backend {
 
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {
     if (ref || !context.only.empty()) {
-      return {retry_if_pruned(context, ref.value_or("latest"), [](Catalog& catalog, const Item& item) {
+      return retry_if_pruned(context, ref.value_or("latest"), [](Catalog& catalog, const Item& item) {
         if (!item.entry.is_committed())
           fail(ErrorCode::invalid_state, "{} is incomplete: {}", item.name(), item.entry.problem);
-        return with_context(std::string(item.name()), [&] { return verify_and_record(catalog, item); });
-      })};
+        return with_context(std::string(item.name()), [&] { return verify_with_sharers(catalog, item); });
+      });
     }
     Catalog catalog = catalog_for_reading(context);
     std::vector<CheckpointInfo> infos;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/fail.hpp"
+#include "store/verify.hpp"
 
 namespace ckpt::internal {
 namespace {

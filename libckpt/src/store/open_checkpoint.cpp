@@ -1,8 +1,6 @@
 #include "store/open_checkpoint.hpp"
 
 #include "formats/fail.hpp"
-#include "pipeline/parallel.hpp"
-#include "store/locks.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -44,42 +42,5 @@ OpenCheckpoint::OpenCheckpoint(const Catalog& catalog, const Item& item, std::si
     : Contents(catalog.info(item)),
       lock(hold(catalog.context(), item.entry)),
       reader(open_held(catalog.context(), item.entry), workers) {}
-
-void record_damage(Catalog& catalog, const std::string& name, const std::string& problem) {
-  const Context& context = catalog.context();
-  const Item* item = catalog.named(name);
-  if (!item || item->entry.status != Status::ok) return;  // what a look at the files shows needs no record
-  const bool ours = item->ours;
-  const std::int64_t sequence = item->sequence;
-  const bool on_record = catalog.state().damage.contains(sequence);
-  if (!problem.empty()) catalog.remember_damage(name, problem);
-  if (!ours || on_record == !problem.empty()) return;
-  try {
-    const Lock lock = lock_store(context);
-    catalog.reload_state();
-    StoreState state = catalog.state();
-    state.damage.erase(sequence);
-    if (!problem.empty()) state.damage[sequence] = problem.substr(0, 1000);
-    catalog.store_state(std::move(state));
-    note_event(context, problem.empty() ? "repaired" : "damaged", name, problem);
-  } catch (const Error& error) {
-    context.log.warn("what was found in {} could not be put on record: {}", name, error.what());
-  }
-}
-
-CheckpointInfo verify_item(const Catalog& catalog, const Item& item) {
-  CheckpointInfo info = catalog.info(item);
-  try {
-    OpenCheckpoint(catalog, item, worker_count()).reader.verify();
-    info.status = Status::ok;
-    info.problem.clear();
-  } catch (const Error& error) {
-    if (error.code() == ErrorCode::not_found) throw;
-    if (info.status == Status::incomplete) return info;
-    info.status = error.code() == ErrorCode::damaged ? Status::damaged : Status::unreadable;
-    info.problem = error.what();
-  }
-  return info;
-}
 
 }  // namespace ckpt::internal

@@ -24,10 +24,4 @@ class OpenCheckpoint final : public Contents {
   TensorReader reader;
 };
 
-// Notes damage in state.json, or with an empty `problem` takes the note away. Only warns if it can't.
-void record_damage(Catalog& catalog, const std::string& name, const std::string& problem);
-
-// Reads every byte, and returns the checkpoint's info with what was found.
-CheckpointInfo verify_item(const Catalog& catalog, const Item& item);
-
 }  // namespace ckpt::internal

@@ -6,10 +6,10 @@
 
 #include "store/locks.hpp"
 #include "store/names.hpp"
-#include "store/open_checkpoint.hpp"
 #include "store/policy_file.hpp"
 #include "store/prune_plan.hpp"
 #include "store/removal.hpp"
+#include "store/verify.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -164,6 +164,10 @@ class Pruner {
 
   void note_deleted(const Item& item, const PrunePlan& plan) {
     report_.freed_bytes += item.entry.unshared_bytes;
+    for (const SharedFile& file : item.entry.shared) {
+      if (--links_left_.try_emplace(file.inode, file.links).first->second == 0)
+        report_.freed_bytes += file.size;
+    }
     deleted_.insert(item.name());
     if (!is_writer_) decisions_.insert({item.sequence, {catalog_.info(item), false, plan.reason(item)}});
   }
@@ -193,6 +197,7 @@ class Pruner {
   std::set<std::string> verified_;
   std::map<std::string, std::string> passed_over_;
   std::set<std::string> deleted_;
+  std::map<std::uint64_t, std::uint64_t> links_left_;     // by inode
   std::multimap<std::int64_t, PruneDecision> decisions_;  // by sequence
   PruneReport report_;
 };

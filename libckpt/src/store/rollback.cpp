@@ -6,6 +6,7 @@
 #include "store/names.hpp"
 #include "store/open_checkpoint.hpp"
 #include "store/refs.hpp"
+#include "store/verify.hpp"
 
 namespace ckpt::internal {
 namespace {

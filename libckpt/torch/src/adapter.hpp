@@ -31,6 +31,13 @@ double scalar_of(const TensorView& view);
 // The shape of a saved tensor of any layout.
 Shape saved_shape(const Value& saved);
 
+// A parameter or an optimizer's tensor.
+Value capture_steady(const at::Tensor& tensor);
+
+// For Stateful::watch, by version counters. The captured views keep the memory alive.
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+std::function<std::optional<std::string>()> watch_versions(NamedTensors tensors);
+
 class TorchState : public Stateful {
  public:
   std::shared_ptr<Runtime> runtime() final { return torch_runtime(); }

@@ -2,6 +2,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <mutex>
@@ -31,6 +32,14 @@ class TorchDevice final : public Device {
   // On the caller's current stream. Byte for byte, so LibTorch needs no temporary on the device.
   void copy_to_host(void* host, const void* device, std::size_t bytes) override {
     byte_tensor(host, bytes, at::kCPU).copy_(byte_tensor(device, bytes, device_), /*non_blocking=*/true);
+  }
+
+  void copy_to_host_aside(void* host, const void* device, std::size_t bytes) override {
+    if (!device_.is_cuda()) return copy_to_host(host, device, bytes);
+    std::call_once(has_stream_,
+                   [&] { stream_ = c10::impl::VirtualGuardImpl(device_.type()).getNewStream(device_); });
+    const c10::OptionalStreamGuard guard(stream_);
+    copy_to_host(host, device, bytes);
   }
 
   void copy_to_device(void* device, const void* host, std::size_t bytes) override {
@@ -90,6 +99,8 @@ class TorchDevice final : public Device {
  private:
   at::Device device_;
   c10::DeviceAllocator* allocator_;
+  std::once_flag has_stream_;
+  std::optional<c10::Stream> stream_;
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include <ATen/MemoryOverlap.h>
+#include <torch/nn/modules/embedding.h>
 
 #include <unordered_set>
 
@@ -7,8 +8,6 @@
 namespace ckpt {
 namespace internal {
 namespace {
-
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 // In the order of PyTorch's state_dict: each module's parameters, its buffers, then its children.
 void collect(const torch::nn::Module& module, const std::string& prefix, NamedTensors& tensors) {
@@ -35,6 +34,18 @@ Value of_this_rank(const Value& buffer) {
   return view;
 }
 
+// An embedding with max_norm changes its weights in the forward pass.
+std::unordered_set<const void*> renormalized_weights(const torch::nn::Module& root) {
+  std::unordered_set<const void*> weights;
+  const auto note = [&](const auto* embedding) {
+    if (embedding && embedding->options.max_norm()) weights.insert(embedding->weight.unsafeGetTensorImpl());
+  };
+  note(root.as<torch::nn::Embedding>());
+  note(root.as<torch::nn::EmbeddingBag>());
+  for (const auto& child : root.children()) weights.merge(renormalized_weights(*child));
+  return weights;
+}
+
 class ModuleState final : public TorchState {
  public:
   explicit ModuleState(std::shared_ptr<torch::nn::Module> module) : module_(std::move(module)) {}
@@ -45,15 +56,28 @@ class ModuleState final : public TorchState {
     Map state;
     std::unordered_set<const void*> buffers;
     for (const at::Tensor& buffer : module_->buffers()) buffers.insert(buffer.unsafeGetTensorImpl());
+    const auto unsteady = renormalized_weights(*module_);
     for (const auto& [name, tensor] : tensors()) {
+      const void* identity = tensor.unsafeGetTensorImpl();
       try {
-        const Value value = capture_tensor(tensor);
-        state.set(name, buffers.contains(tensor.unsafeGetTensorImpl()) ? of_this_rank(value) : value);
+        state.set(name, buffers.contains(identity)    ? of_this_rank(capture_tensor(tensor))
+                        : unsteady.contains(identity) ? capture_tensor(tensor)
+                                                      : capture_steady(tensor));
       } catch (const Error& error) {
         throw Error(error.code(), name + ": " + error.what());
       }
     }
     return state;
+  }
+
+  std::function<std::optional<std::string>()> watch() override {
+    const auto unsteady = renormalized_weights(*module_);
+    NamedTensors parameters;
+    for (const auto& item : module_->named_parameters()) {
+      if (!unsteady.contains(item.value().unsafeGetTensorImpl()))
+        parameters.emplace_back(item.key(), item.value());
+    }
+    return watch_versions(std::move(parameters));
   }
 
   void check(const Value& saved, Check& check) override {

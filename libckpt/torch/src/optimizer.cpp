@@ -53,6 +53,22 @@ class OptimizerState final : public TorchState {
     return Map{{"state", std::move(states)}, {"param_groups", std::move(groups)}};
   }
 
+  std::function<std::optional<std::string>()> watch() override {
+    NamedTensors tensors;
+    std::int64_t number = 0;
+    for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
+      for (const at::Tensor& parameter : group.params()) {
+        const std::string prefix = "state." + std::to_string(number++) + ".";
+        State* state = state_for(parameter);
+        if (!state) continue;
+        fields(*state, [&]<typename Field>(const char* name, const Field& field) {
+          if constexpr (std::same_as<Field, at::Tensor>) tensors.emplace_back(prefix + name, field);
+        });
+      }
+    }
+    return watch_versions(std::move(tensors));
+  }
+
   void check(const Value& saved, Check& check) override {
     const List& groups = saved.as<Map>().at("param_groups").as<List>();
     if (groups.size() != optimizer_.param_groups().size()) {

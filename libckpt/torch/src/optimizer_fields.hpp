@@ -63,7 +63,7 @@ Value encode_field(const T& field) {
   return Plain<T>::encode(field);
 }
 
-inline Value encode_field(const at::Tensor& tensor) { return capture_tensor(tensor); }
+inline Value encode_field(const at::Tensor& tensor) { return capture_steady(tensor); }
 inline Value encode_field(const std::tuple<double, double>& pair) {
   return Tuple{{std::get<0>(pair), std::get<1>(pair)}};
 }

@@ -176,6 +176,28 @@ Value capture_tensor(const at::Tensor& tensor) {
   return view_of(tensor.is_conj() || tensor.is_neg() ? tensor.resolve_conj().resolve_neg() : tensor);
 }
 
+Value capture_steady(const at::Tensor& tensor) {
+  if (!tensor.defined() || !is_plain(tensor) || tensor.dim() == 0) return capture_tensor(tensor);
+  TensorView view = view_of(tensor);
+  view.steady = true;
+  return view;
+}
+
+std::function<std::optional<std::string>()> watch_versions(NamedTensors tensors) {
+  std::erase_if(tensors, [](const auto& it) {
+    return !it.second.defined() || it.second.dim() == 0 || it.second.is_inference();
+  });
+  std::vector<std::int64_t> versions;
+  versions.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) versions.push_back(tensor._version());
+  return [tensors = std::move(tensors), versions = std::move(versions)]() -> std::optional<std::string> {
+    for (std::size_t next = 0; next < tensors.size(); ++next) {
+      if (tensors[next].second._version() != versions[next]) return tensors[next].first;
+    }
+    return std::nullopt;
+  };
+}
+
 void check_tensor(const std::string& key, const Value& saved, const at::Tensor& live, Check& check) {
   const Value here = capture_tensor(live);
   if (const auto* view = here.get_if<TensorView>()) {

@@ -1,0 +1,16 @@
+// xxHash picks its instructions when it is compiled, so this file is compiled for AVX2. It must include
+// nothing with inline functions, of which the linker might keep this copy.
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace ckpt::internal {
+
+uint64_t xxh3_64_avx2(const void* bytes, size_t size) { return XXH3_64bits(bytes, size); }
+
+void xxh3_128_avx2(const void* bytes, size_t size, uint64_t* halves) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes, size);
+  halves[0] = hash.low64;
+  halves[1] = hash.high64;
+}
+
+}  // namespace ckpt::internal

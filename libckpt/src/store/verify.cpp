@@ -1,0 +1,78 @@
+#include "store/verify.hpp"
+
+#include "pipeline/parallel.hpp"
+#include "store/locks.hpp"
+#include "store/open_checkpoint.hpp"
+
+namespace ckpt::internal {
+
+void record_damage(Catalog& catalog, const std::string& name, const std::string& problem) {
+  const Context& context = catalog.context();
+  const Item* item = catalog.named(name);
+  if (!item || item->entry.status != Status::ok) return;  // what a look at the files shows needs no record
+  const bool ours = item->ours;
+  const std::int64_t sequence = item->sequence;
+  const bool on_record = catalog.state().damage.contains(sequence);
+  if (!problem.empty()) catalog.remember_damage(name, problem);
+  if (!ours || on_record == !problem.empty()) return;
+  try {
+    const Lock lock = lock_store(context);
+    catalog.reload_state();
+    StoreState state = catalog.state();
+    state.damage.erase(sequence);
+    if (!problem.empty()) state.damage[sequence] = problem.substr(0, 1000);
+    catalog.store_state(std::move(state));
+    note_event(context, problem.empty() ? "repaired" : "damaged", name, problem);
+  } catch (const Error& error) {
+    context.log.warn("what was found in {} could not be put on record: {}", name, error.what());
+  }
+}
+
+CheckpointInfo verify_item(const Catalog& catalog, const Item& item) {
+  CheckpointInfo info = catalog.info(item);
+  try {
+    OpenCheckpoint(catalog, item, worker_count()).reader.verify();
+    info.status = Status::ok;
+    info.problem.clear();
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::not_found) throw;
+    if (info.status == Status::incomplete) return info;
+    info.status = error.code() == ErrorCode::damaged ? Status::damaged : Status::unreadable;
+    info.problem = error.what();
+  }
+  return info;
+}
+
+CheckpointInfo verify_and_record(Catalog& catalog, const Item& item) {
+  CheckpointInfo info = verify_item(catalog, item);
+  const std::string metrics_problem = item.entry.metrics_problem;
+  if (info.status != Status::unreadable) record_damage(catalog, info.id, info.problem);
+  // Reported, but not put on record: the state itself is whole, and resume needs nothing else.
+  if (info.status == Status::ok && !metrics_problem.empty()) {
+    info.status = Status::damaged;
+    info.problem = metrics_problem;
+  }
+  return info;
+}
+
+std::vector<CheckpointInfo> verify_with_sharers(Catalog& catalog, const Item& item) {
+  std::vector<Item> sharers;  // copies, since a record changes the catalog
+  for (const Item& other : catalog.items()) {
+    DiskUse use;
+    use.add(item.entry.shared);
+    if (&other != &item && use.add(other.entry.shared) > 0) sharers.push_back(other);
+  }
+  std::vector<CheckpointInfo> infos{verify_and_record(catalog, item)};
+  if (infos[0].status != Status::damaged) return infos;
+  for (const Item& other : sharers) {
+    try {
+      CheckpointInfo info = verify_and_record(catalog, other);
+      if (info.status == Status::damaged) infos.push_back(std::move(info));
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::not_found) throw;  // pruned since we looked
+    }
+  }
+  return infos;
+}
+
+}  // namespace ckpt::internal

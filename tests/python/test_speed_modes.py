@@ -1,0 +1,99 @@
+"""Overlapped copies, and files that checkpoints share."""
+
+import pytest
+import torch
+from support import DEVICE, assert_same, small_model, steps_in, train_steps
+from torch import nn
+
+import ckpt
+
+
+def train(directory, model, step, steps=4, **options):
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+    with ckpt.Manager(directory, every=1, **options) as manager:
+        manager.track(model=model, optimizer=optimizer)
+        at = manager.resume()
+        while at.step < steps:
+            step(model, optimizer, at.step)
+            at.advance()
+            manager.after_step(at)
+
+
+def plain_step(model, optimizer, _step):
+    optimizer.zero_grad()
+    model(torch.randn(6, 4, device=DEVICE)).square().mean().backward()
+    optimizer.step()
+
+
+def step_with_closure(model, optimizer, _step):
+    train_steps(model, optimizer, 1)
+
+
+def step_that_a_scaler_skips(model, optimizer, step):
+    scaler = torch.amp.GradScaler(DEVICE)
+    optimizer.zero_grad()
+    scaler.scale(model(torch.randn(6, 4, device=DEVICE)).mean() * (torch.inf if step < 2 else 1)).backward()
+    scaler.step(torch.optim.SGD(model.parameters(), 0.1))
+
+
+@pytest.mark.parametrize("step", [plain_step, step_with_closure, step_that_a_scaler_skips])
+def test_overlapped_checkpoints_are_those_of_the_default_mode(tmp_path, step):
+    for overlap in (False, True):
+        model = nn.Sequential(small_model(), nn.Linear(1, 2000), nn.Linear(2000, 2000)).to(DEVICE)
+        train(tmp_path / str(overlap), model, step, overlap=overlap)
+    for number in range(1, 5):
+        assert_same(
+            *(ckpt.load(tmp_path / it, number, only=["model", "optimizer"]) for it in ("False", "True"))
+        )
+
+
+def test_an_embedding_with_max_norm_is_copied_at_once(tmp_path):
+    def step(model, optimizer, _step):
+        model(torch.arange(9, device=DEVICE)).sum().backward()
+        optimizer.step()
+
+    train(tmp_path, nn.Embedding(9, 4, max_norm=0.1).to(DEVICE), step, overlap=True)
+    assert steps_in(tmp_path) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["model.0.weight", "optimizer.state.0.exp_avg"])
+def test_an_early_change_fails_that_save_and_no_other(tmp_path, name):
+    def step(model, optimizer, number):
+        weight = model[0].weight
+        if number == 2:
+            (weight.detach() if name.startswith("model") else optimizer.state[weight]["exp_avg"])[0, 0] = 0
+        plain_step(model, optimizer, number)
+
+    with pytest.raises(ckpt.Error, match=f"step 2 was not saved: {name} changed"):
+        train(tmp_path, small_model(), step, overlap=True)
+    assert steps_in(tmp_path) == [1, 3]
+
+
+def test_memory_that_a_parameter_lets_go_of_is_still_copied(tmp_path):
+    model = nn.Linear(3000, 3000).to(DEVICE)
+    expected = model.weight.detach().to("cpu", copy=True)
+    with ckpt.Manager(tmp_path, every=1, overlap=True) as manager:
+        manager.track(model=model)
+        manager.after_step(ckpt.Progress(1))
+        model.weight.data = torch.zeros_like(model.weight)
+    assert ckpt.load(tmp_path)["model"]["weight"].equal(expected)
+
+
+def test_without_an_optimizer_a_step_must_call_before_update(tmp_path):
+    with ckpt.Manager(tmp_path, every=1, overlap=True) as manager:
+        manager.track(model=small_model())
+        manager.after_step(ckpt.Progress(1))
+        manager.before_update()
+        manager.after_step(ckpt.Progress(2))
+        with pytest.raises(ckpt.Error, match="did not call before_update"):
+            manager.after_step(ckpt.Progress(3))
+    assert steps_in(tmp_path) == [1, 3]
+
+
+def test_single_calls_share_a_frozen_base(tmp_path):
+    base, adapter = torch.randn(1000, 1000, device=DEVICE, requires_grad=True), torch.randn(100, 100)
+    for step in range(1, 4):
+        ckpt.save(tmp_path, {"base": base, "adapter": adapter.mul_(1.1)}, step=step)
+    for info in ckpt.Store(tmp_path).list()[1:]:
+        assert info.bytes - info.shared_bytes < 1.1 * adapter.nbytes
+    assert_same(ckpt.load(tmp_path), {"base": base, "adapter": adapter})
