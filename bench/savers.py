@@ -129,6 +129,7 @@ class AsyncDcp(Dcp):
         super().__init__(state, folder)
         on_gpu = any(it.is_cuda for it in state.tensors.values())
         self._stager = DefaultStager(StagingOptions(on_gpu, False, False, on_gpu))
+        vars(self._stager)["close"] = lambda: None  # PyTorch 2.11 closes it after each save
 
     def start(self) -> None:
         self._saved: Future[Any] = dcp.async_save(

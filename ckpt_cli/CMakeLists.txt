@@ -1,4 +1,5 @@
 ckpt_add_program(ckpt
+  completion.cpp
   describe.cpp
   diff.cpp
   export.cpp
@@ -7,13 +8,19 @@ ckpt_add_program(ckpt
   inspect.cpp
   json.cpp
   list.cpp
+  log.cpp
   main.cpp
+  man_page.cpp
   output.cpp
   pin.cpp
   policy.cpp
   progress.cpp
   prune.cpp
   record.cpp
+  report.cpp
+  report/chart.cpp
+  report/page.cpp
+  report/run_charts.cpp
   rollback.cpp
   run.cpp
   verify.cpp)

@@ -78,6 +78,8 @@ void add_diff(Commands& commands);
 void add_import(Commands& commands);
 void add_export(Commands& commands);
 void add_health(Commands& commands);
+void add_log(Commands& commands);
+void add_report(Commands& commands);
 void add_run(Commands& commands);
 
 inline constexpr const char* ref_help = "A step, an id, latest or best";

@@ -5,6 +5,7 @@
 #include "command.hpp"
 #include "formats/fail.hpp"
 #include "output.hpp"
+#include "reference.hpp"
 #include "retention/settings.hpp"
 
 namespace ckpt::cli {
@@ -69,7 +70,21 @@ namespace {
 
 constexpr const char* footer =
     "A checkpoint's own folder or file can stand for DIR and REF. `ckpt COMMAND --help` has examples.\n\n"
-    "Exit codes: 0 done, 1 failed, 2 bad usage, 3 damage found, 4 store busy, 5 a check did not hold.";
+    "Exit codes: ";
+
+CommandReference reference_for(const CLI::App& parser, const Command::Help& help) {
+  CommandReference command{help};
+  for (const CLI::Option* option : parser.get_options()) {
+    std::vector<std::string> flags;
+    for (const std::string& name : option->get_snames()) flags.push_back("-" + name);
+    for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
+    std::string value = flags.empty() ? option->get_name() : option->get_type_name();
+    if (value.empty()) value = "FILE";
+    if (option->get_expected_max() == 0) value.clear();
+    command.arguments.push_back({flags, value, option->get_description(), option->get_required()});
+  }
+  return command;
+}
 
 // The usual formatter would reflow the examples.
 class Formatter final : public CLI::Formatter {
@@ -96,14 +111,19 @@ std::vector<std::string> cut_off_command(int& argc, char** argv) {
 Exit run(int argc, char** argv) {
   const std::vector<std::string> trainer = cut_off_command(argc, argv);
   Commands commands;
-  for (const auto add : {add_list, add_inspect, add_verify, add_prune, add_rollback, add_policy, add_pin,
-                         add_record, add_diff, add_import, add_export, add_health, add_run}) {
+  for (const auto add :
+       {add_list, add_inspect, add_verify, add_prune, add_rollback, add_policy, add_pin, add_record, add_diff,
+        add_import, add_export, add_health, add_log, add_report, add_run}) {
     add(commands);
   }
-  CLI::App app("Lists, checks, prunes, rewinds and converts the checkpoints of training runs.", "ckpt");
+  Reference reference;
+  add_completion(commands, reference);
+  CLI::App app(summary, "ckpt");
+  bool wants_man_page = false;
+  app.add_flag("--man", wants_man_page, "Print the man page, for `man -l -`");
   const auto formatter = std::make_shared<Formatter>();
   app.formatter(formatter);
-  formatter->endings[&app] = footer;
+  formatter->endings[&app] = std::string(footer) + exit_codes;
   app.set_version_flag("--version", "ckpt " CKPT_VERSION);
   app.require_subcommand(0, 1);
 
@@ -113,6 +133,7 @@ Exit run(int argc, char** argv) {
     Arguments arguments(*parser, trainer);
     const Command::Help help = command->declare(arguments);
     parser->name(help.name)->description(help.summary);
+    reference.push_back(reference_for(*parser, help));
     std::string& ending = formatter->endings[parser] = "Examples:";
     for (const std::string& example : help.examples) ending += "\n  " + example;
   }
@@ -130,6 +151,7 @@ Exit run(int argc, char** argv) {
   for (std::size_t position = 0; position < commands.size(); ++position) {
     if (parsers[position]->parsed()) return commands[position]->run();
   }
+  if (wants_man_page) return std::fputs(man_page(reference).c_str(), stdout), Exit::done;
   std::fputs(app.help().c_str(), stderr);
   return Exit::usage;
 }

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <array>
+
 #include "formats/fail.hpp"
 #include "json.hpp"
 #include "output.hpp"
@@ -17,12 +20,14 @@ class RollbackCommand final : public Command {
   Help declare(Arguments& arguments) override {
     arguments.run(run_);
     arguments.optional("REF", ref_, ref_help);
+    arguments.flag("--before-spike", before_spike_,
+                   "Go to the last good checkpoint before the newest loss spike");
     arguments.flag("--undo", undo_, "Take back the last rollback");
     arguments.dry_run(dry_run_);
     arguments.json(json_);
     return {"rollback",
             "Make the run resume from an earlier checkpoint; deletes nothing",
-            {"ckpt rollback runs/gpt 4000", "ckpt rollback runs/gpt best --dry-run",
+            {"ckpt rollback runs/gpt 4000", "ckpt rollback runs/gpt --before-spike --dry-run",
              "ckpt rollback runs/gpt --undo"}};
   }
 
@@ -31,17 +36,21 @@ class RollbackCommand final : public Command {
     std::error_code ignored;
     const bool path_names_checkpoint =
         !std::filesystem::equivalent(run_.directory, store.directory(), ignored);
-    if (undo_ == (ref_ || path_names_checkpoint))
-      internal::fail(ErrorCode::invalid_argument, "give either a checkpoint to go back to, or --undo");
-    const RollbackReport report =
-        undo_ ? store.undo_rollback(dry_run_) : store.rollback(ref_.value_or("latest"), dry_run_);
+    if (std::ranges::count(std::array{undo_, before_spike_, ref_ || path_names_checkpoint}, true) != 1)
+      internal::fail(ErrorCode::invalid_argument,
+                     "give either a checkpoint to go back to, --before-spike, or --undo");
+    const RollbackReport report = undo_           ? store.undo_rollback(dry_run_)
+                                  : before_spike_ ? store.rollback_before_spike(dry_run_)
+                                                  : store.rollback(ref_.value_or("latest"), dry_run_);
     if (json_) {
       print_json({{"dry_run", dry_run_},
                   {"latest", to_json(report.latest)},
                   {"abandoned", to_json(report.abandoned)},
-                  {"revived", to_json(report.revived)}});
+                  {"revived", to_json(report.revived)},
+                  {"reason", report.reason.empty() ? Json() : Json(report.reason)}});
       return Exit::done;
     }
+    if (!report.reason.empty()) print_line(report.reason);
     print_line(
         fmt::format("the run {} from {}", dry_run_ ? "would resume" : "now resumes", report.latest.id));
     print_ids(dry_run_ ? "would set aside" : "set aside", report.abandoned);
@@ -52,6 +61,7 @@ class RollbackCommand final : public Command {
  private:
   RunArguments run_;
   std::optional<std::string> ref_;
+  bool before_spike_ = false;
   bool undo_ = false;
   bool dry_run_ = false;
   bool json_ = false;

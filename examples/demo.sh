@@ -47,3 +47,8 @@ show ckpt rollback run 160
 show ckpt list run --all
 show ckpt rollback run --undo
 show ckpt prune run --keep-last 1
+
+say "A learning rate that goes wrong at step 90, and the way back"
+ckpt-train-lm --dir diverged --steps 160 --every 20 --keep-last 2 --diverge-at 90 >/dev/null
+show ckpt log diverged --last 6
+show ckpt rollback diverged --before-spike

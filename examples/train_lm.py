@@ -136,7 +136,7 @@ def main() -> None:
                     loss = model(batch.to(device))
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 scaler.step(optimizer)
                 scaler.update()
                 scheduler.step()
@@ -144,7 +144,8 @@ def main() -> None:
                 at.advance(len(batch))
                 if at.rank == 0:
                     print(f"step {at.step} loss {loss.item()!r}", flush=True)
-                if manager.after_step(at, loss=loss).stop:
+                rate = scheduler.get_last_lr()[0]
+                if manager.after_step(at, loss=loss, learning_rate=rate, grad_norm=norm).stop:
                     sys.exit(ckpt.EXIT_PREEMPTED)
     if dist.is_initialized():
         dist.destroy_process_group()

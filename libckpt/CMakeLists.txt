@@ -4,6 +4,10 @@ ckpt_add_library(ckpt_core
   src/convert/import.cpp
   src/convert/parts.cpp
   src/convert/usual_layout.cpp
+  src/events/events.cpp
+  src/events/history.cpp
+  src/events/journal.cpp
+  src/events/thinning.cpp
   src/foreign/asides.cpp
   src/foreign/backend.cpp
   src/foreign/contents.cpp
@@ -25,8 +29,10 @@ ckpt_add_library(ckpt_core
   src/health/monitor.cpp
   src/health/report.cpp
   src/health/signal_watch.cpp
+  src/health/spike_rule.cpp
   src/health/visible_gpus.cpp
   src/manager/join.cpp
+  src/manager/logging.cpp
   src/manager/manager.cpp
   src/manager/micro_batches.cpp
   src/manager/options.cpp
@@ -38,6 +44,7 @@ ckpt_add_library(ckpt_core
   src/manager/saver.cpp
   src/manager/schedule.cpp
   src/manager/sharing.cpp
+  src/manager/snapshots.cpp
   src/manager/state_of.cpp
   src/manager/tracked.cpp
   src/manager/tune.cpp
@@ -85,6 +92,7 @@ ckpt_add_library(ckpt_core
   src/store/refs.cpp
   src/store/removal.cpp
   src/store/rollback.cpp
+  src/store/spikes.cpp
   src/store/state.cpp
   src/store/store.cpp
   src/store/verify.cpp

@@ -30,6 +30,8 @@ endfunction()
 ckpt_add_tests(ckpt-tests 7
   cli/commands_test.cpp
   cli/run_test.cpp
+  events/events_test.cpp
+  events/spikes_test.cpp
   faults/damage_test.cpp
   faults/io_errors_test.cpp
   faults/power_cut_test.cpp
@@ -70,6 +72,7 @@ if(CKPT_TORCH)
   ckpt_add_tests(ckpt-torch-tests 0
     adapter/accelerator_test.cpp
     adapter/data_test.cpp
+    adapter/docs_test.cpp
     adapter/example_test.cpp
     adapter/micro_batches_test.cpp
     adapter/optimizers_test.cpp
@@ -80,6 +83,8 @@ if(CKPT_TORCH)
   target_link_libraries(ckpt-torch-tests PRIVATE ckpt::torch nvml_stand_in)
   ckpt_prefer_system_libstdcxx(ckpt-torch-tests)
   add_dependencies(ckpt-torch-tests ckpt-train-lm)
+  include(docs/cpp_snippets.cmake)
+  target_include_directories(ckpt-torch-tests SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/snippets)
   # LibTorch's threads spin while they wait, so two such tests on few cores crawl.
   catch_discover_tests(ckpt-torch-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900 RUN_SERIAL ON)
 
@@ -88,6 +93,14 @@ if(CKPT_TORCH)
   target_link_libraries(ckpt-gpu-tests PRIVATE ckpt::torch)
   ckpt_prefer_system_libstdcxx(ckpt-gpu-tests)
   add_dependencies(ckpt-gpu-tests ckpt-train-lm)
+endif()
+
+if(CKPT_INSTALL AND CKPT_TORCH)
+  foreach(way archive fetch nvcc)
+    add_test(NAME "install: ${way}" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/run ${way} ${PROJECT_BINARY_DIR})
+    set_tests_properties("install: ${way}" PROPERTIES TIMEOUT 900 COST 50 SKIP_RETURN_CODE 4
+      ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin")
+  endforeach()
 endif()
 
 if(CKPT_PYTHON AND CKPT_TORCH)

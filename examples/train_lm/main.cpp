@@ -20,16 +20,20 @@ torch::Tensor load_rows(const std::string& path, std::int64_t context) {
       .unfold(0, context + 1, context);
 }
 
-int train(const Settings& settings) {
-  // A GPU repeats itself bit for bit only with these two.
+// A GPU repeats itself bit for bit only with the first two.
+torch::Device prepare_device(const std::string& name) {
   setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   torch::manual_seed(0);
-
-  torch::Device device(settings.device);
+  torch::Device device(name);
   if (const char* local_rank = std::getenv("LOCAL_RANK");
       local_rank && !device.is_cpu() && !device.has_index())
     device.set_index(static_cast<torch::DeviceIndex>(std::stoi(local_rank)));
+  return device;
+}
+
+int train(const Settings& settings) {
+  const torch::Device device = prepare_device(settings.device);
   const ModelShape shape;
   const torch::Tensor rows = load_rows(settings.data, shape.context);
   Transformer model(shape);
@@ -43,7 +47,8 @@ int train(const Settings& settings) {
                          .retention = settings.retention,
                          .micro_batch_size = settings.micro_batch_size,
                          .config = ckpt::Map{{"rows", rows.size(0)}, {"batch_size", settings.batch_size}},
-                         .overlap = settings.overlap});
+                         .overlap = settings.overlap,
+                         .readings_every = 10});
   manager.track("model", ckpt::state_of(model));
   manager.track("optimizer", ckpt::state_of(optimizer, model));
   manager.track("scheduler", ckpt::state_of(scheduler));
@@ -55,10 +60,11 @@ int train(const Settings& settings) {
   GradientExchange exchange(at.rank, at.world_size);
   const auto update = [&] {
     exchange.average(model.parameters());
-    torch::nn::utils::clip_grad_norm_(model.parameters(), 1.0);
+    const double grad_norm = torch::nn::utils::clip_grad_norm_(model.parameters(), 1.0);
     manager.before_update();
     optimizer.step();
     scheduler.step();
+    return grad_norm;
   };
   const auto try_size = [&](std::int64_t size) {
     optimizer.zero_grad();
@@ -85,12 +91,14 @@ int train(const Settings& settings) {
       (part_loss * part.weight).backward();
       return part_loss.item<double>();
     });
-    update();
+    auto& options = optimizer.param_groups()[0].options();
+    if (at.step + 1 == settings.diverge_at) options.set_lr(300 * options.get_lr());
+    const ckpt::StepInfo info{.loss = loss, .learning_rate = options.get_lr(), .grad_norm = update()};
 
     at.advance(batch.size(0));
     if (at.rank == 0) std::printf("step %lld loss %.17g\n", static_cast<long long>(at.step), loss);
     std::fflush(stdout);
-    if (manager.after_step(at, {.loss = loss}).stop) return ckpt::exit_preempted;
+    if (manager.after_step(at, info).stop) return ckpt::exit_preempted;
 
     if (const auto bytes = static_cast<std::int64_t>(settings.leak_mib * (1 << 20)); bytes > 0) {
       leaked.push_back(torch::ones({bytes}, torch::dtype(torch::kUInt8).device(device)));

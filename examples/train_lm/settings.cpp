@@ -41,6 +41,8 @@ Settings parse_settings(int argc, char** argv) {
   count("--micro-batch-size", settings.micro_batch_size, "Rows per pass (default: the whole batch)");
   app.add_flag("--tune", settings.tune, "Find the best rows per pass");
   app.add_flag("--overlap", settings.overlap, "Copy each snapshot during the next step");
+  count("--diverge-at", settings.diverge_at,
+        "Multiply the learning rate by 300 at this step, to see a spike");
   app.add_option("--leak-mib", settings.leak_mib,
                  "Leak this much per step on the device, to see the health guard act")
       ->check(CLI::Range(0.0, 1e9));

@@ -16,6 +16,7 @@ struct Settings {
   std::int64_t micro_batch_size = 0;
   bool tune = false;
   bool overlap = false;
+  std::int64_t diverge_at = 0;
   double leak_mib = 0;
 };
 

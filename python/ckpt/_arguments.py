@@ -21,6 +21,7 @@ class Retention(TypedDict, total=False):
     keep_within: float | timedelta | str | None
     keep_abandoned_for: float | timedelta | str | None
     max_bytes: float | str | None
+    keep_spikes: int | None
 
 
 def whole(number: Any) -> Any:

@@ -56,7 +56,7 @@ class HostedRun:
         )
         self.cleanup = ExitStack()
         self.manager = Manager(directory, **options)
-        self.cleanup.callback(self.manager._core.release)
+        self.cleanup.callback(self.manager._let_go)
         self.cleanup.push(lambda _kind, error, _traceback: self.manager._note_failure(error))
         self.at = Progress()
         self.metrics: dict[str, float] = {}  # of a validation since the last step

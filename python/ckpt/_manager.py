@@ -10,6 +10,7 @@ from ._arguments import Retention, counts_of, names_of, numbers_of, setting_text
 from ._decode import decode_without_tensors
 from ._encode import encode
 from ._measures import Measures
+from ._tensorboard import TensorBoardFeed
 from ._types import Advice, MicroBatch, PathLike, Progress
 
 Batch = TypeVar("Batch")
@@ -48,6 +49,9 @@ class Manager:
         share_unchanged: bool = True,
         max_staging_bytes: int | str | None = None,
         threads: int | None = None,
+        log_every: int | None = None,
+        readings_every: int | None = None,
+        tensorboard: Any = None,
         distributed: bool = True,
         rank_timeout_seconds: float | None = None,
         **retention: Unpack[Retention],
@@ -62,6 +66,9 @@ class Manager:
         overlap: copy parameters and optimizer state during the next step; see before_update().
         share_unchanged: minor checkpoints share the files of tensors that have not changed.
         max_staging_bytes: a larger state is streamed while training waits; by default, what is free.
+        log_every, readings_every: steps between lines in events.jsonl; by default 1 and 100, and 0 is never.
+            With log_every=0, loss spikes are not looked for either.
+        tensorboard: a folder or a SummaryWriter that gets the same.
         distributed: if False, this process has the run to itself, also under torchrun.
         rank_timeout_seconds: how long one rank waits for another; by default 600.
         retention: seeds ckpt.toml; for each setting the last change wins, here or there.
@@ -91,12 +98,16 @@ class Manager:
             "share_unchanged": share_unchanged,
             "max_staging_bytes": whole(max_staging_bytes),
             "threads": threads,
+            "log_every": whole(log_every),
+            "readings_every": whole(readings_every),
             "retention": setting_texts(retention),
             "ranks": ranks,
             "rank_timeout_seconds": rank_timeout_seconds,
             "runtime": self._runtime,
         }
         settings = {name: value for name, value in settings.items() if value is not None}
+        leads = not ranks or ranks.rank() == 0
+        self._feed = TensorBoardFeed(directory, tensorboard) if tensorboard is not None and leads else None
         self._core = _core.Manager(os.fsencode(directory), settings | {"config": encode(config, "config")})
         watchers.add(self)
         self._at: Progress | None = None
@@ -167,11 +178,11 @@ class Manager:
         at.next_epoch()
 
     def after_step(
-        self, at: Progress, /, loss: SupportsFloat | None = None, **metrics: SupportsFloat
+        self, at: Progress, /, loss: SupportsFloat | None = None, **metrics: SupportsFloat | None
     ) -> Advice:
-        """After each optimizer step and at.advance(): saves if it is due, and runs the health guard.
+        """After each optimizer step and at.advance(): logs, saves if it is due, and runs the health guard.
 
-        A tensor on a GPU is read only if this step is saved.
+        The usual metrics are learning_rate and grad_norm. Tensors on a GPU are read later, once a second.
         """
         if not self._has_stepped and self._core.is_open():
             self._has_stepped = True
@@ -179,6 +190,8 @@ class Manager:
             self._tracking.warn_of_what_cannot_be_saved()
         if self._overlap and self._tracking.has_optimizer:
             self._core.before_update()  # a GradScaler may have skipped the optimizer's step, and so the hook
+        if self._feed:
+            self._feed.poll()
         self._at = at
         return Advice(*self._core.after_step(counts_of(at), Measures(loss, metrics)))
 
@@ -280,7 +293,12 @@ class Manager:
         if self._core.is_open():
             at = at or self._at
             self._core.close(None if at is None else counts_of(at))
-            self._core.release()
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._core.release()
+        if self._feed:
+            self._feed.close()
 
     def __enter__(self) -> Self:
         return self
@@ -297,7 +315,7 @@ class Manager:
             else:
                 self._note_failure(error)
         finally:
-            self._core.release()
+            self._let_go()
 
     def _note_failure(self, error: BaseException | None) -> None:
         from ._runtime import is_out_of_memory

@@ -116,6 +116,10 @@ class Store:
         """Verifies the target and takes what follows it off the live line. Deletes nothing."""
         return self._core.rollback(str(ref), bool(dry_run))
 
+    def rollback_before_spike(self, *, dry_run: bool = False) -> RollbackReport:
+        """To the last good checkpoint before the newest loss spike."""
+        return self._core.rollback_before_spike(bool(dry_run))
+
     def undo_rollback(self, *, dry_run: bool = False) -> RollbackReport:
         return self._core.undo_rollback(bool(dry_run))
 

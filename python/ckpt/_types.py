@@ -133,6 +133,7 @@ class RollbackReport:
     latest: CheckpointInfo
     abandoned: list[CheckpointInfo]
     revived: list[CheckpointInfo]
+    reason: str | None  # why it went there, if it chose
 
 
 @dataclass(frozen=True)

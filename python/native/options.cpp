@@ -19,6 +19,8 @@ Options to_options(const nb::dict& settings, Mailbox& mailbox) {
   take("overlap", options.overlap);
   take("share_unchanged", options.share_unchanged);
   take("max_staging_bytes", options.max_staging_bytes);
+  take("log_every", options.log_every);
+  take("readings_every", options.readings_every);
   take("threads", options.threads);
   take("rank_timeout_seconds", options.rank_timeout_seconds);
   options.distributed = settings.contains("ranks");

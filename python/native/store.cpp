@@ -1,3 +1,4 @@
+#include "events/events.hpp"
 #include "retention/settings.hpp"
 #include "tree.hpp"
 
@@ -48,7 +49,7 @@ nb::object result_of(const PruneReport& report) {
 
 nb::object result_of(const RollbackReport& report) {
   return python_type("RollbackReport")(result_of(report.latest), result_of(report.abandoned),
-                                       result_of(report.revived));
+                                       result_of(report.revived), optional_str(report.reason));
 }
 
 // Counts as numbers, and the rest as ckpt.toml writes it.
@@ -59,6 +60,16 @@ nb::object result_of(const Retention& policy) {
     settings[name.c_str()] = is_count ? nb::cast(std::stoll(text)) : nb::object(to_str(text));
   }
   return settings;
+}
+
+void bind_event_reader(nb::module_& module) {
+  using internal::EventReader;
+  nb::class_<EventReader>(module, "EventReader")
+      .def("__init__",
+           [](EventReader* self, const nb::bytes& directory) {
+             new (self) EventReader({internal::normalized(to_path(directory))}, 0);
+           })
+      .def("next", [](EventReader& it) { return internal::dump(it.next(), -1); });
 }
 
 void bind_checkpoint(nb::module_& module) {
@@ -125,6 +136,7 @@ nb::object to_python(const CheckpointInfo& info) {
 
 void bind_store(nb::module_& module) {
   bind_checkpoint(module);
+  bind_event_reader(module);
   using Ref = const std::string&;
   const auto prune = [](Store& store, const SettingTexts& overrides, bool dry_run) {
     return store.prune({to_retention(overrides), dry_run});
@@ -143,6 +155,7 @@ void bind_store(nb::module_& module) {
       .def("verify", forward<const std::optional<std::string>&>(&Store::verify), nb::arg("ref").none())
       .def("prune", forward<const SettingTexts&, bool>(prune))
       .def("rollback", forward<Ref, bool>(&Store::rollback))
+      .def("rollback_before_spike", forward<bool>(&Store::rollback_before_spike))
       .def("undo_rollback", forward<bool>(&Store::undo_rollback))
       .def("policy", forward<>(&Store::policy))
       .def("set_policy", forward<const SettingTexts&, const std::vector<std::string>&>(set_policy))

@@ -136,3 +136,14 @@ TEST_CASE("the example's overlapped checkpoints are those of the default mode") 
   REQUIRE(run_shell(train_lm(temp / "overlapped", "--steps 6 --every 2 --overlap")).status == 0);
   CHECK(run_ckpt({"diff", temp / "default/step-00000004", temp / "overlapped/step-00000004"}).status == 0);
 }
+
+TEST_CASE("after a real divergence, the example goes on from before it as if it had never happened") {
+  const TempDir temp;
+  const Outcome diverged =
+      run_shell(train_lm(temp / "run", "--steps 110 --every 10 --keep-last 2 --diverge-at 65"));
+  CHECK_THAT(diverged.err, ContainsSubstring("at step 66 the loss went from about"));
+  CHECK(run_ckpt({"rollback", temp / "run", "--before-spike", "--json"}).json()["latest"]["step"] == 60);
+  const auto resumed = losses_in(run_shell(train_lm(temp / "run", "--steps 70")).out);
+  CHECK(resumed.at(65) == losses_in(diverged.out).at(65));
+  CHECK(resumed.at(70) != losses_in(diverged.out).at(70));
+}

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same, needs_gpu, resume_tracked, steps_in
+from support import assert_same, ckpt_json, needs_gpu, resume_tracked, steps_in
 
 import ckpt
 
@@ -96,3 +96,25 @@ def test_a_real_out_of_memory_error_halves_the_slice(tmp_path):
     held = hold_all_but(3 << 29)
     assert_same(gradient(tmp_path / "tight", None), expected)
     del held
+
+
+def test_tuning_stops_short_of_a_real_out_of_memory_error(tmp_path):
+    weights = torch.zeros(1000, device="cuda")
+
+    def step(size):
+        weights.add_(1)
+        torch.empty(size << 30, dtype=torch.uint8, device="cuda")
+
+    with ckpt.Manager(tmp_path) as manager:
+        manager.track(weights=weights)
+        size = manager.tune_batch_size(step, max_slowdown=1)
+    assert 0.7 < (size << 30) / torch.cuda.mem_get_info()[1] <= 0.85
+    assert not weights.any()
+
+
+def test_readings_of_the_card_are_logged(tmp_path):
+    with ckpt.Manager(tmp_path, readings_every=1) as manager:
+        manager.track(weights=torch.zeros(1000, device="cuda"))
+        manager.after_step(ckpt.Progress(1))
+    (gpu,) = next(it["gpus"] for it in ckpt_json("log", tmp_path, "--steps") if it["event"] == "readings")
+    assert gpu["memory_used"] > 0 and 10 < gpu["temperature"] < 100

@@ -8,7 +8,16 @@ import weakref
 
 import pytest
 import torch
-from support import DEVICE, assert_same, run_script, small_model, start_python, steps_in, warnings_in
+from support import (
+    DEVICE,
+    assert_same,
+    ckpt_json,
+    run_script,
+    small_model,
+    start_python,
+    steps_in,
+    warnings_in,
+)
 
 import ckpt
 
@@ -243,24 +252,30 @@ def test_at_size_one_the_last_finished_step_is_saved(tmp_path):
 
 
 class FarAway:
-    """A loss on a device, where each reading would be a sync."""
+    """A loss on a device, where a reading would be a sync."""
 
-    is_cpu, shape, _version, readings = False, torch.Size(), 0, 0
+    is_cpu, shape = False, torch.Size()
+
+    def __init__(self, readings, value=0):
+        self.readings, self.value = readings, value
 
     def detach(self):
         return self
 
+    def clone(self):
+        return FarAway(self.readings, self.value)
+
     def item(self):
-        self.readings += 1
-        return 0.5
+        self.readings.append(self.value)
+        return self.value
 
 
-def test_a_loss_on_a_device_is_read_only_for_a_save(tmp_path):
-    loss = FarAway()
+def test_losses_on_a_device_are_read_late_and_are_still_those_of_their_steps(tmp_path):
+    loss = FarAway([])
     with ckpt.Manager(tmp_path, every=10) as manager:
         at = manager.resume()
-        for _ in range(25):
+        for loss.value in range(1, 16):
             step(manager, at, loss=loss)
-        assert loss.readings == 2
-        loss._version += 1
-    assert [it.loss for it in ckpt.Store(tmp_path).list()] == [0.5, 0.5, None]
+        assert max(loss.readings) == 10
+    assert [it.loss for it in ckpt.Store(tmp_path).list()] == [10, 15]
+    assert [it["loss"] for it in ckpt_json("log", tmp_path, "--steps") if "loss" in it] == list(range(1, 16))

@@ -110,10 +110,10 @@ std::unique_ptr<ReadableFile> SimulatedFileSystem::open(const Path& path) {
   return std::make_unique<OpenFile>(*this, path, existing(path));
 }
 
-void SimulatedFileSystem::append(const Path& path, std::string_view text) {
+std::uint64_t SimulatedFileSystem::append_lines(const Path& path, std::string_view text) {
   const std::scoped_lock guard(mutex_);
   begin("append", path, false);
-  (find(path) ? find(path) : add(path, false))->content += text;
+  return ((find(path) ? find(path) : add(path, false))->content += text).size();
 }
 
 void SimulatedFileSystem::rename(const Path& from, const Path& to) {

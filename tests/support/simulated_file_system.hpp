@@ -31,7 +31,7 @@ class SimulatedFileSystem final : public ckpt::internal::FileSystem {
 
   std::unique_ptr<ckpt::internal::WritableFile> create(const Path& path) override;
   std::unique_ptr<ckpt::internal::ReadableFile> open(const Path& path) override;
-  void append(const Path& path, std::string_view text) override;
+  std::uint64_t append_lines(const Path& path, std::string_view text) override;
   void rename(const Path& from, const Path& to) override;
   void link(const Path& from, const Path& to) override;
   void remove_file(const Path& path) override;

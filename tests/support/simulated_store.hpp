@@ -14,6 +14,7 @@ inline Options orderly(Options options = {}) {
   options.health = {.enabled = false, .signals = {}};
   options.async = false;
   options.threads = 1;
+  options.log_every = options.readings_every = 0;
   return options;
 }
 

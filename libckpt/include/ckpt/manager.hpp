@@ -40,6 +40,11 @@ struct Options {
   std::optional<std::uint64_t> max_staging_bytes{};  // a larger state is streamed; by default, what is free
   int threads = 0;                                   // 0: one per core, at most 8
   Logger log{};
+
+  // In steps, for events.jsonl. Zero is never.
+  std::int64_t log_every = 1;         // the loss and the metrics; with 0, spikes are not looked for
+  std::int64_t readings_every = 100;  // GPU and host memory, and temperature
+
   std::shared_ptr<Runtime> runtime{};  // by default, that of the tracked state
 
   // Under torchrun, the Managers of all ranks work as one. False: this process has the run to itself.
@@ -69,10 +74,12 @@ struct ResumeOptions {
 
 struct StepInfo {
   std::optional<double> loss{};
+  std::optional<double> learning_rate{};  // these two become metrics of the same names
+  std::optional<double> grad_norm{};
   Metrics metrics{};
 
-  // Fills in what is costly to read, such as a loss on a GPU. Called only if this step is saved, which may
-  // be as late as close(): so capture by value.
+  // Fills in what is costly to read, such as a loss on a GPU. Called later, for many steps at once, and
+  // maybe twice: so capture by value.
   std::function<void(StepInfo&)> complete{};
 };
 
@@ -128,7 +135,7 @@ class Manager {
   // listed before anything is changed. Throws if there are checkpoints and none is good.
   Progress resume(const ResumeOptions& options = {});
 
-  // After each optimizer step and at.advance(): saves if it is due, and runs the health guard.
+  // After each optimizer step and at.advance(): logs, saves if it is due, and runs the health guard.
   Advice after_step(const Progress& at, const StepInfo& info = {});
 
   // With Options::overlap, before each optimizer step: waits until after_step's snapshot has been copied.

@@ -22,6 +22,7 @@ struct Retention {
   std::optional<std::chrono::seconds> keep_within{};         // of the newest checkpoint, not of now
   std::optional<std::chrono::seconds> keep_abandoned_for{};  // from the rollback; 7 days if unset
   std::optional<std::uint64_t> max_bytes{};                  // never takes a major or a best
+  std::optional<std::int64_t> keep_spikes{};  // the last good one before each of N loss spikes; 3 if unset
 
   bool operator==(const Retention&) const = default;
 };

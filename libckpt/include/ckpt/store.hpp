@@ -106,6 +106,7 @@ struct RollbackReport {
   CheckpointInfo latest{};
   std::vector<CheckpointInfo> abandoned{};
   std::vector<CheckpointInfo> revived{};
+  std::string reason{};  // why it went there, if it chose
 };
 
 struct RunStatus {
@@ -139,9 +140,10 @@ class Store {
 
   PruneReport prune(const PruneOptions& options = {});
 
-  // Verifies the target and takes what follows it off the live line. Deletes nothing. Both throw
+  // Verifies the target and takes what follows it off the live line. Deletes nothing. All throw
   // ErrorCode::busy under a running trainer.
   RollbackReport rollback(std::string_view ref, bool dry_run = false);
+  RollbackReport rollback_before_spike(bool dry_run = false);  // the newest one
   RollbackReport undo_rollback(bool dry_run = false);
 
   Retention policy() const;

@@ -82,7 +82,8 @@ class FileSystem {
 
   virtual std::unique_ptr<WritableFile> create(const Path& path) = 0;  // EEXIST if it is there
   virtual std::unique_ptr<ReadableFile> open(const Path& path) = 0;    // regular files only
-  virtual void append(const Path& path, std::string_view text) = 0;    // not durable
+  // Not durable. Ends a torn last line first, and returns the file's size.
+  virtual std::uint64_t append_lines(const Path& path, std::string_view text) = 0;
   virtual void rename(const Path& from, const Path& to) = 0;  // replaces `to`; a store renames only files
   virtual void link(const Path& from, const Path& to) = 0;    // a hard link; EEXIST if `to` is there
   virtual void remove_file(const Path& path) = 0;

@@ -131,9 +131,14 @@ class RealFileSystem final : public FileSystem {
     return std::make_unique<RealReadableFile>(path);
   }
 
-  void append(const Path& path, std::string_view text) override {
-    const Descriptor file(path, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_NONBLOCK, "open");
-    check(::write(file.number(), text.data(), text.size()) >= 0, "write", path);
+  std::uint64_t append_lines(const Path& path, std::string_view text) override {
+    const Descriptor file(path, O_RDWR | O_CREAT | O_APPEND | O_NOFOLLOW | O_NONBLOCK, "open");
+    const off_t size = std::max<off_t>(::lseek(file.number(), 0, SEEK_END), 0);
+    char last = '\n';
+    if (size > 0) std::ignore = ::pread(file.number(), &last, 1, size - 1);
+    const std::string lines = (last == '\n' ? "" : "\n") + std::string(text);
+    check(::write(file.number(), lines.data(), lines.size()) >= 0, "write", path);
+    return static_cast<std::uint64_t>(size) + lines.size();
   }
 
   void rename(const Path& from, const Path& to) override {

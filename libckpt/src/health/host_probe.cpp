@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "formats/text/units.hpp"
+#include "fs/descriptor.hpp"
 #include "fs/files.hpp"
 #include "health/cgroup.hpp"
 #include "health/memory_rule.hpp"
@@ -114,16 +115,16 @@ std::optional<std::uint64_t> HostProbe::own_size() {
   return pages ? std::optional(*pages * page_bytes) : std::nullopt;
 }
 
-// The kernel's high-water mark is the user's too, so it is never reset: it counts once it has risen again.
 void HostProbe::lower_kernels_peak() const {
   const Path path = root_ / "proc/self/clear_refs";
   try {
-    if (real_file_system().status(path)) real_file_system().append(path, "5");
+    if (real_file_system().status(path)) std::ignore = ::write(Descriptor(path, O_WRONLY, "open").number(), "5", 1);
   } catch (const Error&) {
     // Ignored: not every kernel can.
   }
 }
 
+// The kernel's high-water mark is the user's too, so it is left as it is, and counts once it has risen.
 std::uint64_t HostProbe::peak_above_now() {
   const std::string_view status = text_of(status_);
   const auto peak = field(status, "VmHWM:", kibibyte);

@@ -23,6 +23,8 @@ Options validated(Options options) {
   check_range("every", options.every);
   check_range("every_epochs", options.every_epochs);
   check_range("every_seconds", options.every_seconds);
+  check_range("log_every", options.log_every);
+  check_range("readings_every", options.readings_every);
   check_range("micro_batch_size", options.micro_batch_size);
   check_range("threads", options.threads, 0, 1024);
   check_range("rank_timeout_seconds", options.rank_timeout_seconds, 0.001, longest_wait);

@@ -72,6 +72,7 @@ void Run::drop_unsaved_metrics() {
 
 void Run::record(const Progress& at, const Metrics& metrics) {
   check_updates_announced(at);
+  journal_.flush();  // since attaching metrics prunes
   const auto failure = wait_for_failure();
   const bool is_past = at_ && at.step < at_->step;
   if (!is_past) move_to(at);

@@ -86,13 +86,14 @@ void Run::start_at(const Metadata& metadata) {
   at_->world_size = seat_.ranks;
   saved_ = at_;
   held_.reset();
-  info_ = {metadata.loss, metadata.metrics};
+  info_ = {.loss = metadata.loss, .metrics = metadata.metrics};
   latest_step_ = metadata.at.step;
   settle_micro_batch();
 }
 
 Progress Run::resume(const ResumeOptions& options) {
   wait();
+  journal_.flush_and_wait();
   join();
   if (team_) team_->begin_again();
   const Phase before = std::exchange(phase_, Phase::restore_failed);
@@ -122,7 +123,7 @@ Progress Run::resume(const ResumeOptions& options) {
     gave_up_ = true;
     throw;
   }
-  if (found) start_at(*found);
+  found ? start_at(*found) : note("started", "");
   phase_ = Phase::training;
   gave_up_ = false;
   open_step_.reset();
@@ -130,6 +131,7 @@ Progress Run::resume(const ResumeOptions& options) {
   at.world_size = seat_.ranks;
   at.rank = seat_.rank;
   schedule_.restart(at, machine_.seconds());
+  restart_journal(at.step);
   if (vote_) vote_->restart(at.step);
   tracked_.find_devices();
   watch_devices();

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <thread>
 
@@ -30,6 +29,7 @@ Run::Run(Context context, Options options, Machine machine)
       signals_(options_.health.signals),
       memory_(options_.health, context_.log, machine_.root),
       saver_(context_, options_, leads()),
+      journal_(context_, options_, machine_.root, [this](const Spike& spike) { hold_before(spike); }),
       micro_batch_size_(options_.micro_batch_size),
       sizes_key_(fmt::format("micro_batch_size {}, world_size {}", micro_batch_size_, seat_.ranks)) {
   schedule_.restart({}, machine_.seconds());
@@ -38,7 +38,14 @@ Run::Run(Context context, Options options, Machine machine)
 }
 
 // The save under way asks the monitor, which goes first.
-Run::~Run() { saver_.drain(); }
+Run::~Run() {
+  saver_.drain();
+  try {
+    journal_.flush_and_wait();
+  } catch (const std::exception& error) {
+    context_.log.write(LogLevel::info, error.what());  // as from a device that has failed
+  }
+}
 
 bool Run::is_in_forked_child() const { return getpid() != pid_; }
 
@@ -49,12 +56,9 @@ void Run::track(std::string name, std::shared_ptr<Stateful> state, Scope scope) 
   devices_known_ = false;
 }
 
-void Run::note(std::string_view event, std::string_view detail) const {
-  if (leads()) note_event(context_, event, "", detail);
-}
-
 void Run::watch_devices() {
   auto gpus = memory_.watch(tracked_.devices);
+  if (gpus) journal_.watch(memory_.gpu_probe(), *gpus);
   if (gpus && monitor_) monitor_->watch(memory_.gpu_probe(), std::move(*gpus));
 }
 
@@ -98,11 +102,6 @@ void Run::check_may_save(const Progress& at) {
   }
 }
 
-void Run::check_updates_announced(const Progress& at) {
-  if (saver_.is_copying() && at.step > latest_step_)
-    saver_.finish_copy("the next step did not call before_update()");
-}
-
 void Run::move_to(const Progress& at) {
   check_updates_announced(at);
   check_may_save(at);
@@ -120,83 +119,6 @@ void Run::move_to(const Progress& at) {
   at_->world_size = seat_.ranks;
   at_->rank = 0;
   open_step_.reset();
-}
-
-void Run::complete_step_info() {
-  if (const auto complete = std::exchange(info_.complete, nullptr)) complete(info_);
-}
-
-Metadata Run::describe_step(Kind kind, std::string reason) {
-  complete_step_info();
-  const Progress at = at_.value_or(Progress{});
-  if (kind == Kind::minor && major_every() > 0 && at.step % major_every() == 0) kind = Kind::major;
-  Metrics metrics = held_ ? held_->metrics : Metrics{};
-  metrics.insert(info_.metrics.begin(), info_.metrics.end());
-  return {.at = at,
-          .loss = info_.loss,
-          .metrics = std::move(metrics),
-          .timestamp = context_.now(),
-          .kind = kind,
-          .reason = std::move(reason),
-          .micro_batch_size = micro_batch_size_,
-          .full_micro_batch_size = options_.micro_batch_size,
-          .finite = std::isfinite(info_.loss.value_or(0)),
-          .alarm = memory_.is_raised()};
-}
-
-std::exception_ptr Run::wait_for_failure() {
-  try {
-    saver_.wait();
-    return nullptr;
-  } catch (...) {
-    saved_.reset();
-    return std::current_exception();
-  }
-}
-
-void Run::wait() {
-  if (const auto failure = wait_for_failure()) std::rethrow_exception(failure);
-}
-
-void Run::send_to_saver(const std::function<Map()>& capture, SaveRequest request) {
-  request.spare_bytes = memory_.spare_host_bytes();
-  request.frugal = request.spare_bytes == 0;
-  if (monitor_) request.suspect = [monitor = &*monitor_] { return monitor->suspect(); };
-  saver_.save(capture, options_.config, request);
-  latest_step_ = request.metadata.at.step;
-}
-
-void Run::write_snapshot(Metadata metadata, Until until) {
-  const Progress at = metadata.at;
-  const bool is_scheduled = metadata.kind != Kind::emergency;
-  SaveRequest request{std::move(metadata), until == Until::durable};
-  if (until == Until::buffers_copied) request.watch = [this] { return tracked_.watch(); };
-  if (team_) {
-    request.team = &*team_;
-    request.meeting = team_->meeting("save", at.step, fmt::format("to save step {}", at.step));
-  }
-  const auto capture = [this] {
-    Map state = tracked_.capture();
-    watch_devices();
-    return state;
-  };
-  send_to_saver(capture, std::move(request));
-  saved_ = at;
-  held_.reset();
-  if (is_scheduled) schedule_.note_save(machine_.seconds());
-}
-
-// Throwing an earlier failure may well end the program, so this step goes to disk first.
-void Run::take_snapshot(Metadata metadata, Until until) {
-  const auto failure = wait_for_failure();
-  write_snapshot(std::move(metadata), failure ? Until::durable : until);
-  if (failure) std::rethrow_exception(failure);
-}
-
-// Here an earlier failure, which was logged, must not keep the advice from the trainer.
-void Run::take_urgent_snapshot(Metadata metadata) {
-  wait_for_failure();
-  write_snapshot(std::move(metadata), Until::durable);
 }
 
 // An alarm whose snapshot failed comes back, after twice as many steps each time.
@@ -232,6 +154,7 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
   move_to(at);
   info_ = info;
   find_devices();
+  if (leads()) journal_.add(at.step, info);
   const double now = machine_.seconds();
   std::string due = schedule_.due_after_step(at, now, major_every());
   Wish wish = own_wish(at, now, !due.empty());
@@ -275,7 +198,7 @@ void Run::start_epoch(const Progress& at) {
 
 void Run::save(const Progress& at, const SaveOptions& options) {
   move_to(at);
-  complete_step_info();
+  complete(info_);
   if (options.loss) info_.loss = options.loss;
   for (const auto& [name, value] : options.metrics) info_.metrics[name] = value;
   take_snapshot(describe_step(options.major ? Kind::major : Kind::minor, "manual"));
@@ -301,7 +224,7 @@ void Run::close(const std::optional<Progress>& at) {
   if (failure) std::rethrow_exception(failure);
   const bool finished = !preempted_ && !mid_step && !gave_up_;
   if (finished && leads()) saver_.with_writer([](StoreWriter& writer) { writer.mark_finished(); });
-  note(finished ? "finished" : "stopped", "");
+  if (leads()) journal_.note_end(finished ? "finished" : "stopped");
 }
 
 }  // namespace ckpt::internal

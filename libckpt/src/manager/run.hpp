@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "ckpt/manager.hpp"
+#include "events/journal.hpp"
 #include "health/memory_watch.hpp"
 #include "health/monitor.hpp"
 #include "health/signal_watch.hpp"
@@ -45,7 +46,7 @@ class Run {
   Progress resume(const ResumeOptions& options);
 
   Advice after_step(const Progress& at, const StepInfo& info);
-  void before_update() { saver_.finish_copy(); }
+  void before_update();
   void start_epoch(const Progress& at);
   void save(const Progress& at, const SaveOptions& options);
   void wait();
@@ -64,6 +65,11 @@ class Run {
   std::int64_t tune_batch_size(const std::function<void(std::int64_t)>& step, const TuneOptions& options);
 
  private:
+  // logging.cpp
+  void note(std::string_view event, std::string_view detail) const;
+  void restart_journal(std::int64_t step);
+  void hold_before(const Spike& spike);
+
   // join.cpp
   void join();
   void check_shared_directory(const std::string& writer_token);
@@ -71,7 +77,6 @@ class Run {
 
   bool leads() const { return seat_.rank == 0; }
   std::int64_t major_every() const { return team_ ? agreed_major_every_ : saver_.major_every(); }
-  void note(std::string_view event, std::string_view detail) const;
   std::optional<Metadata> restore_newest(const ResumeOptions& options);
   void restore_from(TensorReader& reader, const Metadata& metadata, Selection selection);
   void init_from(const ResumeOptions& options);
@@ -81,7 +86,6 @@ class Run {
   void move_to(const Progress& at);
   void watch_devices();
   void find_devices();
-  void complete_step_info();
   Metadata describe_step(Kind kind, std::string reason);
   std::optional<MemoryAlarm> check_memory(const Progress& at, double seconds);
   Wish own_wish(const Progress& at, double seconds, bool is_due);
@@ -117,6 +121,7 @@ class Run {
   std::optional<StepVote> vote_;
   Saver saver_;
   std::optional<Monitor> monitor_;  // after saver_, which its thread calls
+  Journal journal_;                 // the leader's is the one in use
 
   enum class Phase : std::uint8_t { not_resumed, restore_failed, training };
   Phase phase_ = Phase::not_resumed;

@@ -143,7 +143,7 @@ std::string Saver::commit(Snapshot& snapshot, const Map& samples, const SaveRequ
       if (request.suspect) manifest.metadata.suspect = request.suspect();
     });
   }
-  if (shares) sharing_.note_saved(context_.directory / id, std::move(written), catalog);
+  if (shares) sharing_.note_saved(context_, id, std::move(written), catalog);
   return id;
 }
 

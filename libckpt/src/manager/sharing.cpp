@@ -24,17 +24,18 @@ std::optional<EarlierSave> newest_minor(const Catalog& catalog) {
 }
 
 // Retention must count shared bytes once, and must not count on checkpoints with a bad file.
-void look_again_at(const EarlierSave& earlier, Catalog& catalog) {
+void look_again_at(const EarlierSave& earlier, const Context& context, Catalog* catalog) {
   const std::string name = earlier.folder.filename();
   try {
-    catalog.reload({name});
-    if (!earlier.is_damaged || !catalog.named(name)) return;
-    for (const CheckpointInfo& info : verify_with_sharers(catalog, *catalog.named(name))) {
-      if (info.status == Status::damaged)
-        catalog.context().log.warn("{} is damaged: {}", info.id, info.problem);
+    if (catalog) catalog->reload({name});
+    if (!earlier.is_damaged) return;
+    Catalog now(context);
+    if (!now.named(name)) return;
+    for (const CheckpointInfo& info : verify_with_sharers(now, *now.named(name))) {
+      if (info.status == Status::damaged) context.log.warn("{} is damaged: {}", info.id, info.problem);
     }
   } catch (const Error& error) {
-    catalog.context().log.warn("{}: {}", name, error.what());
+    context.log.warn("{}: {}", name, error.what());
   }
 }
 
@@ -45,11 +46,11 @@ EarlierSave* Sharing::earlier(const Catalog* catalog) {
   return earlier_ ? &*earlier_ : nullptr;
 }
 
-void Sharing::note_saved(const Path& folder, Written written, Catalog* catalog) {
-  if (earlier_ && catalog) look_again_at(*earlier_, *catalog);
+void Sharing::note_saved(const Context& context, const std::string& id, Written written, Catalog* catalog) {
+  if (earlier_) look_again_at(*earlier_, context, catalog);
   const bool may_match =
       !earlier_ || written.files.size() > 1 || Reuse(earlier_->written, written.tensors).is_worth_a_file();
-  earlier_ = {folder, std::move(written), may_match};
+  earlier_ = {context.directory / id, std::move(written), may_match};
 }
 
 }  // namespace ckpt::internal

@@ -15,7 +15,7 @@ class Sharing {
   EarlierSave* earlier(const Catalog* catalog);
 
   // Once `written` is committed. Only the leader has a catalog.
-  void note_saved(const Path& folder, Written written, Catalog* catalog);
+  void note_saved(const Context& context, const std::string& id, Written written, Catalog* catalog);
 
  private:
   std::optional<EarlierSave> earlier_;

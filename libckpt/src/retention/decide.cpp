@@ -14,6 +14,7 @@ namespace {
 using std::chrono::seconds;
 
 constexpr std::int64_t default_keep_emergency = 2;
+constexpr std::int64_t default_keep_spikes = 3;
 constexpr seconds default_keep_abandoned_for = std::chrono::days(7);
 constexpr std::int64_t unlimited = std::numeric_limits<std::int64_t>::max();
 
@@ -127,6 +128,13 @@ class Decision {
     // With no alarm raised, this is the newest sound checkpoint again.
     keep_newest(1, Reason::before_alarm,
                 [](const Candidate& it) { return counts(it) && !is_emergency(it) && !it.alarm; });
+    const auto is_held = [&](const Candidate& it) {
+      return it.sound && it.spike_at && now_ - *it.spike_at < spike_hold;
+    };
+    const std::int64_t spikes = policy_.keep_spikes.value_or(default_keep_spikes);
+    keep_newest(spikes, Reason::before_spike, is_held);
+    keep_newest(spikes, Reason::before_spike,
+                [&](const Candidate& it) { return is_held(it) && it.is_rewind_target; });
     keep_newest(2, Reason::for_diagnosis, [](const Candidate& it) { return !it.sound; });
     // When nothing on the line is good, what was rolled back may be all that is left of the run.
     if (std::ranges::none_of(all_, [](const Candidate& it) { return counts(it) && it.good; })) {
@@ -205,6 +213,8 @@ std::string explain(Reason reason, const Retention& policy) {
       return "the newest good checkpoint";
     case Reason::before_alarm:
       return "the last one before an unresolved alarm";
+    case Reason::before_spike:
+      return "the last good one before a loss spike";
     case Reason::for_diagnosis:
       return "damaged, kept for diagnosis";
     case Reason::awaits_score:

@@ -13,6 +13,8 @@
 // Retention as a pure function.
 namespace ckpt::internal {
 
+inline constexpr std::chrono::days spike_hold{7};
+
 // A committed checkpoint of this store.
 struct Candidate {
   std::int64_t step = 0;
@@ -28,6 +30,8 @@ struct Candidate {
   std::optional<double> score{};            // by the policy's metric
   bool score_unreadable = false;
   std::span<const SharedFile> shared{};  // among its bytes
+  std::optional<Timestamp> spike_at{};   // it is the last good one before a loss spike
+  bool is_rewind_target = false;
 };
 
 // Where several rules keep a checkpoint, the first of these is given.
@@ -39,6 +43,7 @@ enum class Reason : std::uint8_t {
   newest_sound,
   newest_good,
   before_alarm,
+  before_spike,
   for_diagnosis,
   awaits_score,
   // max_bytes may give these up:

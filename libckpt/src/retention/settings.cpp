@@ -60,6 +60,8 @@ constexpr std::array settings{
                                             "Keep rolled-back checkpoints this long (default 7d)"),
     setting<&Retention::max_bytes>("max_bytes", "SIZE",
                                    "Give up minors to stay under this size, such as 500G"),
+    setting<&Retention::keep_spikes>("keep_spikes", "N",
+                                     "Hold the checkpoint before each of N loss spikes (default 3)"),
 };
 
 }  // namespace

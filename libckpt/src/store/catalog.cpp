@@ -8,6 +8,7 @@
 #include "pipeline/parallel.hpp"
 #include "store/membership.hpp"
 #include "store/names.hpp"
+#include "store/spikes.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -185,6 +186,7 @@ std::int64_t Catalog::next_sequence() const {
   if (!state_.pins.empty()) highest = std::max(highest, *state_.pins.rbegin());
   if (!state_.damage.empty()) highest = std::max(highest, state_.damage.rbegin()->first);
   for (const auto& [folder, identity] : state_.adopted) highest = std::max(highest, identity.sequence);
+  for (const SpikeRecord& spike : state_.spikes) highest = std::max(highest, spike.held);
   return highest + 1;
 }
 
@@ -218,6 +220,9 @@ CheckpointInfo Catalog::info(const Item& item) const {
 
 std::vector<Candidate> Catalog::candidates(const Retention& policy, std::vector<const Item*>& items) const {
   const std::string metric = best_metric(policy);
+  std::map<std::int64_t, Timestamp> spike_times;
+  for (const SpikeRecord& spike : state_.spikes) spike_times[spike.held] = spike.time;
+  const SpikeRecord* to_rewind = spike_to_rewind(state_.spikes);
   std::vector<Candidate> candidates;
   candidates.reserve(items_.size());
   for (const Item& item : items_) {
@@ -237,6 +242,9 @@ std::vector<Candidate> Catalog::candidates(const Retention& policy, std::vector<
       candidate.first_rank_only = metadata->first_rank_only;
       candidate.score = score_of(*metadata, metric);
     }
+    if (const auto spike = spike_times.find(item.sequence); spike != spike_times.end())
+      candidate.spike_at = spike->second;
+    candidate.is_rewind_target = to_rewind && to_rewind->held == item.sequence;
     candidates.push_back(candidate);
     items.push_back(&item);
   }

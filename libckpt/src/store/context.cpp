@@ -8,9 +8,7 @@
 
 #include "formats/fail.hpp"
 #include "formats/native/manifest.hpp"
-#include "formats/native/sealed_json.hpp"
 #include "formats/text/escape.hpp"
-#include "formats/text/time.hpp"
 #include "formats/text/units.hpp"
 #include "store/entry.hpp"
 #include "store/names.hpp"
@@ -92,18 +90,6 @@ Context locate(Context context) {
   if (!looks_like_store(context))
     fail(ErrorCode::not_found, "{} is not a run's directory: it holds no checkpoints", given.native());
   return context;
-}
-
-void note_event(const Context& context, std::string_view event, std::string_view id,
-                std::string_view detail) noexcept {
-  try {
-    Json line{{"time", format_timestamp(context.now())}, {"event", event}};
-    if (!id.empty()) line["id"] = id;
-    if (!detail.empty()) line["detail"] = detail;
-    context.fs->append(context.directory / events_name, dump(line, -1) + "\n");
-  } catch (...) {
-    // Ignored: events block nothing.
-  }
 }
 
 }  // namespace ckpt::internal

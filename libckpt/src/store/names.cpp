@@ -44,7 +44,7 @@ bool is_store_file(std::string_view name) {
 bool is_stale_temporary(std::string_view name) {
   return is_temporary_of(name, state_name) || is_temporary_of(name, policy_name) ||
          is_temporary_of(name, writer_name) || is_temporary_of(name, sizes_name) ||
-         is_temporary_of(name, set_aside_stem);
+         is_temporary_of(name, events_name) || is_temporary_of(name, set_aside_stem);
 }
 
 bool is_checkpoint_file(std::string_view name) {

@@ -27,6 +27,14 @@ void read_moves(const Json& json, std::vector<Move>& moves) {
   }
 }
 
+SpikeRecord spike_from_json(const Json& json) {
+  const auto number = [&](const char* name) { return number_from_json(json.at(name)); };
+  return {{count_from_json(json.at("step")), number("loss"), number("usual"), number("spread")},
+          timestamp_from_json(json.at("time")),
+          sequence_from_json(json.at("held")),
+          json.at("left")};
+}
+
 }  // namespace
 
 std::string encode_state(const StoreState& state) {
@@ -48,6 +56,15 @@ std::string encode_state(const StoreState& state) {
   for (const auto& [sequence, problem] : state.damage) {
     json["damage"].push_back({{"sequence", sequence}, {"problem", problem}});
   }
+  for (const auto& [spike, time, held, is_left] : state.spikes) {
+    json["spikes"].push_back({{"step", spike.step},
+                              {"loss", number_to_json(spike.loss)},
+                              {"usual", number_to_json(spike.usual)},
+                              {"spread", number_to_json(spike.spread)},
+                              {"time", format_timestamp(time)},
+                              {"held", held},
+                              {"left", is_left}});
+  }
   if (state.trainer_policy) json["trainer_policy"] = *state.trainer_policy;
   return seal(state_format, json);
 }
@@ -64,6 +81,9 @@ StoreState parse_state(std::string_view text) {
     for (const Json& it : array_from_json(json.at("pins"))) state.pins.insert(sequence_from_json(it));
     for (const Json& it : array_from_json(json.at("damage"))) {
       state.damage[sequence_from_json(it.at("sequence"))] = it.at("problem");
+    }
+    if (json.contains("spikes")) {
+      for (const Json& it : array_from_json(json.at("spikes"))) state.spikes.push_back(spike_from_json(it));
     }
     if (!json.at("trainer_policy").is_null())
       state.trainer_policy = json.at("trainer_policy").get<Settings>();

@@ -7,12 +7,26 @@
 #include <vector>
 
 #include "formats/native/manifest.hpp"
+#include "health/spike_rule.hpp"
 #include "retention/settings.hpp"
 #include "store/context.hpp"
 #include "store/lineage.hpp"
 
 // The two JSON files at the top of a store.
 namespace ckpt::internal {
+
+struct SpikeRecord {
+  Spike spike;
+  Timestamp time{};
+  std::int64_t held = 0;  // the last good checkpoint before it, if there was one
+  bool is_left = false;   // a trainer has since gone on from before it
+
+  // Not by the loss, which may be NaN.
+  bool operator==(const SpikeRecord& other) const {
+    return spike.step == other.spike.step && time == other.time && held == other.held &&
+           is_left == other.is_left;
+  }
+};
 
 // state.json. Checkpoints are named by sequence number, since a folder's name can come back.
 struct StoreState {
@@ -23,6 +37,7 @@ struct StoreState {
   std::set<std::int64_t> pins{};
   std::map<std::int64_t, std::string> damage{};
   std::optional<Settings> trainer_policy{};  // what the code asked for last time
+  std::vector<SpikeRecord> spikes{};
 
   bool operator==(const StoreState&) const = default;
 };

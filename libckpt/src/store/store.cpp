@@ -6,6 +6,7 @@
 #include "store/backend.hpp"
 #include "store/locks.hpp"
 #include "store/policy_file.hpp"
+#include "store/spikes.hpp"
 
 namespace ckpt {
 
@@ -50,6 +51,18 @@ PruneReport Store::prune(const PruneOptions& options) {
 RollbackReport Store::rollback(std::string_view ref, bool dry_run) {
   return backend_->rollback(ref, dry_run);
 }
+
+RollbackReport Store::rollback_before_spike(bool dry_run) {
+  refuse_single(backend_->context, "a loss spike belongs to");
+  if (!backend_->keeps_events())
+    fail(ErrorCode::unsupported, "{} is another tool's, and has no record of its losses",
+         directory().native());
+  auto [id, reason] = before_newest_spike(Catalog(backend_->context));
+  RollbackReport report = rollback(id, dry_run);
+  report.reason = std::move(reason);
+  return report;
+}
+
 RollbackReport Store::undo_rollback(bool dry_run) { return backend_->undo_rollback(dry_run); }
 
 Retention Store::policy() const { return read_policy(backend_->context); }

@@ -1,20 +1,23 @@
 #pragma once
 
 #include "ckpt/store.hpp"
-#include "store/context.hpp"
+#include "events/events.hpp"
 
 // What a store tells of a trainer whose exit code does not: torchrun turns every code into 1.
 namespace ckpt::internal {
 
-struct TrainerNews {
+// Of the last trainer that has written since this was made.
+class TrainerNews {
+ public:
+  explicit TrainerNews(const Context& context) : events_(context, 0) {}
+  void catch_up();
+
   bool preempted = false;
   bool out_of_memory = false;
+
+ private:
+  EventReader events_;
 };
-
-std::uint64_t end_of_events(const Context& context);
-
-// Of the last trainer that wrote after `offset`.
-TrainerNews news_since(const Context& context, std::uint64_t offset);
 
 std::optional<CheckpointInfo> last_good_checkpoint(const Context& context);
 

@@ -96,7 +96,7 @@ class Supervisor {
 
   // The exit code, unless a restart is called for.
   std::optional<int> run_attempt() {
-    const std::uint64_t first_event = end_of_events(context_);
+    TrainerNews news(context_);
     std::optional<std::uint64_t> kills = oom_kill_count();
     std::chrono::steady_clock::time_point killed_until;
     const Ending ending = processes_.run(settings_.command, command_variables(), [&] {
@@ -107,13 +107,13 @@ class Supervisor {
         kills ? std::chrono::steady_clock::now() < killed_until : ending.code == 128 + SIGKILL;
 
     // Before the leftovers are signalled, since a trainer among them takes that for a preemption.
-    TrainerNews news = news_since(context_, first_event);
+    news.catch_up();
     const bool is_stopping = !processes_.sleep(0);
     if (const std::size_t count =
             processes_.end_leftovers(is_stopping ? stopping_grace_seconds : leftover_grace_seconds))
       say("cleanup",
           fmt::format("ended {} process{} that the command had left", count, count == 1 ? "" : "es"));
-    if (is_stopping) news = news_since(context_, first_event);
+    if (is_stopping) news.catch_up();
     log_gpus(fmt::format("after exit {}", attempt_));
 
     if (ending.code == 0) return 0;

@@ -1,0 +1,51 @@
+#include "describe.hpp"
+#include "formats/fail.hpp"
+#include "json.hpp"
+#include "output.hpp"
+#include "report/page.hpp"
+
+namespace ckpt::cli {
+namespace {
+
+class ReportCommand final : public Command {
+ public:
+  Help declare(Arguments& arguments) override {
+    arguments.directory(directory_);
+    arguments.required("-o,--output", file_,
+                       "The page to write, such as run.html; one that is there is replaced");
+    arguments.json(json_);
+    return {"report", "Draw a run on one page that works offline", {"ckpt report runs/gpt -o run.html"}};
+  }
+
+  Exit run() override {
+    const internal::Path file = internal::normalized(file_);
+    // A slip of the tab key must not cost a checkpoint.
+    const std::string extension = internal::lowercase(file.extension().native());
+    if (extension != ".html" && extension != ".htm")
+      internal::fail(ErrorCode::invalid_argument, "{} does not end in .html", file_);
+    const Store store = Store(Store(directory_).directory());
+    RunRecord run{store.directory().filename(),
+                  store.list(true),
+                  internal::EventReader(context_for_events(store)).next(),
+                  {}};
+    run.history.add(run.events);
+    std::erase_if(run.events, is_measurement);
+    const std::string page = report_page(run);
+    internal::create_directories(internal::real_file_system(), file.parent_path());
+    internal::replace_file(internal::real_file_system(), file, page);
+    json_ ? print_json({{"path", file.native()}, {"bytes", page.size()}})
+          : print_line(fmt::format("wrote {} ({})", file_, format_size(page.size())));
+    return Exit::done;
+  }
+
+ private:
+  std::string directory_;
+  std::string file_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+void add_report(Commands& commands) { commands.push_back(std::make_unique<ReportCommand>()); }
+
+}  // namespace ckpt::cli

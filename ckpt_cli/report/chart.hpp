@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "events/history.hpp"
+
+namespace ckpt::cli {
+
+// Values over steps. A `style` is a list of the page's CSS classes.
+struct Chart {
+  struct Curve {
+    std::string style;
+    std::vector<internal::Point> points;
+  };
+  struct Mark {
+    std::int64_t step;
+    std::string style;
+    std::string symbol;  // above the plot; without one, a line through it
+    std::string tip;
+  };
+
+  std::string title;
+  std::int64_t first_step = 0;
+  std::int64_t last_step = 1;
+  int width = 960;
+  int height = 170;
+  std::vector<Curve> curves{};
+  std::vector<Mark> marks{};
+
+  bool is_empty() const;
+  std::string svg() const;
+};
+
+}  // namespace ckpt::cli

@@ -1,0 +1,88 @@
+#include "events/thinning.hpp"
+
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <vector>
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::size_t sixteenth = most_event_bytes / 32;  // of what is left
+constexpr std::size_t newest_bytes = 4 * sixteenth;
+constexpr std::size_t rare_bytes = 3 * sixteenth;
+
+struct Routine {
+  std::string_view mark;
+  std::size_t bytes;
+};
+constexpr std::array<Routine, 5> routines{{{R"("event":"step")", 5 * sixteenth},
+                                           {R"("event":"readings")", sixteenth},
+                                           {R"("event":"saved")", 2 * sixteenth},
+                                           {R"("event":"recorded")", sixteenth},
+                                           {R"("event":"deleted")", 0}}};
+
+struct EventLine {
+  std::string_view text;
+  std::size_t kind = 0;  // in `routines`, or past them
+  std::uint64_t step = 0;
+  double loss = 0;
+  bool stays = false;
+};
+
+EventLine classify(std::string_view text) {
+  constexpr std::string_view step_mark = R"("step":)";
+  EventLine line{text};
+  while (line.kind < routines.size() && text.find(routines[line.kind].mark) == std::string_view::npos)
+    ++line.kind;
+  if (const std::size_t at = text.find(step_mark); at != std::string_view::npos)
+    std::from_chars(text.data() + at + step_mark.size(), text.data() + text.size(), line.step);
+  constexpr std::string_view loss_mark = R"("loss":)";
+  if (const std::size_t at = text.find(loss_mark); at != std::string_view::npos) {
+    line.loss = HUGE_VAL;  // if it is no number
+    std::from_chars(text.data() + at + loss_mark.size(), text.data() + text.size(), line.loss);
+  }
+  return line;
+}
+
+// One line for each stretch of steps: that with the highest loss, so that no spike goes. The stretches
+// double, so that earlier thinnings line up with this one.
+void spread(std::vector<EventLine>& lines, std::size_t kind) {
+  for (int shift = 0; shift <= 64; ++shift) {
+    std::size_t bytes = 0;
+    EventLine* last = nullptr;
+    for (EventLine& line : lines) {
+      if (line.kind != kind) continue;
+      const bool is_rival = last && last->step >> shift == line.step >> shift;
+      line.stays = shift < 64 && (!is_rival || line.loss > last->loss);
+      if (!line.stays) continue;
+      if (is_rival) last->stays = false, bytes -= last->text.size();
+      bytes += (last = &line)->text.size();
+    }
+    if (bytes <= routines[kind].bytes) return;
+  }
+}
+
+}  // namespace
+
+std::string thinned(std::string_view events) {
+  if (events.size() <= newest_bytes) return std::string(events);
+  const std::size_t cut = std::min(events.find('\n', events.size() - newest_bytes), events.size() - 1) + 1;
+  std::vector<EventLine> lines;
+  for (std::string_view rest = events.substr(0, cut); !rest.empty();
+       rest.remove_prefix(lines.back().text.size()))
+    lines.push_back(classify(rest.substr(0, std::min(rest.find('\n'), rest.size() - 1) + 1)));
+  for (std::size_t kind = 0; kind < routines.size(); ++kind) spread(lines, kind);
+  std::size_t room = rare_bytes;
+  for (std::size_t position = lines.size(); position-- > 0;) {
+    EventLine& line = lines[position];
+    if (line.kind < routines.size() || line.text.size() > room) continue;
+    line.stays = true;
+    room -= line.text.size();
+  }
+  std::string text;
+  for (const EventLine& line : lines) text += line.stays ? line.text : "";
+  return text.append(events.substr(cut));
+}
+
+}  // namespace ckpt::internal

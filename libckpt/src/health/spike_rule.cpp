@@ -1,0 +1,86 @@
+#include "health/spike_rule.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::size_t window = 100;
+constexpr std::size_t least_history = 20;
+constexpr std::int64_t longest_spike = 1000;  // after so many steps, the loss has a new level
+
+// In standard deviations, as they would be if the noise were normal.
+constexpr double deviations_to_90th = 1.28;
+constexpr double raised = 2.5;
+constexpr double high = 5;
+constexpr double extreme = 15;
+constexpr int high_steps = 3;
+
+constexpr double least_deviation = 0.02;  // of the usual loss, so that a smooth curve may wobble
+
+// Positive losses go by their logarithm, since their noise has a long upper tail.
+double deviations(double loss, const Spike& baseline) {
+  if (!std::isfinite(loss)) return std::numeric_limits<double>::infinity();
+  if (!(loss > baseline.usual)) return 0;
+  if (baseline.usual > 0) {
+    const double deviation = std::log1p(baseline.spread / baseline.usual) / deviations_to_90th;
+    return std::log(loss / baseline.usual) / std::max(deviation, least_deviation);
+  }
+  if (baseline.usual == 0) return 0;  // as of a hinge loss, whose rare values say nothing of their spread
+  return (loss - baseline.usual) /
+         std::max(baseline.spread / deviations_to_90th, -least_deviation * baseline.usual);
+}
+
+}  // namespace
+
+// A small lasting shift, as with new data, must not keep later spikes from being seen.
+bool is_back(double loss, const Spike& spike) {
+  return deviations(loss, spike) < high ||
+         (std::isfinite(loss) && loss - spike.usual < std::abs(spike.usual) / 2);
+}
+
+void SpikeRule::remember(double loss) {
+  if (recent_.size() == window) recent_.pop_front();
+  recent_.push_back(loss);
+}
+
+Spike SpikeRule::baseline() const {
+  if (recent_.size() < least_history) return {.usual = std::numeric_limits<double>::quiet_NaN()};
+  std::array<double, window> buffer{};
+  const auto end = std::ranges::copy(recent_, buffer.begin()).out;
+  const auto median = buffer.begin() + std::ssize(recent_) / 2,
+             ninetieth = buffer.begin() + std::ssize(recent_) * 9 / 10;
+  std::nth_element(buffer.begin(), ninetieth, end);
+  std::nth_element(buffer.begin(), median, ninetieth);
+  return {.usual = *median, .spread = *ninetieth - *median};
+}
+
+void SpikeRule::wait_for_recovery(const Spike& spike, std::int64_t step, double loss) {
+  calm_in_a_row_ = is_back(loss, spike) ? calm_in_a_row_ + 1 : 0;
+  if (calm_in_a_row_ > 0) remember(loss);
+  const bool is_level = step - spike.step > longest_spike && std::isfinite(loss) && calm_in_a_row_ == 0;
+  if (is_level) recent_.clear();
+  if (is_level || calm_in_a_row_ == static_cast<int>(least_history)) open_.reset();
+}
+
+std::optional<Spike> SpikeRule::observe(std::int64_t step, double loss) {
+  if (open_) return wait_for_recovery(*open_, step, loss), std::nullopt;
+  Spike spike = baseline();
+  const double score = deviations(loss, spike);
+  raised_since_ = score < raised ? std::nullopt : std::optional(raised_since_.value_or(step));
+  high_in_a_row_ = score < high ? 0 : high_in_a_row_ + 1;
+  if (score < extreme && high_in_a_row_ < high_steps) {
+    remember(loss);
+    return std::nullopt;
+  }
+  spike.step = raised_since_.value_or(step);
+  spike.loss = loss;
+  raised_since_.reset();
+  high_in_a_row_ = calm_in_a_row_ = 0;
+  return open_ = spike;
+}
+
+}  // namespace ckpt::internal

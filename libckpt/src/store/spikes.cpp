@@ -1,0 +1,89 @@
+#include "store/spikes.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "formats/fail.hpp"
+#include "store/locks.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+constexpr std::size_t most_spikes = 100;
+
+const Item* last_good_before(const Catalog& catalog, const Spike& spike) {
+  const auto found = std::find_if(catalog.items().rbegin(), catalog.items().rend(), [&](const Item& it) {
+    return it.ours && it.live && it.is_good() && !it.metadata()->first_rank_only &&
+           it.entry.step <= last_step_before(spike);
+  });
+  return found == catalog.items().rend() ? nullptr : &*found;
+}
+
+const SpikeRecord* newest_on_line(const std::vector<SpikeRecord>& spikes) {
+  const auto found =
+      std::find_if(spikes.rbegin(), spikes.rend(), [](const SpikeRecord& it) { return !it.is_left; });
+  return found == spikes.rend() ? nullptr : &*found;
+}
+
+}  // namespace
+
+std::string describe_spike(const Spike& spike) {
+  const std::string from = std::isnan(spike.usual) ? "" : fmt::format(" from about {:.4g}", spike.usual);
+  const std::string to = std::isnan(spike.loss) ? "NaN" : fmt::format("{:.4g}", spike.loss);
+  return fmt::format("at step {} the loss went{} to {}", spike.step, from, to);
+}
+
+const SpikeRecord* spike_to_rewind(const std::vector<SpikeRecord>& spikes) {
+  const SpikeRecord* const newest = newest_on_line(spikes);
+  const SpikeRecord* chosen = newest;
+  for (const SpikeRecord* it = newest; it && it != spikes.data();) {
+    --it;
+    const bool never_ended = !std::isnan(chosen->spike.usual) && !is_back(chosen->spike.usual, it->spike);
+    if (!it->is_left && newest->time - it->time < spike_hold && never_ended) chosen = it;
+  }
+  return chosen;
+}
+
+std::string record_spike(Catalog& catalog, const Spike& spike) {
+  const Lock lock = lock_store(catalog.context());
+  catalog.rescan();  // someone else may have pruned
+  const Item* good = last_good_before(catalog, spike);
+  StoreState state = catalog.state();
+  state.spikes.push_back({spike, catalog.context().now(), good ? good->sequence : 0});
+  if (state.spikes.size() > most_spikes)
+    state.spikes.erase(state.spikes.begin() + (spike_to_rewind(state.spikes) == state.spikes.data() ? 1 : 0));
+  catalog.store_state(std::move(state));
+  const Item* target = last_good_before(catalog, spike_to_rewind(catalog.state().spikes)->spike);
+  return target ? target->name() : "";
+}
+
+std::optional<Spike> leave_spikes_after(Catalog& catalog, std::int64_t step) {
+  const auto is_ahead = [&](const SpikeRecord& it) { return !it.is_left && it.spike.step > step; };
+  if (std::ranges::any_of(catalog.state().spikes, is_ahead)) {
+    const Lock lock = lock_store(catalog.context());
+    catalog.reload_state();
+    StoreState state = catalog.state();
+    for (SpikeRecord& it : state.spikes) it.is_left |= is_ahead(it);
+    catalog.store_state(std::move(state));
+  }
+  const SpikeRecord* newest = newest_on_line(catalog.state().spikes);
+  return newest ? std::optional(newest->spike) : std::nullopt;
+}
+
+RollbackTarget before_newest_spike(const Catalog& catalog) {
+  const std::string& directory = catalog.context().directory.native();
+  const SpikeRecord* record = spike_to_rewind(catalog.state().spikes);
+  const Spike* spike = record ? &record->spike : nullptr;
+  if (!spike) {
+    fail(ErrorCode::not_found, "{} has no loss spike on record{}", directory,
+         catalog.state().spikes.empty() ? "" : " since it last went on from before one");
+  }
+  const Item* good = last_good_before(catalog, *spike);
+  if (!good)
+    fail(ErrorCode::not_found, "{}, and {} has no good checkpoint from before that", describe_spike(*spike),
+         directory);
+  return {good->name(), fmt::format("{}; {} is the last good checkpoint before that", describe_spike(*spike),
+                                    good->name())};
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,61 @@
+"""Passes a run's new events on to TensorBoard."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from . import _core
+from ._types import Error, PathLike, logger
+
+_INTERVAL_SECONDS = 1.0
+
+
+def _scalars_in(event: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    if event["event"] == "step":
+        yield from event.get("metrics", {}).items()
+        yield from ((name, event[name]) for name in ("loss", "step_seconds") if name in event)
+    elif event["event"] == "readings":
+        if "memory_used" in event:
+            yield "host/memory_used", event["memory_used"]
+        for gpu in event.get("gpus", ()):
+            yield from ((f"gpu{gpu['index']}/{name}", it) for name, it in gpu.items() if name != "index")
+
+
+class TensorBoardFeed:
+    def __init__(self, directory: PathLike, target: Any) -> None:
+        """`target` is a folder, or a writer that the caller keeps."""
+        self._events = _core.EventReader(os.fsencode(directory))
+        self._next_poll = 0.0
+        self._writer = target
+        self._is_ours = isinstance(target, str | os.PathLike)
+        if self._is_ours:
+            try:
+                from torch.utils.tensorboard.writer import SummaryWriter
+            except ImportError:
+                raise Error("unsupported", "the option tensorboard needs `pip install tensorboard`") from None
+            self._writer = SummaryWriter(os.fspath(target))
+        elif not hasattr(target, "add_scalar"):
+            raise Error("invalid_argument", f"tensorboard is {target!r}; give a folder or a SummaryWriter")
+
+    def poll(self) -> None:
+        if self._writer is None or time.monotonic() < self._next_poll:
+            return
+        self._next_poll = time.monotonic() + _INTERVAL_SECONDS
+        try:
+            for event in json.loads(self._events.next()):
+                for name, value in _scalars_in(event):
+                    when = datetime.fromisoformat(event["time"]).timestamp()
+                    self._writer.add_scalar(name, float(value), event["step"], when)
+        except Exception as error:  # no reason to end a run
+            logger.warning("nothing more goes to TensorBoard: %s", error)
+            self._writer = None
+
+    def close(self) -> None:
+        self._next_poll = 0
+        self.poll()
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close() if self._is_ours else writer.flush()

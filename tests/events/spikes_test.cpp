@@ -1,0 +1,121 @@
+#include <cmath>
+#include <random>
+
+#include "support/process.hpp"
+#include "support/toy_trainer.hpp"
+
+namespace {
+
+Steps spikes_in(const std::function<double(std::int64_t)>& loss_at, std::int64_t steps = 2000) {
+  SpikeRule rule;
+  Steps found;
+  for (std::int64_t step = 1; step <= steps; ++step) {
+    if (const auto spike = rule.observe(step, loss_at(step))) found.push_back(spike->step);
+  }
+  return found;
+}
+
+void train_with_losses(Context context, std::int64_t steps,
+                       const std::function<double(std::int64_t)>& loss_at,
+                       const Options& options = {.every = 10, .retention = {.keep_last = 2}}) {
+  ToyTrainer trainer(std::move(context), options);
+  for (trainer.resume(); trainer.at.step < steps;) {
+    trainer.take_step();
+    trainer.manager.after_step(trainer.at, {.loss = loss_at(trainer.at.step)});
+  }
+  trainer.manager.close();
+}
+
+double diverges_at_61(std::int64_t step) { return step < 61 ? 2 : step < 90 ? 9 : step < 130 ? 900 : NAN; }
+
+}  // namespace
+
+TEST_CASE("ordinary noise trips nothing in 20,000 steps") {
+  std::mt19937 random(7);
+  const auto normal = [&] { return std::normal_distribution<double>()(random); };
+  const auto trend = [](std::int64_t step) { return 2 + 50 / std::sqrt(static_cast<double>(step)); };
+  const std::map<std::string, std::function<double(std::int64_t)>> curves{
+      {"smooth", trend},
+      {"3%", [&](auto step) { return trend(step) * (1 + 0.03 * normal()); }},
+      {"20%", [&](auto step) { return trend(step) * (1 + 0.2 * normal()); }},
+      {"a long tail", [&](auto step) { return trend(step) * std::exp(normal()); }},
+      {"negative", [&](auto step) { return trend(step) - 100 + normal(); }},
+      {"around zero", [&](auto) { return normal(); }},
+      {"mostly zero", [&](auto) { return std::max(normal() - 2, 0.0); }},
+      {"waves",
+       [&](auto step) { return 3 + 0.3 * std::sin(static_cast<double>(step) / 40) + 0.02 * normal(); }},
+      {"a drop at each epoch",
+       [&](auto step) { return 4 * std::pow(0.8, step / 500) * (1 + 0.02 * normal()); }}};
+  for (const auto& [name, curve] : curves) {
+    INFO(name);
+    CHECK(spikes_in(curve, 20'000).empty());
+  }
+}
+
+TEST_CASE("a spike is found at its first step, once, and a NaN disables nothing") {
+  std::mt19937 random(7);
+  const double sign = GENERATE(1.0, -1.0);
+  const auto with = [&](const std::function<double(std::int64_t)>& extra) {
+    return spikes_in([&](auto step) {
+      return 3 * sign + 0.03 * std::normal_distribution<double>()(random) + extra(step);
+    });
+  };
+  CHECK(with([](auto step) { return step == 500 ? 10 : 0; }) == Steps{500});
+  CHECK(with([](auto step) { return step >= 500 && step < 510 ? 0.6 : 0; }) == Steps{500});
+  CHECK(with([](auto step) {
+          return step < 500 ? 0 : step < 700 ? std::exp(step - 500.0) : NAN;
+        }) == Steps{500});
+  CHECK(with([](auto step) {
+          return step == 3 || step == 300 ? NAN : step == 400 ? 10 : 0;
+        }) == Steps{3, 300, 400});
+  CHECK(with([](auto step) { return step < 100 ? 0 : step == 1500 ? INFINITY : 5; }) == Steps{100, 1500});
+  CHECK(with([](auto step) { return step < 100 ? 0 : step < 900 ? 0.6 : NAN; }) == Steps{100, 900});
+}
+
+TEST_CASE(
+    "the checkpoint before a spike outlasts retention and restarts, and rollback goes to it and says why") {
+  const TempDir temp;
+  for (const std::int64_t steps : {55, 80, 150}) train_with_losses({temp.path}, steps, diverges_at_61);
+  Store(temp.path).prune({.overrides = {.max_bytes = 1}});
+  CHECK(live_steps(temp.path) == Steps{55, 120, 150});
+
+  const Outcome outcome = run_ckpt({"rollback", temp.path, "--before-spike"});
+  CHECK_THAT(outcome.out,
+             ContainsSubstring("at step 61 the loss went from about 2 to 9; step-00000055 is the last good"));
+  CHECK(resumed_step(temp.path) == 55);
+  train_with_losses({temp.path}, 100, [](auto) { return 2; });
+  const Outcome again = run_ckpt({"rollback", temp.path, "--before-spike"});
+  CHECK(again.status == 1);
+  CHECK_THAT(again.err, ContainsSubstring("no loss spike on record since"));
+  CHECK(run_ckpt({"rollback", temp.path, "55", "--before-spike"}).status == 2);
+}
+
+TEST_CASE("the hold is bounded in number and in time") {
+  const TempDir temp;
+  const auto every_50th = [](std::int64_t step) { return step % 50 == 0 ? 20 : 2; };
+  train_with_losses({temp.path}, 280, every_50th);
+  CHECK(live_steps(temp.path) == Steps{140, 190, 240, 270, 280});
+  Store(temp.path).prune({.overrides = {.keep_spikes = 1}});
+  CHECK(live_steps(temp.path) == Steps{240, 270, 280});
+  Access::make<Store>(
+      Context{.directory = temp.path, .now = [] { return system_time() + std::chrono::days(8); }})
+      .prune();
+  CHECK(live_steps(temp.path) == Steps{270, 280});
+  CHECK_THAT(error_from(ErrorCode::not_found, [&] { Store(temp.path).rollback_before_spike(); }),
+             ContainsSubstring("no good checkpoint from before"));
+}
+
+TEST_CASE(
+    "a divergence that lasts all night keeps its hold through later spikes, and is seen when it recurs") {
+  const TempDir temp;
+  const Options options{.every = 100, .retention = {.keep_last = 2}, .log_every = GENERATE(1, 4)};
+  const auto loss_at = [](std::int64_t step) {
+    return step < 105 ? 2 : step > 1200 && step % 200 == 5 ? 500 : 50;
+  };
+  for (const std::int64_t steps : {3000, 300}) {
+    train_with_losses({temp.path}, steps, loss_at, options);
+    const RollbackReport report = Store(temp.path).rollback_before_spike();
+    CHECK(report.latest.step == 100);
+    CHECK_THAT(report.reason, ContainsSubstring("at step 105"));
+  }
+}
