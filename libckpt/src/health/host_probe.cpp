@@ -118,7 +118,8 @@ std::optional<std::uint64_t> HostProbe::own_size() {
 void HostProbe::lower_kernels_peak() const {
   const Path path = root_ / "proc/self/clear_refs";
   try {
-    if (real_file_system().status(path)) std::ignore = ::write(Descriptor(path, O_WRONLY, "open").number(), "5", 1);
+    if (real_file_system().status(path))
+      std::ignore = ::write(Descriptor(path, O_WRONLY, "open").number(), "5", 1);
   } catch (const Error&) {
     // Ignored: not every kernel can.
   }
