@@ -119,3 +119,11 @@ TEST_CASE(
     CHECK_THAT(report.reason, ContainsSubstring("at step 105"));
   }
 }
+
+TEST_CASE("a ragged divergence does not hide itself while the early fall is still in the window") {
+  const std::vector ragged{28.3, 18.6, 10.2, 54.3, 35.3, 10.5, 61.8, 61.3, 10.0, 65.7, 64.1, 60.0};
+  const auto loss_at = [&](std::int64_t step) {
+    return step > 65 ? ragged.at(step - 66) : 3.3 + 2.6 * std::exp(-static_cast<double>(step) / 9);
+  };
+  CHECK(spikes_in(loss_at, 77) == Steps{66});
+}

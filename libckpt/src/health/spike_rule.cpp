@@ -73,7 +73,7 @@ std::optional<Spike> SpikeRule::observe(std::int64_t step, double loss) {
   raised_since_ = score < raised ? std::nullopt : std::optional(raised_since_.value_or(step));
   high_in_a_row_ = score < high ? 0 : high_in_a_row_ + 1;
   if (score < extreme && high_in_a_row_ < high_steps) {
-    remember(loss);
+    if (score < high) remember(loss);  // or a ragged rise would widen the spread until it hid itself
     return std::nullopt;
   }
   spike.step = raised_since_.value_or(step);
