@@ -14,9 +14,10 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 
-from . import _core, _tensors
+from . import _core
 from ._dcp_writer import finished
-from ._decode import Decoder, entries_of
+from ._encoding import tensors
+from ._encoding.decode import Decoder, entries_of
 from ._store import Reads, Ref, Store, is_bookkeeping
 from ._types import Error, PathLike
 
@@ -24,7 +25,7 @@ from ._types import Error, PathLike
 def _with_stand_ins(saved: Any) -> Any:
     """Real tensors without memory, so that PyTorch cuts the tree into the names that it will ask for."""
     if isinstance(saved, _core.SavedTensor):
-        return torch.empty(saved.shape, dtype=_tensors.dtype_named(saved.dtype), device="meta")
+        return torch.empty(saved.shape, dtype=tensors.dtype_named(saved.dtype), device="meta")
     if (entries := entries_of(saved)) is not None:
         return {key: _with_stand_ins(it) for key, it in entries.items()}
     return [_with_stand_ins(it) for it in saved] if isinstance(saved, list) else saved
@@ -100,10 +101,10 @@ class StorageReader(storage.StorageReader):
                 planner.load_bytes(item, pickled)
                 continue
             target = planner.resolve_tensor(item).detach()
-            dtype = _tensors.dtype_named(saved.dtype)
-            is_direct = target.dtype == dtype and _tensors.is_plain(target)
+            dtype = tensors.dtype_named(saved.dtype)
+            is_direct = target.dtype == dtype and tensors.is_plain(target)
             memory = target if is_direct else torch.empty(target.shape, dtype=dtype, device="cpu")
-            view = _tensors.view_of(memory)
+            view = tensors.view_of(memory)
             if saved.shape != tuple(memory.shape):
                 view.set_shard(saved.shape, item.storage_offsets, 1, 0)
             reads.read_into(saved, view)

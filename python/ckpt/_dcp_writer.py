@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from . import _core
 from ._arguments import Retention, counts_of, setting_texts
-from ._encode import encode
-from ._measures import Measures
+from ._encoding.encode import encode
+from ._training.metrics import Measures
 from ._types import Error, PathLike, Progress
 
 # By directory. A save that fails on another rank is never finished, and must not block the next.

@@ -7,10 +7,10 @@ from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 
 from . import _core
 from ._arguments import Retention, counts_of, names_of, numbers_of, setting_texts, whole
-from ._decode import decode_without_tensors
-from ._encode import encode
-from ._measures import Measures
-from ._tensorboard import TensorBoardFeed
+from ._encoding.decode import decode_without_tensors
+from ._encoding.encode import encode
+from ._training.metrics import Measures
+from ._training.tensorboard import TensorBoardFeed
 from ._types import Advice, MicroBatch, PathLike, Progress
 
 Batch = TypeVar("Batch")
@@ -74,12 +74,12 @@ class Manager:
         retention: seeds ckpt.toml; for each setting the last change wins, here or there.
         """
         # These import PyTorch, which a program that only manages runs need not have.
-        from ._epochs import Epochs
-        from ._overlap import hook_optimizers
-        from ._ranks import ranks_of_job
-        from ._runtime import Runtime
-        from ._tracking import Tracking
-        from ._workers import watchers
+        from ._data.epochs import Epochs
+        from ._data.workers import watchers
+        from ._distributed.ranks import ranks_of_job
+        from ._state.overlap import hook_optimizers
+        from ._state.tracking import Tracking
+        from ._training.runtime import Runtime
 
         ranks = ranks_of_job() if distributed else None
         self._epochs = Epochs(ranks.world_size() if ranks else 1)
@@ -232,7 +232,7 @@ class Manager:
         call it before the step changes anything that is tracked. With several ranks it raises at once, and
         the next start takes a smaller slice.
         """
-        from ._runtime import out_of_memory_as_ours
+        from ._training.runtime import out_of_memory_as_ours
 
         total: Any = None
 
@@ -268,7 +268,7 @@ class Manager:
         max_slowdown: the search ends once samples per second are this far under the best.
         timeout_seconds: how long a rank that ran out of memory waits for the others.
         """
-        from ._runtime import out_of_memory_as_ours
+        from ._training.runtime import out_of_memory_as_ours
 
         def try_size(size: int) -> None:
             out_of_memory_as_ours(lambda: step(size))
@@ -318,7 +318,7 @@ class Manager:
             self._let_go()
 
     def _note_failure(self, error: BaseException | None) -> None:
-        from ._runtime import is_out_of_memory
+        from ._training.runtime import is_out_of_memory
 
         if is_out_of_memory(error) and self._core.is_open():
             self._core.note_out_of_memory(str(error).partition("\n")[0])

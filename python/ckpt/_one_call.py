@@ -4,9 +4,9 @@ from typing import Any, SupportsFloat, Unpack
 
 from . import _core
 from ._arguments import Retention, counts_of, setting_texts
-from ._encode import encode
-from ._measures import Measures
+from ._encoding.encode import encode
 from ._store import Ref, Store
+from ._training.metrics import Measures
 from ._types import CheckpointInfo, Error, PathLike, Progress
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self, SupportsFloat, Unpack
 
 from . import _core
 from ._arguments import Retention, names_of, numbers_of, setting_texts
-from ._decode import Decoder, decode_without_tensors, entries_of
+from ._encoding.decode import Decoder, decode_without_tensors, entries_of
 from ._types import CheckpointInfo, Error, PathLike, PruneReport, RollbackReport, Tagged
 
 Ref = int | str

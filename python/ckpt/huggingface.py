@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from . import _loaders, _random
-from ._hosted import HeldState, HostedRun, scalars_of
+from ._data import loaders, rng
+from ._framework import HeldState, HostedRun, scalars_of
 from ._types import Error, PathLike, logger
 
 __all__ = ["attach"]
@@ -117,10 +117,10 @@ class _Training:
         if self._held.restored is not None and self._fetches == 0:
             self._check_workers()
             if self._epoch_rng is not None:
-                _random.restore(self._epoch_rng)
+                rng.restore(self._epoch_rng)
                 return control
             self._run.rewind_generators()
-        self._epoch_rng = _random.capture()
+        self._epoch_rng = rng.capture()
         return control
 
     def _check_workers(self) -> None:
@@ -128,9 +128,9 @@ class _Training:
         loader, epochs = getattr(loader, "base_dataloader", loader), self._run.manager._epochs
         if getattr(loader, "persistent_workers", False):
             epochs.warn_inexact("persistent workers draw a seed when they start anew")
-        elif _loaders.is_indexed(loader) and loader.num_workers and self._run.at.batch_index > 0:
+        elif loaders.is_indexed(loader) and loader.num_workers and self._run.at.batch_index > 0:
             indices = list(range(min(len(loader), self._trainer._train_batch_size)))
-            if not _loaders.loads_repeatably(loader, indices):
+            if not loaders.loads_repeatably(loader, indices):
                 epochs.warn_inexact("the dataset or the collator draws at random in the workers")
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -142,9 +142,9 @@ class _Training:
         self._fetches += 1
         if self._fetches != 2:  # the first also starts the loader
             return fetch(*args, **kwargs)
-        before = _random.capture()
+        before = rng.capture()
         batches = fetch(*args, **kwargs)
-        if self._run.at.batch_index > 0 and _random.capture() != before:
+        if self._run.at.batch_index > 0 and rng.capture() != before:
             self._run.manager._epochs.warn_inexact(
                 "the dataset or the collator draws from a global generator"
             )

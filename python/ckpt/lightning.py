@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import _loaders, _random
-from ._hosted import HeldState, HostedRun, scalars_of
+from ._data import loaders, rng
+from ._framework import HeldState, HostedRun, scalars_of
 from ._types import Error, PathLike, Progress, logger
 
 if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys.modules:
@@ -104,7 +104,7 @@ class _Fit:
         state["loader_made_in_epoch"] = self._fit_loop._last_train_dl_reload_epoch
         state["frozen"] = [not it.requires_grad for it in self._trainer.lightning_module.parameters()]
         state["validation_workers_were_up"] = [
-            _loaders.has_live_workers(it) for it in self._validation_loaders()
+            loaders.has_live_workers(it) for it in self._validation_loaders()
         ]
         return state
 
@@ -141,7 +141,7 @@ class _Fit:
     def _adopt_loader(self, load_states: Callable[[], None]) -> None:
         load_states()
         combined = self._fit_loop._combined_loader
-        if len(combined.flattened) == 1 and not _loaders.has_state(combined.flattened[0]):
+        if len(combined.flattened) == 1 and not loaders.has_state(combined.flattened[0]):
             combined._flattened = [_ResumableLoader(combined.flattened[0], self._iterate)]
 
     def _iterate(self, loader: Iterable[Any]) -> Iterator[Any]:
@@ -163,15 +163,15 @@ class _Fit:
         for loader, were_up in zip(
             self._validation_loaders(), state["validation_workers_were_up"], strict=False
         ):
-            if were_up and _loaders.keeps_workers(loader) and not _loaders.has_live_workers(loader):
-                _loaders.bring_workers_up(loader)
+            if were_up and loaders.keeps_workers(loader) and not loaders.has_live_workers(loader):
+                loaders.bring_workers_up(loader)
         self.run.rewind_generators()
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
         if self._is_catching_up and self.run.at.batch_index == 0:
             self._catch_up()
-            with _random.preserved():  # a loader's state is that of the epoch that has ended
-                for loader in filter(_loaders.has_state, self._fit_loop._combined_loader.flattened):
+            with rng.preserved():  # a loader's state is that of the epoch that has ended
+                for loader in filter(loaders.has_state, self._fit_loop._combined_loader.flattened):
                     iter(loader)
         start()
 
@@ -192,17 +192,19 @@ class _Fit:
             return
         self._load_counters()  # the epoch's start has moved them
         self._catch_up()
-        loaders = self._fit_loop._combined_loader.flattened
-        if not all(isinstance(it, _ResumableLoader) or _loaders.has_state(it) for it in loaders):
+        train_loaders = self._fit_loop._combined_loader.flattened
+        if not all(isinstance(it, _ResumableLoader) or loaders.has_state(it) for it in train_loaders):
             self.run.manager._epochs.warn_inexact(
                 "combined loaders without state start this epoch's data again"
             )
-        if len(loaders) == 1 and isinstance(loaders[0], _ResumableLoader):
-            done = self.run.at.batch_index = self.run.manager._epochs.recount(loaders[0]._loader, self.run.at)
+        if len(train_loaders) == 1 and isinstance(train_loaders[0], _ResumableLoader):
+            done = self.run.at.batch_index = self.run.manager._epochs.recount(
+                train_loaders[0]._loader, self.run.at
+            )
             counts = self._epoch_loop.batch_progress.current
             counts.ready = counts.started = counts.processed = counts.completed = done
         iter(fetcher)
-        if not isinstance(loaders[0], _ResumableLoader):
+        if not isinstance(train_loaders[0], _ResumableLoader):
             self.run.rewind_generators()
         self._fit_loop._resuming_from_checkpoint = True  # so that it keeps that iterator
         start(fetcher)

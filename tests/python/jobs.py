@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ckpt
 import ckpt.dcp
-from ckpt._ranks import StoreRanks
+from ckpt._distributed.ranks import StoreRanks
 
 FOLDER = Path(sys.argv[1])
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

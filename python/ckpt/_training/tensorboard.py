@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from . import _core
-from ._types import Error, PathLike, logger
+from .. import _core
+from .._types import Error, PathLike, logger
 
 _INTERVAL_SECONDS = 1.0
 

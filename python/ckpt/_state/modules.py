@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _core, _parallel, _tensors
-from ._decode import Decoder, entries_of
-from ._encode import encode
-from ._in_place import InPlaceReads
-from ._overlap import Changed, Steady
-from ._state import State, Undo
+from .. import _core
+from .._distributed import wrappers
+from .._encoding import tensors
+from .._encoding.decode import Decoder, entries_of
+from .._encoding.encode import encode
+from .base import State, Undo
+from .in_place import InPlaceReads
+from .overlap import Changed, Steady
 
 _WRAPPER_CHILDREN = ("module", "_orig_mod")
 
@@ -70,7 +72,7 @@ def _steady_parameters(modules: list[nn.Module]) -> set[int]:
 
 class ModuleState(State):
     def __init__(self, module: nn.Module, reads: InPlaceReads, overlap: bool) -> None:
-        _parallel.refuse_unsupported(module)
+        wrappers.refuse_unsupported(module)
         self.module = module
         self._reads = reads
         self._steady = Steady() if overlap else None
@@ -91,7 +93,7 @@ class ModuleState(State):
         return True
 
     def devices(self) -> list[_core.Device]:
-        return _tensors.devices_of(chain(self.module.parameters(), self.module.buffers()))
+        return tensors.devices_of(chain(self.module.parameters(), self.module.buffers()))
 
     def capture(self) -> Any:
         entries = self._entries()
@@ -143,8 +145,8 @@ class ModuleState(State):
         for name, key in keys.items():
             if not loader.wanted(name) or name not in entries:
                 continue
-            if _tensors.is_plain(state[key]) and not name.endswith("_extra_state"):
-                loader.read_into(entries[name], _tensors.view_of(state[key]))
+            if tensors.is_plain(state[key]) and not name.endswith("_extra_state"):
+                loader.read_into(entries[name], tensors.view_of(state[key]))
             else:
                 state[key] = decoder.decode(entries[name], state[key])
         loader.wait()
@@ -160,11 +162,11 @@ class ModuleState(State):
         ]
 
         def undo() -> None:
-            _parallel.forget_failed_pass(self.module)
+            wrappers.forget_failed_pass(self.module)
             self.module.zero_grad(set_to_none=True)
             for buffers, name, buffer, backup in backups:
                 buffers[name] = buffer
-                if buffer is not None and backup is not None and not _tensors.is_expanded(buffer):
+                if buffer is not None and backup is not None and not tensors.is_expanded(buffer):
                     buffer.detach().copy_(backup)
 
         return undo

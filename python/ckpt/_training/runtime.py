@@ -3,11 +3,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import _random
-from ._buckets import Buckets
-from ._cuda import CudaDevice
-from ._epochs import Epochs
-from ._types import Error, Tagged
+from .._cuda import CudaDevice
+from .._data import rng
+from .._data.epochs import Epochs
+from .._distributed.buckets import Buckets
+from .._types import Error, Tagged
 
 Result = TypeVar("Result")
 
@@ -44,7 +44,7 @@ class Runtime:
 
     def capture_rng(self, devices: Sequence[CudaDevice]) -> Tagged:
         orders = {"data": self._epochs.capture(), "buckets": self.buckets.capture()}
-        return Tagged(_TAG, _random.capture([it.device for it in devices]) | orders)
+        return Tagged(_TAG, rng.capture([it.device for it in devices]) | orders)
 
     def adopt_data_order(self, saved: Any) -> None:
         if isinstance(saved, Tagged) and saved.tag == _TAG and self.is_resuming:
@@ -56,7 +56,7 @@ class Runtime:
             return "the random state is another framework's and was skipped"
         try:
             self.adopt_data_order(saved)
-            _random.restore(saved.value, [it.device for it in devices])
+            rng.restore(saved.value, [it.device for it in devices])
         except (TypeError, ValueError, LookupError, RuntimeError) as error:
             return f"the random state does not fit these versions of NumPy and PyTorch ({error})"
         return (

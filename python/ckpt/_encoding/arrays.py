@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from . import _core
-from ._types import Error, Tagged
+from .. import _core
+from .._types import Error, Tagged
 
 _SHARED_DTYPES = frozenset(
     np.dtype(name)

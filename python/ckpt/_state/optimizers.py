@@ -3,13 +3,14 @@ from typing import Any
 
 import torch
 
-from . import _core, _tensors
-from ._decode import Decoder, Reader, entries_of
-from ._encode import encode
-from ._in_place import saved_form
-from ._module_state import ModuleState, match_names
-from ._overlap import Changed, Steady
-from ._state import StateDictState, Undo
+from .. import _core
+from .._encoding import tensors
+from .._encoding.decode import Decoder, Reader, entries_of
+from .._encoding.encode import encode
+from .base import StateDictState, Undo
+from .in_place import saved_form
+from .modules import ModuleState, match_names
+from .overlap import Changed, Steady
 
 # No class name is stored, so that C++ and Python can share a state. These options tell the kinds apart.
 _TELLING_OPTIONS = frozenset(
@@ -56,11 +57,11 @@ class _StateDecoder(Decoder):
     def allocate(self, saved: _core.SavedTensor, live: Any) -> torch.Tensor:
         if not saved.shape:  # load_state_dict knows where counters go
             return super().allocate(saved, None)
-        if _tensors.is_plain(live) and _tensors.fits(saved, live) and live.device == self._parameter.device:
+        if tensors.is_plain(live) and tensors.fits(saved, live) and live.device == self._parameter.device:
             existing: torch.Tensor = live
             return existing
-        if saved.shape == tuple(self._parameter.shape) and _tensors.is_plain(self._parameter):
-            return torch.empty_like(self._parameter, dtype=_tensors.dtype_named(saved.dtype))
+        if saved.shape == tuple(self._parameter.shape) and tensors.is_plain(self._parameter):
+            return torch.empty_like(self._parameter, dtype=tensors.dtype_named(saved.dtype))
         return super().allocate(saved, self._parameter)
 
 
@@ -96,7 +97,7 @@ class OptimizerState(StateDictState):
         return groups
 
     def devices(self) -> list[_core.Device]:
-        return _tensors.devices_of(self._parameters())
+        return tensors.devices_of(self._parameters())
 
     def capture(self) -> Any:
         state = self.owner.state_dict()
@@ -184,7 +185,7 @@ class OptimizerState(StateDictState):
             return
         for name in _PER_ELEMENT.intersection(saved):
             if isinstance(saved[name], _core.SavedTensor) and saved[name].shape != tuple(parameter.shape):
-                there, here = saved_form(saved[name]), _tensors.form_of(parameter)
+                there, here = saved_form(saved[name]), tensors.form_of(parameter)
                 check.mismatch(
                     f"{path}.{name}", f"is {there} in the checkpoint, and its parameter here is {here}"
                 )

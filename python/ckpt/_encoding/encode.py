@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays
-from ._types import Error, Tagged
+from .._types import Error, Tagged
+from . import arrays
 
 # The only callables that a file can name.
 FACTORIES: dict[str | None, Any] = {None: None} | {it.__name__: it for it in (int, float, list, dict, set)}
@@ -93,21 +93,21 @@ def _encode_other(value: Any, _depth: int) -> Any:
     if "torch" in sys.modules:
         import torch
 
-        from . import _tensors
+        from . import tensors
 
         if isinstance(value, torch.Tensor):
-            _ENCODERS[torch.Tensor] = _ENCODERS[torch.nn.Parameter] = _tensors.encode_usual
-            return _tensors.encode(value)
+            _ENCODERS[torch.Tensor] = _ENCODERS[torch.nn.Parameter] = tensors.encode_usual
+            return tensors.encode(value)
         if isinstance(value, torch.Size):
             return Tagged("torch.Size", tuple(value))
         if isinstance(value, torch.dtype):
-            return Tagged("torch.dtype", _tensors.dtype_name(value))
+            return Tagged("torch.dtype", tensors.dtype_name(value))
         if isinstance(value, torch.device):
             return Tagged("torch.device", str(value))
     if isinstance(value, np.generic):
-        return _arrays.encode_scalar(value)
+        return arrays.encode_scalar(value)
     if isinstance(value, np.dtype):
-        return _arrays.encode_dtype(value)
+        return arrays.encode_dtype(value)
     advice = "track it by itself, or save its state_dict()"
     if not hasattr(value, "state_dict"):
         advice = "turn it into numbers, text, containers or tensors"
@@ -133,6 +133,6 @@ _ENCODERS: dict[type, Callable[[Any, int], Any]] = {
     PosixPath: lambda it, _: Tagged("python.Path", str(it)),
     PurePosixPath: lambda it, _: Tagged("python.PurePosixPath", str(it)),
     PureWindowsPath: lambda it, _: Tagged("python.PureWindowsPath", str(it)),
-    np.ndarray: lambda it, _: _arrays.encode_array(it),
+    np.ndarray: lambda it, _: arrays.encode_array(it),
     Tagged: lambda it, depth: Tagged(it.tag, _encode(it.value, depth)),
 }

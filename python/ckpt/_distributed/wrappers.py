@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._types import Error
+from .._types import Error
 
 
 def refuse_unsupported(module: nn.Module) -> None:

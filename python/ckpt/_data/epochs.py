@@ -7,8 +7,8 @@ from typing import Any, TypedDict
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from . import _loaders, _random
-from ._types import Progress, logger
+from .._types import Progress, logger
+from . import loaders, rng
 
 
 class EpochStart(TypedDict):
@@ -33,9 +33,7 @@ class Epochs:
         self._warnings: set[str] = set()
 
     def capture(self) -> dict[str, Any]:
-        states = (
-            _loaders.states_of(self._generators) if self._resumed_states is None else self._resumed_states
-        )
+        states = loaders.states_of(self._generators) if self._resumed_states is None else self._resumed_states
         return {"start": self._start, "generators": states}
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -51,15 +49,15 @@ class Epochs:
 
     def rest(self, loader: Iterable[Any], at: Progress, is_tracked: bool = False) -> Iterator[Any]:
         """What iter(loader) has left after `at`. The generators end up as in an unbroken run."""
-        for sampler in (*_loaders.samplers_of(loader), loader):
+        for sampler in (*loaders.samplers_of(loader), loader):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(at.epoch)
         is_resumed = self._resumed_states is not None
-        self._generators = _loaders.generators_of(loader)
-        _loaders.set_states(self._generators, self._resumed_states or ())
+        self._generators = loaders.generators_of(loader)
+        loaders.set_states(self._generators, self._resumed_states or ())
         self._resumed_states = None
         if is_tracked:
-            return _loaders.start(loader)
+            return loaders.start(loader)
         self._check_counters(loader)
         if at.batch_index > 0 or (
             self._start and self._start["epoch"] == at.epoch and self._start["from_sample"]
@@ -68,14 +66,14 @@ class Epochs:
         had_workers = self._start is not None and (
             self._start["workers_were_up"] or self._start["epoch"] == 0
         )
-        if is_resumed and had_workers and at.epoch > 0 and _loaders.keeps_workers(loader):
+        if is_resumed and had_workers and at.epoch > 0 and loaders.keeps_workers(loader):
             self._start = self._start_of(loader, at) | {"workers_were_up": True}
             return self._start_workers_first(loader)
         self._start = self._start_of(loader, at)
-        return _loaders.start(loader)
+        return loaders.start(loader)
 
     def _check_counters(self, loader: Iterable[Any]) -> None:
-        before, self._counters = self._counters, (_loaders.samplers_of(loader), _loaders.counters_of(loader))
+        before, self._counters = self._counters, (loaders.samplers_of(loader), loaders.counters_of(loader))
         is_same_sampler = all(map(operator.is_, before[0], self._counters[0]))
         if before[0] and is_same_sampler and before[1] != self._counters[1]:
             self.warn_once(
@@ -100,7 +98,7 @@ class Epochs:
         return len(batches) - len(left)
 
     def _rebase(self, loader: Iterable[Any], at: Progress) -> bool:
-        start, batch_size = self._start, _loaders.batch_size_of(loader)
+        start, batch_size = self._start, loaders.batch_size_of(loader)
         if not start or not batch_size or not start["batch_size"]:
             return False
         ranks = start.get("world_size", 1)
@@ -119,21 +117,21 @@ class Epochs:
     def _start_of(self, loader: Iterable[Any], at: Progress) -> EpochStart:
         return EpochStart(
             epoch=at.epoch,
-            rng=_random.capture(),
-            generators=_loaders.states_of(self._generators),
-            workers_were_up=_loaders.has_live_workers(loader),
-            batch_size=_loaders.batch_size_of(loader),
+            rng=rng.capture(),
+            generators=loaders.states_of(self._generators),
+            workers_were_up=loaders.has_live_workers(loader),
+            batch_size=loaders.batch_size_of(loader),
             world_size=self._world_size,
             from_batch=0,
             from_sample=0,
         )
 
     def _start_workers_first(self, loader: Any) -> Iterator[Any]:
-        if not _loaders.is_indexed(loader):
+        if not loaders.is_indexed(loader):
             self.warn_inexact("the stream's persistent workers start anew")
-            _loaders.bring_workers_up(loader)
-            return _loaders.start(loader)
-        return self._skip_indices(loader, _loaders.Remainder(loader, 0, 0), workers_were_up=True)
+            loaders.bring_workers_up(loader)
+            return loaders.start(loader)
+        return self._skip_indices(loader, loaders.Remainder(loader, 0, 0), workers_were_up=True)
 
     def _replay(self, loader: Iterable[Any], at: Progress) -> Iterator[Any]:
         if self._start is None or self._start["epoch"] != at.epoch:
@@ -142,12 +140,12 @@ class Epochs:
             self._start = self._start_of(loader, at)
         self._rebase(loader, at)
         start = self._start
-        now = _loaders.states_of(self._generators)
-        with _random.preserved():
-            _random.restore(start["rng"])
-            _loaders.set_states(self._generators, start["generators"])
-            if _loaders.is_indexed(loader):
-                remainder = _loaders.Remainder(
+        now = loaders.states_of(self._generators)
+        with rng.preserved():
+            rng.restore(start["rng"])
+            loaders.set_states(self._generators, start["generators"])
+            if loaders.is_indexed(loader):
+                remainder = loaders.Remainder(
                     loader, start["from_sample"], at.batch_index - start["from_batch"]
                 )
                 batches = self._skip_indices(loader, remainder, start["workers_were_up"])
@@ -155,7 +153,7 @@ class Epochs:
                 batches = self._skip_batches(
                     loader, at.batch_index - start["from_batch"], start["workers_were_up"]
                 )
-        _loaders.set_states(self._generators, now)
+        loaders.set_states(self._generators, now)
         return batches
 
     def _skip_batches(self, loader: Iterable[Any], count: int, workers_were_up: bool) -> Iterator[Any]:
@@ -164,23 +162,23 @@ class Epochs:
                 "this loader has no tracked state and no indices, so the batches that this epoch has had "
                 "are read again and dropped; that is exact only if it gives the same ones each time"
             )
-        if workers_were_up and _loaders.keeps_workers(loader):
-            _loaders.bring_workers_up(loader)
-        batches = _loaders.start(loader)
+        if workers_were_up and loaders.keeps_workers(loader):
+            loaders.bring_workers_up(loader)
+        batches = loaders.start(loader)
         for _ in islice(batches, count):
             pass
         return batches
 
     def _skip_indices(
-        self, loader: Any, remainder: _loaders.Remainder, workers_were_up: bool
+        self, loader: Any, remainder: loaders.Remainder, workers_were_up: bool
     ) -> Iterator[Any]:
         loader._iterator = None  # it would keep the sampler that it has
-        with _loaders.replaced(loader, remainder.attribute, remainder):
-            if workers_were_up and _loaders.keeps_workers(loader):
+        with loaders.replaced(loader, remainder.attribute, remainder):
+            if workers_were_up and loaders.keeps_workers(loader):
                 remainder.is_held = True
-                _loaders.bring_workers_up(loader)
+                loaders.bring_workers_up(loader)
                 remainder.is_held = False
-            batches = _loaders.start(loader)
+            batches = loaders.start(loader)
         remainder.skip()
         if remainder.draws_as_it_goes:
             self.warn_inexact("the sampler draws from a global generator as it goes")
@@ -188,8 +186,8 @@ class Epochs:
             self._check_workers(loader, remainder)
         return batches
 
-    def _check_workers(self, loader: DataLoader[Any], remainder: _loaders.Remainder) -> None:
+    def _check_workers(self, loader: DataLoader[Any], remainder: loaders.Remainder) -> None:
         if not getattr(loader, "in_order", True):
             self.warn_inexact("the loader has in_order=False")
-        elif remainder.first is not None and not _loaders.loads_repeatably(loader, remainder.first):
+        elif remainder.first is not None and not loaders.loads_repeatably(loader, remainder.first):
             self.warn_inexact("the loader's workers apply random transforms that are not seeded per sample")

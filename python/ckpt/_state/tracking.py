@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._generator_state import GeneratorState
-from ._in_place import InPlaceReads
-from ._loaders import has_state
-from ._module_state import ModuleState
-from ._optimizer_state import OptimizerState
-from ._random import GENERATORS
-from ._state import State, StateDictState
-from ._types import Error, logger
-from ._value_state import CONTAINERS, ArrayState, ContainerState, TensorState
+from .._data.loaders import has_state
+from .._data.rng import GENERATORS
+from .._types import Error, logger
+from .base import State, StateDictState
+from .generators import GeneratorState
+from .in_place import InPlaceReads
+from .modules import ModuleState
+from .optimizers import OptimizerState
+from .values import CONTAINERS, ArrayState, ContainerState, TensorState
 
 
 class Tracking:

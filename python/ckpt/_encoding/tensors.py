@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from . import _core, _shards
-from ._cuda import handle_of
-from ._types import Error, Tagged
+from .. import _core
+from .._cuda import handle_of
+from .._distributed import shards
+from .._types import Error, Tagged
 
 _COMPRESSED_LAYOUTS = {
     "torch.sparse_csr": torch.sparse_csr,
@@ -63,9 +64,9 @@ def fits(saved: _core.SavedTensor, tensor: torch.Tensor) -> bool:
 
 
 def view_of(tensor: torch.Tensor) -> _core.TensorView:
-    if _shards.is_sharded(tensor):
-        view = view_of(_shards.local_part(tensor))
-        view.set_shard(tensor.shape, *_shards.placement_of(tensor))
+    if shards.is_sharded(tensor):
+        view = view_of(shards.local_part(tensor))
+        view.set_shard(tensor.shape, *shards.placement_of(tensor))
         return view
     device = handle_of(tensor.get_device()) if tensor.is_cuda else None
     return _core.TensorView(
@@ -82,9 +83,9 @@ def _refusal(tensor: torch.Tensor) -> str | None:
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         if torch.nn.parameter.is_lazy(tensor):
             return "a lazy parameter has no values before the first forward pass"
-        if _shards.is_sharded(tensor):
-            local = _shards.local_part(tensor)
-            cause = _shards.refusal(tensor) or _refusal(local)
+        if shards.is_sharded(tensor):
+            local = shards.local_part(tensor)
+            cause = shards.refusal(tensor) or _refusal(local)
             return cause or (None if is_plain(local) else "a DTensor must be dense, and on the CPU or a GPU")
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return f"a {kind.__name__} keeps its values elsewhere, and can't be stored"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from . import _random, _workers
+from . import rng, workers
 
 
 def has_state(loader: object) -> bool:
@@ -38,7 +38,7 @@ def _attributes_of(owners: Iterable[Any]) -> list[tuple[str, Any]]:
 
 def generators_of(loader: object) -> list[Any]:
     found = [getattr(loader, "generator", None), *(it for _, it in _attributes_of(samplers_of(loader)))]
-    own = (it for it in found if isinstance(it, _random.GENERATORS) and it is not torch.default_generator)
+    own = (it for it in found if isinstance(it, rng.GENERATORS) and it is not torch.default_generator)
     return list({id(it): it for it in own}.values())
 
 
@@ -77,24 +77,24 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
     """iter(loader), with workers that outlive a signal to the whole job."""
     if not is_stock(loader) or not loader.num_workers:
         return iter(loader)
-    with replaced(loader, "worker_init_fn", _workers.guarded(loader.worker_init_fn)):
+    with replaced(loader, "worker_init_fn", workers.guarded(loader.worker_init_fn)):
         return iter(loader)
 
 
 def states_of(generators: Iterable[Any]) -> list[Any]:
-    return [_random.accessors(it)[0]() for it in generators]
+    return [rng.accessors(it)[0]() for it in generators]
 
 
 def set_states(generators: Iterable[Any], states: Iterable[Any]) -> None:
     for generator, state in zip(generators, states, strict=False):
-        _random.accessors(generator)[1](state)
+        rng.accessors(generator)[1](state)
 
 
 def bring_workers_up(loader: Iterable[Any]) -> None:
     """Persistent workers draw their seed only when they start, which an unbroken run has behind it."""
     generators = generators_of(loader)
     states = states_of(generators)
-    with _random.preserved():
+    with rng.preserved():
         start(loader)
     set_states(generators, states)
 
@@ -131,11 +131,11 @@ class Remainder:
             indices = iter(whole)
             head = list(islice(indices, 1))
             self.first = head[0] if head else None
-            shuffled = _random.capture()
+            shuffled = rng.capture()
             self._rest = chain(head, indices)
             for _ in islice(self._rest, batches):
                 pass
-            self.draws_as_it_goes = _random.capture() != shuffled
+            self.draws_as_it_goes = rng.capture() != shuffled
             self._skip = None
         return self._rest or iter(())
 

@@ -8,7 +8,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from . import _core, _shards
+from .. import _core
+from .._distributed import shards
 
 Changed = Callable[[], str | None]
 
@@ -32,7 +33,7 @@ class Steady:
         self._tensors = {}
         versions = [it._version for it in tensors.values()]
         # Setting .data, as Module.to() does, would free the memory under the copy.
-        storages = [_shards.local_part(it).untyped_storage() for it in tensors.values()]
+        storages = [shards.local_part(it).untyped_storage() for it in tensors.values()]
 
         def changed(_held: object = storages) -> str | None:
             for (path, tensor), version in zip(tensors.items(), versions, strict=True):

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
-from . import _core, _shards, _tensors
-from ._decode import Decoder, Reader
-from ._types import Tagged
+from .. import _core
+from .._distributed import shards
+from .._encoding import tensors
+from .._encoding.decode import Decoder, Reader
+from .._types import Tagged
 
 
 class InPlaceReads:
@@ -28,7 +30,7 @@ class InPlaceReads:
             self._claims, self._has_begun = {}, False
 
     def claim(self, saved: _core.SavedTensor, live: torch.Tensor) -> bool:
-        local = _shards.local_part(live)
+        local = shards.local_part(live)
         return (
             not local.numel()
             or self._claims.setdefault((local.device, local.data_ptr()), saved.id) == saved.id
@@ -37,20 +39,20 @@ class InPlaceReads:
     def check(self, key: str, saved: Any, live: torch.Tensor, check: _core.Check) -> None:
         """For a tensor that others refer to, so that it can't be replaced."""
         self.prepare()
-        if _tensors.is_plain(live):
-            check.tensor(key, saved, _tensors.view_of(live))
+        if tensors.is_plain(live):
+            check.tensor(key, saved, tensors.view_of(live))
             if isinstance(saved, _core.SavedTensor):
                 self.claim(saved, live)
         elif live.is_meta:
             check.mismatch(key, "is on the meta device here; call to_empty() before resume()")
-        elif not torch.nn.parameter.is_lazy(live) and saved_form(saved) != _tensors.form_of(live):
-            check.mismatch(key, f"is {saved_form(saved)} in the checkpoint and {_tensors.form_of(live)} here")
+        elif not torch.nn.parameter.is_lazy(live) and saved_form(saved) != tensors.form_of(live):
+            check.mismatch(key, f"is {saved_form(saved)} in the checkpoint and {tensors.form_of(live)} here")
 
 
 def saved_form(saved: Any) -> str:
     if isinstance(saved, _core.SavedTensor):
         return f"{saved.dtype}{list(saved.shape)}"
-    if isinstance(saved, Tagged) and saved.tag in _tensors.TAGS and isinstance(saved.value, dict):
+    if isinstance(saved, Tagged) and saved.tag in tensors.TAGS and isinstance(saved.value, dict):
         return f"{saved.value.get('dtype')}{list(saved.value.get('shape', ()))} ({saved.tag})"
     return _core.describe(saved)
 
@@ -61,10 +63,8 @@ class InPlaceDecoder(Decoder):
         self._reads = reads
 
     def tensor(self, saved: _core.SavedTensor, live: Any) -> Any:
-        is_writable = (
-            _tensors.is_plain(live) and _tensors.fits(saved, live) and not _tensors.is_expanded(live)
-        )
+        is_writable = tensors.is_plain(live) and tensors.fits(saved, live) and not tensors.is_expanded(live)
         if not is_writable or not self._reads.claim(saved, live):
             return super().tensor(saved, live)
-        self.reader.read_into(saved, _tensors.view_of(live))
+        self.reader.read_into(saved, tensors.view_of(live))
         return live

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from . import _arrays, _core
-from ._encode import FACTORIES
-from ._types import Error, Tagged
+from .. import _core
+from .._types import Error, Tagged
+from . import arrays
+from .encode import FACTORIES
 
 if TYPE_CHECKING:
     import torch
@@ -35,9 +36,9 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "python.Path": Path,
     "python.PurePosixPath": PurePosixPath,
     "python.PureWindowsPath": PureWindowsPath,
-    "numpy.ndarray": lambda it: _arrays.array_from_bytes(*it),
-    "numpy.scalar": lambda it: _arrays.array_from_bytes(*it)[()],
-    "numpy.dtype": _arrays.dtype_of,
+    "numpy.ndarray": lambda it: arrays.array_from_bytes(*it),
+    "numpy.scalar": lambda it: arrays.array_from_bytes(*it)[()],
+    "numpy.dtype": arrays.dtype_of,
 }
 
 
@@ -82,25 +83,26 @@ class Decoder:
         """The memory to read `saved` into."""
         import torch
 
-        from . import _shards, _tensors
+        from .._distributed import shards
+        from . import tensors
 
-        if _shards.is_sharded(live) and saved.shape == tuple(live.shape):
-            return torch.empty_like(live, dtype=_tensors.dtype_named(saved.dtype))
+        if shards.is_sharded(live) and saved.shape == tuple(live.shape):
+            return torch.empty_like(live, dtype=tensors.dtype_named(saved.dtype))
         device = live.device if isinstance(live, torch.Tensor) and live.is_cuda else "cpu"
-        return torch.empty(saved.shape, dtype=_tensors.dtype_named(saved.dtype), device=device)
+        return torch.empty(saved.shape, dtype=tensors.dtype_named(saved.dtype), device=device)
 
     def tensor(self, saved: _core.SavedTensor, live: Any) -> Any:
-        from . import _tensors
+        from . import tensors
 
         if ("torch", saved.id) not in self._made:
             self._made["torch", saved.id] = tensor = self.allocate(saved, live)
-            self.reader.read_into(saved, _tensors.view_of(tensor))
+            self.reader.read_into(saved, tensors.view_of(tensor))
         return self._made["torch", saved.id]
 
     def _array(self, saved: _core.SavedTensor) -> Any:
         if ("numpy", saved.id) not in self._made:
             self._made["numpy", saved.id] = array = np.empty(saved.shape, saved.dtype)
-            self.reader.read_into(saved, _arrays.view_of(array))
+            self.reader.read_into(saved, arrays.view_of(array))
         return self._made["numpy", saved.id]
 
     def _tagged(self, tag: str, value: Any, live: Any) -> Any:
@@ -116,22 +118,22 @@ class Decoder:
     def _torch_value(self, tag: str, value: Any, live: Any) -> Any:
         import torch
 
-        from . import _tensors
+        from . import tensors
 
         builders: dict[str, Callable[[Any], Any]] = {
             "torch.Size": torch.Size,
-            "torch.dtype": _tensors.dtype_named,
+            "torch.dtype": tensors.dtype_named,
             "torch.device": torch.device,
         }
-        if tag not in builders and tag not in _tensors.TAGS:
+        if tag not in builders and tag not in tensors.TAGS:
             return Tagged(tag, value)
-        if tag in _tensors.TAGS:
+        if tag in tensors.TAGS:
             self.reader.wait()
         try:
-            built = builders[tag](value) if tag in builders else _tensors.assemble(tag, value)
+            built = builders[tag](value) if tag in builders else tensors.assemble(tag, value)
         except RuntimeError as error:
             raise ValueError(error) from None
-        return built.to(live.device) if tag in _tensors.TAGS and isinstance(live, torch.Tensor) else built
+        return built.to(live.device) if tag in tensors.TAGS and isinstance(live, torch.Tensor) else built
 
 
 class _NoTensors:

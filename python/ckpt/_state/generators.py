@@ -3,10 +3,10 @@
 import copy
 from typing import Any
 
-from . import _core
-from ._random import accessors
-from ._state import State, Undo
-from ._types import Error
+from .. import _core
+from .._data.rng import accessors
+from .._types import Error
+from .base import State, Undo
 
 
 class GeneratorState(State):

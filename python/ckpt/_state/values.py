@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import _arrays, _core, _tensors
-from ._decode import Decoder, child_of, decode_without_tensors, entries_of
-from ._encode import encode
-from ._in_place import InPlaceDecoder, InPlaceReads, saved_form
-from ._state import State, Undo, tensors_in
-from ._types import Tagged
+from .. import _core
+from .._encoding import arrays, tensors
+from .._encoding.decode import Decoder, child_of, decode_without_tensors, entries_of
+from .._encoding.encode import encode
+from .._types import Tagged
+from .base import State, Undo, tensors_in
+from .in_place import InPlaceDecoder, InPlaceReads, saved_form
 
 Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 CONTAINERS = (dict, list, set, deque)
@@ -55,7 +56,7 @@ class ContainerState(State):
         return encode(_as_builtin(self._container))
 
     def devices(self) -> list[_core.Device]:
-        return _tensors.devices_of(tensors_in(self._container))
+        return tensors.devices_of(tensors_in(self._container))
 
     def check(self, saved: Any, check: _core.Check) -> None:
         self._reads.prepare()
@@ -123,7 +124,7 @@ class TensorState(State):
         return encode(self._tensor)
 
     def devices(self) -> list[_core.Device]:
-        return _tensors.devices_of([self._tensor])
+        return tensors.devices_of([self._tensor])
 
     def holds_weights(self) -> bool:
         return self._tensor.requires_grad
@@ -133,8 +134,8 @@ class TensorState(State):
 
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         self._reads.begin()
-        if _tensors.is_plain(self._tensor):
-            loader.read_into(saved, _tensors.view_of(self._tensor))
+        if tensors.is_plain(self._tensor):
+            loader.read_into(saved, tensors.view_of(self._tensor))
             return
         values = Decoder(loader).decode(saved, self._tensor)
         loader.wait()
@@ -156,11 +157,11 @@ class ArrayState(State):
         inner = saved.value if isinstance(saved, Tagged) and saved.tag == "numpy.ndarray" else saved
         if isinstance(inner, tuple) and inner is not saved:
             array = decode_without_tensors(saved)
-            form = _arrays.form_of(array)
+            form = arrays.form_of(array)
         else:
             form = saved_form(inner)
-        if form != _arrays.form_of(self._array):
-            check.mismatch("", f"is {form} in the checkpoint and {_arrays.form_of(self._array)} here")
+        if form != arrays.form_of(self._array):
+            check.mismatch("", f"is {form} in the checkpoint and {arrays.form_of(self._array)} here")
 
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         values = Decoder(loader).decode(saved)

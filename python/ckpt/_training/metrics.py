@@ -1,6 +1,6 @@
 from typing import Any
 
-from ._arguments import number_of
+from .._arguments import number_of
 
 
 class Measures:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from . import _core, _tensors
-from ._decode import Decoder, entries_of
-from ._encode import encode
-from ._overlap import Changed
-from ._types import Tagged
+from .. import _core
+from .._encoding import tensors
+from .._encoding.decode import Decoder, entries_of
+from .._encoding.encode import encode
+from .._types import Tagged
+from .overlap import Changed
 
 Undo = Callable[[], None]
 
@@ -71,7 +72,7 @@ class StateDictState(State):
         return encode(self.owner.state_dict())
 
     def devices(self) -> list[_core.Device]:
-        return _tensors.devices_of(tensors_in(self._live()))
+        return tensors.devices_of(tensors_in(self._live()))
 
     def check(self, saved: Any, check: _core.Check) -> None:
         live, entries = self._live(), entries_of(saved)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch.utils.data._utils import signal_handling
 
-from . import _core
+from .. import _core
 
 
 class Watcher(Protocol):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ._types import Error
+from .._types import Error
 
 
 class StoreRanks:

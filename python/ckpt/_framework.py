@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from . import _core, _random
+from . import _core
 from ._arguments import names_of
-from ._decode import Decoder
-from ._encode import encode
+from ._data import rng
+from ._encoding.decode import Decoder
+from ._encoding.encode import encode
 from ._manager import Manager
-from ._state import State, tensors_in
+from ._state.base import State, tensors_in
 from ._store import Store
 from ._types import Error, PathLike, Progress
 
@@ -87,11 +88,11 @@ class HostedRun:
         self.at = self.manager.resume(**options)
         self._ranks_by_metric = bool(Store(self._directory).policy().get("keep_best"))
         self._gpus = list(dict.fromkeys(it.device for it in model.parameters() if it.is_cuda))
-        self._rng = _random.capture(self._gpus)
+        self._rng = rng.capture(self._gpus)
 
     def rewind_generators(self) -> None:
         """To where resume() left them: the framework's set-up has drawn from them since."""
-        _random.restore(self._rng, self._gpus)
+        rng.restore(self._rng, self._gpus)
 
     def note_batch(self, batch: Any, loss: Any) -> None:
         """`loss` is this batch's share of the step's."""
