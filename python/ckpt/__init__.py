@@ -1,4 +1,4 @@
-"""Checkpoints for model training. See Manager for a trainer, Store for a run's directory."""
+"""Checkpoints for model training. A trainer uses Manager; Store inspects and manages a run's directory."""
 
 from . import _core
 from ._health import read_health
@@ -19,7 +19,7 @@ from ._types import (
 
 __version__: str = _core.VERSION
 
-#: What a trainer exits with after Advice.stop: "try again later", as in sysexits.h.
+#: The exit code for a trainer that stops because of Advice.stop. In sysexits.h it means "try again later".
 EXIT_PREEMPTED: int = _core.EXIT_PREEMPTED
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Turns what a caller passes into what the extension takes."""
+"""Converts the arguments of the public API to the types that the extension takes."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,11 @@ from ._types import Counts, Error, Progress
 
 
 class Retention(TypedDict, total=False):
-    """The settings of ckpt.toml. Times are seconds, a timedelta or text such as "7d"; sizes also "500G"."""
+    """The retention settings of ckpt.toml.
+
+    A time is a number of seconds, a timedelta, or text such as "7d". A size is a number of bytes, or text
+    such as "500G".
+    """
 
     keep_last: int | None
     major_every: int | None
@@ -24,22 +28,25 @@ class Retention(TypedDict, total=False):
     keep_spikes: int | None
 
 
-def whole(number: Any) -> Any:
-    """1e4 is a count too. Anything else is left for the core to accept or refuse."""
+def int_if_whole(number: Any) -> Any:
+    """Accepts a float such as 1e4 as a count. Other values pass unchanged, and the core validates them."""
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def setting_texts(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Formats retention settings as the text that the core parses. Settings that are None are left out."""
+
     def text_of(name: str, value: Any) -> str:
         if isinstance(value, timedelta):
             value = value.total_seconds()
         is_time = name in ("keep_within", "keep_abandoned_for") and not isinstance(value, str)
-        return f"{whole(value)}{'s' if is_time else ''}"
+        return f"{int_if_whole(value)}{'s' if is_time else ''}"
 
     return {name: text_of(name, value) for name, value in settings.items() if value is not None}
 
 
 def counts_of(at: Progress) -> Counts:
+    """Returns the fields of `at` as the tuple that the extension takes."""
     try:
         index = operator.index
         return (
@@ -60,7 +67,7 @@ def number_of(name: str, value: SupportsFloat) -> float:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and getattr(value, "numel", lambda: 0)() == 1:
-            raise  # the device's own error
+            raise  # The value is one number, so the error comes from its device and not from the caller.
         raise Error("invalid_argument", f"{name} must be one number: {error}") from None
 
 

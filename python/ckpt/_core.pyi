@@ -1,3 +1,5 @@
+"""The types of the extension module, which is built from python/native."""
+
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""A CUDA device, as the core's Device wants it."""
+"""Implements the core's Device interface (ckpt/device.hpp) with PyTorch's CUDA functions."""
 
 import functools
 import time
@@ -11,18 +11,21 @@ from . import _core
 _DLPACK_CPU = 1
 _DLPACK_GPU = 10 if torch.version.hip else 2
 
-# Asking the driver costs more than all the rest of an idle step. Only other processes can change its
-# answer while our own reservation stands still.
+# How long a reading of free memory is reused. Asking the driver costs more than everything else that libckpt
+# does in a step without a save. While this process reserves the same amount of memory, only other processes
+# can change the answer.
 _FREE_MEMORY_SECONDS = 0.25
 
 
-class _Pinned:
+class _PinnedBuffer:
+    """Page-locked host memory. The extension reads `address`, and keeps this object while it uses it."""
+
     def __init__(self, size: int) -> None:
         self._tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.address = self._tensor.data_ptr()
         self._empty_cache = getattr(torch._C, "_host_emptyCache", None)
 
-    # Staging is let go when the host is short of memory, so it must not stay in PyTorch's cache.
+    # The core frees staging memory when the host runs short, so it must not stay in PyTorch's cache.
     def __del__(self) -> None:
         self.__dict__.pop("_tensor", None)
         if empty_cache := self.__dict__.get("_empty_cache"):
@@ -34,7 +37,7 @@ class CudaDevice:
         self.device = torch.device("cuda", index)
         self._index = index
         self._stream: torch.cuda.Stream | None = None
-        self._free = (-1, 0.0, 0)  # what was reserved, when, and what was free
+        self._last_reading = (-1, 0.0, 0)  # reserved bytes, time of the reading, free bytes
 
     def name(self) -> str:
         return str(self.device)
@@ -49,11 +52,12 @@ class CudaDevice:
     def _on_host(address: int, size: int) -> torch.Tensor:
         return from_dlpack(_core.dlpack_bytes(address, size, _DLPACK_CPU, 0))
 
-    # Byte for byte, so PyTorch needs no temporary on the device.
+    # Both sides are viewed as flat bytes, so that PyTorch needs no temporary tensor on the device.
     def copy_to_host(self, host: int, device: int, size: int) -> None:
         self._on_host(host, size).copy_(self._on_device(device, size), non_blocking=True)
 
     def copy_to_host_aside(self, host: int, device: int, size: int) -> None:
+        """Copies on a separate stream, so that the copy overlaps the trainer's kernels."""
         self._stream = self._stream or torch.cuda.Stream(self._index)
         with torch.cuda.stream(self._stream):
             self.copy_to_host(host, device, size)
@@ -64,24 +68,26 @@ class CudaDevice:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
 
-    def allocate_pinned(self, size: int) -> _Pinned | None:
+    def allocate_pinned(self, size: int) -> _PinnedBuffer | None:
         try:
-            with torch.cuda.device(self._index):  # or CUDA would make a context on device 0
-                return _Pinned(size)
+            # Without selecting the device, CUDA would create a context on device 0.
+            with torch.cuda.device(self._index):
+                return _PinnedBuffer(size)
         except RuntimeError:
             return None
 
     def memory(self) -> tuple[int, int, int, int, int, int] | None:
+        """Returns the fields of ckpt::DeviceMemory in order, or None if they are unknown."""
         try:
             stats = torch.cuda.memory_stats_as_nested_dict(self._index)
             allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
             now = time.monotonic()
-            if reserved != self._free[0] or now - self._free[1] > _FREE_MEMORY_SECONDS:
-                self._free = (reserved, now, torch.cuda.mem_get_info(self._index)[0])
+            if reserved != self._last_reading[0] or now - self._last_reading[1] > _FREE_MEMORY_SECONDS:
+                self._last_reading = (reserved, now, torch.cuda.mem_get_info(self._index)[0])
             retries, fragments = stats["num_alloc_retries"], stats["inactive_split_bytes"]["all"]["current"]
-        except (RuntimeError, KeyError):  # a plugged-in allocator keeps no statistics
+        except (RuntimeError, KeyError):  # A pluggable allocator keeps no statistics.
             return None
-        return allocated["current"], reserved, allocated["peak"], self._free[2], retries, fragments
+        return allocated["current"], reserved, allocated["peak"], self._last_reading[2], retries, fragments
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._index)
@@ -92,4 +98,5 @@ class CudaDevice:
 
 @functools.cache
 def handle_of(index: int) -> _core.Device:
+    """Returns the core's handle for a CUDA device. All tensors on that device use the same handle."""
     return _core.Device(CudaDevice(index))

@@ -1,3 +1,5 @@
+"""The StorageReader of ckpt.dcp."""
+
 import dataclasses
 import io
 from typing import Any
@@ -15,20 +17,23 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 
 from . import _core
-from ._dcp_writer import finished
+from ._dcp_writer import completed_future
 from ._encoding import tensors
 from ._encoding.decode import Decoder, entries_of
-from ._store import Reads, Ref, Store, is_bookkeeping
+from ._store import ReadQueue, Ref, Store, is_bookkeeping
 from ._types import Error, PathLike
 
 
-def _with_stand_ins(saved: Any) -> Any:
-    """Real tensors without memory, so that PyTorch cuts the tree into the names that it will ask for."""
+def _with_meta_tensors(saved: Any) -> Any:
+    """Replaces saved tensors with meta tensors, which take no memory.
+
+    PyTorch can then flatten the tree into the same names that it will ask for when it loads.
+    """
     if isinstance(saved, _core.SavedTensor):
         return torch.empty(saved.shape, dtype=tensors.dtype_named(saved.dtype), device="meta")
     if (entries := entries_of(saved)) is not None:
-        return {key: _with_stand_ins(it) for key, it in entries.items()}
-    return [_with_stand_ins(it) for it in saved] if isinstance(saved, list) else saved
+        return {key: _with_meta_tensors(it) for key, it in entries.items()}
+    return [_with_meta_tensors(it) for it in saved] if isinstance(saved, list) else saved
 
 
 def _node_at(saved: Any, path: tuple[Any, ...]) -> Any:
@@ -46,7 +51,10 @@ def _describe(value: Any) -> TensorStorageMetadata | BytesStorageMetadata:
 
 
 class StorageReader(storage.StorageReader):
-    """Reads one checkpoint of the run in `directory`, from any number of ranks, with its checksums."""
+    """Reads one checkpoint of the run in `directory`, and verifies its checksums.
+
+    Any number of ranks can read it, however many saved it.
+    """
 
     def __init__(self, directory: PathLike, ref: Ref = "latest") -> None:
         self._directory, self._ref = directory, ref
@@ -68,7 +76,7 @@ class StorageReader(storage.StorageReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         self._checkpoint = None
         state = {name: it for name, it in self._open().state().items() if not is_bookkeeping(it)}
-        flat, paths = flatten_state_dict(_with_stand_ins(state))
+        flat, paths = flatten_state_dict(_with_meta_tensors(state))
         self._saved = {name: _node_at(state, path) for name, path in paths.items()}
         return Metadata({name: _describe(it) for name, it in flat.items()}, planner_data=paths)
 
@@ -88,21 +96,22 @@ class StorageReader(storage.StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
-        reads, filled = Reads(self._open()), []
-        self._checkpoint = None  # so that it can be pruned once this is done
+        reads, filled = ReadQueue(self._open()), []
+        # Only `reads` keeps the checkpoint open now, so it can be pruned once this call returns.
+        self._checkpoint = None
         for item in plan.items:
             saved = self._saved[item.storage_index.fqn]
             if not isinstance(saved, _core.SavedTensor):
-                own_reads = Reads(reads.checkpoint)
+                own_reads = ReadQueue(reads.checkpoint)
                 value, pickled = Decoder(own_reads).decode(saved), io.BytesIO()
                 own_reads.wait()
-                torch.save(value, pickled)  # the planner takes nothing else
+                torch.save(value, pickled)  # The planner accepts other values only in this format.
                 pickled.seek(0)
                 planner.load_bytes(item, pickled)
                 continue
             target = planner.resolve_tensor(item).detach()
             dtype = tensors.dtype_named(saved.dtype)
-            is_direct = target.dtype == dtype and tensors.is_plain(target)
+            is_direct = target.dtype == dtype and tensors.is_viewable(target)
             memory = target if is_direct else torch.empty(target.shape, dtype=dtype, device="cpu")
             view = tensors.view_of(memory)
             if saved.shape != tuple(memory.shape):
@@ -115,4 +124,4 @@ class StorageReader(storage.StorageReader):
         reads.wait()
         for item, target in filled:
             planner.commit_tensor(item, target)
-        return finished(None)
+        return completed_future(None)

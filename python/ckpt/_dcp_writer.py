@@ -1,3 +1,5 @@
+"""The StorageWriter of ckpt.dcp."""
+
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -15,23 +17,24 @@ from torch.distributed.checkpoint.storage import WriteResult
 from . import _core
 from ._arguments import Retention, counts_of, setting_texts
 from ._encoding.encode import encode
-from ._training.metrics import Measures
+from ._training.metrics import StepMetrics
 from ._types import Error, PathLike, Progress
 
-# By directory. A save that fails on another rank is never finished, and must not block the next.
+# The saves in progress, by directory. If a save fails on another rank, finish() is never called. The next
+# save to that directory finds the failed one here and abandons it, so that it does not block the store.
 _open_saves: dict[str, _core.OpenSave] = {}
 
 
-def finished(result: Any) -> torch.futures.Future[Any]:
+def completed_future(result: Any) -> torch.futures.Future[Any]:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
     return future
 
 
 class StorageWriter(storage.StorageWriter):
-    """Adds a checkpoint to the run in `directory`, and prunes by its policy. The options are ckpt.save's.
+    """Adds a checkpoint to the run in `directory`, and prunes by the run's policy.
 
-    Without a `step`, it takes the one after the latest checkpoint's.
+    The options are those of ckpt.save. `step` defaults to the latest checkpoint's step plus one.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class StorageWriter(storage.StorageWriter):
         self._directory = str(Path(directory).absolute())
         at = counts_of(Progress(-1 if step is None else step, epoch, batch_index))
         settings = {"retention": setting_texts(retention), "config": encode(config, "config")}
-        self._request = (at, bool(major), Measures(loss, dict(metrics or {}))(), settings)
+        self._request = (at, bool(major), StepMetrics(loss, dict(metrics or {}))(), settings)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
@@ -76,11 +79,11 @@ class StorageWriter(storage.StorageWriter):
         return [dataclasses.replace(it, storage_data=(save.folder, rank)) for rank, it in enumerate(plans)]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
-        boxes, values = [], {}
+        shards, values = [], {}
         for item in plan.items:
             name = item.index.fqn
             if item.tensor_data is None:
-                # The planner would pickle it.
+                # resolve_data() would pickle the value, so it is looked up directly.
                 if not isinstance(planner, DefaultSavePlanner):
                     raise Error("unsupported", f"{name} is no tensor, so it needs a DefaultSavePlanner")
                 values[name] = encode(planner.lookup_object(item.index), name)
@@ -89,14 +92,15 @@ class StorageWriter(storage.StorageWriter):
             if not isinstance(view, _core.TensorView):
                 raise Error("unsupported", f"{name} is {_core.describe(view)}, not a dense tensor")
             view.set_shard(item.tensor_data.size, item.tensor_data.chunk.offsets, 1, 0)
-            boxes.append((name, view))
+            shards.append((name, view))
         folder, rank = plan.storage_data
-        share = _core.write_share(os.fsencode(folder), rank, boxes, values)
-        return finished([WriteResult(MetadataIndex(folder.name), 0, share)])
+        rank_result = _core.write_share(os.fsencode(folder), rank, shards, values)
+        return completed_future([WriteResult(MetadataIndex(folder.name), 0, rank_result)])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        # The core needs the state's original nesting, with each leaf replaced by its flattened name.
         names: dict[str, Any] = {name: name for name in metadata.state_dict_metadata}
         paths = metadata.planner_data
         is_nested = isinstance(paths, dict) and names.keys() <= paths.keys()
-        outline = unflatten_state_dict(names, paths) if is_nested else names
-        _open_saves.pop(self._directory).commit(outline, [it[0].storage_data for it in results])
+        name_tree = unflatten_state_dict(names, paths) if is_nested else names
+        _open_saves.pop(self._directory).commit(name_tree, [it[0].storage_data for it in results])

@@ -1,4 +1,4 @@
-"""A run whose loop belongs to a framework."""
+"""What the Lightning and Hugging Face adapters have in common. In both, the framework owns the loop."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -17,8 +17,8 @@ from ._store import Store
 from ._types import Error, PathLike, Progress
 
 
-class HeldState(State):
-    """Keeps what was restored until the framework is ready for it."""
+class DeferredState(State):
+    """Saves what `capture` returns. A restore only fills `restored`, which the adapter applies later."""
 
     def __init__(self, capture: Callable[[], Any]) -> None:
         self._capture = capture
@@ -35,38 +35,43 @@ class HeldState(State):
 
 
 def scalars_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Returns the metrics that are single numbers, as floats."""
+
     def is_scalar(value: Any) -> bool:
         return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
 
     return {name: float(value) for name, value in metrics.items() if is_scalar(value)}
 
 
-class HostedRun:
-    """Holds the Manager, and the changes to the framework's objects, for one call of its training method."""
+class FrameworkRun:
+    """Owns the Manager and the patches to the framework's objects during one call of fit() or train().
+
+    Closing `cleanup` undoes the patches and releases the store.
+    """
 
     def __init__(self, directory: PathLike, options: Mapping[str, Any]) -> None:
         options = dict(options)
         if not options.keys() & {"every", "every_epochs", "every_seconds"}:
             options["every_epochs"] = 1
         self._directory = directory
-        self._ranks_by_metric = False
+        self._keeps_best = False
         health = options.get("health", True)
-        # The framework cuts the batches, so there is nobody to advise.
+        # The framework chooses the batch size, and would ignore advice to use smaller micro-batches.
         options["health"] = {"shrink_micro_batch": False} | (
             dict(health) if isinstance(health, Mapping) else {"enabled": health}
         )
         self.cleanup = ExitStack()
         self.manager = Manager(directory, **options)
-        self.cleanup.callback(self.manager._let_go)
-        self.cleanup.push(lambda _kind, error, _traceback: self.manager._note_failure(error))
+        self.cleanup.callback(self.manager._release)
+        self.cleanup.push(lambda _kind, error, _traceback: self.manager._record_if_out_of_memory(error))
         self.at = Progress()
-        self.metrics: dict[str, float] = {}  # of a validation since the last step
+        self.metrics: dict[str, float] = {}  # the results of any validation since the last step
         self._loss: Any = None
         self._rng: dict[str, Any] = {}
         self._gpus: list[torch.device] = []
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        """Until the end of the run, `wrapper` is called instead, with the method and its arguments."""
+        """Patches a method until the run ends: a call becomes `wrapper(original, *args, **kwargs)`."""
         if not hasattr(owner, name):
             raise Error(
                 "unsupported", f"this version of {type(owner).__module__} has no {name}, which libckpt needs"
@@ -76,7 +81,7 @@ class HostedRun:
         self.cleanup.callback(lambda: setattr(owner, name, method) if was_own else delattr(owner, name))
 
     def resume(self, model: torch.nn.Module, options: Mapping[str, Any], counters: str) -> None:
-        """`counters` names the tracked part that tells the framework where the run stands."""
+        """Resumes the run. `counters` names the tracked state that holds the framework's step and epoch."""
         if not options.get("init_from"):
             if counters in names_of(options.get("skip")):
                 raise Error(
@@ -86,16 +91,19 @@ class HostedRun:
             if only := names_of(options.get("only")):
                 options = {**options, "only": [*only, counters]}
         self.at = self.manager.resume(**options)
-        self._ranks_by_metric = bool(Store(self._directory).policy().get("keep_best"))
+        self._keeps_best = bool(Store(self._directory).policy().get("keep_best"))
         self._gpus = list(dict.fromkeys(it.device for it in model.parameters() if it.is_cuda))
         self._rng = rng.capture(self._gpus)
 
-    def rewind_generators(self) -> None:
-        """To where resume() left them: the framework's set-up has drawn from them since."""
+    def restore_resumed_rng(self) -> None:
+        """Resets the global generators to their state after resume().
+
+        The framework's set-up draws from them between resume() and the first batch.
+        """
         rng.restore(self._rng, self._gpus)
 
-    def note_batch(self, batch: Any, loss: Any) -> None:
-        """`loss` is this batch's share of the step's."""
+    def record_batch(self, batch: Any, loss: Any) -> None:
+        """Counts the batch's samples and adds `loss` to the step's loss, which may span several batches."""
         first = next((it for it in tensors_in(batch) if it.dim() > 0), ())
         self.at.samples += len(first) * self.at.world_size
         self.at.epoch_samples += len(first) * self.at.world_size
@@ -103,7 +111,10 @@ class HostedRun:
             self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
 
     def finish_step(self, step: int) -> None:
-        """Raises SystemExit after a signal, once this step is on disk."""
+        """Reports the end of a step to the Manager, or of an epoch if `step` has not changed.
+
+        After a preemption signal, it raises SystemExit once this step is on disk.
+        """
         loss, metrics = (
             self._loss,
             {name: it for name, it in self.metrics.items() if name not in ("loss", "major")},
@@ -117,5 +128,5 @@ class HostedRun:
         if advice.stop:
             self.manager.close(self.at)
             raise SystemExit(_core.EXIT_PREEMPTED)
-        if metrics and self._ranks_by_metric and not advice.saved:
+        if metrics and self._keeps_best and not advice.saved:
             self.manager.record(self.at, **metrics)

@@ -1,3 +1,5 @@
+"""ckpt.read_health."""
+
 import os
 
 from . import _core
@@ -5,5 +7,5 @@ from ._types import HealthReport, PathLike
 
 
 def read_health(directory: PathLike = ".") -> HealthReport:
-    """GPUs, RAM and the disk that holds `directory`, now. Takes milliseconds."""
+    """Reads the current state of the GPUs, RAM and the disk that holds `directory`. It takes milliseconds."""
     return _core.read_health(os.fsencode(directory))

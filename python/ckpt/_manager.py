@@ -1,3 +1,5 @@
+"""ckpt.Manager, which connects a Python training loop to the core's Manager."""
+
 import os
 import threading
 import weakref
@@ -6,18 +8,22 @@ from types import TracebackType
 from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 
 from . import _core
-from ._arguments import Retention, counts_of, names_of, numbers_of, setting_texts, whole
+from ._arguments import Retention, counts_of, int_if_whole, names_of, numbers_of, setting_texts
 from ._encoding.decode import decode_without_tensors
 from ._encoding.encode import encode
-from ._training.metrics import Measures
-from ._training.tensorboard import TensorBoardFeed
+from ._training.metrics import StepMetrics
+from ._training.tensorboard import TensorBoardLogger
 from ._types import Advice, MicroBatch, PathLike, Progress
 
 Batch = TypeVar("Batch")
 
 
-def _release(core: _core.Manager) -> None:
-    """The collector may run on one of the core's own threads, which can't wait for itself."""
+def _release_core(core: _core.Manager) -> None:
+    """Releases the core's Manager when its Python object is collected, or at exit.
+
+    Releasing waits for the core's threads. The garbage collector may be running on one of them, and a thread
+    can't wait for itself. So on a thread that Python did not start, a new thread does the release.
+    """
     if any(
         it.ident == threading.get_ident() and type(it).__name__ != "_DummyThread"
         for it in threading.enumerate()
@@ -28,10 +34,10 @@ def _release(core: _core.Manager) -> None:
 
 
 class Manager:
-    """A trainer's hold on its run: the one writer of a store. For one thread at a time.
+    """Saves and resumes one training run. It is the only writer of the run's directory.
 
-    A save that failed in the background is raised, once, by the next call that saves or waits. With
-    several ranks, each has a Manager and makes the same calls.
+    Use it from one thread at a time. If a save fails in the background, the next call that saves or waits
+    raises the error, once. With several ranks, each rank has a Manager and makes the same calls.
     """
 
     def __init__(
@@ -58,61 +64,67 @@ class Manager:
     ) -> None:
         """Creates the directory if needed. Raises an Error with the code "busy" if another trainer has it.
 
-        every, every_epochs, every_seconds: when to save, in any mix.
-        config: stored in every checkpoint; no tensors.
-        health: the guard's settings by name, or False to switch off all but signals.
-        micro_batch_size: what run_micro_batches starts with; by default the whole batch.
-        async_: if False, every save is durable on return and needs no staging memory.
-        overlap: copy parameters and optimizer state during the next step; see before_update().
-        share_unchanged: minor checkpoints share the files of tensors that have not changed.
-        max_staging_bytes: a larger state is streamed while training waits; by default, what is free.
-        log_every, readings_every: steps between lines in events.jsonl; by default 1 and 100, and 0 is never.
-            With log_every=0, loss spikes are not looked for either.
-        tensorboard: a folder or a SummaryWriter that gets the same.
-        distributed: if False, this process has the run to itself, also under torchrun.
-        rank_timeout_seconds: how long one rank waits for another; by default 600.
-        retention: seeds ckpt.toml; for each setting the last change wins, here or there.
+        every, every_epochs, every_seconds: how often to save. They can be combined.
+        config: a value to store in every checkpoint. It must hold no tensors.
+        health: the health guard's settings by name. False switches off everything but signal handling.
+        micro_batch_size: the size that run_micro_batches starts with. The default is the whole batch.
+        async_: if False, every save is durable when it returns, and needs no staging memory.
+        overlap: if True, parameters and optimizer state are copied during the next step. See before_update().
+        share_unchanged: if True, minor checkpoints share the files of tensors that have not changed.
+        max_staging_bytes: the most host memory that a snapshot may take. The default is the free memory.
+            A larger state is streamed to disk while training waits.
+        log_every, readings_every: the number of steps between step lines, and between health readings, in
+            events.jsonl. The defaults are 1 and 100, and 0 means never. log_every=0 also switches off the
+            detection of loss spikes.
+        tensorboard: a folder or a SummaryWriter that receives the same metrics and readings.
+        distributed: if False, this process saves the run alone, even under torchrun.
+        rank_timeout_seconds: how long one rank waits for another. The default is 600.
+        retention: settings to write to ckpt.toml. For each setting the latest change wins, whether it was
+            made here or in that file.
         """
-        # These import PyTorch, which a program that only manages runs need not have.
-        from ._data.epochs import Epochs
-        from ._data.workers import watchers
+        # These modules import PyTorch. They are imported late so that Store works without PyTorch installed.
+        from ._data.epochs import DataOrder
+        from ._data.workers import signal_watchers
         from ._distributed.ranks import ranks_of_job
         from ._state.overlap import hook_optimizers
-        from ._state.tracking import Tracking
+        from ._state.tracking import TrackedStates
         from ._training.runtime import Runtime
 
         ranks = ranks_of_job() if distributed else None
-        self._epochs = Epochs(ranks.world_size() if ranks else 1)
-        self._runtime = Runtime(self._epochs)
-        self._tracking = Tracking(bool(overlap))
+        self._data_order = DataOrder(ranks.world_size() if ranks else 1)
+        self._runtime = Runtime(self._data_order)
+        self._tracked = TrackedStates(bool(overlap))
         if isinstance(max_staging_bytes, str):
             max_staging_bytes = _core.parse_size(max_staging_bytes)
         settings = {
-            "every": whole(every),
-            "every_epochs": whole(every_epochs),
+            "every": int_if_whole(every),
+            "every_epochs": int_if_whole(every_epochs),
             "every_seconds": every_seconds,
             "health": dict(health) if isinstance(health, Mapping) else {"enabled": health},
             "micro_batch_size": micro_batch_size,
             "async_": async_,
             "overlap": overlap,
             "share_unchanged": share_unchanged,
-            "max_staging_bytes": whole(max_staging_bytes),
+            "max_staging_bytes": int_if_whole(max_staging_bytes),
             "threads": threads,
-            "log_every": whole(log_every),
-            "readings_every": whole(readings_every),
+            "log_every": int_if_whole(log_every),
+            "readings_every": int_if_whole(readings_every),
             "retention": setting_texts(retention),
             "ranks": ranks,
             "rank_timeout_seconds": rank_timeout_seconds,
             "runtime": self._runtime,
         }
         settings = {name: value for name, value in settings.items() if value is not None}
-        leads = not ranks or ranks.rank() == 0
-        self._feed = TensorBoardFeed(directory, tensorboard) if tensorboard is not None and leads else None
+        is_rank_zero = not ranks or ranks.rank() == 0
+        self._tensorboard = (
+            TensorBoardLogger(directory, tensorboard) if tensorboard is not None and is_rank_zero else None
+        )
         self._core = _core.Manager(os.fsencode(directory), settings | {"config": encode(config, "config")})
-        watchers.add(self)
+        signal_watchers.add(self)
         self._at: Progress | None = None
         self._has_stepped = False
-        weakref.finalize(self, _release, self._core)  # also at exit, while the interpreter is still whole
+        # A finalizer also runs at exit, before the interpreter is torn down.
+        weakref.finalize(self, _release_core, self._core)
         self._overlap = overlap
         if overlap:
             weakref.finalize(self, hook_optimizers(self._core).remove)
@@ -122,22 +134,29 @@ class Manager:
         return self._core.signals if self._core.is_open() else []
 
     def track(self, /, **things: Any) -> None:
-        """Before resume(). Takes anything with state_dict(), and dicts, lists, tensors and generators."""
+        """Registers objects to save and restore, by name. Call it before resume().
+
+        It accepts anything with state_dict() and load_state_dict(), and also dicts, lists, sets, deques,
+        tensors, arrays and random generators.
+        """
         self._track(things, per_rank=False)
 
     def track_per_rank(self, /, **things: Any) -> None:
-        """The same for things whose tensors differ from rank to rank. Generators and loaders always do."""
+        """Like track(), for objects whose tensors differ between ranks.
+
+        Random generators and data loaders are always saved per rank.
+        """
         self._track(things, per_rank=True)
 
     def _track(self, things: Mapping[str, Any], per_rank: bool) -> None:
         for name, thing in things.items():
-            state = self._tracking.state_of(name, thing)
+            state = self._tracked.state_of(name, thing)
             self._core.track(name, state, per_rank or state.is_per_rank)
-            self._tracking.add(name, state)
+            self._tracked.add(name, state)
             self._runtime.buckets.watch(thing)
 
     def stored_config(self) -> Any:
-        """The config of the checkpoint that resume() would take; None in a new directory."""
+        """Returns the config of the checkpoint that resume() would restore, or None in a new directory."""
         return decode_without_tensors(self._core.stored_config())
 
     def resume(
@@ -149,7 +168,10 @@ class Manager:
         skip: str | Iterable[str] | None = None,
         accept_unhealthy: bool = False,
     ) -> Progress:
-        """Restores the newest good checkpoint and the global generators. All zero in a new directory."""
+        """Restores the tracked objects and the global generators from the newest good checkpoint.
+
+        Returns the position to continue from. In a new directory its counts are zero.
+        """
         options = (bool(required), os.fsencode(init_from or ""), names_of(only), names_of(skip))
         self._runtime.is_resuming = True
         try:
@@ -160,50 +182,58 @@ class Manager:
         return self._at
 
     def batches(self, loader: Iterable[Batch], at: Progress) -> Iterator[Batch]:
-        """The rest of this epoch. Calls start_epoch(at) first, and at.next_epoch() after the last batch."""
+        """Yields the remaining batches of the current epoch.
+
+        It calls start_epoch(at) before an epoch's first batch, and at.next_epoch() after the last.
+        """
         if at.batch_index == 0:
             self.start_epoch(at)
-        handed_out, step, lead = at.batch_index, at.step, None
-        for batch in self._epochs.rest(loader, at, self._tracking.has(loader)):
+        yielded, step, lead = at.batch_index, at.step, None
+        for batch in self._data_order.remaining_batches(loader, at, self._tracked.has(loader)):
             yield batch
-            handed_out += 1
+            yielded += 1
             if at.step != step:
-                # A prefetcher may keep a steady lead.
-                if lead is not None and handed_out - at.batch_index != lead:
-                    self._epochs.warn_once(
+                # A prefetcher stays a fixed number of batches ahead, so only a change in the lead is wrong.
+                if lead is not None and yielded - at.batch_index != lead:
+                    self._data_order.warn_once(
                         "at.batch_index does not follow the loader, so a resume would start at the wrong "
                         "batch; pass the number of batches that a step took to at.advance()"
                     )
-                step, lead = at.step, handed_out - at.batch_index
+                step, lead = at.step, yielded - at.batch_index
         at.next_epoch()
 
     def after_step(
         self, at: Progress, /, loss: SupportsFloat | None = None, **metrics: SupportsFloat | None
     ) -> Advice:
-        """After each optimizer step and at.advance(): logs, saves if it is due, and runs the health guard.
+        """Logs the step, saves if a save is due, and runs the health guard.
 
-        The usual metrics are learning_rate and grad_norm. Tensors on a GPU are read later, once a second.
+        Call it after each optimizer step and at.advance(). The usual metrics are learning_rate and grad_norm.
+        A loss or metric on a GPU is read later, once a second, so that this call does not wait for the GPU.
         """
         if not self._has_stepped and self._core.is_open():
             self._has_stepped = True
-            _core.reclaim_signals(self._core.signals)  # from a signal.signal() since, which is still called
-            self._tracking.warn_of_what_cannot_be_saved()
-        if self._overlap and self._tracking.has_optimizer:
-            self._core.before_update()  # a GradScaler may have skipped the optimizer's step, and so the hook
-        if self._feed:
-            self._feed.poll()
+            # The trainer may have called signal.signal() since the Manager was created. This puts our
+            # handlers back in front, and they still call the trainer's.
+            _core.reclaim_signals(self._core.signals)
+            self._tracked.warn_about_unsavable_state()
+        if self._overlap and self._tracked.has_optimizer:
+            # If a GradScaler skipped the optimizer's step, the hook that calls before_update() did not run.
+            self._core.before_update()
+        if self._tensorboard:
+            self._tensorboard.poll()
         self._at = at
-        return Advice(*self._core.after_step(counts_of(at), Measures(loss, metrics)))
+        return Advice(*self._core.after_step(counts_of(at), StepMetrics(loss, metrics)))
 
     def before_update(self) -> None:
-        """With `overlap`: waits until after_step's snapshot has been copied. Every optimizer's step calls it.
+        """With `overlap`, waits until the snapshot that after_step began has been copied.
 
-        Call it yourself before you change a parameter in any other way, or that save fails.
+        Every optimizer's step() calls it automatically. Call it yourself before you change a parameter in any
+        other way, or that save fails.
         """
         self._core.before_update()
 
     def start_epoch(self, at: Progress) -> None:
-        """Before an epoch's first batch, if you don't use batches(): takes the `every_epochs` save."""
+        """Takes the `every_epochs` save. Call it before an epoch's first batch unless you use batches()."""
         self._at = at
         self._core.start_epoch(counts_of(at))
 
@@ -216,29 +246,33 @@ class Manager:
         loss: SupportsFloat | None = None,
         **metrics: SupportsFloat,
     ) -> None:
-        """Returns once the state may be changed again."""
+        """Saves a checkpoint now. Returns once the tracked state may be changed again."""
         self._at = at
-        self._core.save(counts_of(at), bool(major), Measures(loss, metrics)())
+        self._core.save(counts_of(at), bool(major), StepMetrics(loss, metrics)())
 
     def record(self, at: Progress, /, **metrics: SupportsFloat) -> None:
-        """Attaches metrics to that step's checkpoint, saving one if need be. Rank 0 may call it alone."""
+        """Attaches metrics to the checkpoint of `at.step`, and saves one if there is none.
+
+        Rank 0 may call it without the other ranks.
+        """
         self._core.record(counts_of(at), numbers_of(metrics))
 
     def run_micro_batches(self, at: Progress, batch_size: int, run: Callable[[MicroBatch], Any]) -> Any:
         """Runs a step's forward and backward passes in slices, and returns the weighted sum of the losses.
 
-        When memory runs out it drops the gradients, puts back generators and buffers, halves the slice and
-        starts the batch again. At size 1 it saves the step before this one and raises "out_of_memory"; so
-        call it before the step changes anything that is tracked. With several ranks it raises at once, and
-        the next start takes a smaller slice.
+        When memory runs out, it drops the gradients, restores the random generators and the buffers, halves
+        the slice and starts the batch again. If a slice of one sample does not fit, it saves the previous
+        step and raises "out_of_memory". So call it before the step changes anything that is tracked.
+
+        With several ranks it raises at once, and the restarted job uses a smaller slice.
         """
-        from ._training.runtime import out_of_memory_as_ours
+        from ._training.runtime import translate_out_of_memory
 
         total: Any = None
 
         def run_slice(begin: int, size: int, weight: float) -> None:
             nonlocal total
-            loss = out_of_memory_as_ours(lambda: run(MicroBatch(begin, size, weight)))
+            loss = translate_out_of_memory(lambda: run(MicroBatch(begin, size, weight)))
             if loss is not None:
                 loss = weight * (loss.detach() if hasattr(loss, "detach") else loss)
                 total = loss if begin == 0 or total is None else total + loss
@@ -260,27 +294,27 @@ class Manager:
     ) -> int:
         """Finds the best number of samples per pass and rank, makes it the micro-batch size, and returns it.
 
-        `step` is a whole training step on that many samples. All that is tracked is put back afterwards. The
-        result is stored, so a restart returns it without calling `step`, unless `again` is set.
+        `step(n)` must run a whole training step on n samples. The tracked state is restored afterwards. The
+        result is stored, so after a restart it is returned without calling `step`, unless `again` is set.
 
-        steps: timed at each size, after one to warm up.
-        headroom: how far a step's peak must stay under the health guard's memory threshold.
-        max_slowdown: the search ends once samples per second are this far under the best.
+        steps: how many steps are timed at each size, after one warm-up step.
+        headroom: how far a step's peak memory must stay under the health guard's memory threshold.
+        max_slowdown: the search ends once samples per second fall this far below the best so far.
         timeout_seconds: how long a rank that ran out of memory waits for the others.
         """
-        from ._training.runtime import out_of_memory_as_ours
+        from ._training.runtime import translate_out_of_memory
 
         def try_size(size: int) -> None:
-            out_of_memory_as_ours(lambda: step(size))
+            translate_out_of_memory(lambda: step(size))
 
-        counts = (whole(min_size), whole(max_size), whole(steps))
+        counts = (int_if_whole(min_size), int_if_whole(max_size), int_if_whole(steps))
         return self._core.tune_batch_size(
             try_size, counts, (headroom, max_slowdown, timeout_seconds), bool(again)
         )
 
     @property
     def micro_batch_size(self) -> int:
-        """0 is the whole batch."""
+        """The current micro-batch size. 0 means the whole batch."""
         return self._core.micro_batch_size()
 
     def wait(self) -> None:
@@ -289,16 +323,19 @@ class Manager:
             self._core.wait()
 
     def close(self, at: Progress | None = None) -> None:
-        """Saves the last step if it is unsaved, waits, and lets go of the store. Can be called again."""
+        """Saves the last step if it is unsaved, waits for all saves, and releases the store.
+
+        Calling it again does nothing.
+        """
         if self._core.is_open():
             at = at or self._at
             self._core.close(None if at is None else counts_of(at))
-            self._let_go()
+            self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._core.release()
-        if self._feed:
-            self._feed.close()
+        if self._tensorboard:
+            self._tensorboard.close()
 
     def __enter__(self) -> Self:
         return self
@@ -306,18 +343,22 @@ class Manager:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        """After an exception it only waits for the save under way: half a step is never saved."""
+        """Closes the Manager.
+
+        After an exception it only waits for the save in progress, since the state may be from half a step.
+        """
         try:
             if error is None:
                 self.close()
             elif isinstance(error, SystemExit):
-                self.wait()  # an exit code must not hide a failed save
+                self.wait()  # This raises if a save failed, which the exit code would otherwise hide.
             else:
-                self._note_failure(error)
+                self._record_if_out_of_memory(error)
         finally:
-            self._let_go()
+            self._release()
 
-    def _note_failure(self, error: BaseException | None) -> None:
+    def _record_if_out_of_memory(self, error: BaseException | None) -> None:
+        """Records a fatal out-of-memory error, so that the restart uses smaller batches."""
         from ._training.runtime import is_out_of_memory
 
         if is_out_of_memory(error) and self._core.is_open():

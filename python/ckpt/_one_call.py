@@ -1,3 +1,5 @@
+"""ckpt.save and ckpt.load, which need no Manager."""
+
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, Unpack
@@ -6,7 +8,7 @@ from . import _core
 from ._arguments import Retention, counts_of, setting_texts
 from ._encoding.encode import encode
 from ._store import Ref, Store
-from ._training.metrics import Measures
+from ._training.metrics import StepMetrics
 from ._types import CheckpointInfo, Error, PathLike, Progress
 
 
@@ -23,7 +25,10 @@ def save(
     config: Any = None,
     **retention: Unpack[Retention],
 ) -> CheckpointInfo:
-    """Adds a checkpoint to the run in `directory`, and prunes by its policy. Durable on return."""
+    """Adds a checkpoint to the run in `directory`, and prunes by the run's policy.
+
+    The checkpoint is durable when this returns.
+    """
     if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
         raise Error(
             "invalid_argument", 'the state must be a dict by names, such as {"model": model.state_dict()}'
@@ -33,7 +38,7 @@ def save(
         encode(dict(state)),
         counts_of(Progress(step, epoch, batch_index)),
         bool(major),
-        Measures(loss, dict(metrics or {}))(),
+        StepMetrics(loss, dict(metrics or {}))(),
         {"retention": setting_texts(retention), "config": encode(config, "config")},
     )
 
@@ -41,6 +46,9 @@ def save(
 def load(
     directory: PathLike, ref: Ref = "latest", *, only: str | Iterable[str] | None = None
 ) -> dict[str, Any]:
-    """One checkpoint's state, on the CPU. `only` names parts, such as "model"; no other is read."""
+    """Loads one checkpoint's state onto the CPU.
+
+    `only` names the parts to load, such as "model". The other parts are not read.
+    """
     with Store(directory).open(ref) as checkpoint:
         return checkpoint.load(only)

@@ -1,3 +1,5 @@
+"""ckpt.Store and ckpt.Checkpoint, which inspect and manage a run without training it."""
+
 import builtins
 import os
 from collections.abc import Iterable
@@ -12,7 +14,9 @@ from ._types import CheckpointInfo, Error, PathLike, PruneReport, RollbackReport
 Ref = int | str
 
 
-class Reads:
+class ReadQueue:
+    """Collects tensor reads, so that the core can run them in parallel in wait()."""
+
     def __init__(self, checkpoint: _core.Checkpoint) -> None:
         self.checkpoint = checkpoint
         self._queue: list[tuple[_core.SavedTensor, _core.TensorView]] = []
@@ -26,6 +30,7 @@ class Reads:
 
 
 def _select(entries: dict[Any, Any], prefix: str, only: list[str], used: set[str]) -> dict[Any, Any]:
+    """Returns the entries under the dotted paths in `only`, and adds the paths that matched to `used`."""
     selected = {}
     for key, value in entries.items():
         path = f"{prefix}{key}"
@@ -39,6 +44,7 @@ def _select(entries: dict[Any, Any], prefix: str, only: list[str], used: set[str
 
 
 def is_bookkeeping(value: Any) -> bool:
+    """Whether this top-level entry was added by libckpt, such as the random state, and not by the user."""
     return isinstance(value, Tagged) and value.tag in (
         "python.rng",
         "libtorch.rng",
@@ -56,7 +62,10 @@ class Checkpoint:
         self.config: Any = decode_without_tensors(core.config())
 
     def load(self, only: str | Iterable[str] | None = None) -> dict[str, Any]:
-        """The state, on the CPU. `only` names parts, such as "model" or "model.head"; no other is read."""
+        """Loads the state onto the CPU.
+
+        `only` names the parts to load, such as "model" or "model.head". The other parts are not read.
+        """
         if self._core is None:
             raise Error("invalid_state", f"{self.info.id} is closed")
         state = self._core.state()
@@ -68,7 +77,7 @@ class Checkpoint:
             if missing := [name for name in names if name not in used]:
                 parts = ", ".join(repr(key) for key in list(state)[:20])
                 raise Error("not_found", f"{self.info.id} has no {missing[0]!r}; it has {parts}")
-        reads = Reads(self._core)
+        reads = ReadQueue(self._core)
         loaded: dict[str, Any] = Decoder(reads).decode(chosen)
         reads.wait()
         return loaded
@@ -84,18 +93,25 @@ class Checkpoint:
 
 
 class Store:
-    """A run's directory, for anything but training. A `ref` is a step, an id, "latest" or "best"."""
+    """Inspects and manages a run's directory. To train the run, use Manager.
+
+    A `ref` names a checkpoint: it is a step, an id, "latest" or "best".
+    """
 
     def __init__(self, path: PathLike, *, pattern: str = "") -> None:
-        """`path` may also be a checkpoint's folder or file; "latest" then means that checkpoint.
+        """Opens the run at `path`.
 
-        It may be another tool's, too. `pattern`, such as "ckpt_{step}.pth", names that tool's files.
+        `path` may also be one checkpoint's folder or file, and "latest" then means that checkpoint. It may
+        also have been written by another tool. `pattern`, such as "ckpt_{step}.pth", names that tool's files.
         """
         self._core = _core.Store(os.fsencode(path), pattern)
         self.directory: Path = self._core.directory()
 
     def list(self, all: bool = False) -> builtins.list[CheckpointInfo]:
-        """Oldest first: the live line, or every folder. Reads no tensor data."""
+        """Lists the checkpoints on the live line, oldest first, without reading tensor data.
+
+        The live line is the history that a resume follows. With `all`, every checkpoint folder is listed.
+        """
         return self._core.list(bool(all))
 
     def find(self, ref: Ref) -> CheckpointInfo:
@@ -105,19 +121,19 @@ class Store:
         return Checkpoint(self._core.open(str(ref)))
 
     def verify(self, ref: Ref | None = None) -> builtins.list[CheckpointInfo]:
-        """Reads every byte of one checkpoint, or of all, and puts what it finds on record."""
+        """Checks every byte of one checkpoint, or of all if `ref` is None, and records the results."""
         return self._core.verify(None if ref is None else str(ref))
 
     def prune(self, *, dry_run: bool = False, **overrides: Unpack[Retention]) -> PruneReport:
-        """Applies the stored policy, with `overrides` for this call alone."""
+        """Deletes what the stored retention policy does not keep. `overrides` apply to this call only."""
         return self._core.prune(setting_texts(overrides), bool(dry_run))
 
     def rollback(self, ref: Ref, *, dry_run: bool = False) -> RollbackReport:
-        """Verifies the target and takes what follows it off the live line. Deletes nothing."""
+        """Verifies `ref`, and takes the checkpoints after it off the live line. It deletes nothing."""
         return self._core.rollback(str(ref), bool(dry_run))
 
     def rollback_before_spike(self, *, dry_run: bool = False) -> RollbackReport:
-        """To the last good checkpoint before the newest loss spike."""
+        """Rolls back to the last good checkpoint before the newest loss spike."""
         return self._core.rollback_before_spike(bool(dry_run))
 
     def undo_rollback(self, *, dry_run: bool = False) -> RollbackReport:
@@ -127,7 +143,7 @@ class Store:
         return self._core.policy()
 
     def set_policy(self, **changes: Unpack[Retention]) -> dict[str, int | str]:
-        """None removes a setting."""
+        """Changes the stored retention policy and returns it. A value of None removes that setting."""
         unset = [name for name, value in changes.items() if value is None]
         return self._core.set_policy(setting_texts(changes), unset)
 

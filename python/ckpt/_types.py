@@ -1,4 +1,8 @@
-"""The package's plain values. The extension builds them by these names and in this order of fields."""
+"""The package's data classes and its exception.
+
+The extension imports this module by name, and relies on the names of the classes and the order of their
+fields. Users' pickles also refer to it by name, so it must not move.
+"""
 
 import logging
 import os
@@ -10,6 +14,7 @@ from typing import Any, Literal
 logger = logging.getLogger("ckpt")
 
 PathLike = str | os.PathLike[str]
+# The fields of a Progress in order, which is how the extension takes and returns it.
 Counts = tuple[int, int, int, int, int, int, int]
 
 
@@ -18,7 +23,7 @@ def utc_time(microseconds: int) -> datetime:
 
 
 class Error(Exception):
-    """What the library raises.
+    """The exception that the library raises.
 
     `code` is one of invalid_argument, invalid_state, not_found, io, no_space, damaged, unsupported,
     mismatch, busy, out_of_memory and rank_lost.
@@ -34,7 +39,7 @@ class Error(Exception):
 
 @dataclass(frozen=True)
 class Tagged:
-    """A stored type that this package does not know, as its name and plain data."""
+    """A stored value of a type that this package does not know: the type's name, and its data."""
 
     tag: str
     value: Any
@@ -42,18 +47,18 @@ class Tagged:
 
 @dataclass(slots=True)
 class Progress:
-    """Where a run stands. `epoch` and `batch_index` name the next batch to train."""
+    """The position of a run. `epoch` and `batch_index` name the next batch to train."""
 
     step: int = 0  # finished optimizer steps
     epoch: int = 0
     batch_index: int = 0
-    samples: int = 0  # of all ranks, since the run began
-    epoch_samples: int = 0  # of all ranks, since this epoch began
-    world_size: int = 1  # these two are set by resume()
+    samples: int = 0  # samples trained by all ranks since the run began
+    epoch_samples: int = 0  # samples trained by all ranks since this epoch began
+    world_size: int = 1  # resume() sets world_size and rank.
     rank: int = 0
 
     def advance(self, samples: int = 0, batches: int = 1) -> None:
-        """Call once after each optimizer step, with what that step took from this rank's loader."""
+        """Call it once after each optimizer step, with the samples and batches that this rank used in it."""
         self.step += 1
         self.batch_index += batches
         self.samples += samples * self.world_size
@@ -67,16 +72,20 @@ class Progress:
 
 @dataclass(slots=True)
 class Advice:
-    stop: bool  # a signal came, and this step is on disk
-    saved: bool  # a snapshot of this step was taken
-    micro_batch_size: int  # 0 is the whole batch
+    """The result of Manager.after_step."""
+
+    stop: bool  # A preemption signal arrived and this step is on disk, so the trainer should exit.
+    saved: bool  # A snapshot of this step was taken.
+    micro_batch_size: int  # 0 means the whole batch.
 
 
 @dataclass(frozen=True, slots=True)
 class MicroBatch:
+    """The slice of a batch that Manager.run_micro_batches asks the trainer to run."""
+
     begin: int
     size: int
-    weight: float  # its share of the batch; scale a mean loss by it before the backward pass
+    weight: float  # The slice's fraction of the batch. Multiply a mean loss by it before the backward pass.
 
     @property
     def rows(self) -> slice:
@@ -91,15 +100,15 @@ class CheckpointInfo:
     status: Literal["ok", "damaged", "incomplete", "unreadable"]
     problem: str | None
     parent: str | None
-    bytes: int  # on disk
-    shared_bytes: int  # from list(): those that it has in common with earlier rows
-    tensor_bytes: int  # before compression
-    live: bool  # on the line that resume follows
+    bytes: int  # its size on disk
+    shared_bytes: int  # the bytes that it shares with earlier rows of Store.list(), which alone sets this
+    tensor_bytes: int  # the size of its tensors before compression
+    live: bool  # whether it is on the live line, the history that a resume follows
     pinned: bool
-    copied_in: bool
-    format: str  # "libckpt", or another tool's
-    series: str | None  # of another tool's files
-    # Without a readable manifest, the rest is unknown.
+    copied_in: bool  # whether it was copied here from elsewhere; if so, it is never "latest" or pruned
+    format: str  # "libckpt", or the name of another tool's format
+    series: str | None  # the name pattern of another tool's files, such as "epoch{epoch}.pt"
+    # The fields below keep their defaults if the manifest can't be read.
     epoch: int | None = None
     batch_index: int | None = None
     samples: int | None = None
@@ -133,7 +142,7 @@ class RollbackReport:
     latest: CheckpointInfo
     abandoned: list[CheckpointInfo]
     revived: list[CheckpointInfo]
-    reason: str | None  # why it went there, if it chose
+    reason: str | None  # why this target was chosen, if libckpt chose it
 
 
 @dataclass(frozen=True)
@@ -144,7 +153,7 @@ class GpuProcess:
 
 @dataclass(frozen=True)
 class GpuReading:
-    index: int  # as nvidia-smi counts
+    index: int  # the GPU's number in nvidia-smi
     name: str | None
     uuid: str | None
     memory_total: int | None
@@ -168,7 +177,7 @@ class HostReading:
 
 @dataclass(frozen=True)
 class HealthReport:
-    """Sizes are in bytes, and None is "unknown"."""
+    """The result of read_health. Sizes are in bytes, and None means unknown."""
 
     gpus: list[GpuReading]
     no_gpu_reason: str
@@ -179,5 +188,5 @@ class HealthReport:
     _summary: str = field(repr=False)
 
     def summary(self) -> str:
-        """One line, for a training log."""
+        """Returns the readings as one line for a training log."""
         return self._summary

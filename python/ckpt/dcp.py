@@ -1,4 +1,4 @@
-"""libckpt as the storage of torch.distributed.checkpoint.
+"""Lets torch.distributed.checkpoint save to and load from a libckpt run.
 
 dcp.save(state, storage_writer=ckpt.dcp.StorageWriter("runs/x", step=step, keep_last=3))
 dcp.load(state, storage_reader=ckpt.dcp.StorageReader("runs/x"))

@@ -1,4 +1,4 @@
-"""libckpt for Hugging Face's Trainer: ckpt.huggingface.attach(trainer, "runs/x", every=100)."""
+"""The adapter for Hugging Face's Trainer: ckpt.huggingface.attach(trainer, "runs/x", every=100)."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
 from ._data import loaders, rng
-from ._framework import HeldState, HostedRun, scalars_of
+from ._framework import DeferredState, FrameworkRun, scalars_of
 from ._types import Error, PathLike, logger
 
 __all__ = ["attach"]
@@ -20,17 +20,22 @@ __all__ = ["attach"]
 Trainer = TypeVar("Trainer")
 
 
-class _Training:
-    """One call of Trainer.train. The Trainer resumes as it would from a folder of its own."""
+class _TrainCall:
+    """The patches and state for one call of Trainer.train().
 
-    def __init__(self, trainer: Any, run: HostedRun) -> None:
+    To resume, the Trainer gets a temporary folder that holds only its state file, and resumes as usual.
+    The methods that would load the rest from that folder are patched to use what libckpt restored.
+    """
+
+    def __init__(self, trainer: Any, run: FrameworkRun) -> None:
         self._trainer = trainer
         self._run = run
-        self._scheduler = HeldState(lambda: trainer.lr_scheduler.state_dict())
-        self._held = HeldState(self._capture)
+        self._scheduler = DeferredState(lambda: trainer.lr_scheduler.state_dict())
+        self._loop_state = DeferredState(self._capture)
         self._is_epoch_over = False
         self._fetches = 0
-        self._epoch_rng: dict[str, Any] | None = None  # a sampler may shuffle by it
+        # The global generators at the start of this epoch. A sampler may have shuffled with them.
+        self._epoch_rng: dict[str, Any] | None = None
         self._has_stopped_early = False
 
     def _stateful_callbacks(self) -> list[Any]:
@@ -46,21 +51,21 @@ class _Training:
         }
 
     def start(self, resume_options: Mapping[str, Any]) -> str | None:
-        """Returns the folder to tell the Trainer to resume from."""
+        """Resumes the run and patches the Trainer. Returns the folder that it should resume from, if any."""
         trainer, run = self._trainer, self._run
         trainer.create_optimizer()
         run.manager.track(model=trainer.model, optimizer=trainer.optimizer, scheduler=self._scheduler)
         if trainer.accelerator.scaler is not None:
             run.manager.track(scaler=trainer.accelerator.scaler)
-        run.manager.track(trainer=self._held)
+        run.manager.track(trainer=self._loop_state)
         run.resume(trainer.model, resume_options, "trainer")
-        run.wrap(trainer, "_init_training_state", self._find_place)
+        run.wrap(trainer, "_init_training_state", self._find_position)
         run.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
         run.wrap(trainer, "training_step", self._train_batch)
         run.wrap(trainer, "_evaluate", self._evaluate)
         run.wrap(trainer.callback_handler, "on_epoch_end", self._end_epoch)
         run.wrap(trainer, "_maybe_log_save_evaluate", self._finish_step)
-        return None if self._held.restored is None else self._prepare_resume(self._held.restored)
+        return None if self._loop_state.restored is None else self._prepare_resume(self._loop_state.restored)
 
     def _prepare_resume(self, saved: dict[str, Any]) -> str:
         trainer, run = self._trainer, self._run
@@ -81,7 +86,8 @@ class _Training:
                 "counts its last step and its schedule as if it had always been so; set max_steps",
                 *(saved["batch_size"], trainer._train_batch_size),
             )
-        # Accelerate moves and casts the optimizer's state, and a new scheduler sets the learning rates.
+        # During set-up, Accelerate moves and casts the optimizer's state, and the new scheduler overwrites
+        # the learning rates. So the restored values are kept here and put back afterwards.
         optimizer = trainer.optimizer
         groups = [dict(group) for group in optimizer.param_groups]
         state = {parameter: dict(it) for parameter, it in optimizer.state.items()}
@@ -94,7 +100,7 @@ class _Training:
             optimizer.state.update(state)
 
         run.wrap(trainer, "_load_optimizer_and_scheduler", load_optimizer_and_scheduler)
-        run.wrap(trainer, "_load_rng_state", lambda *_: run.rewind_generators())
+        run.wrap(trainer, "_load_rng_state", lambda *_: run.restore_resumed_rng())
         run.wrap(trainer, "get_batch_samples", self._fetch)
         for name in ("_load_from_checkpoint", "_load_scaler", "_load_callback_state"):
             run.wrap(trainer, name, lambda *_: None)
@@ -102,10 +108,14 @@ class _Training:
         Path(folder, TRAINER_STATE_NAME).write_text(saved["state"], encoding="utf-8")
         return folder
 
-    # The Trainer works its place out from the step, which is wrong for a stream or another batch size.
-    def _find_place(self, find: Callable[..., tuple[int, int]], *args: Any, **kwargs: Any) -> tuple[int, int]:
+    # The Trainer derives its epoch and batch from the step count. That is wrong for a stream, and after a
+    # change of batch size, so the saved position is used where there is one.
+    def _find_position(
+        self, find: Callable[..., tuple[int, int]], *args: Any, **kwargs: Any
+    ) -> tuple[int, int]:
         at, (epoch, batch_index) = self._run.at, find(*args, **kwargs)
-        if "batch_size" not in (self._held.restored or {}):  # new, or from a folder of the Trainer's own
+        if "batch_size" not in (self._loop_state.restored or {}):
+            # The run is new, or it continues from a checkpoint that the Trainer wrote itself.
             at.step, at.epoch, at.batch_index = self._trainer.state.global_step, epoch, batch_index
         elif self._trainer.args.ignore_data_skip:
             at.batch_index = 0
@@ -114,38 +124,40 @@ class _Training:
 
     def _begin_epoch(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         control = begin(*args, **kwargs)
-        if self._held.restored is not None and self._fetches == 0:
+        if self._loop_state.restored is not None and self._fetches == 0:
             self._check_workers()
             if self._epoch_rng is not None:
                 rng.restore(self._epoch_rng)
                 return control
-            self._run.rewind_generators()
+            self._run.restore_resumed_rng()
         self._epoch_rng = rng.capture()
         return control
 
     def _check_workers(self) -> None:
+        """Warns if the loader's workers keep the resumed run from being exact."""
         loader = self._trainer.callback_handler.train_dataloader
-        loader, epochs = getattr(loader, "base_dataloader", loader), self._run.manager._epochs
+        loader, data_order = getattr(loader, "base_dataloader", loader), self._run.manager._data_order
         if getattr(loader, "persistent_workers", False):
-            epochs.warn_inexact("persistent workers draw a seed when they start anew")
-        elif loaders.is_indexed(loader) and loader.num_workers and self._run.at.batch_index > 0:
+            data_order.warn_inexact("persistent workers draw a seed when they start anew")
+        elif loaders.is_map_style(loader) and loader.num_workers and self._run.at.batch_index > 0:
             indices = list(range(min(len(loader), self._trainer._train_batch_size)))
             if not loaders.loads_repeatably(loader, indices):
-                epochs.warn_inexact("the dataset or the collator draws at random in the workers")
+                data_order.warn_inexact("the dataset or the collator draws at random in the workers")
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        # It would train one step before it looked.
+        # The Trainer would train one more step before it noticed that the resumed run is already over.
         if trainer.state.global_step >= trainer.state.max_steps or self._has_stopped_early:
             trainer.control.should_training_stop = True
             return [], None
         self._fetches += 1
-        if self._fetches != 2:  # the first also starts the loader
+        # Only the second fetch is checked for random draws. The first also starts the loader, which draws.
+        if self._fetches != 2:
             return fetch(*args, **kwargs)
         before = rng.capture()
         batches = fetch(*args, **kwargs)
         if self._run.at.batch_index > 0 and rng.capture() != before:
-            self._run.manager._epochs.warn_inexact(
+            self._run.manager._data_order.warn_inexact(
                 "the dataset or the collator draws from a global generator"
             )
         return batches
@@ -154,13 +166,14 @@ class _Training:
         self, train: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         loss = train(model, inputs, *args, **kwargs)
-        self._run.note_batch(inputs, loss)
+        self._run.record_batch(inputs, loss)
         self._run.at.batch_index += 1
         return loss
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         metrics = evaluate(*args, **kwargs)
-        if self._trainer.state.global_step != self._run.at.step:  # not the one at the start
+        # An evaluation before the first step belongs to no new checkpoint, so its metrics are ignored.
+        if self._trainer.state.global_step != self._run.at.step:
             self._run.metrics = scalars_of(metrics)
         return metrics
 
@@ -168,8 +181,8 @@ class _Training:
         self._is_epoch_over = True
         return end(*args, **kwargs)
 
-    # Called after each step and again after each epoch. The last step waits for that second call, so that
-    # its checkpoint follows the epoch's evaluation.
+    # The Trainer calls this after each step, and again after each epoch. An epoch's last step is reported
+    # only in that second call, so that its checkpoint is saved after the epoch's evaluation.
     def _finish_step(self, finish: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         finish(*args, **kwargs)
         state, control, at = self._trainer.state, self._trainer.control, self._run.at
@@ -183,32 +196,34 @@ class _Training:
             at.next_epoch()
         self._run.finish_step(state.global_step)
         if is_epoch_over and control.should_training_stop:
-            self._run.manager.close(at)  # before load_best_model_at_end replaces the weights
+            # Save now, before load_best_model_at_end replaces the weights.
+            self._run.manager.close(at)
 
 
 def attach(
     trainer: Trainer, directory: PathLike, *, resume: Mapping[str, Any] | None = None, **options: Any
 ) -> Trainer:
-    """Gives trainer.train() libckpt's saves, retention, health guard and resume.
+    """Adds libckpt's saves, retention, health guard and resume to trainer.train(). Returns `trainer`.
 
-    `options` are those of ckpt.Manager; with no trigger among them it saves after each epoch. `resume` holds
-    the options of Manager.resume. After a signal, train() raises SystemExit(ckpt.EXIT_PREEMPTED).
+    `options` are those of ckpt.Manager. If none of them says when to save, it saves after each epoch.
+    `resume` holds the options of Manager.resume. After a preemption signal, train() raises
+    SystemExit(ckpt.EXIT_PREEMPTED).
     """
-    host: Any = trainer
-    if host.model_init is not None or host.is_deepspeed_enabled or host.is_fsdp_enabled:
+    patched: Any = trainer
+    if patched.model_init is not None or patched.is_deepspeed_enabled or patched.is_fsdp_enabled:
         raise Error(
             "unsupported", "a Trainer with model_init, DeepSpeed or FSDP builds its model inside train()"
         )
-    original = host.train
+    original = patched.train
 
     @functools.wraps(original)
     def train(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        run = HostedRun(directory, options)
+        run = FrameworkRun(directory, options)
         with run.cleanup:
-            folder = _Training(host, run).start(resume or {})
+            folder = _TrainCall(patched, run).start(resume or {})
             output = original(folder or resume_from_checkpoint, *args, **kwargs)
             run.manager.close(run.at)
             return output
 
-    host.train = train
+    patched.train = train
     return trainer

@@ -1,4 +1,4 @@
-"""libckpt for Lightning: Trainer(callbacks=[ckpt.lightning.Checkpoints("runs/x", every=100)])."""
+"""The adapter for Lightning: Trainer(callbacks=[ckpt.lightning.Checkpoints("runs/x", every=100)])."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ._data import loaders, rng
-from ._framework import HeldState, HostedRun, scalars_of
+from ._framework import DeferredState, FrameworkRun, scalars_of
 from ._types import Error, PathLike, Progress, logger
 
 if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys.modules:
@@ -17,8 +17,9 @@ else:
 
 __all__ = ["Checkpoints"]
 
-# Tracked by themselves, or the code's to give.
-_LEFT_OUT = frozenset(
+# The keys of Lightning's checkpoint that are not saved. Optimizers and schedulers are tracked separately, and
+# hyperparameters come from the user's code.
+_EXCLUDED_KEYS = frozenset(
     ["optimizer_states", "lr_schedulers"]
     + [
         f"{it}{name}"
@@ -29,7 +30,7 @@ _LEFT_OUT = frozenset(
 
 
 class _ResumableLoader:
-    """The trainer's loader in all but iter()."""
+    """A proxy for the trainer's loader. It forwards everything but iter(), which calls `start` instead."""
 
     def __init__(self, loader: Iterable[Any], start: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
         vars(self).update(_loader=loader, _start=start)
@@ -57,20 +58,20 @@ def _is_same_memory(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool
     )
 
 
-class _Fit:
-    """One call of Trainer.fit.
+class _FitCall:
+    """The patches and state for one call of Trainer.fit().
 
-    Lightning's own restart repeats or skips work, depending on the hook in which it saved. So we save only
-    between two batches of an epoch or between two epochs, and go on from there as if nothing had happened.
+    Lightning's own restart logic repeats or skips work, depending on the hook in which it saved. So this
+    class saves only between two batches or two epochs, and resumes from there with that logic switched off.
     """
 
-    def __init__(self, trainer: Any, run: HostedRun) -> None:
+    def __init__(self, trainer: Any, run: FrameworkRun) -> None:
         self.run = run
         self._trainer = trainer
         self._fit_loop = trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
-        self._held = HeldState(self._capture)
-        self._is_catching_up = False  # from the resume until the loop is where it was
+        self._loop_state = DeferredState(self._capture)
+        self._is_catching_up = False  # True from the resume until the loop reaches the saved position.
         self._is_closed = False
         self._known_metrics: dict[str, float] = {}
 
@@ -80,13 +81,13 @@ class _Fit:
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for name, things in (("optimizer", trainer.optimizers), ("scheduler", schedulers)):
             run.manager.track(**{f"{name}_{index}" if index else name: it for index, it in enumerate(things)})
-        run.manager.track(lightning=self._held)
+        run.manager.track(lightning=self._loop_state)
         run.resume(trainer.lightning_module, resume_options, "lightning")
-        if self._held.restored is not None:
-            self._restore(self._held.restored)
+        if self._loop_state.restored is not None:
+            self._restore(self._loop_state.restored)
         if run.manager._core.signals:
             run.wrap(trainer._signal_connector, "register_signal_handlers", lambda _register: None)
-        run.wrap(self._fit_loop, "_load_combined_loader_states", self._adopt_loader)
+        run.wrap(self._fit_loop, "_load_combined_loader_states", self._wrap_loader)
         run.wrap(self._fit_loop, "on_advance_start", self._start_epoch)
         run.wrap(self._epoch_loop, "on_run_start", self._start_batches)
         run.wrap(self._epoch_loop, "on_advance_end", self._finish_batch)
@@ -95,11 +96,12 @@ class _Fit:
 
     def _capture(self) -> dict[str, Any]:
         checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        state = {key: it for key, it in checkpoint.items() if key not in _LEFT_OUT}
-        # A callback that averages weights puts others here.
+        state = {key: it for key, it in checkpoint.items() if key not in _EXCLUDED_KEYS}
+        # The model is tracked separately. Its weights are kept here only if a callback has substituted
+        # others, as weight averaging does.
         if _is_same_memory(state.get("state_dict", {}), self._trainer.lightning_module.state_dict()):
             state.pop("state_dict", None)
-        # As numbers: NaN in a tensor would mark the checkpoint as not finite.
+        # Metrics are stored as floats, because a NaN in a tensor would mark the checkpoint as not finite.
         state["callback_metrics"] = scalars_of(self._trainer.callback_metrics)
         state["loader_made_in_epoch"] = self._fit_loop._last_train_dl_reload_epoch
         state["frozen"] = [not it.requires_grad for it in self._trainer.lightning_module.parameters()]
@@ -118,10 +120,11 @@ class _Fit:
         module.on_load_checkpoint(connector._loaded_checkpoint)
         connector.restore_callbacks()
         connector.restore_precision_plugin_state()
-        connector._loaded_checkpoint = {}  # also any ckpt_path: the run has moved on from it
+        # This also discards any checkpoint from ckpt_path, because the run has trained past it.
+        connector._loaded_checkpoint = {}
         self._load_counters()
         self._is_catching_up = True
-        # A fine-tuning callback unfreezes layers once, in an epoch that may be past.
+        # A fine-tuning callback unfreezes layers only once, and may have done so before this checkpoint.
         if any(hasattr(it, "finetune_function") for it in self._trainer.callbacks):
             for parameter, is_frozen in zip(module.parameters(), state["frozen"], strict=False):
                 parameter.requires_grad_(not is_frozen)
@@ -133,12 +136,12 @@ class _Fit:
             logger.warning("this run has stopped early; to train on, roll it back")
 
     def _load_counters(self) -> None:
-        self._fit_loop.load_state_dict(self._held.restored["loops"]["fit_loop"])
+        self._fit_loop.load_state_dict(self._loop_state.restored["loops"]["fit_loop"])
         self._fit_loop.restarting = False
         for loop in (self._fit_loop, self._epoch_loop, self._epoch_loop.val_loop):
             loop.on_iteration_done()
 
-    def _adopt_loader(self, load_states: Callable[[], None]) -> None:
+    def _wrap_loader(self, load_states: Callable[[], None]) -> None:
         load_states()
         combined = self._fit_loop._combined_loader
         if len(combined.flattened) == 1 and not loaders.has_state(combined.flattened[0]):
@@ -146,12 +149,13 @@ class _Fit:
 
     def _iterate(self, loader: Iterable[Any]) -> Iterator[Any]:
         if self._is_catching_up:
-            return iter(())
+            return iter(())  # Lightning's set-up must not start the loader before the state is restored.
         at = Progress(epoch=self._trainer.current_epoch, batch_index=self.run.at.batch_index)
-        return self.run.manager._epochs.rest(loader, at)
+        return self.run.manager._data_order.remaining_batches(loader, at)
 
     def _catch_up(self) -> None:
-        state = self._held.restored
+        """Restores the state that Lightning's set-up would have overwritten if it were restored earlier."""
+        state = self._loop_state.restored
         self._is_catching_up = False
         self._fit_loop._last_train_dl_reload_epoch = state["loader_made_in_epoch"]
         self._fit_loop._combined_loader._load_state_dicts(self._fit_loop._combined_loader_states_to_load)
@@ -163,14 +167,16 @@ class _Fit:
         for loader, were_up in zip(
             self._validation_loaders(), state["validation_workers_were_up"], strict=False
         ):
-            if were_up and loaders.keeps_workers(loader) and not loaders.has_live_workers(loader):
-                loaders.bring_workers_up(loader)
-        self.run.rewind_generators()
+            if were_up and loaders.has_persistent_workers(loader) and not loaders.has_live_workers(loader):
+                loaders.start_persistent_workers(loader)
+        self.run.restore_resumed_rng()
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
         if self._is_catching_up and self.run.at.batch_index == 0:
             self._catch_up()
-            with rng.preserved():  # a loader's state is that of the epoch that has ended
+            # A stateful loader was saved at the end of an epoch. One iter() uses up that state, so that the
+            # next one starts a new epoch.
+            with rng.preserved():
                 for loader in filter(loaders.has_state, self._fit_loop._combined_loader.flattened):
                     iter(loader)
         start()
@@ -178,9 +184,8 @@ class _Fit:
     def _start_batches(self, start: Callable[[Any], None], fetcher: Any) -> None:
         if not self._is_catching_up:
             start(fetcher)
-            if (
-                self._held.restored is None and self.run.at.step == self.run.at.epoch == 0
-            ):  # it may come from a ckpt_path
+            if self._loop_state.restored is None and self.run.at.step == self.run.at.epoch == 0:
+                # The run is new, but Lightning may have resumed from a ckpt_path, so take its position.
                 done = self._epoch_loop.batch_progress.current.completed
                 at = self.run.at
                 at.step, at.epoch, at.batch_index = (
@@ -188,25 +193,26 @@ class _Fit:
                     self._trainer.current_epoch,
                     done,
                 )
-                self.run.manager._epochs.count_from(self._trainer.current_epoch, done)
+                self.run.manager._data_order.count_from(self._trainer.current_epoch, done)
             return
-        self._load_counters()  # the epoch's start has moved them
+        self._load_counters()  # Starting the epoch has changed the counters, so load them again.
         self._catch_up()
         train_loaders = self._fit_loop._combined_loader.flattened
         if not all(isinstance(it, _ResumableLoader) or loaders.has_state(it) for it in train_loaders):
-            self.run.manager._epochs.warn_inexact(
+            self.run.manager._data_order.warn_inexact(
                 "combined loaders without state start this epoch's data again"
             )
         if len(train_loaders) == 1 and isinstance(train_loaders[0], _ResumableLoader):
-            done = self.run.at.batch_index = self.run.manager._epochs.recount(
+            done = self.run.at.batch_index = self.run.manager._data_order.adjusted_batch_index(
                 train_loaders[0]._loader, self.run.at
             )
             counts = self._epoch_loop.batch_progress.current
             counts.ready = counts.started = counts.processed = counts.completed = done
         iter(fetcher)
         if not isinstance(train_loaders[0], _ResumableLoader):
-            self.run.rewind_generators()
-        self._fit_loop._resuming_from_checkpoint = True  # so that it keeps that iterator
+            self.run.restore_resumed_rng()
+        # This flag makes Lightning keep the iterator that was created above.
+        self._fit_loop._resuming_from_checkpoint = True
         start(fetcher)
         self._fit_loop._resuming_from_checkpoint = False
 
@@ -222,21 +228,25 @@ class _Fit:
 
     def _finish_epoch(self, finish: Callable[[], None]) -> None:
         if not self._epoch_loop._num_ready_batches_reached() and self._epoch_loop.done:
-            self.close()  # cut short, as by max_steps; Lightning is about to count the epoch as whole
+            # The epoch was cut short, as by max_steps. Save now, before Lightning counts it as complete.
+            self.close()
         finish()
         if not self._is_closed:
             self.run.at.next_epoch()
             self.run.at.epoch = self._trainer.current_epoch
-            self.note_metrics(is_validation=False)
+            self.collect_metrics(is_validation=False)
             self.run.finish_step(self._trainer.global_step)
 
-    # Before the hooks that end a fit: they may put averaged weights into the model, or move it.
+    # Save before the hooks that end a fit, because they may move the model or swap in averaged weights.
     def _finish_training(self, finish: Callable[[], None]) -> None:
         self.close()
         finish()
 
-    def note_metrics(self, is_validation: bool) -> None:
-        """Lightning keeps an earlier validation's scores, which are not those of these weights."""
+    def collect_metrics(self, is_validation: bool) -> None:
+        """Collects metrics for the next checkpoint: all after a validation, otherwise only changed ones.
+
+        Lightning keeps reporting the scores of an earlier validation, which do not describe these weights.
+        """
         known, self._known_metrics = self._known_metrics, scalars_of(self._trainer.callback_metrics)
         self.run.metrics |= {
             name: it for name, it in self._known_metrics.items() if is_validation or known.get(name) != it
@@ -248,10 +258,11 @@ class _Fit:
 
 
 class Checkpoints(Checkpoint):
-    """Gives Trainer.fit libckpt's saves, retention, health guard and resume, in place of ModelCheckpoint.
+    """Adds libckpt's saves, retention, health guard and resume to Trainer.fit(). It replaces ModelCheckpoint.
 
-    `options` are those of ckpt.Manager; with no trigger among them it saves after each epoch. `resume` holds
-    the options of Manager.resume. After a signal, fit() raises SystemExit(ckpt.EXIT_PREEMPTED).
+    `options` are those of ckpt.Manager. If none of them says when to save, it saves after each epoch.
+    `resume` holds the options of Manager.resume. After a preemption signal, fit() raises
+    SystemExit(ckpt.EXIT_PREEMPTED).
     """
 
     def __init__(
@@ -260,8 +271,9 @@ class Checkpoints(Checkpoint):
         self._directory = directory
         self._options = options
         self._resume_options = resume or {}
-        self._fit: _Fit | None = None
-        self.best_model_path = ""  # Trainer.test() asks, and then says that it needs a model
+        self._fit: _FitCall | None = None
+        # Trainer.test() reads this attribute. When it is empty, Lightning tells the user to pass a model.
+        self.best_model_path = ""
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.world_size > 1 and not type(trainer.strategy).__name__.startswith("DDP"):
@@ -269,30 +281,32 @@ class Checkpoints(Checkpoint):
                 "unsupported", "of Lightning's strategies for several processes, only DDP can be used"
             )
         if not trainer.fast_dev_run:
-            self._fit = _Fit(trainer, HostedRun(self._directory, self._options))
+            self._fit = _FitCall(trainer, FrameworkRun(self._directory, self._options))
             self._fit.start(self._resume_options)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._fit:
-            self._fit.run.note_batch(batch, outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+            self._fit.run.record_batch(
+                batch, outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+            )
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:
-            self._fit.note_metrics(is_validation=True)
+            self._fit.collect_metrics(is_validation=True)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
             self._fit.close()
-        self._let_go()
+        self._release()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:
-            self._fit.run.manager._note_failure(exception)
-        self._let_go()
+            self._fit.run.manager._record_if_out_of_memory(exception)
+        self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         if self._fit:
             self._fit.run.cleanup.close()
         self._fit = None

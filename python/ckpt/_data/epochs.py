@@ -1,4 +1,4 @@
-"""Gives the rest of an epoch, by replaying its start and passing over what was trained."""
+"""Resumes within an epoch: replays the start of the epoch, and skips the batches that were trained."""
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,24 +12,31 @@ from . import loaders, rng
 
 
 class EpochStart(TypedDict):
+    """What is needed to repeat an epoch's order. Checkpoints store these keys, so they must not change."""
+
     epoch: int
-    rng: dict[str, Any]
-    generators: list[Any]  # the loader's own
-    workers_were_up: bool  # then iter(loader) draws no seed for them
+    rng: dict[str, Any]  # the states of the global generators
+    generators: list[Any]  # the states of the loader's own generators
+    workers_were_up: bool  # If persistent workers were already running, iter(loader) drew no seed for them.
+    # The batch size and the world size may change at a resume. These values have applied since batch
+    # `from_batch`, which starts at this rank's sample `from_sample`.
     batch_size: int
     world_size: int
-    # Those sizes hold from this place on.
     from_batch: int
     from_sample: int
 
 
-class Epochs:
+class DataOrder:
+    """Remembers how the current epoch started, so that a resumed run gets the same batches."""
+
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._start: EpochStart | None = None
         self._generators: list[Any] = []
-        self._counters: tuple[list[Any], list[tuple[str, int]]] = ([], [])  # the samplers, and theirs
-        self._resumed_states: list[Any] | None = None  # of those generators, until we meet the loader
+        # The samplers and their integer attributes, as they were when the last epoch started.
+        self._counters: tuple[list[Any], list[tuple[str, int]]] = ([], [])
+        # The restored states of the loader's generators. They wait here until the trainer passes the loader.
+        self._resumed_states: list[Any] | None = None
         self._warnings: set[str] = set()
 
     def capture(self) -> dict[str, Any]:
@@ -47,8 +54,14 @@ class Epochs:
     def warn_inexact(self, cause: str) -> None:
         self.warn_once(f"{cause}, so the resumed run will not repeat an unbroken one bit for bit")
 
-    def rest(self, loader: Iterable[Any], at: Progress, is_tracked: bool = False) -> Iterator[Any]:
-        """What iter(loader) has left after `at`. The generators end up as in an unbroken run."""
+    def remaining_batches(
+        self, loader: Iterable[Any], at: Progress, is_tracked: bool = False
+    ) -> Iterator[Any]:
+        """Returns the batches of this epoch from position `at` on.
+
+        The generators end up in the same state as in an uninterrupted run. A loader that `is_tracked`
+        restores its own position, so nothing is skipped for it.
+        """
         for sampler in (*loaders.samplers_of(loader), loader):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(at.epoch)
@@ -66,13 +79,14 @@ class Epochs:
         had_workers = self._start is not None and (
             self._start["workers_were_up"] or self._start["epoch"] == 0
         )
-        if is_resumed and had_workers and at.epoch > 0 and loaders.keeps_workers(loader):
+        if is_resumed and had_workers and at.epoch > 0 and loaders.has_persistent_workers(loader):
             self._start = self._start_of(loader, at) | {"workers_were_up": True}
             return self._start_workers_first(loader)
         self._start = self._start_of(loader, at)
         return loaders.start(loader)
 
     def _check_counters(self, loader: Iterable[Any]) -> None:
+        """Warns if a sampler counts epochs by itself, because that count is not saved."""
         before, self._counters = self._counters, (loaders.samplers_of(loader), loaders.counters_of(loader))
         is_same_sampler = all(map(operator.is_, before[0], self._counters[0]))
         if before[0] and is_same_sampler and before[1] != self._counters[1]:
@@ -82,13 +96,20 @@ class Epochs:
             )
 
     def count_from(self, epoch: int, batch_index: int) -> None:
-        """For a framework that has begun this epoch's data anew, and goes on counting from there."""
+        """Records that the first batch of this epoch's data has the number `batch_index`.
+
+        A framework needs this when it has restarted the epoch's data but not its count of batches.
+        """
         if self._start is not None:
             self._start = self._start | {"epoch": epoch, "from_batch": batch_index}
 
-    def recount(self, loader: Any, at: Progress) -> int:
-        """For a framework that ends an epoch by count: the index that fits a changed batch size."""
-        if not self._rebase(loader, at) or self._start is None:
+    def adjusted_batch_index(self, loader: Any, at: Progress) -> int:
+        """Returns `at.batch_index`, adjusted if the batch size or the world size has changed.
+
+        A framework may end an epoch when its count reaches len(loader). With the adjusted index, that happens
+        when the data runs out.
+        """
+        if not self._adapt_to_new_sizes(loader, at) or self._start is None:
             return at.batch_index
         batches = loader.batch_sampler
         left = BatchSampler(
@@ -97,7 +118,8 @@ class Epochs:
         self.count_from(at.epoch, len(batches) - len(left))
         return len(batches) - len(left)
 
-    def _rebase(self, loader: Iterable[Any], at: Progress) -> bool:
+    def _adapt_to_new_sizes(self, loader: Iterable[Any], at: Progress) -> bool:
+        """Recomputes the position if the batch size or the world size changed. Returns whether one did."""
         start, batch_size = self._start, loaders.batch_size_of(loader)
         if not start or not batch_size or not start["batch_size"]:
             return False
@@ -109,7 +131,7 @@ class Epochs:
             "batch_size": batch_size,
             "world_size": self._world_size,
             "from_batch": at.batch_index,
-            # A DistributedSampler deals one order out to the ranks in turn.
+            # A DistributedSampler assigns the samples of one global order to the ranks in turn.
             "from_sample": sample * ranks // self._world_size,
         }
         return True
@@ -127,28 +149,30 @@ class Epochs:
         )
 
     def _start_workers_first(self, loader: Any) -> Iterator[Any]:
-        if not loaders.is_indexed(loader):
+        """Starts an epoch after a resume, where an uninterrupted run's workers would be running already."""
+        if not loaders.is_map_style(loader):
             self.warn_inexact("the stream's persistent workers start anew")
-            loaders.bring_workers_up(loader)
+            loaders.start_persistent_workers(loader)
             return loaders.start(loader)
-        return self._skip_indices(loader, loaders.Remainder(loader, 0, 0), workers_were_up=True)
+        return self._skip_indices(loader, loaders.SkippingSampler(loader, 0, 0), workers_were_up=True)
 
     def _replay(self, loader: Iterable[Any], at: Progress) -> Iterator[Any]:
+        """Starts the loader with the generators as they were at the epoch's start, and skips to `at`."""
         if self._start is None or self._start["epoch"] != at.epoch:
             if not isinstance(loader, Sequence):
                 self.warn_inexact("the checkpoint does not hold the order of this epoch's data")
             self._start = self._start_of(loader, at)
-        self._rebase(loader, at)
+        self._adapt_to_new_sizes(loader, at)
         start = self._start
         now = loaders.states_of(self._generators)
         with rng.preserved():
             rng.restore(start["rng"])
             loaders.set_states(self._generators, start["generators"])
-            if loaders.is_indexed(loader):
-                remainder = loaders.Remainder(
+            if loaders.is_map_style(loader):
+                sampler = loaders.SkippingSampler(
                     loader, start["from_sample"], at.batch_index - start["from_batch"]
                 )
-                batches = self._skip_indices(loader, remainder, start["workers_were_up"])
+                batches = self._skip_indices(loader, sampler, start["workers_were_up"])
             else:
                 batches = self._skip_batches(
                     loader, at.batch_index - start["from_batch"], start["workers_were_up"]
@@ -157,37 +181,39 @@ class Epochs:
         return batches
 
     def _skip_batches(self, loader: Iterable[Any], count: int, workers_were_up: bool) -> Iterator[Any]:
+        """Skips `count` batches by loading and dropping them."""
         if not isinstance(loader, Sequence):
             self.warn_once(
                 "this loader has no tracked state and no indices, so the batches that this epoch has had "
                 "are read again and dropped; that is exact only if it gives the same ones each time"
             )
-        if workers_were_up and loaders.keeps_workers(loader):
-            loaders.bring_workers_up(loader)
+        if workers_were_up and loaders.has_persistent_workers(loader):
+            loaders.start_persistent_workers(loader)
         batches = loaders.start(loader)
         for _ in islice(batches, count):
             pass
         return batches
 
     def _skip_indices(
-        self, loader: Any, remainder: loaders.Remainder, workers_were_up: bool
+        self, loader: Any, sampler: loaders.SkippingSampler, workers_were_up: bool
     ) -> Iterator[Any]:
-        loader._iterator = None  # it would keep the sampler that it has
-        with loaders.replaced(loader, remainder.attribute, remainder):
-            if workers_were_up and loaders.keeps_workers(loader):
-                remainder.is_held = True
-                loaders.bring_workers_up(loader)
-                remainder.is_held = False
+        """Skips batches in the sampler, so that they are never loaded."""
+        loader._iterator = None  # A persistent iterator would keep using the old sampler.
+        with loaders.replaced(loader, sampler.attribute, sampler):
+            if workers_were_up and loaders.has_persistent_workers(loader):
+                sampler.is_paused = True
+                loaders.start_persistent_workers(loader)
+                sampler.is_paused = False
             batches = loaders.start(loader)
-        remainder.skip()
-        if remainder.draws_as_it_goes:
+        sampler.skip()
+        if sampler.draws_while_iterating:
             self.warn_inexact("the sampler draws from a global generator as it goes")
         elif loader.num_workers:
-            self._check_workers(loader, remainder)
+            self._check_workers(loader, sampler)
         return batches
 
-    def _check_workers(self, loader: DataLoader[Any], remainder: loaders.Remainder) -> None:
+    def _check_workers(self, loader: DataLoader[Any], sampler: loaders.SkippingSampler) -> None:
         if not getattr(loader, "in_order", True):
             self.warn_inexact("the loader has in_order=False")
-        elif remainder.first is not None and not loaders.loads_repeatably(loader, remainder.first):
+        elif sampler.first is not None and not loaders.loads_repeatably(loader, sampler.first):
             self.warn_inexact("the loader's workers apply random transforms that are not seeded per sample")

@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and PyTorch, as plain data."""
+"""Saves and restores the random generators of Python, NumPy and PyTorch as text and bytes."""
 
 import json
 import random
@@ -18,7 +18,8 @@ def state_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8)
 
 
-# One text is far quicker to hand to the core than 625 numbers, and holds integers of any size.
+# One JSON string is much faster to pass to the core than the 625 numbers of a Mersenne Twister. It also holds
+# integers of any size.
 def json_of(state: Any) -> str:
     return json.dumps(state, default=np.ndarray.tolist, separators=(",", ":"))
 
@@ -33,7 +34,10 @@ def numpy_state_of(text: str) -> Any:
 
 
 def accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-    """Its state without tensors, which is also how C++ stores a torch.Generator."""
+    """Returns a getter and a setter for the generator's state.
+
+    The state holds no tensors. That of a torch.Generator is bytes, which is also how C++ stores it.
+    """
     if isinstance(generator, torch.Generator):
         return lambda: bytes_of(generator.get_state()), lambda it: generator.set_state(state_tensor(it))
     if isinstance(generator, random.Random):
@@ -50,6 +54,7 @@ GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.G
 
 
 def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
+    """Returns the state of the global generators of the host and of `devices`."""
     return {
         "python": json_of(random.getstate()),
         "numpy": json_of(np.random.get_state(legacy=False)),
@@ -59,7 +64,7 @@ def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
 
 
 def restore(saved: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
-    """Devices go by position, so that a run can move from cuda:0 to cuda:3."""
+    """Restores a capture(). Devices match by position, so that a run can move from cuda:0 to cuda:3."""
     random.setstate(python_state_of(saved["python"]))
     np.random.set_state(numpy_state_of(saved["numpy"]))
     torch.set_rng_state(state_tensor(saved["torch"]))
@@ -69,7 +74,7 @@ def restore(saved: dict[str, Any], devices: Sequence[torch.device] = ()) -> None
 
 @contextmanager
 def preserved() -> Iterator[None]:
-    """Whatever is drawn on the host within, the generators end where they began."""
+    """Restores the host's global generators when the block ends, whatever the block drew from them."""
     before = capture()
     try:
         yield

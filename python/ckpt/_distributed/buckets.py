@@ -1,7 +1,8 @@
-"""Gives DDP, after a resume, the gradient buckets that it had before.
+"""Restores the layout of DDP's gradient buckets after a resume.
 
-DDP lays its buckets out anew after a process's first backward pass, in the order in which the gradients came.
-The layout decides the order in which three or more ranks' numbers are added, and so the last bit of the sum.
+DDP rebuilds its buckets after a process's first backward pass, in the order in which the gradients arrived.
+With three or more ranks, the layout decides the order in which the ranks' numbers are added, and so the last
+bit of the sum. A resume is therefore exact only if DDP rebuilds its buckets before the first real step.
 """
 
 from functools import partial
@@ -13,7 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def _can_replay(ddp: Any) -> bool:
-    """A communication hook may have state, which a made-up pass would change."""
+    """Whether this DDP module needs a replay, and is configured so that a dummy backward pass is safe.
+
+    For example, a communication hook may have state, which the dummy pass would change.
+    """
     special = (
         "find_unused_parameters",
         "static_graph",
@@ -29,41 +33,48 @@ def _can_replay(ddp: Any) -> bool:
 
 
 class _GradientOrder:
+    """Records the order in which one DDP module's gradients arrive in the first backward pass."""
+
     def __init__(self, ddp: Any) -> None:
         self._ddp = ddp
         self._parameters = [it for it in ddp.module.parameters() if it.requires_grad]
         self._hooks = {
-            index: it.register_post_accumulate_grad_hook(partial(self._note, index))
+            index: it.register_post_accumulate_grad_hook(partial(self._record, index))
             for index, it in enumerate(self._parameters)
         }
         self.indices: list[int] = []
 
-    def _note(self, index: int, _parameter: torch.Tensor) -> None:
+    def _record(self, index: int, _parameter: torch.Tensor) -> None:
         self.indices.append(index)
         self._hooks.pop(index).remove()
 
     def replay(self, indices: list[int]) -> None:
-        """One all-reduce of zeros, which the reducer takes for its first backward pass."""
+        """Runs a dummy backward pass in which the gradients arrive in the order `indices`.
+
+        It all-reduces zeros once, and DDP's reducer treats that as its first backward pass.
+        """
         if self.indices or sorted(indices) != sorted(self._hooks) or not _can_replay(self._ddp):
             return
         reducer = self._ddp.reducer
 
-        def announce(_gradient: torch.Tensor) -> None:
+        def mark_gradients_ready(_gradient: torch.Tensor) -> None:
             for index in indices:
-                self._note(index, self._parameters[index])
+                self._record(index, self._parameters[index])
                 reducer._autograd_hook(index)
 
         with torch.enable_grad():
             reducer.prepare_for_forward()
             reducer.prepare_for_backward([])
             leaf = torch.zeros((), device=self._parameters[0].device, requires_grad=True)
-            leaf.register_hook(announce)
+            leaf.register_hook(mark_gradients_ready)
             leaf.backward()
         for parameter in self._parameters:
             parameter.grad = None
 
 
-class Buckets:
+class GradientBuckets:
+    """Saves and replays the gradient order of every DDP module among the tracked objects."""
+
     def __init__(self) -> None:
         self._orders: list[_GradientOrder] = []
         self.saved: list[list[int]] = []
@@ -77,7 +88,7 @@ class Buckets:
         return [list(it.indices) for it in self._orders]
 
     def replay(self) -> None:
-        """On all ranks, once they have agreed on a checkpoint."""
+        """Replays the orders in `saved`. All ranks must call it, after they have agreed on a checkpoint."""
         for order, indices in zip(self._orders, self.saved, strict=False):
             order.replay(indices)
         self.saved = []

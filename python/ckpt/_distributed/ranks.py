@@ -1,4 +1,7 @@
-"""The core's Ranks, over c10d's store. No collective is ever used, so the trainer's stay as they are."""
+"""Implements the core's Ranks interface (ckpt/ranks.hpp) on top of c10d's key-value store.
+
+It never runs a collective, so it can't disturb the order of the trainer's collectives.
+"""
 
 import functools
 import os
@@ -18,7 +21,7 @@ class StoreRanks:
     def _store(self) -> Any:
         return self._connect()
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    def _call_store(self, method: str, *arguments: Any) -> Any:
         try:
             return getattr(self._store, method)(*arguments)
         except (RuntimeError, OSError, ValueError) as error:
@@ -31,20 +34,21 @@ class StoreRanks:
         return self._world_size
 
     def set(self, key: str, value: bytes) -> None:
-        self._ask("set", key, value)
+        self._call_store("set", key, value)
 
-    # The store's own get() would wait for the key.
+    # The store's get() blocks until the key exists, and the core must not wait here. So check first.
     def get(self, key: str) -> bytes | None:
-        return bytes(self._ask("get", key)) if self._ask("check", [key]) else None
+        return bytes(self._call_store("get", key)) if self._call_store("check", [key]) else None
 
     def erase(self, key: str) -> None:
-        self._ask("delete_key", key)
+        self._call_store("delete_key", key)
 
     def collectives(self) -> int:
+        """Returns how many collectives this rank has begun in the default group, or 0 if that is unknown."""
         group: Any = dist.group.WORLD
         try:
             return int(group._get_sequence_number_for_group())
-        except (AttributeError, RuntimeError):  # no group, or a backend that does not count
+        except (AttributeError, RuntimeError):  # There is no group, or its backend does not count them.
             return 0
 
 
@@ -55,17 +59,20 @@ def _connect_by_environment() -> Any:
         )
     is_server = int(os.environ["RANK"]) == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    store: Any = vars(dist)["TCPStore"]  # absent where PyTorch was built without c10d
+    store: Any = vars(dist)["TCPStore"]  # This name is missing where PyTorch was built without c10d.
     return store(*address, is_master=is_server, wait_for_workers=False, multi_tenant=True)
 
 
 def ranks_of_job() -> StoreRanks | None:
-    """Those of the default process group, or else of the launcher."""
+    """Returns the ranks of the default process group, or else those that the launcher's variables describe.
+
+    Returns None if there is neither.
+    """
     if not dist.is_available():
         return None
     if dist.is_initialized():
         get_store: Callable[[], Any] = dist.distributed_c10d._get_default_store
-        # A connection of our own, so that the trainer's never waits behind it.
+        # Cloning the store opens a separate connection, so the trainer's requests never wait behind ours.
         return StoreRanks(dist.get_rank(), dist.get_world_size(), get_store().clone)
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (

@@ -1,4 +1,4 @@
-"""What has to be known of DDP's and FSDP2's insides."""
+"""Handles modules that are wrapped in DDP or FSDP. It relies on private parts of both."""
 
 import sys
 from typing import Any
@@ -19,8 +19,8 @@ def refuse_unsupported(module: nn.Module) -> None:
         )
 
 
-def forget_failed_pass(module: nn.Module) -> None:
-    """Both would refuse the next pass, or get it wrong."""
+def reset_after_failed_pass(module: nn.Module) -> None:
+    """Resets DDP and FSDP2 after a pass that raised. They would otherwise refuse or miscompute the next."""
     part: Any
     for part in module.modules():
         if isinstance(part, DistributedDataParallel):

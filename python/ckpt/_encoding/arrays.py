@@ -1,4 +1,4 @@
-"""NumPy's arrays and scalars, to and from the plain tree."""
+"""Converts NumPy arrays and scalars to and from the state tree."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import numpy as np
 from .. import _core
 from .._types import Error, Tagged
 
-_SHARED_DTYPES = frozenset(
+# Arrays of these dtypes are stored as tensors. Any other array is stored as its dtype, shape and bytes.
+_TENSOR_DTYPES = frozenset(
     np.dtype(name)
     for name in (
         *("bool", "float16", "float32", "float64", "complex64", "complex128"),
@@ -21,7 +22,8 @@ def view_of(array: np.ndarray) -> _core.TensorView:
     return _core.TensorView(array, array.ctypes.data, array.dtype.name, array.shape, strides, None)
 
 
-def form_of(array: np.ndarray) -> str:
+def describe(array: np.ndarray) -> str:
+    """Returns the dtype and shape as messages show them, such as "float32[2, 3]"."""
     return f"{array.dtype}{list(array.shape)}"
 
 
@@ -34,13 +36,13 @@ def _descriptor_of(dtype: np.dtype) -> Any:
 
 def dtype_of(descriptor: Any) -> np.dtype:
     dtype: np.dtype = np.lib.format.descr_to_dtype(descriptor)
-    if dtype.hasobject:  # its bytes would be taken for pointers
+    if dtype.hasobject:  # NumPy would treat the stored bytes as pointers.
         raise ValueError("an array of objects")
     return dtype
 
 
 def encode_array(array: np.ndarray) -> Tagged:
-    if array.dtype not in _SHARED_DTYPES:
+    if array.dtype not in _TENSOR_DTYPES:
         return Tagged("numpy.ndarray", (_descriptor_of(array.dtype), array.shape, array.tobytes()))
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()

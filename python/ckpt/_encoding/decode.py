@@ -1,4 +1,4 @@
-"""A checkpoint's plain tree as Python's values. No name from a file is ever imported or called."""
+"""Converts a checkpoint's state tree to Python values. It never imports or calls a name from a file."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Reader(Protocol):
+    """Reads saved tensors. read_into() queues a read, and wait() completes all queued reads."""
+
     def read_into(self, saved: _core.SavedTensor, target: _core.TensorView, /) -> None: ...
     def wait(self) -> None: ...
 
@@ -43,27 +45,31 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 
 
 def entries_of(saved: Any) -> dict[Any, Any] | None:
-    """A saved dict's or OrderedDict's entries, still saved."""
+    """Returns the undecoded entries of a saved dict or OrderedDict, or None for any other value."""
     if isinstance(saved, Tagged) and saved.tag == "python.OrderedDict":
         saved = saved.value
     return saved if isinstance(saved, dict) else None
 
 
 def child_of(live: Any, key: Any) -> Any:
+    """Returns `live[key]`, or None if `live` has no such child."""
     if isinstance(live, Mapping):
         return live.get(key)
     return live[key] if isinstance(live, list | tuple) and type(key) is int and 0 <= key < len(live) else None
 
 
 class Decoder:
-    """Tensors in what it returns hold their values only after `reader.wait()`. Tied ones come back tied."""
+    """Decodes saved values. The tensors that it returns hold their data only after `reader.wait()`.
+
+    Tensors that were tied when they were saved are decoded as one object.
+    """
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
-        self._made: dict[tuple[str, int], Any] = {}
+        self._decoded: dict[tuple[str, int], Any] = {}
 
     def decode(self, saved: Any, live: Any = None) -> Any:
-        """`live` is what stands in its place now. A tensor goes to the device of the one that it replaces."""
+        """Decodes `saved` to replace `live`. Each tensor goes to the device of the one that it replaces."""
         if isinstance(saved, _core.SavedTensor):
             return self.tensor(saved, live)
         if isinstance(saved, dict):
@@ -80,7 +86,7 @@ class Decoder:
             ) from None
 
     def allocate(self, saved: _core.SavedTensor, live: Any) -> "torch.Tensor":
-        """The memory to read `saved` into."""
+        """Returns the tensor to read `saved` into."""
         import torch
 
         from .._distributed import shards
@@ -94,22 +100,22 @@ class Decoder:
     def tensor(self, saved: _core.SavedTensor, live: Any) -> Any:
         from . import tensors
 
-        if ("torch", saved.id) not in self._made:
-            self._made["torch", saved.id] = tensor = self.allocate(saved, live)
+        if ("torch", saved.id) not in self._decoded:
+            self._decoded["torch", saved.id] = tensor = self.allocate(saved, live)
             self.reader.read_into(saved, tensors.view_of(tensor))
-        return self._made["torch", saved.id]
+        return self._decoded["torch", saved.id]
 
     def _array(self, saved: _core.SavedTensor) -> Any:
-        if ("numpy", saved.id) not in self._made:
-            self._made["numpy", saved.id] = array = np.empty(saved.shape, saved.dtype)
+        if ("numpy", saved.id) not in self._decoded:
+            self._decoded["numpy", saved.id] = array = np.empty(saved.shape, saved.dtype)
             self.reader.read_into(saved, arrays.view_of(array))
-        return self._made["numpy", saved.id]
+        return self._decoded["numpy", saved.id]
 
     def _tagged(self, tag: str, value: Any, live: Any) -> Any:
         if tag == "numpy.ndarray" and isinstance(value, _core.SavedTensor):
             return self._array(value)
         if tag == "python.defaultdict":
-            live = (None, live)
+            live = (None, live)  # This mirrors the saved form, which is (factory name, entries).
         value = self.decode(value, live if tag in _BUILDERS else None)
         if tag in _BUILDERS:
             return _BUILDERS[tag](value)
@@ -125,15 +131,20 @@ class Decoder:
             "torch.dtype": tensors.dtype_named,
             "torch.device": torch.device,
         }
-        if tag not in builders and tag not in tensors.TAGS:
+        if tag not in builders and tag not in tensors.COMPOSITE_TAGS:
             return Tagged(tag, value)
-        if tag in tensors.TAGS:
+        if tag in tensors.COMPOSITE_TAGS:
+            # A sparse or quantized tensor can be assembled only after its parts have been read.
             self.reader.wait()
         try:
             built = builders[tag](value) if tag in builders else tensors.assemble(tag, value)
         except RuntimeError as error:
             raise ValueError(error) from None
-        return built.to(live.device) if tag in tensors.TAGS and isinstance(live, torch.Tensor) else built
+        return (
+            built.to(live.device)
+            if tag in tensors.COMPOSITE_TAGS and isinstance(live, torch.Tensor)
+            else built
+        )
 
 
 class _NoTensors:

@@ -1,4 +1,7 @@
-"""Python's values as a plain tree, with views of the live tensors. The tags are in docs/format.md."""
+"""Converts Python values to the core's state tree. Tensors become views of their live memory.
+
+A type that the tree lacks becomes a Tagged value. docs/format.md lists the tags.
+"""
 
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -11,14 +14,16 @@ import numpy as np
 from .._types import Error, Tagged
 from . import arrays
 
-# The only callables that a file can name.
+# The factories that a stored defaultdict may have. They are the only callables that a file can name.
 FACTORIES: dict[str | None, Any] = {None: None} | {it.__name__: it for it in (int, float, list, dict, set)}
 
-_AS_THEY_ARE = frozenset({type(None), bool, float, str, bytes})
+_PRIMITIVES = frozenset({type(None), bool, float, str, bytes})
 _MAX_DEPTH = 100
 
 
-class _RefusalError(Exception):
+class _UnstorableError(Exception):
+    """Collects the path to a value that can't be stored, while the recursion unwinds."""
+
     def __init__(self, code: str, reason: str) -> None:
         self.code = code
         self.reason = reason
@@ -26,50 +31,51 @@ class _RefusalError(Exception):
 
 
 def encode(value: Any, path: str = "") -> Any:
+    """Returns the tree for `value`. `path` is the name of `value` in error messages."""
     try:
         return _encode(value, 0)
-    except _RefusalError as refusal:
-        where = ".".join(([path] if path else []) + refusal.path[:12])
-        raise Error(refusal.code, f"{where}: {refusal.reason}" if where else refusal.reason) from None
+    except _UnstorableError as failure:
+        where = ".".join(([path] if path else []) + failure.path[:12])
+        raise Error(failure.code, f"{where}: {failure.reason}" if where else failure.reason) from None
 
 
-def _is_small_int(value: Any) -> bool:
+def _is_int64(value: Any) -> bool:
     return type(value) is int and -(2**63) <= value < 2**63
 
 
 def _encode(value: Any, depth: int) -> Any:
     kind = type(value)
-    if kind in _AS_THEY_ARE or (kind is int and _is_small_int(value)):
+    if kind in _PRIMITIVES or (kind is int and _is_int64(value)):
         return value
     try:
         if depth > _MAX_DEPTH:
             raise Error("invalid_argument", f"it contains itself, or is nested over {_MAX_DEPTH} deep")
         return _ENCODERS.get(kind, _encode_other)(value, depth + 1)
     except Error as error:
-        raise _RefusalError(error.code, str(error)) from None
+        raise _UnstorableError(error.code, str(error)) from None
 
 
 def _child(key: Any, value: Any, depth: int) -> Any:
     try:
         return _encode(value, depth)
-    except _RefusalError as refusal:
-        refusal.path.insert(0, str(key))
+    except _UnstorableError as failure:
+        failure.path.insert(0, str(key))
         raise
 
 
-def _items(values: Iterable[Any], depth: int) -> list[Any]:
+def _encode_items(values: Iterable[Any], depth: int) -> list[Any]:
     return [_child(index, value, depth) for index, value in enumerate(values)]
 
 
-def _entries(mapping: Mapping[Any, Any], depth: int) -> Any:
-    if all(type(key) is str or _is_small_int(key) for key in mapping):
+def _encode_entries(mapping: Mapping[Any, Any], depth: int) -> Any:
+    if all(type(key) is str or _is_int64(key) for key in mapping):
         # This loop sees every tensor at every save, so it calls as little as it can.
         entries = {}
         try:
             for key, value in mapping.items():
                 entries[key] = _encode(value, depth)
-        except _RefusalError as refusal:
-            refusal.path.insert(0, str(key))
+        except _UnstorableError as failure:
+            failure.path.insert(0, str(key))
             raise
         return entries
     pairs = [(_child(key, key, depth), _child(key, value, depth)) for key, value in mapping.items()]
@@ -77,15 +83,16 @@ def _entries(mapping: Mapping[Any, Any], depth: int) -> Any:
 
 
 def _encode_ordered(mapping: OrderedDict[Any, Any], depth: int) -> Any:
-    is_module_state = hasattr(mapping, "_metadata")  # C++ reads these too
-    entries = _entries(mapping, depth)
+    # A module's state_dict() is stored as an untagged dict, so that C++ can read it too.
+    is_module_state = hasattr(mapping, "_metadata")
+    entries = _encode_entries(mapping, depth)
     return entries if is_module_state else Tagged("python.OrderedDict", entries)
 
 
 def _encode_defaultdict(mapping: defaultdict[Any, Any], depth: int) -> Tagged:
     for name, factory in FACTORIES.items():
         if mapping.default_factory is factory:
-            return Tagged("python.defaultdict", (name, _entries(mapping, depth)))
+            return Tagged("python.defaultdict", (name, _encode_entries(mapping, depth)))
     raise Error("invalid_argument", f"a defaultdict of {mapping.default_factory!r} can't be stored")
 
 
@@ -96,7 +103,8 @@ def _encode_other(value: Any, _depth: int) -> Any:
         from . import tensors
 
         if isinstance(value, torch.Tensor):
-            _ENCODERS[torch.Tensor] = _ENCODERS[torch.nn.Parameter] = tensors.encode_usual
+            # PyTorch is optional, so its types are registered only when the first tensor is seen.
+            _ENCODERS[torch.Tensor] = _ENCODERS[torch.nn.Parameter] = tensors.encode_fast
             return tensors.encode(value)
         if isinstance(value, torch.Size):
             return Tagged("torch.Size", tuple(value))
@@ -115,19 +123,21 @@ def _encode_other(value: Any, _depth: int) -> Any:
     raise Error("invalid_argument", f"a {kind.__module__}.{kind.__qualname__} can't be stored; {advice}")
 
 
-# By exact type: a subclass would not come back as what it was.
+# Encoders are looked up by exact type, because an instance of a subclass would be restored as its base class.
 _ENCODERS: dict[type, Callable[[Any, int], Any]] = {
-    dict: _entries,
-    list: _items,
-    tuple: lambda it, depth: tuple(_items(it, depth)),
+    dict: _encode_entries,
+    list: _encode_items,
+    tuple: lambda it, depth: tuple(_encode_items(it, depth)),
     int: lambda it, _: Tagged("python.int", it.to_bytes(it.bit_length() // 8 + 1, "little", signed=True)),
     complex: lambda it, _: Tagged("python.complex", (it.real, it.imag)),
     bytearray: lambda it, _: Tagged("python.bytearray", bytes(it)),
-    range: lambda it, depth: Tagged("python.range", tuple(_items((it.start, it.stop, it.step), depth))),
-    set: lambda it, depth: Tagged("python.set", _items(it, depth)),
-    frozenset: lambda it, depth: Tagged("python.frozenset", _items(it, depth)),
-    deque: lambda it, depth: Tagged("python.deque", (_items(it, depth), it.maxlen)),
-    Counter: lambda it, depth: Tagged("python.Counter", _entries(it, depth)),
+    range: lambda it, depth: Tagged(
+        "python.range", tuple(_encode_items((it.start, it.stop, it.step), depth))
+    ),
+    set: lambda it, depth: Tagged("python.set", _encode_items(it, depth)),
+    frozenset: lambda it, depth: Tagged("python.frozenset", _encode_items(it, depth)),
+    deque: lambda it, depth: Tagged("python.deque", (_encode_items(it, depth), it.maxlen)),
+    Counter: lambda it, depth: Tagged("python.Counter", _encode_entries(it, depth)),
     OrderedDict: _encode_ordered,
     defaultdict: _encode_defaultdict,
     PosixPath: lambda it, _: Tagged("python.Path", str(it)),

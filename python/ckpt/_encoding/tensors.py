@@ -1,4 +1,7 @@
-"""PyTorch's tensors, to and from the core's views. Imported only once there is a tensor."""
+"""Converts PyTorch tensors to and from the core's views.
+
+This module imports PyTorch, so `encode` and `decode` import it only when they need it.
+"""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -17,7 +20,8 @@ _COMPRESSED_LAYOUTS = {
     "torch.sparse_bsr": torch.sparse_bsr,
     "torch.sparse_bsc": torch.sparse_bsc,
 }
-TAGS = frozenset({"torch.sparse_coo", "torch.quantized", *_COMPRESSED_LAYOUTS})
+# The tags of tensors that are stored as several dense parts.
+COMPOSITE_TAGS = frozenset({"torch.sparse_coo", "torch.quantized", *_COMPRESSED_LAYOUTS})
 
 
 @functools.cache
@@ -32,11 +36,11 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether it is a tensor whose memory holds its values as they are, where the core can reach them."""
+def is_viewable(tensor: Any) -> bool:
+    """Whether the core can read and write the tensor's values directly in its memory, through view_of()."""
     return (
         isinstance(tensor, torch.Tensor)
-        and _refusal(tensor) is None
+        and _why_unstorable(tensor) is None
         and tensor.layout == torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
@@ -44,29 +48,31 @@ def is_plain(tensor: Any) -> bool:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    """Such a tensor can't be written to."""
+    """Whether elements overlap in memory, as after expand(). Such a tensor can't be written to."""
     return tensor.layout == torch.strided and any(
         stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
 
 
-def form_of(tensor: torch.Tensor) -> str:
+def describe(tensor: torch.Tensor) -> str:
+    """Returns the dtype and shape as messages show them, such as "float32[2, 3]"."""
     tag = _tag_of(tensor)
-    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{f' ({tag})' if tag in TAGS else ''}"
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{f' ({tag})' if tag in COMPOSITE_TAGS else ''}"
 
 
 def _tag_of(tensor: torch.Tensor) -> str:
     return "torch.quantized" if tensor.is_quantized else str(tensor.layout)
 
 
-def fits(saved: _core.SavedTensor, tensor: torch.Tensor) -> bool:
+def same_shape_and_dtype(saved: _core.SavedTensor, tensor: torch.Tensor) -> bool:
     return saved.shape == tuple(tensor.shape) and saved.dtype == dtype_name(tensor.dtype)
 
 
 def view_of(tensor: torch.Tensor) -> _core.TensorView:
+    """Returns a view of the tensor's memory. For a DTensor, it is a view of this rank's shard."""
     if shards.is_sharded(tensor):
         view = view_of(shards.local_part(tensor))
-        view.set_shard(tensor.shape, *shards.placement_of(tensor))
+        view.set_shard(tensor.shape, *shards.position_of(tensor))
         return view
     device = handle_of(tensor.get_device()) if tensor.is_cuda else None
     return _core.TensorView(
@@ -78,15 +84,18 @@ def devices_of(tensors: Iterable[torch.Tensor]) -> list[_core.Device]:
     return [handle_of(index) for index in dict.fromkeys(it.device.index for it in tensors if it.is_cuda)]
 
 
-def _refusal(tensor: torch.Tensor) -> str | None:
+def _why_unstorable(tensor: torch.Tensor) -> str | None:
+    """Returns the reason why the tensor can't be stored, or None if it can."""
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         if torch.nn.parameter.is_lazy(tensor):
             return "a lazy parameter has no values before the first forward pass"
         if shards.is_sharded(tensor):
             local = shards.local_part(tensor)
-            cause = shards.refusal(tensor) or _refusal(local)
-            return cause or (None if is_plain(local) else "a DTensor must be dense, and on the CPU or a GPU")
+            cause = shards.why_unstorable(tensor) or _why_unstorable(local)
+            return cause or (
+                None if is_viewable(local) else "a DTensor must be dense, and on the CPU or a GPU"
+            )
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return f"a {kind.__name__} keeps its values elsewhere, and can't be stored"
     if tensor.is_meta:
@@ -110,8 +119,8 @@ def _quantized_parts(tensor: torch.Tensor) -> dict[str, Any]:
     }
 
 
-def encode_usual(tensor: torch.Tensor, _depth: int) -> Any:
-    """The short way, for a Tensor or Parameter that is no subclass."""
+def encode_fast(tensor: torch.Tensor, _depth: int) -> Any:
+    """A faster encode() for an object whose type is exactly Tensor or Parameter."""
     on_cpu = tensor.is_cpu
     if (
         tensor.layout is not torch.strided
@@ -129,10 +138,10 @@ def encode_usual(tensor: torch.Tensor, _depth: int) -> Any:
 
 
 def encode(tensor: torch.Tensor) -> Any:
-    if is_plain(tensor):
+    if is_viewable(tensor):
         return view_of(tensor)
-    if refusal := _refusal(tensor):
-        raise Error("invalid_argument", refusal)
+    if reason := _why_unstorable(tensor):
+        raise Error("invalid_argument", reason)
     tensor = tensor.detach()
     tag = _tag_of(tensor)
     if tag == "torch.strided":
@@ -155,7 +164,7 @@ def encode(tensor: torch.Tensor) -> Any:
 
 
 def assemble(tag: str, parts: dict[str, Any]) -> torch.Tensor:
-    """A sparse or quantized tensor on the CPU, from parts that have been read."""
+    """Builds a sparse or quantized tensor on the CPU. Its `parts` must have been read already."""
     shape = parts["shape"]
     if tag == "torch.sparse_coo":
         return torch.sparse_coo_tensor(

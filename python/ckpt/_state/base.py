@@ -1,4 +1,4 @@
-"""What a Manager tracks, as the core's Stateful wants it."""
+"""The base class of the state adapters, and the adapter for any object with state_dict()."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +12,7 @@ from .._encoding import tensors
 from .._encoding.decode import Decoder, entries_of
 from .._encoding.encode import encode
 from .._types import Tagged
-from .overlap import Changed
+from .overlap import FindChanged
 
 Undo = Callable[[], None]
 
@@ -26,7 +26,7 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
 
 
 class State:
-    """See ckpt/stateful.hpp for what each method must do."""
+    """The Python side of the core's Stateful interface. ckpt/stateful.hpp says what each method must do."""
 
     is_per_rank = False
 
@@ -46,9 +46,11 @@ class State:
         return False
 
     def mark(self) -> Undo | None:
+        """Returns a function that undoes a failed forward and backward pass, or None if none is needed."""
         return None
 
-    def watch(self) -> Changed | None:
+    def watch(self) -> FindChanged | None:
+        """With `overlap`, returns a function that finds a tensor that has changed since capture()."""
         return None
 
 
@@ -57,11 +59,12 @@ def _is_libtorch_state(saved: Any) -> bool:
 
 
 class StateDictState(State):
-    """Anything with state_dict() and load_state_dict()."""
+    """Adapts any object with state_dict() and load_state_dict()."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
-        # Asked for its state, a StatefulDataLoader starts its workers and draws from the global generator.
+        # Calling state_dict() on a StatefulDataLoader starts its workers and draws from the global generator,
+        # so _live() does not call it.
         self._is_loader = isinstance(owner, DataLoader)
         self.is_per_rank = isinstance(owner, DataLoader | Sampler | Dataset)
 
@@ -83,7 +86,7 @@ class StateDictState(State):
                 "", "is empty in the checkpoint, but not here; to start it afresh, put it in `skip`"
             )
         elif isinstance(self.owner, torch.optim.lr_scheduler.LRScheduler):
-            # Its load_state_dict takes any dict at all.
+            # A scheduler's load_state_dict() accepts any dict, so the keys have to be checked here.
             missing = [key for key in live if key not in (entries or {}) and not key.startswith("_")]
             if missing:
                 check.mismatch("", f"is from another kind of scheduler: it lacks {', '.join(missing)}")
@@ -98,4 +101,5 @@ class StateDictState(State):
         loader.wait()
         self.owner.load_state_dict(state)
         if self._is_loader:
-            self.owner.state_dict()  # so that it draws now, before the generator is restored
+            # This makes the loader draw from the global generator now, before that generator is restored.
+            self.owner.state_dict()

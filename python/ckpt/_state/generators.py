@@ -1,4 +1,4 @@
-"""A random generator of the trainer's own."""
+"""The state adapter for a random generator that the trainer created."""
 
 import copy
 from typing import Any
@@ -21,6 +21,7 @@ class GeneratorState(State):
 
     def check(self, saved: Any, check: _core.Check) -> None:
         try:
+            # A check must change nothing, so the saved state is tried on a copy.
             accessors(copy.deepcopy(self._generator))[1](saved)
         except (TypeError, ValueError, LookupError, RuntimeError):
             raise Error("mismatch", "it is the state of another kind of generator") from None

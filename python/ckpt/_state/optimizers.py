@@ -1,3 +1,9 @@
+"""The state adapter for a torch.optim.Optimizer.
+
+libckpt/torch/src/optimizer.cpp does the same matching for LibTorch. Both are tested against the cases in
+tests/fixtures/optimizer_matching.json.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +14,13 @@ from .._encoding import tensors
 from .._encoding.decode import Decoder, Reader, entries_of
 from .._encoding.encode import encode
 from .base import StateDictState, Undo
-from .in_place import saved_form
+from .in_place import describe_saved
 from .modules import ModuleState, match_names
-from .overlap import Changed, Steady
+from .overlap import FindChanged, SteadyTensors
 
-# No class name is stored, so that C++ and Python can share a state. These options tell the kinds apart.
-_TELLING_OPTIONS = frozenset(
+# The optimizer's class name is not stored, so that C++ and Python can load each other's state. Instead, two
+# optimizers count as different kinds if only one of them has one of these options.
+_DISTINGUISHING_OPTIONS = frozenset(
     [
         "amsgrad",
         "beta2_decay",
@@ -30,14 +37,16 @@ _TELLING_OPTIONS = frozenset(
         "rho",
     ]
 )
-_PER_ELEMENT = frozenset(
+# In torch.optim, state tensors with these names have the shape of their parameter.
+_PER_ELEMENT_STATE = frozenset(
     ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "sum"]
 )
-_MEMBERS = ("params", "param_names")
+# The keys of a parameter group that list its parameters. All other keys are options.
+_PARAMETER_KEYS = ("params", "param_names")
 
 
-def _is_usual(state: Any) -> bool:
-    """Whether it is laid out as torch.optim does."""
+def _has_standard_layout(state: Any) -> bool:
+    """Whether `state` has the layout of the state_dict() of torch.optim's optimizers."""
     entries = entries_of(state) or {}
     groups = entries.get("param_groups")
     return (
@@ -48,19 +57,27 @@ def _is_usual(state: Any) -> bool:
 
 
 class _StateDecoder(Decoder):
-    """Fills the optimizer's own tensors, and puts new ones where it would: kernels go by layout."""
+    """Decodes the state of one parameter, into the optimizer's existing tensors where possible.
+
+    A new tensor gets the device and memory layout of its parameter, as it would from the optimizer. That
+    matters because PyTorch chooses kernels by layout.
+    """
 
     def __init__(self, reader: Reader, parameter: torch.Tensor) -> None:
         super().__init__(reader)
         self._parameter = parameter
 
     def allocate(self, saved: _core.SavedTensor, live: Any) -> torch.Tensor:
-        if not saved.shape:  # load_state_dict knows where counters go
+        if not saved.shape:  # load_state_dict() moves scalars, such as step counts, to the right device.
             return super().allocate(saved, None)
-        if tensors.is_plain(live) and tensors.fits(saved, live) and live.device == self._parameter.device:
+        if (
+            tensors.is_viewable(live)
+            and tensors.same_shape_and_dtype(saved, live)
+            and live.device == self._parameter.device
+        ):
             existing: torch.Tensor = live
             return existing
-        if saved.shape == tuple(self._parameter.shape) and tensors.is_plain(self._parameter):
+        if saved.shape == tuple(self._parameter.shape) and tensors.is_viewable(self._parameter):
             return torch.empty_like(self._parameter, dtype=tensors.dtype_named(saved.dtype))
         return super().allocate(saved, self._parameter)
 
@@ -68,14 +85,17 @@ class _StateDecoder(Decoder):
 class OptimizerState(StateDictState):
     def __init__(self, optimizer: torch.optim.Optimizer, modules: list[ModuleState], overlap: bool) -> None:
         super().__init__(optimizer)
-        self._modules = modules  # the tracked ones; more may follow
-        self._steady = Steady() if overlap else None
+        self._modules = modules  # This list grows when more modules are tracked, so it must not be copied.
+        self._steady = SteadyTensors() if overlap else None
 
     def _parameters(self) -> list[torch.Tensor]:
         return [it for group in self.owner.param_groups for it in group["params"]]
 
     def _names(self, groups: list[dict[str, Any]]) -> list[list[str]] | None:
-        """By group: those of a tracked module that has all the parameters, else the optimizer's own."""
+        """Returns the parameter names of each group, or None if they have no names.
+
+        The names come from a tracked module that has all the parameters, or else from the optimizer itself.
+        """
         for module in self._modules:
             names = module.parameter_names()
             if all(id(it) in names for group in groups for it in group["params"]):
@@ -83,7 +103,11 @@ class OptimizerState(StateDictState):
         return [it["param_names"] for it in groups] if all("param_names" in it for it in groups) else None
 
     def _groups_for(self, saved: list[Any]) -> list[dict[str, Any]]:
-        """The live groups, and those that the run had added, as when it unfroze a backbone."""
+        """Returns the live groups, followed by any groups that the saved run added while it trained.
+
+        A run adds a group when it unfreezes a backbone, for example. Such a group is rebuilt from its saved
+        parameter names. The optimizer itself is not changed here.
+        """
         groups: list[dict[str, Any]] = self.owner.param_groups
         added = [it.get("param_names") for it in saved[len(groups) :]]
         taken = {id(it) for it in self._parameters()}
@@ -102,7 +126,7 @@ class OptimizerState(StateDictState):
     def capture(self) -> Any:
         state = self.owner.state_dict()
         if (
-            _is_usual(state)
+            _has_standard_layout(state)
             and (names := self._names(self.owner.param_groups))
             and len(names) == len(state["param_groups"])
         ):
@@ -111,17 +135,20 @@ class OptimizerState(StateDictState):
             ]
             state = {**state, "param_groups": groups}
         encoded = encode(state)
-        if self._steady and _is_usual(encoded):
+        if self._steady and _has_standard_layout(encoded):
             for key, values in encoded["state"].items():
                 if type(values) is dict:
                     self._steady.mark(("state", key), state["state"][key], values)
         return encoded
 
-    def watch(self) -> Changed | None:
+    def watch(self) -> FindChanged | None:
         return self._steady.watch() if self._steady else None
 
-    def _match(self, groups: list[Any], complain: Callable[[str, str], None]) -> list[list[Any]]:
-        """By group, each live parameter's number in the checkpoint."""
+    def _match(self, groups: list[Any], report_mismatch: Callable[[str, str], None]) -> list[list[Any]]:
+        """Returns, for each group, the number that each live parameter has in the checkpoint.
+
+        Parameters match by name if both sides have names, and otherwise by position.
+        """
         live_groups = self._groups_for(groups)
         names = self._names(live_groups)
         numbers = []
@@ -132,7 +159,7 @@ class OptimizerState(StateDictState):
                     counts = (
                         f"{len(saved['params'])} parameters in the checkpoint and {len(live['params'])} here"
                     )
-                    complain(path, f"has {counts}")
+                    report_mismatch(path, f"has {counts}")
                 numbers.append(saved["params"])
                 continue
             by_name = dict(zip(match_names(labels, names[index]).values(), saved["params"], strict=True))
@@ -142,15 +169,15 @@ class OptimizerState(StateDictState):
                     if name in by_name
                     else "here, but not in the checkpoint"
                 )
-                complain(path, f"has {name} {where}")
+                report_mismatch(path, f"has {name} {where}")
             numbers.append([by_name.get(name) for name in names[index]])
         return numbers
 
     def check(self, saved: Any, check: _core.Check) -> None:
-        if not _is_usual(self._live()):
+        if not _has_standard_layout(self._live()):
             super().check(saved, check)
             return
-        if not _is_usual(saved):
+        if not _has_standard_layout(saved):
             check.mismatch("", f"is {_core.describe(saved)} in the checkpoint and an optimizer here")
             return
         saved = entries_of(saved)
@@ -169,8 +196,8 @@ class OptimizerState(StateDictState):
                 )
 
     def _check_kind(self, path: str, saved: dict[str, Any], live: dict[str, Any], check: _core.Check) -> None:
-        if telling := sorted((saved.keys() ^ live.keys()) & _TELLING_OPTIONS):
-            check.mismatch(path, f"is from another kind of optimizer: only one has {', '.join(telling)}")
+        if differing := sorted((saved.keys() ^ live.keys()) & _DISTINGUISHING_OPTIONS):
+            check.mismatch(path, f"is from another kind of optimizer: only one has {', '.join(differing)}")
         elif isinstance(self.owner, torch.optim.Adam):
             decoupled = live.get("decoupled_weight_decay")
             if saved.get("decoupled_weight_decay", decoupled) != decoupled:
@@ -180,19 +207,19 @@ class OptimizerState(StateDictState):
     def _check_shapes(
         self, path: str, saved: dict[Any, Any], parameter: torch.Tensor, check: _core.Check
     ) -> None:
-        # Other optimizers keep low-rank or packed moments under the same names.
+        # Optimizers from other libraries may keep low-rank or packed moments under the same names.
         if not type(self.owner).__module__.startswith("torch.optim") or torch.nn.parameter.is_lazy(parameter):
             return
-        for name in _PER_ELEMENT.intersection(saved):
+        for name in _PER_ELEMENT_STATE.intersection(saved):
             if isinstance(saved[name], _core.SavedTensor) and saved[name].shape != tuple(parameter.shape):
-                there, here = saved_form(saved[name]), tensors.form_of(parameter)
+                there, here = describe_saved(saved[name]), tensors.describe(parameter)
                 check.mismatch(
                     f"{path}.{name}", f"is {there} in the checkpoint, and its parameter here is {here}"
                 )
 
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         live = self._live()
-        if not _is_usual(live):
+        if not _has_standard_layout(live):
             super().restore(saved, loader)
             return
         saved = entries_of(saved)
@@ -207,9 +234,13 @@ class OptimizerState(StateDictState):
         numbers = self._match(saved["param_groups"], lambda _path, _what: None)
         parameters = dict(zip((it for group in numbers for it in group), self._parameters(), strict=True))
         state = Decoder(loader).decode({key: it for key, it in saved.items() if key != "state"}, live)
-        # An option that the checkpoint lacks, since C++ or an older PyTorch wrote it, keeps its value.
+        # A checkpoint from C++ or an older PyTorch may lack an option. That option keeps its live value.
         state["param_groups"] = [
-            {**here, **{key: it for key, it in there.items() if key not in _MEMBERS}, "params": members}
+            {
+                **here,
+                **{key: it for key, it in there.items() if key not in _PARAMETER_KEYS},
+                "params": members,
+            }
             for here, there, members in zip(live["param_groups"], state["param_groups"], numbers, strict=True)
         ]
         state["state"] = {
@@ -232,7 +263,11 @@ class OptimizerState(StateDictState):
 
 
 def _undo_casts(loaded: Any, saved: Any) -> None:
-    """load_state_dict casts all state to its parameter's dtype, float32 moments of bfloat16 weights too."""
+    """Puts back the saved values that load_state_dict() converted.
+
+    It casts all state to the dtype of its parameter, even the float32 moments of bfloat16 weights. It also
+    mangles strings, which it treats as sequences.
+    """
     if not isinstance(loaded, dict) or not isinstance(saved, dict):
         return
     for key, value in saved.items():

@@ -1,4 +1,8 @@
-"""What the overlapped mode needs from PyTorch: version counters, and word of each optimizer step."""
+"""Supports the `overlap` option, in which tensors are copied while the next step runs.
+
+A hook makes each optimizer step wait for that copy. PyTorch's version counters reveal a tensor that was
+changed in some other way before it was copied.
+"""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,31 +15,37 @@ from torch.utils.hooks import RemovableHandle
 from .. import _core
 from .._distributed import shards
 
-Changed = Callable[[], str | None]
+# A function that returns the path of a tensor that has changed since it was captured, or None.
+FindChanged = Callable[[], str | None]
 
 
-class Steady:
-    """The tensors that a capture has left to be copied late."""
+class SteadyTensors:
+    """The tensors of the last capture that may be copied late.
+
+    The core calls a tensor "steady" if it changes only between before_update() and after_step().
+    """
 
     def __init__(self) -> None:
-        self._tensors: dict[Any, weakref.ref[torch.Tensor]] = {}  # no watch() may follow
+        # The references are weak because a capture is not always followed by watch(), which clears them.
+        self._tensors: dict[Any, weakref.ref[torch.Tensor]] = {}
 
     def mark(self, prefix: tuple[Any, ...], values: Mapping[Any, Any], encoded: Mapping[Any, Any]) -> None:
-        """Scalars are left out, since a scheduler may set them at any time."""
+        """Marks the tensors in `values` as steady, except scalars, which a scheduler may set at any time."""
         for key, value in values.items():
             view = encoded[key]
             if type(view) is _core.TensorView and value.ndim and not value.is_inference():
                 view.set_steady()
                 self._tensors[*prefix, key] = weakref.ref(value)
 
-    def watch(self) -> Changed:
-        tensors = {path: it for path, held in self._tensors.items() if (it := held()) is not None}
+    def watch(self) -> FindChanged:
+        tensors = {path: it for path, reference in self._tensors.items() if (it := reference()) is not None}
         self._tensors = {}
         versions = [it._version for it in tensors.values()]
-        # Setting .data, as Module.to() does, would free the memory under the copy.
+        # The returned function keeps the storages alive. Otherwise an assignment to .data, as in Module.to(),
+        # would free the memory while it is being copied.
         storages = [shards.local_part(it).untyped_storage() for it in tensors.values()]
 
-        def changed(_held: object = storages) -> str | None:
+        def changed(_keep_alive: object = storages) -> str | None:
             for (path, tensor), version in zip(tensors.items(), versions, strict=True):
                 if tensor._version != version:
                     return ".".join(map(str, path))
@@ -45,7 +55,10 @@ class Steady:
 
 
 def hook_optimizers(core: _core.Manager) -> RemovableHandle:
-    """All of them: one that is not tracked may still update a tracked model."""
+    """Makes every optimizer in the process call before_update() before it steps.
+
+    Untracked optimizers are included, because they may still update a tracked model.
+    """
 
     def before_step(_optimizer: object, _args: object, _kwargs: object) -> None:
         core.before_update()

@@ -1,4 +1,4 @@
-"""Chooses the State for each thing that a trainer tracks."""
+"""Chooses the state adapter for each object that a trainer tracks."""
 
 from typing import Any
 
@@ -16,7 +16,9 @@ from .optimizers import OptimizerState
 from .values import CONTAINERS, ArrayState, ContainerState, TensorState
 
 
-class Tracking:
+class TrackedStates:
+    """The state adapters of one Manager, by name."""
+
     def __init__(self, overlap: bool) -> None:
         self._overlap = overlap
         self.has_optimizer = False
@@ -53,10 +55,11 @@ class Tracking:
             self._modules.append(state)
 
     def has(self, thing: Any) -> bool:
+        """Whether `thing` is tracked through its state_dict()."""
         return any(isinstance(it, StateDictState) and it.owner is thing for it in self._states.values())
 
-    def warn_of_what_cannot_be_saved(self) -> None:
-        """The first save may be hours away."""
+    def warn_about_unsavable_state(self) -> None:
+        """Tries to capture each state now, because the first save may be hours away."""
         for name, state in self._states.items():
             try:
                 state.capture()

@@ -1,4 +1,4 @@
-"""A trainer's own dicts, lists, tensors and arrays, restored in place."""
+"""The state adapters for plain containers, tensors and arrays. All of them restore in place."""
 
 from collections import deque
 from typing import Any
@@ -12,7 +12,7 @@ from .._encoding.decode import Decoder, child_of, decode_without_tensors, entrie
 from .._encoding.encode import encode
 from .._types import Tagged
 from .base import State, Undo, tensors_in
-from .in_place import InPlaceDecoder, InPlaceReads, saved_form
+from .in_place import InPlaceDecoder, InPlaceReads, describe_saved
 
 Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 CONTAINERS = (dict, list, set, deque)
@@ -29,21 +29,24 @@ def _refill(container: Container, contents: Any) -> None:
         container.extend(contents)
 
 
-def _adopt(live: Any, new: Any, taken: set[int]) -> Any:
-    """`new`, in the live containers where they are of its type, since the trainer may hold on to them."""
+def _reuse_containers(live: Any, new: Any, taken: set[int]) -> Any:
+    """Returns the value `new`, moved into the live containers wherever the types match.
+
+    The trainer may hold references to those containers. `taken` has the ids of the ones already reused.
+    """
     if not isinstance(live, CONTAINERS) or type(live) is not type(new) or id(live) in taken:
         return new
     taken.add(id(live))
     if isinstance(new, dict):
-        new = {key: _adopt(child_of(live, key), value, taken) for key, value in new.items()}
+        new = {key: _reuse_containers(child_of(live, key), value, taken) for key, value in new.items()}
     elif isinstance(new, list):
-        new = [_adopt(child_of(live, key), value, taken) for key, value in enumerate(new)]
+        new = [_reuse_containers(child_of(live, key), value, taken) for key, value in enumerate(new)]
     _refill(live, new)
     return live
 
 
 def _as_builtin(container: Container) -> Any:
-    """A tracked container keeps its class, so only its contents are stored."""
+    """Copies the contents to a dict or list. The class is not stored, since a restore refills in place."""
     return dict(container) if isinstance(container, dict) else list(container)
 
 
@@ -70,7 +73,7 @@ class ContainerState(State):
             kind = type(self._container).__name__
             check.mismatch("", f"is {_core.describe(saved)} in the checkpoint and a {kind} here")
 
-    # An optimizer would go on updating a parameter that we had replaced.
+    # Parameters must be restored in place, or an optimizer would keep updating the replaced ones.
     def _check_parameters(self, path: str, saved: Any, live: Any, check: _core.Check) -> None:
         if isinstance(live, torch.Tensor) and live.requires_grad and live.is_leaf:
             self._reads.check(path, saved, live, check)
@@ -84,7 +87,7 @@ class ContainerState(State):
         live = _as_builtin(self._container)
         new = InPlaceDecoder(loader, self._reads).decode(saved, live)
         loader.wait()
-        _refill(self._container, _adopt(live, _as_builtin(new), set()))
+        _refill(self._container, _reuse_containers(live, _as_builtin(new), set()))
 
     def mark(self) -> Undo:
         containers: dict[int, tuple[Container, Any]] = {}
@@ -99,7 +102,7 @@ class ContainerState(State):
                 scalars.append((value, value.clone()))
             elif isinstance(value, CONTAINERS) and id(value) not in containers:
                 containers[id(value)] = (value, _as_builtin(value))
-                # A list may be a long history, and this runs at every step.
+                # This runs at every step, so it does not search long sequences, such as a history of losses.
                 waiting.extend(
                     value.values() if isinstance(value, dict) else value if len(value) <= 256 else ()
                 )
@@ -134,7 +137,7 @@ class TensorState(State):
 
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         self._reads.begin()
-        if tensors.is_plain(self._tensor):
+        if tensors.is_viewable(self._tensor):
             loader.read_into(saved, tensors.view_of(self._tensor))
             return
         values = Decoder(loader).decode(saved, self._tensor)
@@ -157,11 +160,11 @@ class ArrayState(State):
         inner = saved.value if isinstance(saved, Tagged) and saved.tag == "numpy.ndarray" else saved
         if isinstance(inner, tuple) and inner is not saved:
             array = decode_without_tensors(saved)
-            form = arrays.form_of(array)
+            form = arrays.describe(array)
         else:
-            form = saved_form(inner)
-        if form != arrays.form_of(self._array):
-            check.mismatch("", f"is {form} in the checkpoint and {arrays.form_of(self._array)} here")
+            form = describe_saved(inner)
+        if form != arrays.describe(self._array):
+            check.mismatch("", f"is {form} in the checkpoint and {arrays.describe(self._array)} here")
 
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         values = Decoder(loader).decode(saved)

@@ -1,3 +1,5 @@
+"""What the core needs from PyTorch besides tensors: the random state, and out-of-memory errors."""
+
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -5,53 +7,60 @@ import torch
 
 from .._cuda import CudaDevice
 from .._data import rng
-from .._data.epochs import Epochs
-from .._distributed.buckets import Buckets
+from .._data.epochs import DataOrder
+from .._distributed.buckets import GradientBuckets
 from .._types import Error, Tagged
 
 Result = TypeVar("Result")
 
 _TAG = "python.rng"
 
-# The CPU allocator and NVIDIA's libraries have no exception type of their own for it.
-_OUT_OF_MEMORY_SIGNS = ("DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+# The CPU allocator and NVIDIA's libraries report a failed allocation as a plain RuntimeError.
+_OUT_OF_MEMORY_MESSAGES = ("DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)
+        isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY_MESSAGES)
     )
 
 
-def out_of_memory_as_ours(action: Callable[[], Result]) -> Result:
+def translate_out_of_memory(action: Callable[[], Result]) -> Result:
+    """Calls `action`. If it runs out of memory, raises an Error with the code "out_of_memory" instead."""
     try:
         return action()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         cause = str(error) or type(error).__name__
-    # Out here, the traceback no longer holds the failed pass's activations.
+    # Raising outside the `except` block drops the old traceback, which holds the failed pass's activations.
     raise Error("out_of_memory", cause)
 
 
 class Runtime:
-    """The core's Runtime. The order of this epoch's data, and of gradients, goes with the random state."""
+    """Implements the core's Runtime interface (ckpt/device.hpp).
 
-    def __init__(self, epochs: Epochs) -> None:
-        self._epochs = epochs
-        self.buckets = Buckets()
-        self.is_resuming = False  # else a restore only undoes a failed pass, and the loader is running
+    The order of this epoch's data and the order of DDP's gradients are saved with the random state.
+    """
+
+    def __init__(self, data_order: DataOrder) -> None:
+        self._data_order = data_order
+        self.buckets = GradientBuckets()
+        # The core also restores the random state to undo a failed pass. The loader is still running then, so
+        # the data order is restored only while this is True.
+        self.is_resuming = False
 
     def capture_rng(self, devices: Sequence[CudaDevice]) -> Tagged:
-        orders = {"data": self._epochs.capture(), "buckets": self.buckets.capture()}
+        orders = {"data": self._data_order.capture(), "buckets": self.buckets.capture()}
         return Tagged(_TAG, rng.capture([it.device for it in devices]) | orders)
 
     def adopt_data_order(self, saved: Any) -> None:
         if isinstance(saved, Tagged) and saved.tag == _TAG and self.is_resuming:
             self.buckets.saved = saved.value.get("buckets", [])
-            self._epochs.restore(saved.value["data"])
+            self._data_order.restore(saved.value["data"])
 
     def restore_rng(self, saved: Any, devices: Sequence[CudaDevice]) -> str:
+        """Returns a warning about what could not be restored, or "" if everything was."""
         if not isinstance(saved, Tagged) or saved.tag != _TAG:
             return "the random state is another framework's and was skipped"
         try:

@@ -1,4 +1,4 @@
-"""Passes a run's new events on to TensorBoard."""
+"""Copies the metrics and health readings from a run's event log to TensorBoard."""
 
 import json
 import os
@@ -24,14 +24,14 @@ def _scalars_in(event: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((f"gpu{gpu['index']}/{name}", it) for name, it in gpu.items() if name != "index")
 
 
-class TensorBoardFeed:
+class TensorBoardLogger:
     def __init__(self, directory: PathLike, target: Any) -> None:
-        """`target` is a folder, or a writer that the caller keeps."""
+        """`target` is a folder, or a writer. A writer belongs to the caller, so close() only flushes it."""
         self._events = _core.EventReader(os.fsencode(directory))
         self._next_poll = 0.0
         self._writer = target
-        self._is_ours = isinstance(target, str | os.PathLike)
-        if self._is_ours:
+        self._owns_writer = isinstance(target, str | os.PathLike)
+        if self._owns_writer:
             try:
                 from torch.utils.tensorboard.writer import SummaryWriter
             except ImportError:
@@ -41,6 +41,7 @@ class TensorBoardFeed:
             raise Error("invalid_argument", f"tensorboard is {target!r}; give a folder or a SummaryWriter")
 
     def poll(self) -> None:
+        """Writes the events that were logged since the last poll, at most once per interval."""
         if self._writer is None or time.monotonic() < self._next_poll:
             return
         self._next_poll = time.monotonic() + _INTERVAL_SECONDS
@@ -49,7 +50,7 @@ class TensorBoardFeed:
                 for name, value in _scalars_in(event):
                     when = datetime.fromisoformat(event["time"]).timestamp()
                     self._writer.add_scalar(name, float(value), event["step"], when)
-        except Exception as error:  # no reason to end a run
+        except Exception as error:  # A TensorBoard failure must not end the training run.
             logger.warning("nothing more goes to TensorBoard: %s", error)
             self._writer = None
 
@@ -58,4 +59,4 @@ class TensorBoardFeed:
         self.poll()
         writer, self._writer = self._writer, None
         if writer is not None:
-            writer.close() if self._is_ours else writer.flush()
+            writer.close() if self._owns_writer else writer.flush()
