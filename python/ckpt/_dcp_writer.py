@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 
 from . import _core
-from ._arguments import Retention, counts_of, setting_texts
+from ._arguments import Retention
 from ._encoding.encode import encode
-from ._training.metrics import StepMetrics
+from ._one_call import save_request
 from ._types import Error, PathLike, Progress
 
 # The saves in progress, by directory. If a save fails on another rank, finish() is never called. The next
@@ -53,9 +53,9 @@ class StorageWriter(storage.StorageWriter):
         if min(step or 0, epoch, batch_index) < 0:
             raise Error("invalid_argument", f"the progress at step {step} has a negative count")
         self._directory = str(Path(directory).absolute())
-        at = counts_of(Progress(-1 if step is None else step, epoch, batch_index))
-        settings = {"retention": setting_texts(retention), "config": encode(config, "config")}
-        self._request = (at, bool(major), StepMetrics(loss, dict(metrics or {}))(), settings)
+        # To the core, a negative step means the one after the latest checkpoint's.
+        at = Progress(-1 if step is None else step, epoch, batch_index)
+        self._request = save_request(at, loss, metrics, major, config, retention)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:

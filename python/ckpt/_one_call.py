@@ -9,7 +9,24 @@ from ._arguments import Retention, counts_of, setting_texts
 from ._encoding.encode import encode
 from ._store import Ref, Store
 from ._training.metrics import StepMetrics
-from ._types import CheckpointInfo, Error, PathLike, Progress
+from ._types import CheckpointInfo, Counts, Error, PathLike, Progress
+
+
+def save_request(
+    at: Progress,
+    loss: SupportsFloat | None,
+    metrics: Mapping[str, SupportsFloat] | None,
+    major: bool,
+    config: Any,
+    retention: Retention,
+) -> tuple[Counts, bool, tuple[float | None, dict[str, float]], dict[str, Any]]:
+    """Converts the options of ckpt.save and ckpt.dcp.StorageWriter to the extension's arguments."""
+    return (
+        counts_of(at),
+        bool(major),
+        StepMetrics(loss, dict(metrics or {}))(),
+        {"retention": setting_texts(retention), "config": encode(config, "config")},
+    )
 
 
 def save(
@@ -36,10 +53,7 @@ def save(
     return _core.save_once(
         os.fsencode(directory),
         encode(dict(state)),
-        counts_of(Progress(step, epoch, batch_index)),
-        bool(major),
-        StepMetrics(loss, dict(metrics or {}))(),
-        {"retention": setting_texts(retention), "config": encode(config, "config")},
+        *save_request(Progress(step, epoch, batch_index), loss, metrics, major, config, retention),
     )
 
 

@@ -7,7 +7,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PosixPath, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ FACTORIES: dict[str | None, Any] = {None: None} | {it.__name__: it for it in (in
 
 _PRIMITIVES = frozenset({type(None), bool, float, str, bytes})
 _MAX_DEPTH = 100
+_NO_KEY = object()  # None can't mean this, because None is a valid key of a dict.
 
 
 class _UnstorableError(Exception):
@@ -28,6 +29,11 @@ class _UnstorableError(Exception):
         self.code = code
         self.reason = reason
         self.path: list[str] = []
+
+    def prepend(self, key: Any) -> Self:
+        if key is not _NO_KEY:
+            self.path.insert(0, str(key))
+        return self
 
 
 def encode(value: Any, path: str = "") -> Any:
@@ -43,7 +49,8 @@ def _is_int64(value: Any) -> bool:
     return type(value) is int and -(2**63) <= value < 2**63
 
 
-def _encode(value: Any, depth: int) -> Any:
+def _encode(value: Any, depth: int, key: Any = _NO_KEY) -> Any:
+    """`key` is the value's key or index in its container, for the path in an error message."""
     kind = type(value)
     if kind in _PRIMITIVES or (kind is int and _is_int64(value)):
         return value
@@ -52,33 +59,20 @@ def _encode(value: Any, depth: int) -> Any:
             raise Error("invalid_argument", f"it contains itself, or is nested over {_MAX_DEPTH} deep")
         return _ENCODERS.get(kind, _encode_other)(value, depth + 1)
     except Error as error:
-        raise _UnstorableError(error.code, str(error)) from None
-
-
-def _child(key: Any, value: Any, depth: int) -> Any:
-    try:
-        return _encode(value, depth)
+        raise _UnstorableError(error.code, str(error)).prepend(key) from None
     except _UnstorableError as failure:
-        failure.path.insert(0, str(key))
+        failure.prepend(key)
         raise
 
 
 def _encode_items(values: Iterable[Any], depth: int) -> list[Any]:
-    return [_child(index, value, depth) for index, value in enumerate(values)]
+    return [_encode(value, depth, index) for index, value in enumerate(values)]
 
 
 def _encode_entries(mapping: Mapping[Any, Any], depth: int) -> Any:
     if all(type(key) is str or _is_int64(key) for key in mapping):
-        # This loop sees every tensor at every save, so it calls as little as it can.
-        entries = {}
-        try:
-            for key, value in mapping.items():
-                entries[key] = _encode(value, depth)
-        except _UnstorableError as failure:
-            failure.path.insert(0, str(key))
-            raise
-        return entries
-    pairs = [(_child(key, key, depth), _child(key, value, depth)) for key, value in mapping.items()]
+        return {key: _encode(value, depth, key) for key, value in mapping.items()}
+    pairs = [(_encode(key, depth, key), _encode(value, depth, key)) for key, value in mapping.items()]
     return Tagged("python.dict", pairs)
 
 

@@ -120,7 +120,11 @@ def _quantized_parts(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def encode_fast(tensor: torch.Tensor, _depth: int) -> Any:
-    """A faster encode() for an object whose type is exactly Tensor or Parameter."""
+    """A faster encode() for an object whose type is exactly Tensor or Parameter.
+
+    It repeats is_viewable() and view_of() inline, because it runs for every tensor while training waits for a
+    save. Keep the three in step.
+    """
     on_cpu = tensor.is_cpu
     if (
         tensor.layout is not torch.strided
