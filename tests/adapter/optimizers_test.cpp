@@ -53,7 +53,171 @@ void check_resume(const Options& first, const std::optional<Options>& second) {
   }
 }
 
+// Helpers for fixtures/optimizer_matching.json, which explains its own fields.
+namespace matching {
+
+using Json = nlohmann::json;
+
+ckpt::Value value_of(const Json& json) {
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_integer()) return json.get<std::int64_t>();
+  if (json.is_number()) return json.get<double>();
+  if (json.is_string()) return json.get<std::string>();
+  ckpt::List items;
+  for (const Json& item : json) items.push_back(value_of(item));
+  return items;
+}
+
+ckpt::Map map_of(const Json& object) {
+  ckpt::Map map;
+  for (const auto& [key, value] : object.items()) map.set(key, value_of(value));
+  return map;
+}
+
+// Returns the saved group's options and its lists of parameters as one object.
+Json saved_group(const Json& kind, const Json& group) {
+  Json fields = kind.at("options");
+  fields.update(group.value("options", Json::object()));
+  for (const Json& name : group.value("without", Json::array())) fields.erase(name.get<std::string>());
+  for (const char* key : {"params", "param_names"}) {
+    if (group.contains(key)) fields[key] = group.at(key);
+  }
+  return fields;
+}
+
+ckpt::Value saved_optimizer(const Json& kind, const Json& saved) {
+  ckpt::List groups;
+  for (const Json& group : saved.at("groups")) groups.emplace_back(map_of(saved_group(kind, group)));
+  const auto dtype = saved.value("dtype", "float32") == "float64" ? torch::kFloat64 : torch::kFloat32;
+  ckpt::Map states;
+  for (const auto& [key, shape] : saved.at("state").items()) {
+    const std::int64_t number = std::stoll(key);
+    ckpt::Map state = map_of(kind.at("scalars"));
+    for (const Json& name : kind.at("moments"))
+      state.set(name.get<std::string>(), ckpt::view_of(torch::full(shape.get<ckpt::Shape>(), number, dtype)));
+    states.set(number, std::move(state));
+  }
+  return ckpt::Map{{"state", std::move(states)}, {"param_groups", std::move(groups)}};
+}
+
+// Registers the parameters in `model`, and returns their optimizer after one step.
+std::unique_ptr<optim::Optimizer> live_optimizer(const Json& live, const ckpt::Shape& shape,
+                                                 torch::nn::Module& model) {
+  const auto add_parameters = [&](const Json& names) {
+    std::vector<torch::Tensor> parameters;
+    for (const Json& name : names) {
+      parameters.push_back(model.register_parameter(name.get<std::string>(), torch::ones(shape)));
+      parameters.back().mutable_grad() = torch::full(shape, -0.5);
+    }
+    return parameters;
+  };
+  std::vector<optim::OptimizerParamGroup> groups;
+  for (const Json& names : live.at("groups")) groups.emplace_back(add_parameters(names));
+  add_parameters(live.value("unoptimized", Json::array()));
+
+  const auto kind = live.at("kind").get<std::string>();
+  std::unique_ptr<optim::Optimizer> optimizer;
+  if (kind == "Adam") optimizer = std::make_unique<optim::Adam>(groups, optim::AdamOptions(0.01));
+  if (kind == "AdamW") optimizer = std::make_unique<optim::AdamW>(groups, optim::AdamWOptions(0.01));
+  if (kind == "SGD") optimizer = std::make_unique<optim::SGD>(groups, optim::SGDOptions(0.01).momentum(0.9));
+  REQUIRE(optimizer);
+  optimizer->step();
+  return optimizer;
+}
+
+using Moments = std::map<std::string, std::vector<float>>;
+
+// The learning rate of each group, and the moments of each parameter by the parameter's name.
+struct Contents {
+  std::vector<double> rates;
+  std::map<std::string, Moments> moments;
+
+  bool operator==(const Contents&) const = default;
+};
+
+Contents contents_of(optim::Optimizer& optimizer, const torch::nn::Module& model) {
+  const ckpt::Value captured = ckpt::state_of(optimizer, model)->capture();
+  const auto& states = captured.as<ckpt::Map>().at("state").as<ckpt::Map>();
+  Contents contents;
+  for (const ckpt::Value& item : captured.as<ckpt::Map>().at("param_groups").as<ckpt::List>()) {
+    const auto& group = item.as<ckpt::Map>();
+    contents.rates.push_back(group.at("lr").as<double>());
+    const auto& numbers = group.at("params").as<ckpt::List>();
+    for (std::size_t i = 0; i < numbers.size(); ++i) {
+      Moments& moments = contents.moments[group.at("param_names").as<ckpt::List>()[i].as<std::string>()];
+      const ckpt::Value* state = states.find(numbers[i].as<std::int64_t>());
+      if (!state) continue;
+      for (const auto& [key, value] : state->as<ckpt::Map>()) {
+        const auto* view = value.get_if<ckpt::TensorView>();
+        if (!view) continue;
+        REQUIRE(view->dtype == ckpt::DType::float32);
+        const auto* data = static_cast<const float*>(view->data);
+        moments[std::get<std::string>(key)].assign(data, data + c10::multiply_integers(view->shape));
+      }
+    }
+  }
+  return contents;
+}
+
+// Returns the mismatches that an error of save_and_restore lists, sorted and without the tracked name.
+std::vector<std::string> mismatches_in(const std::string& message) {
+  const std::string prefix = "  it.";
+  std::vector<std::string> mismatches;
+  std::istringstream lines(message);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with(prefix)) mismatches.push_back(line.substr(prefix.size()));
+  }
+  std::ranges::sort(mismatches);
+  return mismatches;
+}
+
+void check_case(const Json& table, const Json& test) {
+  const Json& expected = test.at(test.contains("expected") ? "expected" : "expected_cpp");
+  const Json& kind = table.at("kinds").at(test.at("saved").at("kind").get<std::string>());
+  const auto shape = table.at("parameter_shape").get<ckpt::Shape>();
+  ckpt::Value saved = saved_optimizer(kind, test.at("saved"));
+  torch::nn::Module model;
+  const auto optimizer = live_optimizer(test.at("live"), shape, model);
+  const bool is_named = test.at("live").at("named").get<bool>();
+  const auto resume = [&] {
+    save_and_restore(ckpt::state_of(saved),
+                     is_named ? ckpt::state_of(*optimizer, model) : ckpt::state_of(*optimizer));
+  };
+
+  if (expected.contains("mismatch")) {
+    const Contents before = contents_of(*optimizer, model);
+    CHECK(mismatches_in(error_from(ckpt::ErrorCode::mismatch, resume)) ==
+          expected.at("mismatch").get<std::vector<std::string>>());
+    CHECK(contents_of(*optimizer, model) == before);
+    return;
+  }
+
+  Contents wanted;
+  for (const Json& group : test.at("saved").at("groups"))
+    wanted.rates.push_back(saved_group(kind, group).at("lr").get<double>());
+  const auto size = static_cast<std::size_t>(c10::multiply_integers(shape));
+  for (const auto& [name, number] : expected.at("restored").items()) {
+    Moments& moments = wanted.moments[name];
+    if (number.is_null()) continue;
+    for (const Json& moment : kind.at("moments"))
+      moments[moment.get<std::string>()].assign(size, number.get<float>());
+  }
+  resume();
+  const Contents restored = contents_of(*optimizer, model);
+  CHECK(restored.rates == wanted.rates);
+  CHECK(restored.moments == wanted.moments);
+}
+
+}  // namespace matching
 }  // namespace
+
+TEST_CASE("a saved optimizer is matched as the table says") {
+  const auto table = nlohmann::json::parse(read_text(TEST_SOURCE_DIR "/fixtures/optimizer_matching.json"));
+  REQUIRE_FALSE(table.at("cases").empty());
+  for (const nlohmann::json& test : table.at("cases")) {
+    DYNAMIC_SECTION(test.at("name").get<std::string>()) { matching::check_case(table, test); }
+  }
+}
 
 TEST_CASE("all six optimizers resume bit for bit, with every option of every group") {
   torch::manual_seed(0);
