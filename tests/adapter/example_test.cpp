@@ -1,10 +1,10 @@
 #include "adapter/support.hpp"
-// After LibTorch's headers.
+// This header must follow LibTorch's.
 #include "examples/train_lm/model.hpp"
 #include "support/memory_cgroup.hpp"
 
 TEST_CASE("the demo is killed and resumes bit for bit") {
-  const Outcome outcome = run_shell(TEST_SOURCE_DIR "/../examples/demo.sh");
+  const Outcome outcome = run_shell(with_fixed_text(TEST_SOURCE_DIR "/../examples/demo.sh"));
   INFO(outcome.err);
   CHECK(outcome.status == 0);
   CHECK_THAT(outcome.out, ContainsSubstring("bit-identical"));
@@ -12,12 +12,12 @@ TEST_CASE("the demo is killed and resumes bit for bit") {
 
 TEST_CASE("the SLURM script's signal reaches the trainer, which saves, exits 75 and is requeued") {
   const TempDir temp;
-  // SLURM sends its warning to the batch shell alone. scontrol is stood in for.
+  // SLURM sends its warning to the batch shell alone. A script stands in for scontrol.
   write_text(temp / "bin/scontrol", "#!/bin/sh\necho \"$@\" >scontrol.log\n");
   fs::permissions(temp / "bin/scontrol", fs::perms::owner_all);
   const std::string signal = GENERATE("USR1", "TERM");
   const Outcome stopped =
-      run_shell("cd " + shell_word(temp.path) +
+      run_shell(with_fixed_text("cd " + shell_word(temp.path)) +
                 "; PATH=$PWD/bin:$PATH SLURM_JOB_ID=42 bash " TEST_SOURCE_DIR
                 "/../examples/train.sbatch >log & "
                 "until grep -qs '^step 3 ' log || ! kill -0 $!; do sleep 0.05; done; kill -" +
@@ -35,7 +35,8 @@ TEST_CASE("the SLURM script's signal reaches the trainer, which saves, exits 75 
   CHECK(stored_state(temp / "runs/lm") == stored_state(temp / "unbroken"));
 }
 
-TEST_CASE("when the kernel kills a leaking trainer, an emergency checkpoint is at most 10 steps old") {
+TEST_CASE("when the kernel kills a leaking trainer, an emergency checkpoint is at most 10 steps old",
+          "[slow]") {
   const std::string leak = GENERATE("0.5", "2", "9", "40");
   const MemoryCgroup cgroup(leak == "0.5" ? 260 : 500);
   const TempDir temp;
@@ -70,7 +71,7 @@ TEST_CASE("ckpt run carries a leaking trainer to its last step through the kerne
   CHECK(ckpt::Store(temp.path).status().finished);
 }
 
-TEST_CASE("under torchrun, the example is preempted and resumes bit for bit") {
+TEST_CASE("under torchrun, the example is preempted and resumes bit for bit", "[slow]") {
   const TempDir temp;
   const std::string ranks = GENERATE("2", "3");
   const auto job = [&](const char* name, const std::string& flags) {
@@ -106,6 +107,14 @@ TEST_CASE("tuning leaves the example's weights, optimizer and generators as they
   CHECK_THAT(read_text(temp / "tuned/events.jsonl"), ContainsSubstring("tuned"));
 }
 
+TEST_CASE("without --data, the example finds a text to train on") {
+  const TempDir temp;
+  const Outcome outcome = run_shell("ckpt-train-lm --steps 1 --dir " + shell_word(temp.path));
+  INFO(outcome.err);
+  CHECK(outcome.status == 0);
+  CHECK(live_steps(temp.path) == Steps{1});
+}
+
 TEST_CASE("a second trainer on the same store exits 4") {
   const TempDir temp;
   const ckpt::Manager first(temp.path);
@@ -114,7 +123,7 @@ TEST_CASE("a second trainer on the same store exits 4") {
   CHECK_THAT(second.err, ContainsSubstring("pid " + std::to_string(getpid())));
 }
 
-// Hidden: tests/python runs it, and compares what comes out with what Python had.
+// This test is hidden: test_example.py runs it, and compares what it saves with what Python had saved.
 TEST_CASE("the example's state is restored from one run and saved to another", "[.resave]") {
   const char* from = std::getenv("RESAVE_FROM");
   const char* to = std::getenv("RESAVE_TO");

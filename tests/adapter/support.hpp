@@ -48,7 +48,7 @@ inline void save_and_restore(const std::shared_ptr<ckpt::Stateful>& from,
   manager.resume({.accept_unhealthy = true});
 }
 
-// The trainer's log, as the loss of each step.
+// Parses the trainer's log into the loss of each step.
 inline std::map<std::int64_t, std::string> losses_in(const std::string& log) {
   std::map<std::int64_t, std::string> losses;
   std::istringstream lines(log);
@@ -57,8 +57,16 @@ inline std::map<std::int64_t, std::string> losses_in(const std::string& log) {
   return losses;
 }
 
+inline const fs::path fixed_text = TEST_SOURCE_DIR "/support/fixed_text";
+
 inline std::string train_lm(const fs::path& directory, const std::string& flags) {
-  return "ckpt-train-lm --dir " + shell_word(directory) + " " + flags;
+  return "ckpt-train-lm --data " + shell_word(fixed_text / "text.txt") + " --dir " + shell_word(directory) +
+         " " + flags;
+}
+
+// Makes a command's own calls of ckpt-train-lm train on the fixed text.
+inline std::string with_fixed_text(const std::string& command) {
+  return "PATH=" + shell_word(fixed_text) + ":$PATH; " + command;
 }
 
 inline nlohmann::json stored_state(const fs::path& directory) {

@@ -15,12 +15,13 @@ import ckpt
 
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[1] / "examples" / "train_lm.py"
+FIXED_TEXT = HERE.parent / "support" / "fixed_text"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 
 def assert_same(first, second, path=""):
-    """In type and in every bit."""
+    """Asserts that two trees are equal in their types and in every bit."""
     if isinstance(first, torch.Tensor):
         assert (first.dtype, first.shape, first.layout) == (second.dtype, second.shape, second.layout), path
         assert bits_of(first) == bits_of(second), path
@@ -104,6 +105,15 @@ def run_ckpt(*arguments, expect=0):
     outcome = subprocess.run(["ckpt", *map(str, arguments)], capture_output=True, text=True, check=False)
     assert outcome.returncode == expect, outcome.stderr
     return outcome
+
+
+def first_line_of(command):
+    """Starts a shell command that never ends, and kills it once it has printed a line."""
+    with subprocess.Popen(f"exec {command}", shell=True, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            return process.stdout.readline()
+        finally:
+            process.kill()
 
 
 def ckpt_json(*arguments, expect=0):

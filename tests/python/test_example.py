@@ -5,7 +5,16 @@ import subprocess
 
 import pytest
 import torch
-from support import DEVICE, EXAMPLE, assert_same, resume_tracked, run_python, start_python, warnings_in
+from support import (
+    DEVICE,
+    EXAMPLE,
+    FIXED_TEXT,
+    assert_same,
+    resume_tracked,
+    run_python,
+    start_python,
+    warnings_in,
+)
 
 import ckpt
 
@@ -15,7 +24,7 @@ BATCHES = 12  # in an epoch
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "text"
-    path.write_bytes(EXAMPLE.read_bytes()[: 64 * (4 * BATCHES + 1)])
+    path.write_bytes((FIXED_TEXT / "text.txt").read_bytes()[: 64 * (4 * BATCHES + 1)])
     return path
 
 
@@ -35,6 +44,7 @@ def run_until(arguments, step, signal_number):
     return lines, process.wait(timeout=120)
 
 
+@pytest.mark.slow
 def test_killed_or_preempted_it_resumes_bit_for_bit(tmp_path, text):
     options = ("--precision", "float16", "--every", 3)
     unbroken = run_python(*command(tmp_path / "unbroken", text, *options))[0].splitlines(keepends=True)

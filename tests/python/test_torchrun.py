@@ -2,9 +2,11 @@ import ast
 
 import pytest
 import torch
-from support import EXAMPLE, HERE, assert_same, ckpt_json, run_ckpt, run_python
+from support import EXAMPLE, FIXED_TEXT, HERE, assert_same, ckpt_json, run_ckpt, run_python
 
 import ckpt
+
+pytestmark = pytest.mark.torchrun
 
 
 def torchrun(ranks, *command, restarts=0):
@@ -17,10 +19,11 @@ def run_job(folder, ranks, *scenarios, restarts=0):
 
 
 def notes(folder, name, rank=0):
+    """Reads the values that a rank has written with note() in jobs.py."""
     return [ast.literal_eval(it) for it in (folder / f"{name}.{rank}").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_with_one_rank_killed_in_a_save_ddp_resumes_bit_for_bit(tmp_path, ranks):
     run_job(tmp_path, ranks, "killed_in_a_save", restarts=1)
     assert notes(tmp_path, "left") in ([[(3, "ok"), (6, "incomplete")]], [[(3, "ok")]])
@@ -36,7 +39,7 @@ def test_with_one_rank_killed_in_a_save_ddp_resumes_bit_for_bit(tmp_path, ranks)
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    """A start takes seconds, so these share theirs: 2 ranks, then 3, then 1."""
+    """Starting torchrun takes seconds, so several tests share these jobs of 2 ranks, then 3, then 1."""
     folder = tmp_path_factory.mktemp("jobs")
     run_job(folder, 2, "resharded", "through_dcp")
     run_job(folder, 3, "resharded", "through_dcp", "sharded_and_stopped", "alarmed", "signalled")
@@ -44,6 +47,7 @@ def jobs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_fsdp2_resumes_on_any_number_of_ranks_at_its_place_in_the_data(jobs):
     assert [it.world_size for it in ckpt.Store(jobs / "fsdp").list()] == [2, 3, 1]
     seen = [index for rank in range(3) for _, batch, _ in notes(jobs, "fsdp.steps", rank) for index in batch]
@@ -54,6 +58,7 @@ def test_fsdp2_resumes_on_any_number_of_ranks_at_its_place_in_the_data(jobs):
     run_ckpt("diff", jobs / "fsdp broken", jobs / "fsdp unbroken")
 
 
+@pytest.mark.slow
 def test_shards_are_saved_without_gathering_and_joined_by_export(jobs):
     folder = ckpt.Store(jobs / "fsdp").find(6).path
     assert [it.stat().st_size > 200 for it in folder.glob("*.data")] == [True] * 3
@@ -63,6 +68,7 @@ def test_shards_are_saved_without_gathering_and_joined_by_export(jobs):
     assert_same(joined["model"], ckpt.load(folder)["model"])
 
 
+@pytest.mark.slow
 def test_dcp_gets_retention_and_checksums(jobs):
     assert [(it.step, it.world_size) for it in ckpt.Store(jobs / "dcp").list()] == [(5, 1), (6, 1)]
     saved, expected = ckpt.load(jobs / "dcp"), torch.load(jobs / "expected_dcp.pt")
@@ -70,6 +76,7 @@ def test_dcp_gets_retention_and_checksums(jobs):
     assert_same(saved["model"], expected["model"])
 
 
+@pytest.mark.slow
 def test_an_alarm_or_a_signal_on_one_rank_makes_all_save_one_step(jobs):
     for name, first, reason in (("alarm", 1, "rank 1: "), ("signal", 5, "rank 2: stopped by signal 10")):
         saves = [notes(jobs, f"{name}.saves", rank)[0] for rank in range(3)]
@@ -80,6 +87,7 @@ def test_an_alarm_or_a_signal_on_one_rank_makes_all_save_one_step(jobs):
     assert ckpt.Store(jobs / "signal").find(2).metrics == {"score": 0.5}
 
 
+@pytest.mark.slow
 def test_tuning_meets_real_out_of_memory_errors(tmp_path):
     errors = run_job(tmp_path, 2, "tuned_with_one_small_rank", "tuned_with_communication_buffers", restarts=3)
     assert "out of memory at size 16 while other ranks were in a collective" in errors
@@ -91,8 +99,9 @@ def test_tuning_meets_real_out_of_memory_errors(tmp_path):
         assert 1 < notes(tmp_path, "together")[0] < notes(tmp_path, "alone", rank)[0]
 
 
+@pytest.mark.slow
 def test_the_example_goes_from_ddp_to_fsdp2(tmp_path):
-    (tmp_path / "text").write_bytes(EXAMPLE.read_bytes()[: 64 * 25])
+    (tmp_path / "text").write_bytes((FIXED_TEXT / "text.txt").read_bytes()[: 64 * 25])
     command = (
         EXAMPLE,
         "--dir",
@@ -109,11 +118,15 @@ def test_the_example_goes_from_ddp_to_fsdp2(tmp_path):
     assert ckpt.Store(tmp_path / "run").find("latest").samples == 48
 
 
+@pytest.mark.slow
+@pytest.mark.frameworks
 def test_lightning_resumes_bit_for_bit_under_ddp(tmp_path):
     run_job(tmp_path, 2, "with_lightning")
     assert ckpt.Store(tmp_path / "run").find("best").world_size == 2
 
 
+@pytest.mark.slow
+@pytest.mark.frameworks
 def test_huggingface_resumes_bit_for_bit_under_ddp(tmp_path):
     run_job(tmp_path, 2, "with_huggingface")
     assert ckpt.Store(tmp_path / "run").find("latest").samples == 48  # Accelerate pads an epoch's last batch
