@@ -4,7 +4,7 @@
 
 namespace {
 
-// The names that the manual's snippets use without saying what they are.
+// Defines the names that the manual's snippets use without declaring them.
 struct Reader {
   struct Rows : torch::data::datasets::Dataset<Rows, torch::Tensor> {
     torch::Tensor get(std::size_t /*index*/) override { return torch::ones(4); }
@@ -34,22 +34,53 @@ struct Reader {
   }
 };
 
-// Each in a new directory, where runs/trained is a finished run.
+// Changes the working directory for as long as it lives.
+class WorkingDirectory {
+ public:
+  explicit WorkingDirectory(const fs::path& path) { fs::current_path(path); }
+  WorkingDirectory(const WorkingDirectory&) = delete;
+  WorkingDirectory& operator=(const WorkingDirectory&) = delete;
+  ~WorkingDirectory() {
+    std::error_code ignored;
+    fs::current_path(before_, ignored);
+  }
+
+ private:
+  fs::path before_ = fs::current_path();
+};
+
+// Runs the snippet in a new directory, where runs/trained is a finished run. Every run there must then have
+// checkpoints, all of them whole.
 template <typename Snippet>
 void run_snippet(const char* page) {
   INFO(page);
   const TempDir temp;
-  const std::shared_ptr<void> back(nullptr,
-                                   [before = fs::current_path()](void*) { fs::current_path(before); });
-  fs::current_path(temp.path);
+  const WorkingDirectory inside(temp.path);
   Snippet reader;
   ckpt::Manager trained("runs/trained");
   for (ckpt::Manager* it : {&trained, &reader.manager}) it->track("model", ckpt::state_of(reader.model));
   trained.close({.step = 1});
   CHECK(reader() == 0);
+  reader.manager.close({.step = 1});
   for (const auto& run : fs::directory_iterator("runs")) {
-    for (const auto& info : ckpt::Store(run).verify()) CHECK(info.status != ckpt::Status::damaged);
+    INFO(run.path());
+    const auto infos = ckpt::Store(run).verify();
+    CHECK_FALSE(infos.empty());
+    for (const auto& info : infos) CHECK(info.status == ckpt::Status::ok);
   }
+}
+
+// Counts the blocks afresh, since the build passes over one that it can't extract.
+int cpp_blocks_in_the_manual() {
+  const fs::path root = TEST_SOURCE_DIR "/..";
+  std::string text = read_text(root / "README.md");
+  for (const auto& page : fs::directory_iterator(root / "docs")) {
+    if (page.path().extension() == ".md") text += read_text(page);
+  }
+  int count = 0;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) count += line == "```cpp" ? 1 : 0;
+  return count;
 }
 
 }  // namespace
@@ -70,4 +101,5 @@ TEST_CASE("every C++ snippet of the manual runs") {
 #pragma GCC diagnostic pop
 #undef SNIPPET
   CHECK(count >= 5);
+  CHECK(count == cpp_blocks_in_the_manual());
 }

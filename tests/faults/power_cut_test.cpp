@@ -8,6 +8,12 @@ namespace {
 
 using Disk = SimulatedFileSystem;
 
+// The store has lost or damaged something in a power cut. Any other exception is a fault of the test or of a
+// call.
+struct BrokenPromise : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // What users can see of a store, as named facts. A checkpoint is a fact only if all its bytes are right.
 using Facts = std::map<std::string, std::string>;
 
@@ -21,7 +27,7 @@ Facts facts_of(Disk& disk) {
   for (const CheckpointInfo& info : store.verify()) {
     if (info.status == Status::incomplete) continue;
     if (info.status != Status::ok || !info.metadata)
-      throw std::runtime_error(info.id + " is damaged: " + info.problem);
+      throw BrokenPromise(info.id + " is damaged: " + info.problem);
     facts[info.id] =
         fmt::format("live {}, pinned {}, metrics {}", info.live, info.pinned, info.metadata->metrics.size());
     if (info.live) facts["latest"] = info.id;
@@ -31,7 +37,8 @@ Facts facts_of(Disk& disk) {
 
 struct Action {
   std::function<void(Disk&)> run;
-  std::string killed_after{};  // its process dies after renaming this file, so it is never acknowledged
+  // If this is set, the process dies after a rename to this name, so the action is never acknowledged.
+  std::string killed_after{};
 };
 
 void train_on(Disk& disk, int steps, bool close = false) {
@@ -40,6 +47,7 @@ void train_on(Disk& disk, int steps, bool close = false) {
   if (close) trainer.manager.close();
 }
 
+// An action that touches this path dies there.
 constexpr const char* process_dies = "/the process dies";
 
 // Nothing follows the commit, so no later fsync can make up for a missing one.
@@ -80,13 +88,14 @@ const std::vector<Action> story{
     {[](Disk& disk) { save_one(disk, 8); }},
 };
 
+// Plays the story, and checks what the disk could hold if the power were cut before each change.
 class PowerCuts {
  public:
   // `removed_sync` names a kind of fsync that does nothing in this run.
   explicit PowerCuts(std::string removed_sync = "") : removed_sync_(std::move(removed_sync)) {}
 
-  // Throws at the first promise that is broken.
-  void run() {
+  // Plays the first `actions` of the story. Throws BrokenPromise at the first loss.
+  void run(std::size_t actions = story.size()) {
     Disk rehearsal;
     std::vector<Facts> after;
     for (const Action& action : story) {
@@ -95,12 +104,13 @@ class PowerCuts {
     }
     Disk disk;
     allowed_ = {{}};
-    for (std::size_t next = 0; next < story.size(); ++next) {
+    for (std::size_t next = 0; next < actions; ++next) {
       allowed_.push_back(after[next]);
       play(story[next], disk);
       if (story[next].killed_after.empty()) allowed_ = {after[next]};
       if (since_skipped_ < never) since_skipped_ = 0;
       cut(disk);
+      if (failure_) std::rethrow_exception(failure_);
     }
   }
 
@@ -126,7 +136,8 @@ class PowerCuts {
       ++operations;
       cut(disk);
       const std::string kind = kind_of(operation) + " after " + std::exchange(previous, kind_of(operation));
-      if (operation.name == "rmdir") previous = "the start";  // a long prune starts over after half a second
+      // A prune takes its lock anew every half second, so what follows a removal depends on the clock.
+      if (operation.name == "rmdir") previous = "the start";
       ++since_skipped_;
       if (!operation.name.starts_with("sync")) return;
       sync_kinds.insert(kind);
@@ -152,23 +163,41 @@ class PowerCuts {
     for (const auto& [name, unused] : names) {
       const std::string value = value_in(found, name);
       if (std::ranges::none_of(allowed, [&](const Facts& it) { return value_in(it, name) == value; }))
-        throw std::runtime_error(name + " is " + value);
+        throw BrokenPromise(name + " is " + value);
     }
+  }
+
+  // Keeps the first failure for run() to throw. Most checks run in a hook, where the library could catch it.
+  void keep_failure_of(const std::function<void()>& checks) {
+    if (failure_) return;
+    std::exception_ptr failure;
+    try {
+      checks();
+    } catch (const Error& error) {
+      // No fault is injected into an image, so the store itself no longer opens or resumes.
+      failure = std::make_exception_ptr(BrokenPromise(error.what()));
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    if (!failure_) failure_ = failure;
   }
 
   void cut(const Disk& disk) {
-    if (!removed_sync_.empty() && since_skipped_ > 12)
-      return;  // to save time, look only where it should show
+    // A missing fsync should show soon after it, so the other cuts are left out to save time.
+    if (!removed_sync_.empty() && since_skipped_ > 12) return;
     for (const double survival : {0.0, 1.0, 0.5, 0.5, 0.5, 0.7, 0.7, 0.3}) {
       ++cuts;
       const auto image = disk.after_power_cut(random_, survival);
-      const Facts found = facts_of(*image);
-      check(found, allowed_);
-      recover(*image, found, removed_sync_.empty() && survival == 0.3);
+      keep_failure_of([&] {
+        const Facts found = facts_of(*image);
+        check(found, allowed_);
+        recover(*image, found, removed_sync_.empty() && survival == 0.3);
+      });
     }
   }
 
-  // Recovery is no more than starting the trainer.
+  // Starts the trainer on the image, which is all the recovery there is. With `cut_again`, the power also
+  // fails during that start.
   void recover(Disk& image, Facts found, bool cut_again) {
     found.erase("finished");
     const auto check_unchanged = [&](Disk& disk) {
@@ -181,30 +210,34 @@ class PowerCuts {
       if (!cut_again || !operation.changes) return;
       ++cuts_in_recovery;
       const auto again = image.after_power_cut(random_, 0.5);
-      check_unchanged(*again);
-      recover(*again, found, false);
+      keep_failure_of([&] {
+        check_unchanged(*again);
+        recover(*again, found, false);
+      });
     };
     {
       ToyTrainer trainer(context_on(image), orderly({.retention = {.keep_last = 3}}));
       const std::int64_t expected = found.contains("latest") ? std::stoll(found.at("latest").substr(5)) : 0;
       if (trainer.resume() != expected || !trainer.is_intact())
-        throw std::runtime_error("resumed from the wrong state");
+        throw BrokenPromise("resumed from the wrong state");
     }
     image.hook = {};
     check_unchanged(image);
-    if (has_litter(image)) throw std::runtime_error("recovery left litter");
+    if (has_litter(image)) throw BrokenPromise("recovery left litter");
   }
 
   std::string removed_sync_;
   static constexpr int never = 1'000'000;
-  int since_skipped_ = never;
+  int since_skipped_ = never;  // changes since a skipped fsync, or since the end of a later action
   std::mt19937 random_{1};
   std::vector<Facts> allowed_;
+  std::exception_ptr failure_;
 };
 
 }  // namespace
 
-TEST_CASE("a power cut at any operation, and again in recovery, loses nothing that was acknowledged") {
+TEST_CASE("a power cut at any operation, and again in recovery, loses nothing that was acknowledged",
+          "[exhaustive][slow]") {
   PowerCuts whole;
   REQUIRE_NOTHROW(whole.run());
   CHECK(whole.cuts_in_recovery > whole.operations);
@@ -213,6 +246,13 @@ TEST_CASE("a power cut at any operation, and again in recovery, loses nothing th
 
   for (const std::string& kind : whole.sync_kinds) {
     INFO("without " << kind);
-    CHECK_THROWS(PowerCuts(kind).run());
+    CHECK_THROWS_AS(PowerCuts(kind).run(), BrokenPromise);
   }
+}
+
+TEST_CASE("a power cut in the first two saves or in a pin loses nothing that was acknowledged",
+          "[exhaustive]") {
+  PowerCuts start;
+  REQUIRE_NOTHROW(start.run(3));
+  CHECK(start.cuts_in_recovery > start.operations);
 }
