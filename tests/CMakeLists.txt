@@ -23,8 +23,13 @@ function(ckpt_add_tests target batch_size)
   endif()
   target_include_directories(${target} PRIVATE .)
   target_compile_definitions(${target} PRIVATE TEST_SOURCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
-  target_link_libraries(${target} PRIVATE ckpt::ckpt ckpt_internals Catch2::Catch2WithMain)
+  target_link_libraries(${target} PRIVATE ckpt::ckpt Catch2::Catch2WithMain)
   add_dependencies(${target} ckpt)
+endfunction()
+
+# A test's tags become its labels, by which ./dev chooses: see docs/building.md.
+function(ckpt_discover_tests target)
+  catch_discover_tests(${target} DISCOVERY_MODE PRE_TEST ADD_TAGS_AS_LABELS PROPERTIES TIMEOUT 900 ${ARGN})
 endfunction()
 
 ckpt_add_tests(ckpt-tests 7
@@ -60,8 +65,15 @@ ckpt_add_tests(ckpt-tests 7
   store/sharing_test.cpp
   support/simulated_file_system.cpp
   tuner/tuner_test.cpp)
-target_link_libraries(ckpt-tests PRIVATE nvml_stand_in)
-catch_discover_tests(ckpt-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900)
+target_link_libraries(ckpt-tests PRIVATE ckpt_internals nvml_stand_in)
+ckpt_discover_tests(ckpt-tests)
+
+# It sees only the public headers, as a user's program does.
+ckpt_add_tests(ckpt-compatibility-tests 0
+  compatibility/calls_test.cpp
+  compatibility/interfaces_test.cpp
+  compatibility/types_test.cpp)
+ckpt_discover_tests(ckpt-compatibility-tests)
 
 # Only Clang can link the fuzzers, but every build compiles them.
 add_library(ckpt_fuzzer OBJECT fuzz/foreign_fuzzer.cpp fuzz/parsers_fuzzer.cpp)
@@ -79,39 +91,46 @@ if(CKPT_TORCH)
     adapter/simulated_accelerator.cpp
     adapter/simulation_test.cpp
     adapter/tensors_test.cpp
-    adapter/torch_save_test.cpp)
-  target_link_libraries(ckpt-torch-tests PRIVATE ckpt::torch nvml_stand_in)
+    adapter/torch_save_test.cpp
+    compatibility/torch_test.cpp)
+  target_link_libraries(ckpt-torch-tests PRIVATE ckpt::torch ckpt_internals nvml_stand_in)
   ckpt_prefer_system_libstdcxx(ckpt-torch-tests)
   add_dependencies(ckpt-torch-tests ckpt-train-lm)
   include(docs/cpp_snippets.cmake)
   target_include_directories(ckpt-torch-tests SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/snippets)
   # LibTorch's threads spin while they wait, so two such tests on few cores crawl.
-  catch_discover_tests(ckpt-torch-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900 RUN_SERIAL ON)
+  ckpt_discover_tests(ckpt-torch-tests RUN_SERIAL ON)
 
   # Always built, so that it can't rot; gpu/run runs it.
   ckpt_add_tests(ckpt-gpu-tests 0 gpu/cuda_test.cpp adapter/accelerator_test.cpp)
-  target_link_libraries(ckpt-gpu-tests PRIVATE ckpt::torch)
+  target_link_libraries(ckpt-gpu-tests PRIVATE ckpt::torch ckpt_internals)
   ckpt_prefer_system_libstdcxx(ckpt-gpu-tests)
   add_dependencies(ckpt-gpu-tests ckpt-train-lm)
 endif()
 
 if(CKPT_INSTALL AND CKPT_TORCH)
-  foreach(way archive fetch nvcc)
+  foreach(way prefix archive fetch nvcc)
     add_test(NAME "install: ${way}" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/run ${way} ${PROJECT_BINARY_DIR})
     set_tests_properties("install: ${way}" PROPERTIES TIMEOUT 900 COST 50 SKIP_RETURN_CODE 4
       ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin")
   endforeach()
+  set_tests_properties("install: archive" "install: fetch" "install: nvcc" PROPERTIES LABELS slow)
 endif()
 
 if(CKPT_PYTHON AND CKPT_TORCH)
   find_package(Python REQUIRED COMPONENTS Interpreter)
-  # In parts that can run side by side; importing PyTorch once per file would take longer.
-  set(frameworks "huggingface or lightning or pretrained")
-  add_test(NAME "python: the package" COMMAND Python::Interpreter -m pytest -q -k "not (${frameworks} or torchrun)")
-  add_test(NAME "python: torchrun" COMMAND Python::Interpreter -m pytest -q -k "torchrun and not (${frameworks})")
-  add_test(NAME "python: the frameworks" COMMAND Python::Interpreter -m pytest -q -k "${frameworks}")
-  set_tests_properties("python: the package" "python: torchrun" "python: the frameworks" PROPERTIES
-    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} TIMEOUT 1200 COST 100 ENVIRONMENT OMP_NUM_THREADS=1
-    ENVIRONMENT_MODIFICATION
-      "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin;PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python")
+  function(ckpt_add_pytest name markers)
+    add_test(NAME "python: ${name}" COMMAND Python::Interpreter -m pytest -q -m "${markers}")
+    set_tests_properties("python: ${name}" PROPERTIES
+      WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} TIMEOUT 1200 COST 100 ENVIRONMENT OMP_NUM_THREADS=1
+      ENVIRONMENT_MODIFICATION
+        "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin;PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python"
+      ${ARGN})
+  endfunction()
+  # Each test is in exactly one of these parts, which run side by side. One part for each file would spend
+  # longer on importing PyTorch.
+  ckpt_add_pytest("the package" "not slow and not (frameworks or torchrun)")
+  ckpt_add_pytest("the frameworks and torchrun" "not slow and (frameworks or torchrun)")
+  ckpt_add_pytest("slow torchrun jobs" "slow and torchrun" LABELS slow)
+  ckpt_add_pytest("other slow tests" "slow and not torchrun" LABELS slow)
 endif()
