@@ -11,11 +11,11 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 50
     strategy:
       fail-fast: false
       matrix:
-        command: [demo, test, lint, sanitize]
+        command: [demo, lint, test --all, sanitize]
     steps:
       - uses: actions/checkout@v4
       - run: ./dev ${{ matrix.command }}

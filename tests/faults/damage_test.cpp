@@ -2,7 +2,7 @@
 #include "support/random_tree.hpp"
 #include "support/toy_trainer.hpp"
 
-TEST_CASE("any flipped bit, any truncation and any added byte in any file is detected") {
+TEST_CASE("any flipped bit, any truncation and any added byte in any file is detected", "[exhaustive]") {
   const TempDir temp;
   {
     ToyTrainer trainer(temp.path, {.every = 1});

@@ -26,10 +26,8 @@ class SmallDisk {
   TempDir temp;
 };
 
-}  // namespace
-
-TEST_CASE("any one operation can fail: nothing is lost, nothing is left, and a retry works") {
-  const int error = GENERATE(EIO, ENOSPC, EDQUOT, EINTR, short_transfer);
+// Repeats a short run once for each of its file operations, and makes that one fail with `error`.
+void fail_each_operation_in_turn(int error) {
   const Options options = orderly({.every = 1, .retention = {.keep_last = 2}});
   SimulatedFileSystem start;
   ToyTrainer(context_on(start), options).train_to(2);
@@ -85,6 +83,17 @@ TEST_CASE("any one operation can fail: nothing is lost, nothing is left, and a r
     REQUIRE_FALSE(has_litter(*image));
   }
   std::printf("error %d: %d operations failed in turn\n", error, failed_at - 1);
+}
+
+}  // namespace
+
+TEST_CASE("any one operation can fail: nothing is lost, nothing is left, and a retry works", "[exhaustive]") {
+  fail_each_operation_in_turn(EIO);
+}
+
+TEST_CASE("any one operation can also find the disk full, be interrupted, or move too few bytes",
+          "[exhaustive][slow]") {
+  fail_each_operation_in_turn(GENERATE(ENOSPC, EDQUOT, EINTR, short_transfer));
 }
 
 TEST_CASE("a failed background save is raised by the next save, wait or close") {
@@ -159,8 +168,11 @@ TEST_CASE("where locks do not reach across hosts, the older trainer stops commit
   Context elsewhere = context_on(disk);
   elsewhere.host = {"node7", "another boot"};
   const bool is_rollback = GENERATE(true, false);
-  is_rollback ? static_cast<void>(Access::make<Store>(elsewhere).rollback("1"))
-              : static_cast<void>(ToyTrainer(elsewhere, {}));
+  if (is_rollback) {
+    Access::make<Store>(elsewhere).rollback("1");
+  } else {
+    const ToyTrainer newer(elsewhere, {});
+  }
   CHECK_THAT(error_from(ErrorCode::busy, [&] { first.train_to(3); }),
              ContainsSubstring(is_rollback ? "rolled back" : "node7"));
   CHECK(steps_of(store_on(disk).list(true)) == Steps{1, 2});

@@ -2,7 +2,7 @@
 
 namespace {
 
-// Its weights are steady, and its buffer changes in every forward pass.
+// This trainer's weights change only in the update, and its buffer changes in every forward pass.
 struct OverlappedTrainer {
   explicit OverlappedTrainer(const fs::path& directory, Options options = {.every = 1, .overlap = true})
       : manager(directory, quiet(std::move(options))) {
@@ -62,7 +62,7 @@ TEST_CASE("overlapped saves hold exactly their step, also the one that a destruc
   for (const std::int64_t step : live_steps(temp.path)) CHECK(holds_its_step(temp.path, step));
 }
 
-TEST_CASE("a step that skips before_update fails that save, whichever call comes next") {
+TEST_CASE("a step that skips before_update fails that save, whichever call comes next", "[racy]") {
   const std::string next = GENERATE("after_step", "save", "record", "close");
   const TempDir temp;
   OverlappedTrainer trainer(temp.path);
@@ -82,7 +82,7 @@ TEST_CASE("a step that skips before_update fails that save, whichever call comes
   CHECK(holds_its_step(temp.path, 2));
 }
 
-TEST_CASE("a steady tensor that changes too early is named, and that save is not committed") {
+TEST_CASE("a steady tensor that changes too early is named, and that save is not committed", "[racy]") {
   const TempDir temp;
   OverlappedTrainer trainer(temp.path);
   trainer.step();

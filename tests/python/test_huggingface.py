@@ -9,6 +9,8 @@ from support import assert_same, run_script, steps_in, warnings_in
 import ckpt
 import ckpt.huggingface
 
+pytestmark = pytest.mark.frameworks
+
 
 class Watcher(transformers.TrainerCallback):
     def __init__(self, at_step_begin):
@@ -79,7 +81,9 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", [pytest.param(it, marks=() if it == "plain" else pytest.mark.slow) for it in VARIANTS]
+)
 def test_resumed_at_any_step_it_matches_a_run_without_us(tmp_path, caplog, variant):
     options, run = VARIANTS[variant], tmp_path / "run"
     plain = train(tmp_path, **options)

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import ckpt
 from ckpt.lightning import Checkpoints
 
+pytestmark = pytest.mark.frameworks
+
 
 class Regression(lightning.LightningModule):
     def __init__(self, at_batch_start=None):

@@ -7,6 +7,8 @@ from support import DEVICE, assert_same, resume_tracked, save_tracked
 
 import ckpt
 
+pytestmark = [pytest.mark.frameworks, pytest.mark.slow]
+
 
 def pretrained(kind, name):
     try:

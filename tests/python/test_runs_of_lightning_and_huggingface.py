@@ -12,6 +12,8 @@ from support import assert_same, ckpt_json, resume_tracked, run_ckpt
 
 import ckpt
 
+pytestmark = pytest.mark.frameworks
+
 
 def names_in(folder):
     return sorted(it.name for it in folder.iterdir() if not it.name.startswith("."))

@@ -73,7 +73,7 @@ TEST_CASE("a rank that has left, or can't capture or write, fails the save on al
   CHECK(steps_of(store_on(disk).list(true)) == Steps{1});
 }
 
-TEST_CASE("a power cut at any moment of two ranks' saves leaves only whole checkpoints") {
+TEST_CASE("a power cut at any moment of two ranks' saves leaves only whole checkpoints", "[exhaustive]") {
   SimulatedFileSystem disk;
   std::mt19937 random(7);
   std::atomic<std::int64_t> durable = 0;
@@ -86,7 +86,10 @@ TEST_CASE("a power cut at any moment of two ranks' saves leaves only whole check
   MemoryJob job;
   run_ranks(job, 2, [&](const RankPtr& ranks) {
     RankTrainer trainer(ranks, context_on(disk), orderly({.every = 1, .retention = {.keep_last = 1}}));
-    while (trainer.at.step < 3) trainer.step(), durable = trainer.at.step;
+    while (trainer.at.step < 3) {
+      trainer.step();
+      durable = trainer.at.step;
+    }
   });
   CHECK(cuts.size() > 100);
   for (const auto& [promised, after] : cuts) {
@@ -113,8 +116,12 @@ TEST_CASE("what a rank of an earlier start sends late is not taken for the new o
   const Options options{.every = 1, .async = false, .rank_timeout_seconds = 1};
   const std::jthread first_start([&] {
     job.run(2, [&](const RankPtr& ranks) {
-      const std::shared_ptr<void> at_end(
-          nullptr, [&](void*) { (ranks->rank() ? has_sent : leader_gone).set_value(); });
+      // This tells of the rank's end, also if its step throws.
+      struct Announcer {
+        std::promise<void>& ended;
+        ~Announcer() { ended.set_value(); }
+      };
+      const Announcer announcer{ranks->rank() == 0 ? leader_gone : has_sent};
       RankTrainer(ranks, temp.path, options).step();
     });
   });
@@ -122,7 +129,10 @@ TEST_CASE("what a rank of an earlier start sends late is not taken for the new o
   const Errors errors = job.run(2, [&](const RankPtr& ranks) {
     RankTrainer trainer(ranks, temp.path, options);
     trainer.resume();
-    if (trainer.rank == 0) return static_cast<void>(trainer.step());
+    if (trainer.rank == 0) {
+      trainer.step();
+      return;
+    }
     go_on.set_value();
     has_sent.get_future().wait();
   });

@@ -34,7 +34,7 @@ std::vector<Candidate> history(std::string_view letters,
   return all;
 }
 
-// K for kept and . for deleted.
+// Returns one letter for each checkpoint: K if it is kept, and . if it is deleted.
 std::string kept(const std::vector<Candidate>& all, const Retention& policy, Timestamp now = start + 48h) {
   std::string marks;
   for (const Reason reason : decide(all, policy, now).reasons) marks += keeps(reason) ? 'K' : '.';
@@ -126,7 +126,7 @@ TEST_CASE("whatever the policy, the newest good one stays and a second prune del
   }
 }
 
-TEST_CASE("for saves on the grid, the survivors are llm.c's") {
+TEST_CASE("for saves on the grid, the survivors are llm.c's", "[exhaustive][slow]") {
   for (const std::int64_t every : {1, 3, 20}) {
     for (const std::int64_t keep : {0, 1, 2, 3, 5}) {
       for (const std::int64_t major : {0, 1, 2, 5, 7}) {

@@ -43,7 +43,7 @@ TEST_CASE("a rollback verifies its target, and a dry run changes nothing") {
   CHECK(contents_of(temp.path) == before);
 }
 
-TEST_CASE("any mix of saves, rollbacks and undos gives the line of a plain parent tree") {
+TEST_CASE("any mix of saves, rollbacks and undos gives the line of a plain parent tree", "[exhaustive]") {
   for (unsigned seed = 0; seed < 10; ++seed) {
     const TempDir temp;
     std::mt19937 random(seed);

@@ -7,7 +7,7 @@ namespace {
 constexpr std::size_t base_size = 300'000;
 constexpr const char* shared_name = "rank-00000-1.data";
 
-// The toy trainer's weights are the adapter.
+// Fine-tunes as LoRA does: `base` is frozen, and the toy trainer's own weights are the adapter.
 struct FrozenTrainer : ToyTrainer {
   explicit FrozenTrainer(Context context, Options options = {.every = 1}, std::size_t adapter_size = 100)
       : ToyTrainer(std::move(context), std::move(options), adapter_size) {
@@ -130,7 +130,8 @@ TEST_CASE("without hard links, or with sharing off, everything is written again"
   CHECK(step_restored_by(context_on(disk)) == 3);
 }
 
-TEST_CASE("a power cut while files are linked and pruned leaves the last finished checkpoint") {
+TEST_CASE("a power cut while files are linked and pruned leaves the last finished checkpoint",
+          "[exhaustive]") {
   SimulatedFileSystem disk;
   std::mt19937 random(1);
   std::int64_t finished = 0;
