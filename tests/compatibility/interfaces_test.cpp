@@ -29,23 +29,29 @@ struct MinimalDevice : Device {
 
 struct FullDevice final : MinimalDevice {
   void copy_to_host_aside(void* host, const void* device, std::size_t bytes) override {
-    ++copies_aside;
+    note("copy_to_host_aside");
     Device::copy_to_host_aside(host, device, bytes);
   }
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
-    calls.insert("allocate_pinned");
+    note("allocate_pinned");
     return Device::allocate_pinned(bytes);
   }
   std::optional<int> cuda_index() const override { return Device::cuda_index(); }
   std::optional<DeviceMemory> memory() override {
-    calls.insert("memory");
+    note("memory");
     return DeviceMemory{.allocated = 1, .reserved = 1, .peak = 1, .free = 1 << 30};
   }
   void reset_peak() override { Device::reset_peak(); }
-  void empty_cache() override { calls.insert("empty_cache"); }
+  void empty_cache() override { note("empty_cache"); }
 
+  // An overlapped save calls the device from a thread of its own.
+  void note(const char* call) {
+    const std::scoped_lock guard(mutex);
+    calls.insert(call);
+  }
+
+  std::mutex mutex;
   Calls calls;
-  std::atomic<int> copies_aside = 0;
 };
 
 struct DeviceIsFull : std::exception {};
@@ -210,8 +216,7 @@ TEST_CASE("0.1.0: the optional functions of a Device and a Stateful are still ca
   first.track("state", state);
   take_one_step(first, *state, 3);
   CHECK(state->calls == Calls{"undo", "watch"});
-  CHECK(device->calls == Calls{"allocate_pinned", "empty_cache", "memory"});
-  CHECK(device->copies_aside > 0);
+  CHECK(device->calls == Calls{"allocate_pinned", "copy_to_host_aside", "empty_cache", "memory"});
 
   state->weight = 0;
   Manager second(temp / "fine-tuned");

@@ -49,7 +49,7 @@ void check_fields(const Field<Struct, Types>&... fields) {
   const void* previous = nullptr;
   const auto check = [&]<typename Type>(const Field<Struct, Type>& it) {
     INFO("the field on line " << it.line);
-    const void* address = &(by_position.*it.member);
+    const auto* address = static_cast<const void*>(&(by_position.*it.member));
     CHECK(std::less<>()(std::exchange(previous, address), address));
     if constexpr (is_comparable<Type>) {
       CHECK((untouched.*it.member == it.by_default));
