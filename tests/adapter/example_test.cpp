@@ -3,7 +3,7 @@
 #include "examples/train_lm/model.hpp"
 #include "support/memory_cgroup.hpp"
 
-TEST_CASE("the demo is killed and resumes bit for bit") {
+TEST_CASE("the demo is killed and resumes bit for bit", "[slow]") {
   const Outcome outcome = run_shell(with_fixed_text(TEST_SOURCE_DIR "/../examples/demo.sh"));
   INFO(outcome.err);
   CHECK(outcome.status == 0);
