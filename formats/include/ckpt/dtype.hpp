@@ -7,7 +7,8 @@
 
 namespace ckpt {
 
-// PyTorch's element types, under PyTorch's names. Files hold the name, never the number.
+// The element type of a tensor. These are PyTorch's types, under PyTorch's names. Files store a type by its
+// name, never by its number in this enum.
 // clang-format off
 enum class DType : std::uint8_t {
   boolean,
@@ -23,10 +24,11 @@ enum class DType : std::uint8_t {
 };
 // clang-format on
 
+// These convert between a type and its name, such as "float32". An unknown name gives nullopt.
 std::string_view name_of(DType dtype);
 std::optional<DType> dtype_named(std::string_view name);
 
-// Bytes per element.
+// Returns the size of one element, in bytes.
 std::size_t size_of(DType dtype);
 
 }  // namespace ckpt

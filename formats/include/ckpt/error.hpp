@@ -21,7 +21,7 @@ enum class ErrorCode {
   rank_lost,  // another rank did not answer in time, or has gone
 };
 
-// What the library throws. The message names the path or tensor and the cause.
+// The exception that the library throws. Its message names the path or the tensor, and the cause.
 class Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
@@ -33,7 +33,8 @@ class Error : public std::runtime_error {
 
 enum class LogLevel { info, warning, error };
 
-// Called from any thread, one call at a time. An empty Logger prints warnings and errors to stderr.
+// Receives the library's messages. It may be called from any thread, but never from two at once. If the
+// Logger is empty, warnings and errors are printed to stderr.
 using Logger = std::function<void(LogLevel, std::string_view message)>;
 
 }  // namespace ckpt

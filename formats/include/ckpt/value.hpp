@@ -25,21 +25,22 @@ using Bytes = std::vector<std::byte>;
 using Hash128 = std::array<std::uint64_t, 2>;  // low half first
 using Key = std::variant<std::int64_t, std::string>;
 
-// Where a view lies in a larger tensor, of which other ranks hold the rest.
+// Says where a view lies in a larger tensor, the rest of which other ranks hold.
 struct Shard {
-  Shape whole{};
-  Shape offset{};
+  Shape whole{};   // the shape of the larger tensor
+  Shape offset{};  // the coordinates of the view's first element in it
 
-  // Where several ranks hold this same box: how many, and which of them this is. They take turns to write.
-  // A negative `copy` leaves that to the others.
+  // If several ranks hold this same shard, `copies` is their number and `copy` is this rank's index among
+  // them. Only one of them writes it, and different tensors fall to different ranks. A rank with a negative
+  // `copy` leaves the writing to the others.
   int copies = 1;
   int copy = 0;
 
   bool operator==(const Shard&) const = default;
 };
 
-// A tensor in memory. Copies share the elements. Two views of the same elements, in the same shape, are
-// tied, and are stored once.
+// Describes a tensor in memory. Copying a view does not copy the elements. Two views of the same elements in
+// the same shape are tied, and a checkpoint stores them once.
 struct TensorView {
   void* data = nullptr;  // the first element
   DType dtype = DType::float32;
@@ -48,18 +49,20 @@ struct TensorView {
   std::shared_ptr<Device> device{};  // empty means host memory
   std::shared_ptr<void> owner{};     // keeps `data` alive; optional
 
-  // With neither, every rank holds the same values, and they are stored once.
+  // With several ranks, set `shard` if this view is a part of a larger tensor, or `per_rank` if each rank has
+  // values of its own. If neither is set, every rank must hold the same values, and they are stored once.
   std::optional<Shard> shard{};
   bool per_rank = false;
 
-  // It changes only between Manager::before_update() and after_step(), so Options::overlap may copy it late.
+  // Set this if the tensor changes only between Manager::before_update() and after_step(). Options::overlap
+  // may then copy it during the next step's forward and backward passes.
   bool steady = false;
 
   const Shape& whole_shape() const { return shard ? shard->whole : shape; }
   bool operator==(const TensorView&) const = default;
 };
 
-// A tensor in a checkpoint, not yet read. Tied tensors have the same id.
+// Refers to a tensor in a checkpoint, whose elements have not been read. Tied tensors have the same id.
 struct SavedTensor {
   std::size_t id = 0;
   DType dtype = DType::float32;
@@ -69,7 +72,8 @@ struct SavedTensor {
   bool operator==(const SavedTensor&) const = default;
 };
 
-// Keeps its entries in the order in which they were first set.
+// A map from keys to nodes of the state tree. Each key occurs once, and the entries stay in the order in
+// which their keys were first set.
 class Map {
  public:
   using Entry = std::pair<Key, Value>;
@@ -79,8 +83,8 @@ class Map {
 
   void reserve(std::size_t size);
   void set(Key key, Value value);
-  const Value* find(const Key& key) const;  // null if absent
-  const Value& at(const Key& key) const;    // throws ErrorCode::mismatch if absent
+  const Value* find(const Key& key) const;  // returns null if the key is absent
+  const Value& at(const Key& key) const;    // throws ErrorCode::mismatch if the key is absent
 
   std::size_t size() const;
   const Entry* begin() const;
@@ -91,7 +95,10 @@ class Map {
   std::size_t slot_of(const Key& key) const;
 
   std::vector<Entry> entries_;
-  std::vector<std::uint32_t> slots_;  // a hash table of positions, from 1; a small map has none
+
+  // An open-addressing hash table of positions in `entries_`, counted from 1 so that 0 marks a free slot. A
+  // small map has no table, and is searched linearly.
+  std::vector<std::uint32_t> slots_;
 };
 
 using List = std::vector<Value>;
@@ -101,7 +108,8 @@ struct Tuple {
   bool operator==(const Tuple& other) const;
 };
 
-// Any other type, as a name and plain data. Nothing is ever looked up or run by that name.
+// Holds a value of any other type, as the type's name and plain data. The name is only a label: no code is
+// ever looked up or run by it.
 class Tagged {
  public:
   Tagged(std::string tag, Value value);
@@ -114,7 +122,7 @@ class Tagged {
   std::shared_ptr<const Value> value_;
 };
 
-// A node of the state tree. The default is none.
+// A node of the state tree, which is what a checkpoint stores. A default-constructed Value is none.
 class Value {
  public:
   using Node = std::variant<std::monostate, bool, std::int64_t, double, std::string, Bytes, List, Tuple, Map,
@@ -140,13 +148,13 @@ class Value {
   const Node& node() const { return node_; }
   bool is_none() const { return node_.index() == 0; }
 
-  // Null if this node is no T.
+  // Returns null if this node does not hold a T.
   template <typename T>
   const T* get_if() const {
     return std::get_if<T>(&node_);
   }
 
-  // Throws ErrorCode::mismatch if this node is no T.
+  // Throws ErrorCode::mismatch if this node does not hold a T.
   template <typename T>
   const T& as() const {
     if (const T* value = get_if<T>()) return *value;
@@ -162,7 +170,7 @@ class Value {
   Node node_;
 };
 
-// Short text for messages, such as `0.5`, `"adam"`, `float32[3, 4]` or `a map of 2`.
+// Returns a short description for messages, such as `0.5`, `"adam"`, `float32[3, 4]` or `a map of 2`.
 std::string describe(const Value& value);
 std::string to_string(const Key& key);
 

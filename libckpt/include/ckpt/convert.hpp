@@ -10,44 +10,55 @@
 
 #include "ckpt/store.hpp"
 
-// Between checkpoints of any format: Store::open takes another tool's file as well as one of ours.
-// All three functions stream, and hold a few buffers of 16 MiB however large the tensors are.
+// Import, export and comparison of checkpoints. A source may be in any supported format, because Store::open
+// takes another tool's file as well as a libckpt checkpoint. All three functions stream their data: they hold
+// a few buffers of 16 MiB, however large the tensors are.
 namespace ckpt {
 
-// Told of the bytes dealt with so far. If it throws, the work is given up and leaves nothing behind.
+// A callback that receives the number of bytes processed so far. If it throws, the operation is cancelled and
+// leaves nothing behind.
 using ProgressReport = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
 struct ImportOptions {
-  std::optional<std::int64_t> step{};  // by default from the file, else from its name
+  std::optional<std::int64_t> step{};  // by default, the step in the file, or else the one in its name
   bool major = false;
-  std::vector<std::pair<std::string, Checkpoint>> parts{};  // from further files, such as "optimizer"
+
+  // Further files to import with the source, each with the name of the part that it holds, such as
+  // "optimizer".
+  std::vector<std::pair<std::string, Checkpoint>> parts{};
+
   Logger log{};
   ProgressReport progress{};
 };
 
-// Adds `source` to the run in `directory` as its latest checkpoint, with the usual names for the weights
-// and the optimizer turned into "model" and "optimizer". Durable on return.
+// Adds `source` to the run in `directory` as its latest checkpoint. The names that other tools commonly give
+// the weights and the optimizer become "model" and "optimizer". The new checkpoint is durable on return.
 CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem::path& directory,
                                  const ImportOptions& options = {});
 
 struct ExportOptions {
-  std::vector<std::string> only{};  // parts, or paths within them such as "model.head"
-  std::optional<DType> dtype{};     // for tensors of 16- to 64-bit floats
-  bool force = false;               // replace a file that is there
+  std::vector<std::string> only{};  // parts to export, or paths within them such as "model.head"
+  std::optional<DType> dtype{};     // the type that tensors of 16- to 64-bit floats are cast to
+  bool force = false;               // replace the file if it exists
   Logger log{};
   ProgressReport progress{};
 };
 
-// The extension chooses the format: .safetensors, or .pt, .pth, .bin or .ckpt for torch.load. The file
-// appears whole or not at all. Returns its size.
+// Writes `source` to `file` and returns the file's size. The extension chooses the format: .safetensors, or
+// one of .pt, .pth, .bin and .ckpt for torch.load. The file appears whole or not at all.
 std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem::path& file,
                                 const ExportOptions& options = {});
 
 struct Difference {
   std::string name{};
-  std::optional<std::string> first{};  // described; absent if only the other has it
+
+  // The value in each checkpoint, as text. It is absent if only the other checkpoint has this name.
+  std::optional<std::string> first{};
   std::optional<std::string> second{};
-  std::optional<double> largest_change{};  // for tensors of one shape; NaN if one has NaN and the other not
+
+  // The largest absolute difference between two elements, for numeric tensors of the same shape. It is NaN if
+  // an element is NaN in one tensor and not in the other.
+  std::optional<double> largest_change{};
 };
 
 struct DiffOptions {
@@ -55,8 +66,8 @@ struct DiffOptions {
   ProgressReport progress{};
 };
 
-// Every tensor and value of the states that is not the same bit for bit, under the names that an import
-// would give. Metadata, such as step and loss, is not compared.
+// Returns every tensor and value that is not the same, bit for bit, in the two states. They are named as an
+// import would name them. Metadata, such as the step and the loss, is not compared.
 std::vector<Difference> diff(const Checkpoint& first, const Checkpoint& second,
                              const DiffOptions& options = {});
 

@@ -9,28 +9,47 @@
 
 namespace ckpt {
 
+// The settings of the health guard, which Manager::after_step() runs. On a memory alarm, the guard takes an
+// emergency snapshot and lowers the micro-batch size. See docs/health.md.
 struct HealthOptions {
-  bool enabled = true;  // everything below but `signals`
+  bool enabled = true;  // false switches off everything below except `signals`
 
-  double memory_threshold = 0.90;   // of what this process can have
-  double memory_hysteresis = 0.05;  // an alarm ends this far under the threshold...
-  double cooldown_seconds = 300;    // ...once memory has stayed there this long
-  std::int64_t cooldown_steps = 5;  // between snapshots, unless the next step would be the last
-  std::int64_t trend_steps = 64;    // how far ahead a trend is believed; 0 switches trends off
-  std::int64_t retry_steps = 2;     // this many steps in a row with allocator retries; 0 switches it off
-  bool shrink_micro_batch = true;
-  double memory_interval_seconds = 0.005;  // faster steps share one reading
+  // An alarm is raised when memory use passes this fraction of what the process can have.
+  double memory_threshold = 0.90;
 
-  double probe_interval_seconds = 60;  // temperature, ECC errors, disk; a tenth of it near a limit
-  double max_temperature = 85;         // Celsius
+  // An alarm ends once memory use has stayed `memory_hysteresis` under the threshold for `cooldown_seconds`.
+  double memory_hysteresis = 0.05;
+  double cooldown_seconds = 300;
+
+  // Emergency snapshots are at least this many steps apart, unless memory is about to run out before then.
+  std::int64_t cooldown_steps = 5;
+
+  // The guard extrapolates a rise in memory use at most this many steps ahead. Zero switches that off.
+  std::int64_t trend_steps = 64;
+
+  // An alarm is raised when the allocator retries in this many steps in a row. Zero switches that off.
+  std::int64_t retry_steps = 2;
+
+  bool shrink_micro_batch = true;  // halve the micro-batch size on a memory alarm
+
+  // Memory is read at most this often, so very fast steps do not each pay for a reading.
+  double memory_interval_seconds = 0.005;
+
+  // Temperature, ECC errors and free disk space are checked this often, and ten times as often near a limit.
+  double probe_interval_seconds = 60;
+
+  // While a GPU is hotter than `max_temperature`, in Celsius, after_step() pauses. Each check that finds it
+  // too hot lengthens the pause by `pause_increment_seconds`, up to `max_pause_seconds`.
+  double max_temperature = 85;
   double pause_increment_seconds = 0.1;
   double max_pause_seconds = 2;
 
-  // Each asks for a snapshot and a stop. Earlier handlers still run, and are put back at the end.
+  // After one of these signals, the next after_step() saves and tells the trainer to stop. Handlers that were
+  // installed earlier still run, and are put back when the Manager is done.
   std::vector<int> signals{SIGTERM, SIGUSR1};
 };
 
-// In the readings, an empty optional is "unknown", and sizes are in bytes.
+// In the readings below, an empty optional means that the value is unknown. Sizes are in bytes.
 
 struct GpuProcess {
   std::int64_t pid = 0;
@@ -38,7 +57,7 @@ struct GpuProcess {
 };
 
 struct GpuReading {
-  int index = 0;  // as nvidia-smi counts
+  int index = 0;  // the GPU's number in nvidia-smi
   std::optional<std::string> name{};
   std::optional<std::string> uuid{};
   std::optional<std::uint64_t> memory_total{};
@@ -55,17 +74,21 @@ struct HostReading {
   std::optional<std::uint64_t> memory_total{};
   std::optional<std::uint64_t> memory_used{};
   std::optional<std::uint64_t> memory_available{};
-  std::optional<std::uint64_t> cgroup_limit{};  // of the ancestor with the least room; empty if none has one
+
+  // The limit and the usage of the cgroup with the least room left, among this process's cgroup and its
+  // ancestors. They are empty if none has a limit.
+  std::optional<std::uint64_t> cgroup_limit{};
   std::optional<std::uint64_t> cgroup_used{};
+
   std::optional<std::uint64_t> disk_free{};
 };
 
 struct HealthReport {
-  std::vector<GpuReading> gpus{};  // those that CUDA_VISIBLE_DEVICES leaves, in its order
+  std::vector<GpuReading> gpus{};  // the GPUs that CUDA_VISIBLE_DEVICES selects, in its order
   std::string no_gpu_reason{};
   HostReading host{};
 
-  // Unknown if any GPU's reading is.
+  // These three cover all GPUs. Each is unknown if that reading is unknown for any GPU.
   std::optional<std::uint64_t> gpu_memory_total{};
   std::optional<std::uint64_t> gpu_memory_used{};
   std::optional<double> gpu_mean_load{};
@@ -73,7 +96,8 @@ struct HealthReport {
   std::string summary() const;  // one line, for a training log
 };
 
-// The disk is the one that holds `directory`. Takes milliseconds, and is safe from any thread.
+// Reads the GPUs, the host's memory, and the free space of the disk that holds `directory`. It takes
+// milliseconds, and may be called from any thread.
 HealthReport read_health(const std::filesystem::path& directory = ".");
 
 }  // namespace ckpt

@@ -20,158 +20,199 @@ struct Access;
 class Run;
 }  // namespace internal
 
-// What a trainer exits with after Advice::stop: "try again later", as in sysexits.h.
+// A trainer exits with this status after Advice::stop. It is EX_TEMPFAIL of sysexits.h: "try again later".
 inline constexpr int exit_preempted = 75;
 
 struct Options {
-  // When to save, in any mix. Zero is never.
+  // These three say when to save, and may be combined. Zero switches one off.
   std::int64_t every = 0;  // steps
   std::int64_t every_epochs = 0;
   double every_seconds = 0;
 
-  Retention retention{};  // seeds ckpt.toml; for each setting, the last change wins, here or there
-  HealthOptions health{};
-  std::int64_t micro_batch_size = 0;  // to start with; 0 is the whole batch
-  Value config{};                     // stored in every checkpoint; no tensors
+  // The retention policy, which is written to the run's ckpt.toml. That file can also be edited: for each
+  // setting, the latest change wins, whether it was made here or there.
+  Retention retention{};
 
-  bool async = true;     // false: every save is durable on return, and needs no staging memory
-  bool overlap = false;  // copy parameters and optimizer state during the next step; see before_update()
-  bool share_unchanged = true;  // minor checkpoints share the files of tensors that have not changed
-  std::optional<std::uint64_t> max_staging_bytes{};  // a larger state is streamed; by default, what is free
-  int threads = 0;                                   // 0: one per core, at most 8
+  HealthOptions health{};
+  std::int64_t micro_batch_size = 0;  // the size to start with; 0 means the whole batch
+  Value config{};                     // stored in every checkpoint; must hold no tensors
+
+  // By default, a save copies the state into staging memory on the host, and writes it in the background. If
+  // this is false, every save is durable on return and needs no staging memory.
+  bool async = true;
+
+  // If true, parameters and optimizer state are copied while the next step runs. The trainer must then call
+  // Manager::before_update().
+  bool overlap = false;
+
+  // If true, minor checkpoints share the files of tensors that have not changed, through hard links.
+  bool share_unchanged = true;
+
+  // A state that is larger than this is not staged, but written from the live tensors while training waits.
+  // By default, the only limit is the memory that the host can spare.
+  std::optional<std::uint64_t> max_staging_bytes{};
+
+  int threads = 0;  // worker threads; 0 means one per core, up to 8
   Logger log{};
 
-  // In steps, for events.jsonl. Zero is never.
-  std::int64_t log_every = 1;         // the loss and the metrics; with 0, spikes are not looked for
+  // These two say how often a line is added to events.jsonl, in steps. Zero means never.
+  std::int64_t log_every = 1;         // the loss and the metrics; 0 also switches off spike detection
   std::int64_t readings_every = 100;  // GPU and host memory, and temperature
 
-  std::shared_ptr<Runtime> runtime{};  // by default, that of the tracked state
+  std::shared_ptr<Runtime> runtime{};  // by default, the runtime of the tracked state
 
-  // Under torchrun, the Managers of all ranks work as one. False: this process has the run to itself.
+  // Under torchrun, the Managers of all ranks save and resume together. Set this to false if this process has
+  // the run to itself.
   bool distributed = true;
   double rank_timeout_seconds = 600;  // how long one rank waits for another
-  std::shared_ptr<Ranks> ranks{};     // by default, the runtime's
+  std::shared_ptr<Ranks> ranks{};     // the connection to the other ranks; by default, the runtime's
 };
 
+// Says whether the ranks of a job hold the same copy of a tracked state.
 enum class Scope {
-  replicated,  // its tensors are the same on all ranks, apart from shards and a module's buffers
-  per_rank,
+  replicated,  // the tensors are the same on all ranks, apart from shards and a module's buffers
+  per_rank,    // each rank saves and restores its own copy
 };
 
 struct ResumeOptions {
-  bool required = false;  // an empty store is an error
+  bool required = false;  // if true, an empty store is an error
 
-  // A store or a checkpoint's folder to take weights from if this store is empty. The run starts at step 0.
+  // If this store is empty, the weights are taken from this other store or checkpoint folder, and the run
+  // starts at step 0.
   std::filesystem::path init_from{};
 
-  // Tracked names, "rng", or paths within a module such as "model.head". With `init_from` they choose
-  // among its weights, and a restart restores everything.
+  // These choose what is restored. Each entry is a tracked name, "rng", or a path within a module such as
+  // "model.head". If `init_from` is set, they choose only among its weights, and a later resume from this
+  // store restores everything.
   std::vector<std::string> only{};
   std::vector<std::string> skip{};
 
   bool accept_unhealthy = false;  // also take a checkpoint that holds NaN or is marked suspect
 };
 
+// What the trainer reports about the step that it has just finished.
 struct StepInfo {
   std::optional<double> loss{};
-  std::optional<double> learning_rate{};  // these two become metrics of the same names
-  std::optional<double> grad_norm{};
+  std::optional<double> learning_rate{};  // recorded as the metric "learning_rate"
+  std::optional<double> grad_norm{};      // recorded as the metric "grad_norm"
   Metrics metrics{};
 
-  // Fills in what is costly to read, such as a loss on a GPU. Called later, for many steps at once, and
-  // maybe twice: so capture by value.
+  // A callback that fills in values that are costly to read, such as a loss on a GPU. The Manager calls it
+  // later, together with those of many other steps, and may call it twice. It must therefore capture by
+  // value.
   std::function<void(StepInfo&)> complete{};
 };
 
 struct SaveOptions {
   bool major = false;
-  std::optional<double> loss{};  // by default, what after_step was given for this step
+  std::optional<double> loss{};  // by default, the loss that after_step() was given for this step
   Metrics metrics{};
 };
 
+// What Manager::after_step() tells the trainer.
 struct Advice {
-  bool stop = false;   // a signal came, and this step is on disk
-  bool saved = false;  // a snapshot of this step was taken
-  std::int64_t micro_batch_size = 0;
+  bool stop = false;                  // a signal asked the trainer to stop, and this step is safely on disk
+  bool saved = false;                 // a snapshot of this step was taken
+  std::int64_t micro_batch_size = 0;  // the size for the next step; 0 means the whole batch
 };
 
+// A slice of a batch: `size` samples, starting at `begin`.
 struct MicroBatch {
   std::int64_t begin = 0;
   std::int64_t size = 0;
-  double weight = 1;  // its share of the batch; scale a mean loss by it before the backward pass
+  double weight = 1;  // size / batch size; multiply a mean loss by it before the backward pass
 };
 
 struct TuneOptions {
   std::int64_t min_size = 1;
   std::int64_t max_size = 4096;
-  std::int64_t steps = 5;       // timed at each size, after one to warm up
-  double headroom = 0.05;       // how far a step's peak must stay under HealthOptions::memory_threshold
-  double max_slowdown = 0.1;    // the search ends once samples per second are this far under the best
+  std::int64_t steps = 5;       // steps that are timed at each size, after one step to warm up
+  double headroom = 0.05;       // how far peak memory must stay under HealthOptions::memory_threshold
+  double max_slowdown = 0.1;    // the search ends once throughput is this fraction below the best
   double timeout_seconds = 60;  // how long a rank that ran out of memory waits for the others
   bool again = false;           // tune even if a result is stored
 };
 
-// A trainer's hold on its run: the one writer of a store. For one thread at a time. A save that failed in
-// the background is thrown, once, by the next call that saves or waits, after that call's own save; the
-// Manager stays usable. With several ranks, each has a Manager and makes the same calls; see
-// docs/distributed.md.
+// A Manager saves and restores the state of one training run. A trainer calls track() for each part of its
+// state, then resume(), then after_step() after each optimizer step, and close() at the end.
+//
+// Only one trainer at a time writes to a store, and only one thread at a time may call a Manager. With
+// several ranks, each rank has a Manager and all make the same calls; see docs/distributed.md.
+//
+// If a save fails in the background, the next call that saves or waits throws that error, once, after it has
+// made its own save. The Manager stays usable.
 class Manager {
  public:
-  // Creates the directory if needed. Throws ErrorCode::busy if another trainer has it.
+  // Creates the directory if needed. Throws ErrorCode::busy if another trainer is using it.
   explicit Manager(const std::filesystem::path& directory, Options options = {});
   Manager(Manager&&) noexcept;
   Manager& operator=(Manager&&) noexcept;
 
-  // Waits for a save that is under way, and takes none: half a step is never saved.
+  // Waits for a save that is in progress. It starts no new save, because the trainer may be in the middle of
+  // a step.
   ~Manager();
 
-  // Before resume(). A name has no dots, and "rng" and "ranks" are taken.
+  // Adds `state` to every checkpoint, under `name`. Call it before resume(). A name must not contain dots,
+  // and "rng" and "ranks" are reserved.
   void track(std::string name, std::shared_ptr<Stateful> state, Scope scope = Scope::replicated);
 
-  // Options::config of the checkpoint that resume() would take; none in a new directory.
+  // Returns the Options::config that is stored in the newest undamaged checkpoint, or none in a new
+  // directory. A trainer can read it before it builds the model.
   Value stored_config();
 
-  // Restores the newest good checkpoint, passing over damaged ones with a warning. Every mismatch is
-  // listed before anything is changed. Throws if there are checkpoints and none is good.
+  // Restores the newest good checkpoint and returns its position, or step 0 if the store is empty. A good
+  // checkpoint is undamaged, free of NaN and not marked suspect; others are skipped with a warning, and if
+  // there are only others, it throws. If the checkpoint does not fit the tracked state, the error lists every
+  // mismatch, and nothing has been changed.
   Progress resume(const ResumeOptions& options = {});
 
-  // After each optimizer step and at.advance(): logs, saves if it is due, and runs the health guard.
+  // Call this after each optimizer step and at.advance(). It logs the step, saves if a save is due, and runs
+  // the health guard.
   Advice after_step(const Progress& at, const StepInfo& info = {});
 
-  // With Options::overlap, before each optimizer step: waits until after_step's snapshot has been copied.
-  // That save fails if this is skipped, or if a steady tensor is seen to have changed before it.
+  // With Options::overlap, call this before each optimizer step. It waits until the snapshot that
+  // after_step() began has been copied. That save fails if this call is left out, or if a steady tensor (see
+  // TensorView) is seen to have changed before it.
   void before_update();
 
-  // Before an epoch's first batch: takes the `every_epochs` save, so that it follows validation and the
-  // scheduler's step. Without this call, that save comes with the first after_step in the new epoch.
+  // Call this before an epoch's first batch. It makes the `every_epochs` save, so that the checkpoint
+  // includes the effects of validation and of the scheduler's step. Without this call, the first after_step()
+  // of the new epoch makes that save.
   void start_epoch(const Progress& at);
 
-  // Returns once the state may be changed again.
+  // Saves a checkpoint now, whatever the schedule says. Returns as soon as the state may be changed again;
+  // call wait() if the checkpoint must be durable.
   void save(const Progress& at, const SaveOptions& options = {});
 
-  // Attaches metrics to that step's checkpoint, saving one if there is none. For all ranks, or rank 0 alone.
+  // Attaches metrics to the checkpoint of this step, and saves one if there is none. Call it either on all
+  // ranks or on rank 0 alone.
   void record(const Progress& at, const Metrics& metrics);
 
-  // Runs a whole step's forward and backward passes, a slice at a time, and returns the weighted sum of
-  // what `pass` returns. When memory runs out it drops the gradients, puts back RNGs, buffers and tracked
-  // variables, halves the slice and starts the batch again. At size 1 it saves the step before this one
-  // and throws ErrorCode::out_of_memory; so call it before the step changes anything that is tracked.
-  // With several ranks it throws at once, and the next start takes a smaller slice.
+  // Runs the forward and backward passes of a whole step by calling `pass` for each micro-batch, and returns
+  // the weighted sum of the results.
+  //
+  // If memory runs out, it drops the gradients, restores random number generators, buffers and tracked
+  // variables, halves the micro-batch size and starts the batch again. If even size 1 fails, it saves the
+  // previous step and throws ErrorCode::out_of_memory. So call it before the step changes anything that is
+  // tracked. With several ranks it throws at once, and the restarted job uses smaller micro-batches.
   double run_micro_batches(const Progress& at, std::int64_t batch_size,
                            const std::function<double(const MicroBatch&)>& pass);
-  std::int64_t micro_batch_size() const;  // 0 is the whole batch
 
-  // Finds the best number of samples per pass and rank, makes it the micro-batch size, and returns it.
-  // `step` is a whole training step on that many samples. All that is tracked is put back afterwards. The
-  // result is stored, so a restart returns it without calling `step`.
+  // Returns the current micro-batch size. Zero means the whole batch.
+  std::int64_t micro_batch_size() const;
+
+  // Finds the best number of samples per pass and rank, makes it the micro-batch size, and returns it. `step`
+  // must run a whole training step on `size` samples. All tracked state is restored afterwards. The result is
+  // stored, so after a restart this returns without calling `step`.
   std::int64_t tune_batch_size(const std::function<void(std::int64_t size)>& step,
                                const TuneOptions& options = {});
 
   // Returns once every save so far is durable.
   void wait();
 
-  // Saves the last step if it is unsaved, waits, and lets go of the store. Pass `at` if it has moved
-  // since after_step, as by next_epoch(). After an error, close() can be called again.
+  // Saves the last step if it is unsaved, waits until all saves are durable, and releases the store. Pass
+  // `at` if it has changed since after_step(), for example by next_epoch(). If close() throws, it can be
+  // called again.
   void close();
   void close(const Progress& at);
 

@@ -6,11 +6,12 @@
 
 namespace ckpt {
 
-// All that the ranks of one job need to agree: a key-value store that each of them reaches. ckpt::torch and
-// the Python package bring one over c10d; with MPI, say, implement it yourself.
+// The connection between the ranks of one job: a key-value store that all of them can reach. ckpt::torch and
+// the Python package implement it over c10d. For another launcher, such as MPI, implement it yourself.
 //
-// Calls come from several threads at once, and must not wait for another rank. A value has at most 4 MiB.
-// Keys of an earlier start of the job may still be there. A failure is a std::runtime_error.
+// The methods are called from several threads at once, and must not wait for another rank. A value is at most
+// 4 MiB long. The store may still hold keys from an earlier start of the job. A method reports failure by
+// throwing std::runtime_error.
 class Ranks {
  public:
   virtual ~Ranks() = default;
@@ -22,8 +23,8 @@ class Ranks {
   virtual std::optional<std::string> get(const std::string& key) = 0;
   virtual void erase(const std::string& key) = 0;
 
-  // How many collectives the trainer has begun on this rank, if that is known. The tuner goes on after an
-  // out-of-memory error only if all ranks have begun as many.
+  // Returns how many collective operations the trainer has begun on this rank, if that is known. After an
+  // out-of-memory error, the batch-size tuner continues only if all ranks have begun the same number.
   virtual std::int64_t collectives() { return 0; }
 };
 

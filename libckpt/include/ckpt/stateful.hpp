@@ -17,12 +17,13 @@
 
 namespace ckpt {
 
-// Collects what does not fit. A key is a dotted path within one Stateful; "" is the whole of it.
+// Collects the mismatches between a checkpoint and the live state, for Stateful::check(). A key is a dotted
+// path within one Stateful, and the empty key means all of it.
 class Check {
  public:
   virtual ~Check() = default;
 
-  // False if `only` or `skip` leave this key out.
+  // Returns false if ResumeOptions::only or ResumeOptions::skip leaves this key out.
   virtual bool wanted(const std::string& key) = 0;
 
   virtual void mismatch(const std::string& key, const std::string& what) = 0;
@@ -31,7 +32,7 @@ class Check {
   virtual void tensor(const std::string& key, const Value& saved, const TensorView& live) = 0;
 };
 
-// Reads a checkpoint's tensors.
+// Reads a checkpoint's tensors, for Stateful::restore().
 class Loader {
  public:
   virtual ~Loader() = default;
@@ -39,51 +40,56 @@ class Loader {
   virtual bool wanted(const std::string& key) = 0;
   virtual void warn(const std::string& message) = 0;
 
-  // Queues the read. All queued reads run in parallel, in wait() or after the last restore().
+  // read_into() only queues a read. All queued reads run in parallel, either in wait() or after the last
+  // restore() has returned.
   virtual void read_into(const SavedTensor& saved, TensorView target) = 0;
   virtual void wait() = 0;
 
-  // A copy of `saved` with its tensors read into new host memory.
+  // Returns a copy of `saved` with its tensors read into new host memory.
   virtual Value load(const Value& saved) = 0;
 };
 
-// Something that a checkpoint holds. Every call comes from the thread that called the Manager.
+// A part of the trainer's state that can be saved and restored, such as a model or an optimizer. Implement it
+// for a type that no state_of() overload takes. Every call comes from the thread that called the Manager.
 class Stateful {
  public:
   virtual ~Stateful() = default;
 
-  // The state, with views of the live tensors. It should copy no tensor.
+  // Returns the state as a tree, with views of the live tensors. It should not copy any tensor.
   virtual Value capture() = 0;
 
-  // Where its tensors are. Override it if capture() is slow, or can't be called at any time.
+  // Returns the devices that hold the tensors. The default calls capture(), so override it if capture() is
+  // slow or can't be called at any time.
   virtual Devices devices();
 
-  // Must change nothing. In `saved`, tensors are SavedTensor nodes. An Error counts as a mismatch.
+  // Reports to `check` whatever keeps `saved` from being restored, and must change nothing. The tensors in
+  // `saved` are SavedTensor nodes. An Error that it throws counts as a mismatch.
   virtual void check(const Value& saved, Check& check) = 0;
 
-  // Called once every check has passed. Must replace all of the state: it is called again, with an
-  // older checkpoint, if this one turns out to be damaged.
+  // Restores the state from `saved`, once every check has passed. It must replace all of the state, because
+  // it is called again with an older checkpoint if this one turns out to be damaged.
   virtual void restore(const Value& saved, Loader& loader) = 0;
 
-  // Whether `init_from` restores it.
+  // Returns whether this state holds weights. ResumeOptions::init_from restores only those that do.
   virtual bool holds_weights() const { return false; }
 
-  // For run_micro_batches: returns what undoes a failed forward and backward pass. It may be called
-  // more than once.
+  // Manager::run_micro_batches() calls this before a step. It returns a function that undoes a failed forward
+  // and backward pass, and that function may be called more than once.
   virtual std::function<void()> mark() { return {}; }
 
-  // For Options::overlap, after capture(): returns what gives the key of a steady tensor that has changed
-  // since, if it can tell. That keeps the tensors' memory alive.
+  // With Options::overlap, this is called after capture(). It returns a function that gives the key of a
+  // steady tensor that has changed since, if it can tell. That function must keep the tensors' memory alive.
   virtual std::function<std::optional<std::string>()> watch() { return {}; }
 
+  // Returns the Runtime of this state's framework, which the Manager uses unless Options::runtime is set.
   virtual std::shared_ptr<Runtime> runtime() { return nullptr; }
 };
 
-// Tensors that are restored in place: one view, or a tree of them. The memory must outlive the Manager.
+// Tracks one tensor or a tree of tensors, which are restored in place. Their memory must outlive the Manager.
 std::shared_ptr<Stateful> state_of(TensorView tensor);
 std::shared_ptr<Stateful> state_of(Map tensors);
 
-// Any tree. Restore replaces it, with its tensors in new host memory.
+// Tracks any tree. A restore replaces the tree, and puts its tensors in new host memory.
 std::shared_ptr<Stateful> state_of(Value& tree);
 
 namespace internal {
@@ -173,8 +179,8 @@ class PlainState final : public Stateful {
 
 }  // namespace internal
 
-// A variable of the trainer: a number, a bool, a string, an engine or distribution of <random>, or a
-// vector of these. It must outlive the Manager's last call.
+// Tracks a variable of the trainer: a number, a bool, a string, an engine or distribution of <random>, or a
+// vector of these. The variable must outlive the Manager's last call.
 template <internal::PlainValue T>
 std::shared_ptr<Stateful> state_of(T& variable) {
   return std::make_shared<internal::PlainState<T>>(variable);

@@ -23,35 +23,52 @@ struct Context;
 }  // namespace internal
 
 enum class Status {
-  ok,          // committed, all files at their sizes, no damage on record
+  ok,          // committed, with every file at its recorded size and no damage on record
   damaged,     // a bad checksum, or a short or missing file
-  incomplete,  // no manifest: being written, or left by a writer that died
-  unreadable,  // an I/O or permission error, or a newer format; it may well be whole
+  incomplete,  // there is no manifest: it is being written, or its writer died
+  unreadable,  // an I/O or permission error, or a newer format; it may well be intact
 };
 std::string_view name_of(Status status);
 
+// Describes one checkpoint of a store.
 struct CheckpointInfo {
   std::string id{};  // the name of its folder
   std::filesystem::path path{};
   std::int64_t step = 0;
-  std::optional<Metadata> metadata{};  // absent without a readable manifest
-  std::string parent{};
-  std::uint64_t bytes = 0;         // on disk
-  std::uint64_t shared_bytes = 0;  // from list(): those of `bytes` that it has in common with earlier rows
-  std::uint64_t tensor_bytes = 0;  // before compression
-  Status status = Status::ok;
-  std::string problem{};
-  bool live = false;  // on the line that resume follows
-  bool pinned = false;
-  bool copied_in = false;  // from elsewhere: it loads by its id, and is never latest and never pruned
+  std::optional<Metadata> metadata{};  // absent if the manifest is missing or can't be read
+  std::string parent{};                // the id of the checkpoint that the run continued from
+  std::uint64_t bytes = 0;             // the size on disk
 
-  // These three matter for other tools' checkpoints.
+  // Store::list() sets this to the part of `bytes` that is shared, through hard links, with checkpoints
+  // earlier in the list.
+  std::uint64_t shared_bytes = 0;
+
+  std::uint64_t tensor_bytes = 0;  // the size of the tensors before compression
+  Status status = Status::ok;
+  std::string problem{};  // what is wrong, if the status is not ok
+
+  // True if the checkpoint is on the live line: the history that a resume continues. A rollback takes
+  // checkpoints off that line.
+  bool live = false;
+
+  bool pinned = false;
+
+  // True if the folder was copied in from elsewhere. Such a checkpoint can be loaded by its id, but it is
+  // never "latest" and is never pruned.
+  bool copied_in = false;
+
+  // This field and the next two matter only for the checkpoints of other tools.
   std::string format = "libckpt";
-  std::string series{};                // such as "epoch{epoch}.pt"; each is pruned and rolled back by itself
+
+  // The pattern of its file name, such as "epoch{epoch}.pt". Each series is pruned and rolled back
+  // separately.
+  std::string series{};
+
   std::vector<std::string> unknown{};  // which of step, epoch, batch_index and samples are not recorded
 };
 
-// Over the finite numbers, of which there may be none. Both parts of a complex element count.
+// Statistics of a tensor. `min`, `max` and `mean` cover its finite numbers, and are empty if it has none. A
+// complex element counts as two numbers.
 struct TensorStats {
   std::optional<double> min{};
   std::optional<double> max{};
@@ -60,21 +77,26 @@ struct TensorStats {
   std::uint64_t infinities = 0;
 };
 
-// An open checkpoint. No process deletes it while this lives. Reads check every checksum, and throw
-// ErrorCode::damaged naming the tensor. Not for two threads at once. Another tool's file is not protected
-// from that tool, its tensors have no hash, and only Store::verify checks its CRCs.
+// An open checkpoint. No process deletes the checkpoint while this object lives. Reads verify every checksum,
+// and throw ErrorCode::damaged with the name of the tensor. Only one thread at a time may use it.
+//
+// Another tool's file gets weaker guarantees: that tool can still change or delete it, its tensors have no
+// hash, and only Store::verify() checks its CRCs.
 class Checkpoint {
  public:
   const CheckpointInfo& info() const;
   const Map& state() const;  // tensors are SavedTensor nodes
   const Value& config() const;
 
-  // A copy of state(), or of any part of it, with its tensors read into new host memory.
+  // Returns a copy of `saved`, which is state() or any part of it, with its tensors read into new host
+  // memory.
   Value load(const Value& saved) const;
-  void read_into(const SavedTensor& saved, const TensorView& target) const;
-  void read_into(const std::vector<std::pair<SavedTensor, TensorView>>& reads) const;  // in parallel
 
-  // Nothing for packed types, whose bytes are not one number each.
+  // These read tensors into memory that the caller provides. The second runs its reads in parallel.
+  void read_into(const SavedTensor& saved, const TensorView& target) const;
+  void read_into(const std::vector<std::pair<SavedTensor, TensorView>>& reads) const;
+
+  // Returns nullopt for packed types, which do not hold one number per element.
   std::optional<TensorStats> stats(const SavedTensor& saved) const;
 
  private:
@@ -85,7 +107,7 @@ class Checkpoint {
 };
 
 struct PruneOptions {
-  Retention overrides{};  // of the stored policy, for this call
+  Retention overrides{};  // settings that override the stored policy for this call
   bool dry_run = false;
 };
 
@@ -97,62 +119,75 @@ struct PruneDecision {
 
 struct PruneReport {
   std::vector<PruneDecision> decisions{};  // oldest first
-  std::uint64_t freed_bytes = 0;           // a file counts when its last hard link goes
-  std::vector<std::string> warnings{};     // a budget that can't be met, a metric that nothing has
+  std::uint64_t freed_bytes = 0;           // a file counts only when its last hard link is deleted
+  std::vector<std::string> warnings{};     // such as a budget that can't be met, or a metric never recorded
   std::vector<std::string> errors{};       // what could not be read or deleted
 };
 
 struct RollbackReport {
   CheckpointInfo latest{};
-  std::vector<CheckpointInfo> abandoned{};
-  std::vector<CheckpointInfo> revived{};
-  std::string reason{};  // why it went there, if it chose
+  std::vector<CheckpointInfo> abandoned{};  // taken off the live line
+  std::vector<CheckpointInfo> revived{};    // put back on the live line
+  std::string reason{};                     // why this checkpoint was chosen, if the caller did not name it
 };
 
 struct RunStatus {
-  bool finished = false;                     // the last trainer called close(), and was not preempted
-  std::optional<Timestamp> last_progress{};  // the newest sound live checkpoint, else the trainer's start
+  bool finished = false;  // the last trainer called close(), and was not preempted
+
+  // The time of the newest live checkpoint whose status is ok. If there is none, the time when the trainer
+  // started.
+  std::optional<Timestamp> last_progress{};
 };
 
-// A run's directory, for anything but training. Any number of threads and processes may use a store at
-// once, beside one Manager. A `ref` is a step, an id, "latest" or "best".
+// A Store gives access to a run's directory for everything but training: listing, reading, verifying, pruning
+// and rolling back. Any number of threads and processes may use a store at once, alongside one Manager. A
+// `ref` names a checkpoint: it is a step, an id, "latest" or "best".
 class Store {
  public:
-  // `path` may also be a checkpoint's folder, or a file in it; "latest" then means that checkpoint.
-  // Throws ErrorCode::not_found for a directory that holds only other things.
+  // Opens the run in `path`. `path` may also be a checkpoint's folder or a file in it, and "latest" then
+  // means that checkpoint. Throws ErrorCode::not_found for a directory that holds only unrelated files.
   //
-  // It may be another tool's file or run, too; see docs/other-tools.md. `pattern`, such as
-  // "ckpt_{step}.pth", names that tool's files where they are not recognised.
+  // `path` may be another tool's file or run, too; see docs/other-tools.md. If the names of that tool's files
+  // are not recognized, pass a `pattern` such as "ckpt_{step}.pth".
   explicit Store(const std::filesystem::path& path, Logger log = {}, const std::string& pattern = "");
 
   const std::filesystem::path& directory() const;
 
-  // Oldest first: the live line, or every folder. Reads no tensor data.
+  // Returns the checkpoints of the live line, or with `all` every checkpoint folder, oldest first. It reads
+  // no tensor data.
   std::vector<CheckpointInfo> list(bool all = false) const;
+
   CheckpointInfo find(std::string_view ref) const;
   Checkpoint open(std::string_view ref = "latest") const;
   RunStatus status() const;
 
-  // Reads every byte of one checkpoint, or of all. What it finds goes on record, so that retention
-  // counts on no damaged checkpoint; a repaired one is cleared. A damaged `ref` is followed by the others
-  // that share a bad file with it.
+  // Reads and checks every byte of one checkpoint, or of all if there is no `ref`. Damage is recorded in the
+  // store, so that retention never relies on a damaged checkpoint, and the record is cleared for one that has
+  // been repaired. If `ref` is damaged, the result also lists, after it, the checkpoints that share a bad
+  // file with it.
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref = std::nullopt);
 
   PruneReport prune(const PruneOptions& options = {});
 
-  // Verifies the target and takes what follows it off the live line. Deletes nothing. All throw
-  // ErrorCode::busy under a running trainer.
+  // rollback() verifies the checkpoint `ref` and takes all later ones off the live line, so that the run
+  // resumes from `ref`. rollback_before_spike() goes to the last good checkpoint before the newest loss
+  // spike. undo_rollback() takes the last rollback back. None of them deletes anything, and all throw
+  // ErrorCode::busy while a trainer is running.
   RollbackReport rollback(std::string_view ref, bool dry_run = false);
-  RollbackReport rollback_before_spike(bool dry_run = false);  // the newest one
+  RollbackReport rollback_before_spike(bool dry_run = false);
   RollbackReport undo_rollback(bool dry_run = false);
 
   Retention policy() const;
 
-  // Sets what `changes` sets and removes the settings named in `unset`. Comments in ckpt.toml stay.
+  // Stores each setting that has a value in `changes`, and removes the settings named in `unset`. Comments in
+  // ckpt.toml are preserved.
   Retention set_policy(const Retention& changes, const std::vector<std::string>& unset = {});
 
+  // A pinned checkpoint is never pruned.
   CheckpointInfo pin(std::string_view ref);
   CheckpointInfo unpin(std::string_view ref);
+
+  // Attaches metrics to a checkpoint that is already saved, such as the results of a later evaluation.
   CheckpointInfo record(std::string_view ref, const Metrics& metrics);
 
  private:

@@ -14,10 +14,12 @@
 
 #include "ckpt/ckpt.hpp"
 
-// LibTorch's objects as Stateful. What is passed by reference must outlive the Manager's last call.
+// These overloads of state_of() let a Manager track LibTorch's objects. An object that is passed by reference
+// must outlive the Manager's last call.
 namespace ckpt {
 
-// Parameters and buffers, under the names of PyTorch's state_dict. They are restored in place.
+// Tracks a module's parameters and buffers, under the names of PyTorch's state_dict. They are restored in
+// place.
 std::shared_ptr<Stateful> state_of(torch::nn::Module& module);
 std::shared_ptr<Stateful> state_of(std::shared_ptr<torch::nn::Module> module);
 
@@ -26,26 +28,30 @@ std::shared_ptr<Stateful> state_of(const torch::nn::ModuleHolder<Contained>& mod
   return state_of(std::shared_ptr<torch::nn::Module>(module.ptr()));
 }
 
-// SGD, Adam, AdamW, Adagrad, RMSprop or LBFGS, with the options of every group. Parameters are matched by
-// position; given the model, by name, so that their order may change.
+// Tracks SGD, Adam, AdamW, Adagrad, RMSprop or LBFGS, including the options of every parameter group.
+// Parameters are matched by position. If the model is given, they are matched by name, so their order may
+// change between runs.
 std::shared_ptr<Stateful> state_of(torch::optim::Optimizer& optimizer);
 std::shared_ptr<Stateful> state_of(torch::optim::Optimizer& optimizer, const torch::nn::Module& model);
 
-// The step count. The learning rate is the optimizer's; track a subclass's own variables by themselves.
+// Tracks a scheduler's counters. The learning rate is saved with the optimizer. If a subclass has variables
+// of its own, track them separately.
 std::shared_ptr<Stateful> state_of(torch::optim::LRScheduler& scheduler);
 std::shared_ptr<Stateful> state_of(torch::optim::ReduceLROnPlateauScheduler& scheduler);
 
-// Restored in place. An undefined tensor gets what was saved, on the CPU.
+// Tracks a tensor, which is restored in place. An undefined tensor is replaced by the saved one, on the CPU.
 std::shared_ptr<Stateful> state_of(torch::Tensor& tensor);
 
-// The default generators need no tracking.
+// Tracks a generator of your own. The default generators are saved without being tracked.
 std::shared_ptr<Stateful> state_of(at::Generator generator);
 
-// For a Stateful of your own, and for Checkpoint::read_into. The view keeps the tensor's memory alive.
+// Returns a view of `tensor`, for use in your own Stateful or with Checkpoint::read_into(). The view keeps
+// the tensor's memory alive.
 TensorView view_of(const torch::Tensor& tensor);
 
-// A shuffle that depends only on the seed and the epoch, and so has no state to save. reset(), which
-// torch::data's loader calls as it begins an epoch, makes the next batch the one that `at` then names.
+// A sampler whose order depends only on the seed and the epoch, so it has no state to save. It keeps a
+// reference to `at`: after reset(), which torch::data's loader calls at the start of each epoch, the next
+// batch is the one that `at` names.
 class ShuffleSampler final : public torch::data::samplers::Sampler<> {
  public:
   ShuffleSampler(std::size_t size, const Progress& at, std::uint64_t seed = 0);
@@ -53,11 +59,12 @@ class ShuffleSampler final : public torch::data::samplers::Sampler<> {
 
   void reset(std::optional<std::size_t> new_size = std::nullopt) override;
 
-  // Nothing at the end of the epoch. The last batch may be short. Each rank gets batches of its own, and all
-  // get as many samples: if the last ones do not divide evenly, the epoch's first make up the number.
+  // Returns the indices of the next batch, or nullopt at the end of the epoch. The last batch may be short.
+  // Each rank gets different batches, but the same number of samples: if the last samples do not divide
+  // evenly among the ranks, the first ones of the epoch are repeated.
   std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
 
-  // These do nothing: the place is in Progress.
+  // These two do nothing, because Progress holds the position.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
@@ -66,7 +73,7 @@ class ShuffleSampler final : public torch::data::samplers::Sampler<> {
   const Progress* at_;
   std::uint64_t seed_;
   std::int64_t epoch_ = 0;
-  std::optional<std::size_t> position_;  // taken from `at` with the first batch
+  std::optional<std::size_t> position_;  // read from `at` when the first batch is drawn
 };
 
 }  // namespace ckpt
