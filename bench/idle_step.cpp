@@ -28,8 +28,8 @@ int main(int argc, char** argv) {
   try {
     const std::filesystem::path root = new_folder_in(argc > 1 ? argv[1] : ".");
     fmt::print(
-        "after_step from C++: {:.2f} us back to back, {:.1f} us with 1 ms steps, {:.1f} us with 10 ms "
-        "steps\n",
+        "after_step from C++: {:.2f} us back to back, {:.1f} us with 1 ms steps, "
+        "{:.1f} us with 10 ms steps\n",
         mean_microseconds(root / "a", 1'000'000, {}),
         mean_microseconds(root / "b", 2000, std::chrono::milliseconds(1)),
         mean_microseconds(root / "c", 200, std::chrono::milliseconds(10)));

@@ -149,7 +149,11 @@ ForeignFile parse_llmc(const Source& source) {
   source->require(0, llmc_header_bytes);
   ForeignFile file;
   file.format = "llm.c";
-  header_field(source, 0) == model_magic ? parse_llmc_model(source, file) : parse_llmc_state(source, file);
+  if (header_field(source, 0) == model_magic) {
+    parse_llmc_model(source, file);
+  } else {
+    parse_llmc_state(source, file);
+  }
   return file;
 }
 

@@ -39,7 +39,11 @@ void join(const std::byte* const* planes, std::size_t count, std::byte* __restri
 template <typename Action>
 void with_layout(PlaneLayout layout, Action action) {
   const auto with_word = [&]<typename Word>(Word) {
-    layout.rotate ? action.template operator()<Word, true>() : action.template operator()<Word, false>();
+    if (layout.rotate) {
+      action.template operator()<Word, true>();
+    } else {
+      action.template operator()<Word, false>();
+    }
   };
   if (layout.width == 1) with_word(std::uint8_t{});
   if (layout.width == 2) with_word(std::uint16_t{});

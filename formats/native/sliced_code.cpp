@@ -34,7 +34,10 @@ std::optional<Byte> lowest_of_window(const Histogram& sample) {
   std::size_t best_end = 0;
   for (std::size_t value = 0; value < sample.size(); ++value) {
     inside += sample[value] - (value >= window ? sample[value - window] : 0);
-    if (value + 1 >= window && inside > most) most = inside, best_end = value + 1;
+    if (value + 1 >= window && inside > most) {
+      most = inside;
+      best_end = value + 1;
+    }
   }
   if (all == 0 || most < all - all / 128 || std::ranges::max(sample) > all / 4 * 3) return std::nullopt;
   return static_cast<Byte>(best_end - window);
@@ -50,7 +53,10 @@ Tree huffman_tree(const Histogram& sample, Byte lowest) {
     *end = {weight, tree.size++};
     std::push_heap(heap.begin(), ++end, std::greater());
   };
-  const auto pop = [&] { return std::pop_heap(heap.begin(), end, std::greater()), *--end; };
+  const auto pop = [&] {
+    std::pop_heap(heap.begin(), end, std::greater());
+    return *--end;
+  };
   std::uint32_t others = std::accumulate(sample.begin(), sample.end(), 1U);
   for (std::size_t value = lowest; value < lowest + window; ++value) {
     if (sample[value] > 0) push(sample[value], {NodeKind::value, static_cast<Byte>(value)});
@@ -92,7 +98,10 @@ class Encoder {
     Node& node = tree_.nodes[index];
     *out_++ = static_cast<Byte>(node.kind);
     if (node.kind == NodeKind::literals) literal_rank_ = leaves_++;
-    if (node.kind == NodeKind::value) ranks_[(*out_++ = node.value) - lowest_] = leaves_++;
+    if (node.kind == NodeKind::value) {
+      *out_++ = node.value;
+      ranks_[node.value - lowest_] = leaves_++;
+    }
     if (node.kind != NodeKind::inner) return;
     write_tree(node.left);
     node.value = leaves_;
@@ -159,11 +168,17 @@ class Decoder {
 
   bool read_node(std::size_t index, std::size_t count, Byte* out, Byte* scratch) {
     const Node& node = tree_.nodes[index];
-    if (count == 0 || node.kind == NodeKind::value) return std::memset(out, node.value, count), true;
+    if (count == 0 || node.kind == NodeKind::value) {
+      std::memset(out, node.value, count);
+      return true;
+    }
     const std::size_t size = node.kind == NodeKind::literals ? count : (count + 7) / 8;
     const Byte* stored = take(size);
     if (!stored) return false;
-    if (node.kind == NodeKind::literals) return std::memcpy(out, stored, count), true;
+    if (node.kind == NodeKind::literals) {
+      std::memcpy(out, stored, count);
+      return true;
+    }
     if (stored[size - 1] >> (count - 8 * (size - 1)) != 0) return false;
     const std::size_t rights = kernels_.count_ones(stored, size);
     Byte *const left = scratch, *const right = left + count - rights + slack;

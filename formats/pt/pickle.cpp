@@ -80,7 +80,10 @@ class PickleMachine {
     return text;
   }
 
-  bool push(PickleNode node) { return stack_.push_back(&pickle_.nodes.emplace_back(std::move(node))), true; }
+  bool push(PickleNode node) {
+    stack_.push_back(&pickle_.nodes.emplace_back(std::move(node)));
+    return true;
+  }
   bool push(Value scalar) { return push(PickleNode{.scalar = std::move(scalar)}); }
 
   PickleNode* top() {
@@ -259,25 +262,35 @@ class PickleMachine {
   bool recall(std::uint32_t key) {
     const auto found = memo_.find(key);
     if (found == memo_.end()) fail(ErrorCode::damaged, "it refers to an object that it has not stored");
-    return stack_.push_back(found->second), true;
+    stack_.push_back(found->second);
+    return true;
   }
 
-  bool remember(std::uint32_t key) { return memo_.insert_or_assign(key, top()), true; }
+  bool remember(std::uint32_t key) {
+    memo_.insert_or_assign(key, top());
+    return true;
+  }
 
   bool use_stack_or_memo(Op op) {
     switch (op) {
       case Op::proto:
-        return cursor_.skip(1), true;
+        cursor_.skip(1);
+        return true;
       case Op::frame:
-        return cursor_.skip(8), true;
+        cursor_.skip(8);
+        return true;
       case Op::mark:
-        return marks_.push_back(stack_.size()), true;
+        marks_.push_back(stack_.size());
+        return true;
       case Op::pop:
-        return pop(), true;
+        pop();
+        return true;
       case Op::pop_mark:
-        return pop_to_mark(), true;
+        pop_to_mark();
+        return true;
       case Op::dup:
-        return stack_.push_back(top()), true;
+        stack_.push_back(top());
+        return true;
       case Op::binget:
         return recall(cursor_.number<std::uint8_t>());
       case Op::long_binget:

@@ -50,7 +50,8 @@ void parse_zip_form(const Source& archive, ForeignFile& file) {
     const auto found = by_name.find(folder + name);
     if (found == by_name.end()) return nullptr;
     auto& [entry, source] = found->second;
-    return source ? source : source = open_zip_entry(archive, *entry);
+    if (!source) source = open_zip_entry(archive, *entry);
+    return source;
   };
   if (const Source order = open("byteorder"); order && order->size() == 3) refuse_big_endian();
   Cursor cursor(open("data.pkl"));
@@ -131,7 +132,11 @@ bool is_pt(std::string_view head) {
 
 ForeignFile parse_pt(const Source& source) try {
   ForeignFile file;
-  source->text(0, 2) == "PK" ? parse_zip_form(source, file) : parse_older_form(source, file);
+  if (source->text(0, 2) == "PK") {
+    parse_zip_form(source, file);
+  } else {
+    parse_older_form(source, file);
+  }
   if (file.format == "torch::save") file.root = from_libtorch_archive(file.root);
   std::set<std::string> unknown;
   file.root = note_placeholders(file.root, unknown);

@@ -50,12 +50,22 @@ class Pickler {
                             append_number(bytes, __builtin_bswap64(std::bit_cast<std::uint64_t>(number)));
                           },
                           [&](const std::string& text) {
-                            is_utf8(text, true) ? write_text(text) : write_bytes(bytes_of(text));
+                            if (is_utf8(text, true)) {
+                              write_text(text);
+                            } else {
+                              write_bytes(bytes_of(text));
+                            }
                           },
                           [&](const Bytes& data) { write_bytes(data); },
-                          [&](const List& items) { put(Op::empty_list), write_marked(items, Op::appends); },
+                          [&](const List& items) {
+                            put(Op::empty_list);
+                            write_marked(items, Op::appends);
+                          },
                           [&](const Tuple& tuple) { write_marked(tuple.items, Op::tuple); },
-                          [&](const Map&) { put(Op::empty_dict), write_entries(value); },
+                          [&](const Map&) {
+                            put(Op::empty_dict);
+                            write_entries(value);
+                          },
                           [&](const Tagged& tagged) { write_tagged(tagged); },
                           [&](const SavedTensor& tensor) { write_tensor(tensor); },
                           [&](const TensorView&) {
@@ -131,7 +141,11 @@ class Pickler {
     const auto typed = storage_of_dtype(dtype);
     put(Op::mark);
     write("storage");
-    typed ? global("torch", *typed) : global("torch.storage", "UntypedStorage");
+    if (typed) {
+      global("torch", *typed);
+    } else {
+      global("torch.storage", "UntypedStorage");
+    }
     write(std::to_string(key->second));
     write("cpu");
     write(byte_size(data.dtype, data.shape) / (typed ? size_of(dtype) : 1));
@@ -206,9 +220,14 @@ class Pickler {
       return call("builtins", "set", List{value});
     if (tag == "python.Counter" && has_hashable_keys(value))
       return call("collections", "Counter", List{value});
-    if (tag == "python.dict" && has_hashable_keys(tagged)) return put(Op::empty_dict), write_entries(tagged);
-    if (tag == "python.OrderedDict" && has_hashable_keys(value))
-      return call("collections", "OrderedDict", List{}), write_entries(value);
+    if (tag == "python.dict" && has_hashable_keys(tagged)) {
+      put(Op::empty_dict);
+      return write_entries(tagged);
+    }
+    if (tag == "python.OrderedDict" && has_hashable_keys(value)) {
+      call("collections", "OrderedDict", List{});
+      return write_entries(value);
+    }
     write(Map{{exported_tag_key, tag}, {"value", value}});
   }
 

@@ -17,7 +17,11 @@ void cover_from(std::size_t dimension, const Box& box, std::int64_t first, std::
     part.offset[dimension] += first / slice;
     part.shape[dimension] = std::max<std::int64_t>(whole_slices, 1);
     const std::int64_t stop = std::min(end, start + part.shape[dimension] * slice);
-    whole_slices > 0 ? visit(part) : cover_from(dimension + 1, part, first - start, stop - start, visit);
+    if (whole_slices > 0) {
+      visit(part);
+    } else {
+      cover_from(dimension + 1, part, first - start, stop - start, visit);
+    }
     first = stop;
   }
 }
@@ -62,7 +66,11 @@ std::pair<std::int64_t, std::int64_t> span_of(const Box& part, const Box& within
 void for_each_box(const Box& within, std::int64_t first, std::int64_t end,
                   const std::function<void(const Box&)>& visit) {
   if (first >= end) return;
-  within.shape.empty() ? visit(within) : cover_from(0, within, first, end, visit);
+  if (within.shape.empty()) {
+    visit(within);
+  } else {
+    cover_from(0, within, first, end, visit);
+  }
 }
 
 }  // namespace ckpt::internal

@@ -37,10 +37,16 @@ double read_float(DType dtype, const std::byte* bytes) {
 
 // Returns whether what it wrote is infinite.
 bool write_float(DType dtype, double number, std::byte* target) {
-  if (dtype == DType::float64) return std::memcpy(target, &number, 8), std::isinf(number);
+  if (dtype == DType::float64) {
+    std::memcpy(target, &number, 8);
+    return std::isinf(number);
+  }
   const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(number));
   const std::uint32_t magnitude = bits & 0x7fffffff;
-  if (dtype == DType::float32) return std::memcpy(target, &bits, 4), magnitude == float_infinity;
+  if (dtype == DType::float32) {
+    std::memcpy(target, &bits, 4);
+    return magnitude == float_infinity;
+  }
   const std::uint32_t narrow =
       dtype == DType::float16 ? float16_magnitude(magnitude) : bfloat16_magnitude(magnitude);
   const auto result = static_cast<std::uint16_t>(narrow | (bits >> 16 & 0x8000));

@@ -38,10 +38,16 @@ void Map::set(Key key, Value value) {
   if (entries_.size() >= std::max(slots_.size() / 2, largest_without_table)) reserve(2 * entries_.size());
   if (slots_.empty()) {
     const auto found = std::ranges::find(entries_, key, &Entry::first);
-    if (found != entries_.end()) return void(found->second = std::move(value));
+    if (found != entries_.end()) {
+      found->second = std::move(value);
+      return;
+    }
   } else {
     std::uint32_t& position = slots_[slot_of(key)];
-    if (position != 0) return void(entries_[position - 1].second = std::move(value));
+    if (position != 0) {
+      entries_[position - 1].second = std::move(value);
+      return;
+    }
     position = static_cast<std::uint32_t>(entries_.size() + 1);
   }
   entries_.emplace_back(std::move(key), std::move(value));

@@ -93,7 +93,11 @@ class ModuleState final : public TorchState {
       // Other formats leave out the second name of a tied tensor, and a bias that is switched off.
       const bool is_implied = !entry && (!tensor.defined() || present.contains(tensor.unsafeGetTensorImpl()));
       if (!check.wanted(name) || is_implied) continue;
-      entry ? check_tensor(name, *entry, tensor, check) : check.mismatch(name, "is not in the checkpoint");
+      if (entry) {
+        check_tensor(name, *entry, tensor, check);
+      } else {
+        check.mismatch(name, "is not in the checkpoint");
+      }
     }
     for (const auto& [key, entry] : entries) {
       const std::string name = to_string(key);

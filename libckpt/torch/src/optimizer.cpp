@@ -103,8 +103,11 @@ class OptimizerState final : public TorchState {
       if (!state_for(match.parameter)) optimizer_.state()[key] = std::make_unique<State>();
       const FieldDecoder decode{&loader, match.parameter, is_per_element};
       fields(*state_for(match.parameter), [&](const char* name, auto& field) {
-        const Value* value = state->as<Map>().find(name);
-        value ? decode(*value, field) : static_cast<void>(field = std::remove_reference_t<decltype(field)>());
+        if (const Value* value = state->as<Map>().find(name)) {
+          decode(*value, field);
+        } else {
+          field = std::remove_reference_t<decltype(field)>();
+        }
       });
     }
   }
@@ -153,9 +156,11 @@ class OptimizerState final : public TorchState {
     std::string missing;
     Options scratch(1.0);
     fields(scratch, [&](const char* name, auto& field) {
-      const Value* value = group.find(name);
-      value ? FieldDecoder{}(*value, field)
-            : static_cast<void>(missing += c10::str(missing.empty() ? "" : ", ", name));
+      if (const Value* value = group.find(name)) {
+        FieldDecoder{}(*value, field);
+      } else {
+        missing += c10::str(missing.empty() ? "" : ", ", name);
+      }
     });
     if (!missing.empty()) check.mismatch(path, "is from another kind of optimizer: it lacks " + missing);
     const Value* decoupled = group.find("decoupled_weight_decay");
@@ -211,8 +216,11 @@ class OptimizerState final : public TorchState {
       for (const at::Tensor& parameter : parameters) {
         const std::string& name = names.at(identity_of(parameter));
         const auto found = unmatched.extract(name);
-        found ? matches.push_back({parameter, found.mapped(), name})
-              : mismatch(group, "has " + name + " here, but not in the checkpoint");
+        if (found) {
+          matches.push_back({parameter, found.mapped(), name});
+        } else {
+          mismatch(group, "has " + name + " here, but not in the checkpoint");
+        }
       }
       for (const auto& [name, number] : unmatched)
         mismatch(group, "has " + name + " in the checkpoint, but not here");

@@ -14,46 +14,83 @@ namespace optim = torch::optim;
 template <typename Options>
   requires std::same_as<Options, optim::AdamOptions> || std::same_as<Options, optim::AdamWOptions>
 void fields(Options& it, auto&& visit) {
-  CKPT_FIELD(lr), CKPT_FIELD(betas), CKPT_FIELD(eps), CKPT_FIELD(weight_decay), CKPT_FIELD(amsgrad);
+  CKPT_FIELD(lr);
+  CKPT_FIELD(betas);
+  CKPT_FIELD(eps);
+  CKPT_FIELD(weight_decay);
+  CKPT_FIELD(amsgrad);
 }
 
 template <typename State>
   requires std::same_as<State, optim::AdamParamState> || std::same_as<State, optim::AdamWParamState>
 void fields(State& it, auto&& visit) {
-  CKPT_FIELD(step), CKPT_FIELD(exp_avg), CKPT_FIELD(exp_avg_sq), CKPT_FIELD(max_exp_avg_sq);
+  CKPT_FIELD(step);
+  CKPT_FIELD(exp_avg);
+  CKPT_FIELD(exp_avg_sq);
+  CKPT_FIELD(max_exp_avg_sq);
 }
 
 void fields(optim::SGDOptions& it, auto&& visit) {
-  CKPT_FIELD(lr), CKPT_FIELD(momentum), CKPT_FIELD(dampening), CKPT_FIELD(weight_decay), CKPT_FIELD(nesterov);
+  CKPT_FIELD(lr);
+  CKPT_FIELD(momentum);
+  CKPT_FIELD(dampening);
+  CKPT_FIELD(weight_decay);
+  CKPT_FIELD(nesterov);
 }
 
 void fields(optim::SGDParamState& it, auto&& visit) { CKPT_FIELD(momentum_buffer); }
 
 void fields(optim::AdagradOptions& it, auto&& visit) {
-  CKPT_FIELD(lr), CKPT_FIELD(lr_decay), CKPT_FIELD(weight_decay), CKPT_FIELD(initial_accumulator_value),
-      CKPT_FIELD(eps);
+  CKPT_FIELD(lr);
+  CKPT_FIELD(lr_decay);
+  CKPT_FIELD(weight_decay);
+  CKPT_FIELD(initial_accumulator_value);
+  CKPT_FIELD(eps);
 }
 
-void fields(optim::AdagradParamState& it, auto&& visit) { CKPT_FIELD(step), CKPT_FIELD(sum); }
+void fields(optim::AdagradParamState& it, auto&& visit) {
+  CKPT_FIELD(step);
+  CKPT_FIELD(sum);
+}
 
 void fields(optim::RMSpropOptions& it, auto&& visit) {
-  CKPT_FIELD(lr), CKPT_FIELD(alpha), CKPT_FIELD(eps), CKPT_FIELD(weight_decay), CKPT_FIELD(momentum),
-      CKPT_FIELD(centered);
+  CKPT_FIELD(lr);
+  CKPT_FIELD(alpha);
+  CKPT_FIELD(eps);
+  CKPT_FIELD(weight_decay);
+  CKPT_FIELD(momentum);
+  CKPT_FIELD(centered);
 }
 
 void fields(optim::RMSpropParamState& it, auto&& visit) {
-  CKPT_FIELD(step), CKPT_FIELD(square_avg), CKPT_FIELD(momentum_buffer), CKPT_FIELD(grad_avg);
+  CKPT_FIELD(step);
+  CKPT_FIELD(square_avg);
+  CKPT_FIELD(momentum_buffer);
+  CKPT_FIELD(grad_avg);
 }
 
 void fields(optim::LBFGSOptions& it, auto&& visit) {
-  CKPT_FIELD(lr), CKPT_FIELD(max_iter), CKPT_FIELD(max_eval), CKPT_FIELD(tolerance_grad);
-  CKPT_FIELD(tolerance_change), CKPT_FIELD(history_size), CKPT_FIELD(line_search_fn);
+  CKPT_FIELD(lr);
+  CKPT_FIELD(max_iter);
+  CKPT_FIELD(max_eval);
+  CKPT_FIELD(tolerance_grad);
+  CKPT_FIELD(tolerance_change);
+  CKPT_FIELD(history_size);
+  CKPT_FIELD(line_search_fn);
 }
 
 void fields(optim::LBFGSParamState& it, auto&& visit) {
-  CKPT_FIELD(func_evals), CKPT_FIELD(n_iter), CKPT_FIELD(t), CKPT_FIELD(prev_loss), CKPT_FIELD(d),
-      CKPT_FIELD(H_diag);
-  CKPT_FIELD(prev_flat_grad), CKPT_FIELD(old_dirs), CKPT_FIELD(old_stps), CKPT_FIELD(ro), CKPT_FIELD(al);
+  CKPT_FIELD(func_evals);
+  CKPT_FIELD(n_iter);
+  CKPT_FIELD(t);
+  CKPT_FIELD(prev_loss);
+  CKPT_FIELD(d);
+  CKPT_FIELD(H_diag);
+  CKPT_FIELD(prev_flat_grad);
+  CKPT_FIELD(old_dirs);
+  CKPT_FIELD(old_stps);
+  CKPT_FIELD(ro);
+  CKPT_FIELD(al);
 }
 
 #undef CKPT_FIELD

@@ -232,7 +232,11 @@ void restore_tensor(const Value& saved, const at::Tensor& live, Loader& loader) 
   }
   const at::NoGradGuard no_grad;
   const at::Tensor values = read_now(saved, live.device(), loader);
-  saved.get_if<Tagged>() ? live.set_data(values) : static_cast<void>(live.copy_(values));
+  if (saved.get_if<Tagged>()) {
+    live.set_data(values);
+  } else {
+    live.copy_(values);
+  }
 }
 
 }  // namespace internal
