@@ -34,13 +34,13 @@ def measure(settings: argparse.Namespace, work: Path) -> None:
     results = {}
     for name in settings.states:
         state = getattr(states, name)()
-        results[name] = its = rounds.compare(state, settings.peers, settings.rounds, work)
-        rounds.add_overlapped(state, settings.rounds, work, its)
+        results[name] = result = rounds.compare(state, settings.peers, settings.rounds, work)
+        rounds.add_overlapped(state, settings.rounds, work, result)
         if "memory" in settings.extras:
-            rounds.add_memory(state, work, its)
+            rounds.add_memory(state, work, result)
         if "codec" in settings.extras:
-            rounds.add_codecs(state, "zipnn" in settings.peers, settings.rounds, work, its)
-        figures.print_seconds(name, its)
+            rounds.add_codecs(state, "zipnn" in settings.peers, settings.rounds, work, result)
+        figures.print_seconds(name, result)
     figures.print_table(results)
     if settings.chart:
         figures.draw(results[settings.states[0]], settings.chart)

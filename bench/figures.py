@@ -19,11 +19,11 @@ def _median(results: Results, what: str, who: str) -> float:
     return dict(results.times)[what, who].median
 
 
-def _against(what: str, who: str, ours: str = "libckpt") -> Callable[[Results], str]:
+def _ratio(what: str, who: str, ours: str = "libckpt") -> Callable[[Results], str]:
     return lambda it: f"{_median(it, what, ours) / _median(it, what, who):.2f}x"
 
 
-def _lead(what: str) -> Callable[[Results], str]:
+def _speedup(what: str) -> Callable[[Results], str]:
     def text(it: Results) -> str:
         seconds, who = min((_median(it, what, who), who) for who in PEER_NAMES if (what, who) in it.times)
         return f"{seconds / _median(it, what, 'libckpt'):.2f}x {who}"
@@ -39,13 +39,13 @@ def _rates(who: str) -> Callable[[Results], str]:
 
 ROWS: dict[str, Callable[[Results], str]] = {
     "GB of tensors": lambda it: f"{it.raw_bytes / 1e9:.2f}",
-    "blocked / a plain copy": _against("blocked", "plain copy"),
-    "blocked / `async_save`": _against("blocked", "DCP async_save"),
-    "blocked, overlapped / a plain copy": _against("blocked", "plain copy", "libckpt, overlapped"),
-    "durable: faster than the fastest peer": _lead("durable"),
-    "durable / the raw write": _against("durable", "raw write"),
-    "cold restore: faster than the fastest peer": _lead("cold"),
-    "warm restore / safetensors": _against("warm", "safetensors"),
+    "blocked / a plain copy": _ratio("blocked", "plain copy"),
+    "blocked / `async_save`": _ratio("blocked", "DCP async_save"),
+    "blocked, overlapped / a plain copy": _ratio("blocked", "plain copy", "libckpt, overlapped"),
+    "durable: faster than the fastest peer": _speedup("durable"),
+    "durable / the raw write": _ratio("durable", "raw write"),
+    "cold restore: faster than the fastest peer": _speedup("cold"),
+    "warm restore / safetensors": _ratio("warm", "safetensors"),
     "size / raw": lambda it: f"{it.sizes['libckpt'] / it.raw_bytes:.3f}",
     "size / ZipNN": lambda it: f"{it.sizes['libckpt'] / it.sizes['ZipNN']:.3f}",
     "encode, decode on one thread, GB/s": _rates("libckpt"),

@@ -27,8 +27,8 @@ def main() -> None:
             manager.after_step(at, loss=loss)
             if at.step > 1:  # the first call finds the devices
                 total += time.perf_counter() - end
-    share = total / STEPS / STEP_SECONDS
-    print(f"after_step from Python on {device}: {1e6 * total / STEPS:.0f} us, {share:.2%} of a 10 ms step")
+    fraction = total / STEPS / STEP_SECONDS
+    print(f"after_step from Python on {device}: {1e6 * total / STEPS:.0f} us, {fraction:.2%} of a 10 ms step")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def seconds_for(action: Callable[[], object], settle: bool = True) -> float:
     return time.perf_counter() - started
 
 
-def calm_down() -> None:
+def quiesce() -> None:
     gc.collect()
     os.sync()
     time.sleep(0.1)  # until PyTorch's threads stop spinning
@@ -89,7 +89,7 @@ class RawFile:
         times = []
         for direct in (0, os.O_DIRECT):
             prepare()
-            calm_down()
+            quiesce()
             try:
                 file = os.open(self._path, flags | direct)
             except OSError:  # no direct I/O here

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measure import RawFile, Series, bytes_under, calm_down, extra_memory, fill_cache, seconds_for, sync_all
+from measure import RawFile, Series, bytes_under, extra_memory, fill_cache, quiesce, seconds_for, sync_all
 from savers import PEERS, Libckpt, Saver, Zipnn
 from states import State, bytes_in
 
@@ -43,7 +43,7 @@ def libckpt(state: State, folder: Path, **options: Any) -> Iterator[Libckpt]:
 def _save_and_restore(saver: Saver, copies: list[torch.Tensor], results: Results) -> None:
     tensors = list(saver.state.tensors.values())
     saver.clear()
-    calm_down()
+    quiesce()
     blocked = seconds_for(saver.start)
     results.times["durable", saver.name].append(blocked + seconds_for(saver.finish))
     results.times["blocked", saver.name].append(blocked)
@@ -51,12 +51,12 @@ def _save_and_restore(saver: Saver, copies: list[torch.Tensor], results: Results
     sync_all(saver.newest(), evict=True)
     for tensor in tensors:
         tensor.zero_()
-    calm_down()
+    quiesce()
     results.times["cold", saver.name].append(seconds_for(saver.restore))
     if not all(copy.equal(it.cpu()) for copy, it in zip(copies, tensors, strict=True)):
         raise RuntimeError(f"{saver.name} did not restore the state")
     fill_cache(saver.newest())
-    calm_down()
+    quiesce()
     results.times["warm", saver.name].append(seconds_for(saver.restore))
 
 
@@ -78,7 +78,7 @@ def compare(state: State, peers: list[str], rounds: int, work: Path) -> Results:
                 results.times.clear()
                 results.times["blocked", "libckpt, first save"] = first
             state.update()
-            calm_down()
+            quiesce()
             results.times["blocked", "plain copy"].append(seconds_for(plain_copy))
             _save_and_restore(ours, copies, results)
             results.new_bytes = bytes_under(ours.newest(), only_new=True)
@@ -98,7 +98,7 @@ def add_overlapped(state: State, rounds: int, work: Path, results: Results) -> N
         for number in range(rounds + 1):
             state.update()
             ours.clear()
-            calm_down()
+            quiesce()
             blocked = ours.blocked_around(FREE_STEP_SECONDS)
             if number:
                 results.times["blocked", "libckpt, overlapped"].append(blocked)
@@ -141,7 +141,7 @@ def growth(small: State, large: State, rounds: int, work: Path) -> tuple[float, 
             for index, ours in enumerate((first, second)):
                 ours.state.update()
                 ours.clear()
-                calm_down()
+                quiesce()
                 durable = seconds_for(ours.start) + seconds_for(ours.finish)
                 fill_cache(ours.newest())
                 if number:
@@ -171,7 +171,7 @@ def busy_run(state: State, steps: int, rounds: int, work: Path) -> dict[str, Ser
             for name, ours in (("no save", None), ("default", default), ("overlapped", overlapped)):
                 if ours:
                     ours.clear()
-                calm_down()
+                quiesce()
                 seconds = seconds_for(partial(train, ours))
                 if number:
                     times[name].append(seconds)

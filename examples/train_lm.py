@@ -89,7 +89,7 @@ def parse_settings() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def spread(model: Transformer, device: torch.device, shard: bool) -> nn.Module:
+def distribute(model: Transformer, device: torch.device, shard: bool) -> nn.Module:
     """Over torchrun's ranks. All have the same weights, and from here on other random numbers."""
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     torch.manual_seed(dist.get_rank())
@@ -115,7 +115,7 @@ def main() -> None:
     if device == torch.device("cuda"):
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     plain = Transformer().to(device)
-    model = spread(plain, device, settings.shard) if dist.is_torchelastic_launched() else plain
+    model = distribute(plain, device, settings.shard) if dist.is_torchelastic_launched() else plain
     rows = Rows(settings.data.read_bytes())
     sampler: DistributedSampler[int] | None = DistributedSampler(rows) if dist.is_initialized() else None
     loader = DataLoader(rows, settings.batch_size, shuffle=sampler is None, sampler=sampler, num_workers=2)

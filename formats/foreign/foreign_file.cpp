@@ -16,14 +16,14 @@ void read_strided(const StoredTensor& tensor, std::uint64_t first_byte, std::spa
   const auto elements = [&](std::uint64_t bytes) { return static_cast<std::int64_t>(bytes / element); };
   const auto bytes = [&](std::int64_t count) { return static_cast<std::size_t>(count) * element; };
   const TensorView view{.dtype = tensor.dtype, .shape = tensor.shape, .strides = tensor.strides};
-  Bytes stretch;
+  Bytes buffer;
   for_each_block(view, elements(first_byte), elements(packed.size()), [&](const Block& whole) {
     // Where few of the bytes in between are wanted, as in a large transposed matrix, short reads are quicker.
     const bool is_dense = static_cast<std::uint64_t>(whole.source_span()) / 8 <= element_count(whole.shape);
     split_block(whole, elements(is_dense ? 4 << 20 : 16 << 10), [&](const Block& block) {
-      stretch.resize(bytes(block.source_span()));
-      tensor.storage->read(bytes(tensor.offset + block.source_offset), stretch);
-      gather(block, element, stretch.data(), packed.data() + bytes(block.packed_offset));
+      buffer.resize(bytes(block.source_span()));
+      tensor.storage->read(bytes(tensor.offset + block.source_offset), buffer);
+      gather(block, element, buffer.data(), packed.data() + bytes(block.packed_offset));
     });
   });
 }

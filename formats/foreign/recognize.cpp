@@ -13,36 +13,36 @@ namespace {
 
 using namespace std::string_view_literals;
 
-struct Sign {
+struct Signature {
   std::string_view start;
-  std::string_view meaning;
+  std::string_view description;
 };
 
-constexpr std::array text_signs{
-    Sign{"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"},
-    Sign{"/annex/objects/", "a git-annex pointer, not the file itself; run `git annex get`"},
-    Sign{"<?xml", "an XML page, probably a server's error message; download it again"},
-    Sign{"<", "an HTML page, probably an error or a login page; download it again"},
-    Sign{"{", "JSON text, perhaps a server's error message"}};
+constexpr std::array text_signatures{
+    Signature{"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"},
+    Signature{"/annex/objects/", "a git-annex pointer, not the file itself; run `git annex get`"},
+    Signature{"<?xml", "an XML page, probably a server's error message; download it again"},
+    Signature{"<", "an HTML page, probably an error or a login page; download it again"},
+    Signature{"{", "JSON text, perhaps a server's error message"}};
 
-constexpr std::array binary_signs{
-    Sign{"\x1f\x8b", "compressed with gzip; unpack it first"},
-    Sign{"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"},
-    Sign{"\xfd\x37zXZ", "compressed with xz; unpack it first"},
-    Sign{"\x89HDF", "an HDF5 file, which can't be read"},
-    Sign{"GGUF", "a GGUF file, which can't be read"},
-    Sign{"\x93NUMPY", "a NumPy file, which can't be read"},
-    Sign{"CKPT", "one file of a libckpt checkpoint; give the whole folder"},
-    Sign{"\x80", "a plain pickle, not a file from torch.save"},
-    Sign{"\0\0\0\0\0\0\0\0"sv, "zeros at its start; a download or a copy may not have finished"}};
+constexpr std::array binary_signatures{
+    Signature{"\x1f\x8b", "compressed with gzip; unpack it first"},
+    Signature{"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"},
+    Signature{"\xfd\x37zXZ", "compressed with xz; unpack it first"},
+    Signature{"\x89HDF", "an HDF5 file, which can't be read"},
+    Signature{"GGUF", "a GGUF file, which can't be read"},
+    Signature{"\x93NUMPY", "a NumPy file, which can't be read"},
+    Signature{"CKPT", "one file of a libckpt checkpoint; give the whole folder"},
+    Signature{"\x80", "a plain pickle, not a file from torch.save"},
+    Signature{"\0\0\0\0\0\0\0\0"sv, "zeros at its start; a download or a copy may not have finished"}};
 
-std::string what_it_is(std::string_view head) {
+std::string describe_content(std::string_view head) {
   const std::string_view text = trim(head.substr(head.starts_with("\xef\xbb\xbf") ? 3 : 0));
-  for (const Sign& sign : text_signs) {
-    if (text.starts_with(sign.start)) return std::string(sign.meaning);
+  for (const Signature& signature : text_signatures) {
+    if (text.starts_with(signature.start)) return std::string(signature.description);
   }
-  for (const Sign& sign : binary_signs) {
-    if (head.starts_with(sign.start)) return std::string(sign.meaning);
+  for (const Signature& signature : binary_signatures) {
+    if (head.starts_with(signature.start)) return std::string(signature.description);
   }
   if (head.size() > 262 && head.substr(257, 5) == "ustar") return "a tar archive; unpack it first";
   if (std::ranges::all_of(text, [](char it) { return (it >= ' ' && it <= '~') || it == '\n' || it == '\r'; }))
@@ -61,7 +61,7 @@ ForeignFile parse_foreign_file(const Source& source) {
   if (is_safetensors(head)) return parse_safetensors(source);
   if (head.size() < 32 && !std::ranges::all_of(head, [](char it) { return it >= '\n'; }))
     fail(ErrorCode::damaged, "it is truncated: there are only {} bytes", head.size());
-  fail(ErrorCode::unsupported, "it is {}", what_it_is(head));
+  fail(ErrorCode::unsupported, "it is {}", describe_content(head));
 }
 
 }  // namespace ckpt::internal

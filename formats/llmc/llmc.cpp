@@ -12,13 +12,13 @@ namespace {
 constexpr std::int32_t model_magic = 20240326;
 constexpr std::int32_t state_magic = 20240527;
 constexpr std::uint64_t llmc_header_bytes = 1024;
-constexpr std::uint64_t twister_bytes = 2520;
+constexpr std::uint64_t mt19937_bytes = 2520;
 constexpr std::uint64_t longest_shuffle_bytes = std::uint64_t{64} << 20;
 
 // Takes tensors that follow one another.
-class Sequence {
+class TensorSequence {
  public:
-  Sequence(Source source, ForeignFile& file) : source_(std::move(source)), file_(file) {}
+  TensorSequence(Source source, ForeignFile& file) : source_(std::move(source)), file_(file) {}
 
   SavedTensor next(DType dtype, const Shape& shape) {
     const auto bytes = checked_byte_size(dtype, shape);
@@ -69,7 +69,7 @@ void parse_llmc_model(const Source& source, ForeignFile& file) {
                                                               {"fcprojb", per_layer},
                                                               {"lnfw", {width}},
                                                               {"lnfb", {width}}}};
-  Sequence sequence(source, file);
+  TensorSequence sequence(source, file);
   Map model;
   for (const auto& [name, shape] : shapes)
     model.set(name, sequence.next(version == 3 ? DType::float32 : DType::bfloat16, shape));
@@ -82,8 +82,8 @@ void parse_llmc_model(const Source& source, ForeignFile& file) {
 // The header does not say where the moments end. After them come two lists of int32, each behind its 64-bit
 // length, and a generator; so we look from the end for lengths that fit.
 std::pair<std::int64_t, std::int64_t> shuffle_lengths(const Source& source) {
-  source->require(llmc_header_bytes, twister_bytes);
-  const std::uint64_t end = source->size() - twister_bytes;
+  source->require(llmc_header_bytes, mt19937_bytes);
+  const std::uint64_t end = source->size() - mt19937_bytes;
   const std::uint64_t size = std::min(end - llmc_header_bytes, longest_shuffle_bytes);
   const std::string tail = source->text(end - size, size);
   const auto is_list = [&](std::uint64_t before_end, std::uint64_t length) {
@@ -109,14 +109,14 @@ void parse_llmc_state(const Source& source, ForeignFile& file) {
   const bool has_master = header_field(source, 4) != 0, shuffles = header_field(source, 5) != 0;
   const auto [shards, samples] = shuffles ? shuffle_lengths(source) : std::pair<std::int64_t, std::int64_t>();
   const std::uint64_t shuffle_bytes =
-      shuffles ? 4 * static_cast<std::uint64_t>(shards + samples) + 16 + twister_bytes : 0;
+      shuffles ? 4 * static_cast<std::uint64_t>(shards + samples) + 16 + mt19937_bytes : 0;
   const auto moment_bytes = static_cast<std::int64_t>(source->size() - llmc_header_bytes - shuffle_bytes);
   const std::int64_t per_parameter = has_master ? 12 : 8;
   if (moment_bytes == 0 || moment_bytes % per_parameter != 0)
     fail(ErrorCode::damaged, "it is truncated within its moments");
   const Shape shape{moment_bytes / per_parameter};
 
-  Sequence sequence(source, file);
+  TensorSequence sequence(source, file);
   Map optimizer;
   for (const char* name : {"m", "v"}) optimizer.set(name, sequence.next(DType::float32, shape));
   if (has_master) optimizer.set("master_weights", sequence.next(DType::float32, shape));
@@ -126,7 +126,7 @@ void parse_llmc_state(const Source& source, ForeignFile& file) {
     loader.set("shard_indices", sequence.next(DType::int32, {shards}));
     sequence.position += 8;
     loader.set("intra_shard_indices", sequence.next(DType::int32, {samples}));
-    loader.set("shuffle_rng", sequence.next(DType::uint8, {twister_bytes}));
+    loader.set("shuffle_rng", sequence.next(DType::uint8, {mt19937_bytes}));
   }
   file.root = Map{{"step", header_field(source, 10)},
                   {"ranks", header_field(source, 2)},

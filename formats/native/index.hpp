@@ -59,7 +59,7 @@ std::string encode_index(const std::vector<std::string>& files, const std::vecto
                          std::string_view trees, const std::vector<TensorRecord>& unnamed = {});
 
 // Checks everything that can be checked without the data files. One rank's share has gaps.
-enum class Coverage : std::uint8_t { whole, share };
+enum class Coverage : std::uint8_t { whole, partial };
 Index parse_index(std::string_view bytes, Coverage coverage = Coverage::whole);
 
 // Throws ErrorCode::damaged for an overlap or a gap.

@@ -10,8 +10,8 @@ namespace sliced {
 namespace {
 
 constexpr std::size_t block_bytes = 8192;  // part of the format; a block's lists stay in a core's first cache
-constexpr std::size_t most_leaves = 32;
-constexpr std::size_t window = most_leaves - 1;
+constexpr std::size_t max_leaves = 32;
+constexpr std::size_t window = max_leaves - 1;
 
 enum class NodeKind : Byte { inner, value, literals };
 
@@ -23,12 +23,12 @@ struct Node {
 };
 
 struct Tree {
-  std::array<Node, 2 * most_leaves - 1> nodes{};
+  std::array<Node, 2 * max_leaves - 1> nodes{};
   std::size_t size = 0;
 };
 
 // Runs, as of zeros, and values that are spread widely are left to zstd.
-std::optional<Byte> lowest_of_window(const Histogram& sample) {
+std::optional<Byte> choose_window(const Histogram& sample) {
   const std::uint32_t all = std::accumulate(sample.begin(), sample.end(), 0U);
   std::uint32_t inside = 0, most = 0;
   std::size_t best_end = 0;
@@ -46,7 +46,7 @@ std::optional<Byte> lowest_of_window(const Histogram& sample) {
 // Its root is its last node. What the sample has not seen goes to the leaf of literals.
 Tree huffman_tree(const Histogram& sample, Byte lowest) {
   Tree tree;
-  std::array<std::pair<std::uint32_t, std::size_t>, most_leaves> heap{};
+  std::array<std::pair<std::uint32_t, std::size_t>, max_leaves> heap{};
   auto end = heap.begin();
   const auto push = [&](std::uint32_t weight, Node node) {
     tree.nodes[tree.size] = node;
@@ -136,7 +136,7 @@ class Encoder {
   Byte lowest_;
   Byte* out_;
   const Byte* end_;
-  std::array<Byte, most_leaves> ranks_{};
+  std::array<Byte, max_leaves> ranks_{};
   Byte leaves_ = 0;
   Byte literal_rank_ = 0;
   const Byte* values_ = nullptr;
@@ -208,24 +208,24 @@ class Decoder {
 }  // namespace sliced
 
 // One for the block, and two at each level of the tree.
-sliced::Byte* SlicedCoder::lists_for(std::size_t plane_bytes) {
+sliced::Byte* SlicedCoder::scratch_for(std::size_t plane_bytes) {
   const std::size_t size =
-      2 * sliced::most_leaves * (std::min(plane_bytes, sliced::block_bytes) + sliced::slack);
-  if (lists_.size() < size) lists_.resize(size);
-  return lists_.data();
+      2 * sliced::max_leaves * (std::min(plane_bytes, sliced::block_bytes) + sliced::slack);
+  if (scratch_.size() < size) scratch_.resize(size);
+  return scratch_.data();
 }
 
 std::optional<std::size_t> SlicedCoder::encode(ByteSpan plane, const Histogram& sample,
                                                std::span<std::byte> out) {
   using sliced::block_bytes;
-  const auto lowest = sliced::lowest_of_window(sample);
-  if (!lowest || out.size() < 3 * sliced::most_leaves) return std::nullopt;
+  const auto lowest = sliced::choose_window(sample);
+  if (!lowest || out.size() < 3 * sliced::max_leaves) return std::nullopt;
   auto* const start = reinterpret_cast<sliced::Byte*>(out.data());
   sliced::Encoder encoder(kernels_, sliced::huffman_tree(sample, *lowest), *lowest, start,
                           start + out.size());
   for (std::size_t done = 0; done < plane.size(); done += block_bytes) {
     const auto* values = reinterpret_cast<const sliced::Byte*>(plane.data() + done);
-    if (!encoder.add_block(values, std::min(block_bytes, plane.size() - done), lists_for(plane.size())))
+    if (!encoder.add_block(values, std::min(block_bytes, plane.size() - done), scratch_for(plane.size())))
       return std::nullopt;
   }
   return encoder.position() - start;
@@ -237,7 +237,7 @@ bool SlicedCoder::decode(ByteSpan stored, std::span<std::byte> plane) {
   if (!decoder.read_tree()) return false;
   for (std::size_t done = 0; done < plane.size(); done += block_bytes) {
     auto* out = reinterpret_cast<sliced::Byte*>(plane.data() + done);
-    if (!decoder.read_node(0, std::min(block_bytes, plane.size() - done), out, lists_for(plane.size())))
+    if (!decoder.read_node(0, std::min(block_bytes, plane.size() - done), out, scratch_for(plane.size())))
       return false;
   }
   return decoder.is_at_end();

@@ -28,10 +28,10 @@ class SlicedCoder {
   bool decode(ByteSpan stored, std::span<std::byte> plane);
 
  private:
-  sliced::Byte* lists_for(std::size_t plane_bytes);
+  sliced::Byte* scratch_for(std::size_t plane_bytes);
 
   sliced::Kernels kernels_;
-  std::vector<sliced::Byte> lists_;
+  std::vector<sliced::Byte> scratch_;
 };
 
 }  // namespace ckpt::internal

@@ -13,11 +13,11 @@ namespace {
 enum class Tag : std::uint8_t { none, no, yes, integer, real, text, bytes, list, tuple, map, tagged, tensor };
 
 // The same bounds on both sides, so that whatever was written can be read.
-class Budget {
+class TreeLimits {
  public:
-  explicit Budget(ErrorCode code) : code_(code) {}
+  explicit TreeLimits(ErrorCode code) : code_(code) {}
 
-  void spend(int depth) {
+  void count_node(int depth) {
     if (depth > limits::tree_depth)
       fail(code_, "the tree is nested deeper than {} levels", limits::tree_depth);
     if (++nodes_ > limits::tree_nodes) {
@@ -35,7 +35,7 @@ class TreeWriter {
   explicit TreeWriter(WireWriter& wire) : wire_(wire) {}
 
   void write(const Value& value, int depth) {
-    budget_.spend(depth);
+    limits_.count_node(depth);
     std::visit(
         Overloaded{
             [&](std::monostate) { begin(Tag::none); },
@@ -83,7 +83,7 @@ class TreeWriter {
   }
 
   WireWriter& wire_;
-  Budget budget_{ErrorCode::invalid_argument};
+  TreeLimits limits_{ErrorCode::invalid_argument};
 };
 
 class TreeReader {
@@ -92,7 +92,7 @@ class TreeReader {
       : wire_(wire), tensor_with_id_(tensor_with_id) {}
 
   Value read(int depth) {
-    budget_.spend(depth);
+    limits_.count_node(depth);
     const std::uint64_t tag = wire_.varint();
     if (tag > static_cast<std::uint64_t>(Tag::tensor)) {
       fail(ErrorCode::unsupported, "it holds a node of type {}; use a newer libckpt", tag);
@@ -155,7 +155,7 @@ class TreeReader {
 
   WireReader& wire_;
   const std::function<SavedTensor(std::uint64_t)>& tensor_with_id_;
-  Budget budget_{ErrorCode::damaged};
+  TreeLimits limits_{ErrorCode::damaged};
 };
 
 }  // namespace

@@ -65,7 +65,7 @@ class PickleMachine {
   Op next_op() { return static_cast<Op>(cursor_.number<std::uint8_t>()); }
 
   template <typename Length>
-  std::string_view counted() {
+  std::string_view length_prefixed() {
     const std::uint64_t size = cursor_.number<Length>();
     if (cursor_.position() - start_ + std::min(size, cursor_.remaining()) > limits::index_bytes)
       fail(ErrorCode::unsupported, "it has over {} bytes apart from its tensors", limits::index_bytes);
@@ -129,27 +129,27 @@ class PickleMachine {
       case Op::text_long:
         return push(integer_from_digits(line()));
       case Op::long1:
-        return push(integer_of(std::string(counted<std::uint8_t>())));
+        return push(integer_of(std::string(length_prefixed<std::uint8_t>())));
       case Op::long4:
-        return push(integer_of(std::string(counted<std::uint32_t>())));
+        return push(integer_of(std::string(length_prefixed<std::uint32_t>())));
       case Op::binfloat:
         return push(Value(std::bit_cast<double>(__builtin_bswap64(cursor_.number<std::uint64_t>()))));
       case Op::short_binstring:
       case Op::short_binunicode:
-        return push(Value(std::string(counted<std::uint8_t>())));
+        return push(Value(std::string(length_prefixed<std::uint8_t>())));
       case Op::binstring:
       case Op::binunicode:
-        return push(Value(std::string(counted<std::uint32_t>())));
+        return push(Value(std::string(length_prefixed<std::uint32_t>())));
       case Op::binunicode8:
-        return push(Value(std::string(counted<std::uint64_t>())));
+        return push(Value(std::string(length_prefixed<std::uint64_t>())));
       case Op::short_binbytes:
-        return push(Value(to_bytes(counted<std::uint8_t>())));
+        return push(Value(to_bytes(length_prefixed<std::uint8_t>())));
       case Op::binbytes:
-        return push(Value(to_bytes(counted<std::uint32_t>())));
+        return push(Value(to_bytes(length_prefixed<std::uint32_t>())));
       case Op::binbytes8:
-        return push(Value(to_bytes(counted<std::uint64_t>())));
+        return push(Value(to_bytes(length_prefixed<std::uint64_t>())));
       case Op::bytearray8:
-        return push(Value(Tagged("python.bytearray", to_bytes(counted<std::uint64_t>()))));
+        return push(Value(Tagged("python.bytearray", to_bytes(length_prefixed<std::uint64_t>()))));
       default:
         return false;
     }
@@ -259,14 +259,14 @@ class PickleMachine {
     return true;
   }
 
-  bool recall(std::uint32_t key) {
+  bool memo_get(std::uint32_t key) {
     const auto found = memo_.find(key);
     if (found == memo_.end()) fail(ErrorCode::damaged, "it refers to an object that it has not stored");
     stack_.push_back(found->second);
     return true;
   }
 
-  bool remember(std::uint32_t key) {
+  bool memo_put(std::uint32_t key) {
     memo_.insert_or_assign(key, top());
     return true;
   }
@@ -292,15 +292,15 @@ class PickleMachine {
         stack_.push_back(top());
         return true;
       case Op::binget:
-        return recall(cursor_.number<std::uint8_t>());
+        return memo_get(cursor_.number<std::uint8_t>());
       case Op::long_binget:
-        return recall(cursor_.number<std::uint32_t>());
+        return memo_get(cursor_.number<std::uint32_t>());
       case Op::binput:
-        return remember(cursor_.number<std::uint8_t>());
+        return memo_put(cursor_.number<std::uint8_t>());
       case Op::long_binput:
-        return remember(cursor_.number<std::uint32_t>());
+        return memo_put(cursor_.number<std::uint32_t>());
       case Op::memoize:
-        return remember(static_cast<std::uint32_t>(memo_.size()));
+        return memo_put(static_cast<std::uint32_t>(memo_.size()));
       default:
         return false;
     }

@@ -14,8 +14,8 @@ namespace ckpt::internal {
 namespace {
 
 // The older form begins with this number, which protocol 1 writes in digits.
-constexpr std::string_view older_magic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-constexpr std::string_view older_magic_in_digits = "L119547037146038801333356L";
+constexpr std::string_view legacy_magic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr std::string_view legacy_magic_in_digits = "L119547037146038801333356L";
 
 [[noreturn]] void refuse_big_endian() {
   fail(ErrorCode::unsupported, "it was written on a big-endian machine");
@@ -68,7 +68,7 @@ void parse_zip_form(const Source& archive, ForeignFile& file) {
 }
 
 // Five pickles, then the storages in the order of the last, each behind its count of elements.
-void parse_older_form(const Source& source, ForeignFile& file) {
+void parse_legacy_form(const Source& source, ForeignFile& file) {
   Cursor cursor(source);
   const FindStorage no_storage = [](const std::string&, std::uint64_t) -> Source {
     fail(ErrorCode::damaged, "its header holds a tensor");
@@ -110,24 +110,24 @@ void parse_older_form(const Source& source, ForeignFile& file) {
 }
 
 // Also takes back what write_pt did to tags.
-Value note_placeholders(const Value& value, std::set<std::string>& names) {
+Value collect_placeholders(const Value& value, std::set<std::string>& names) {
   if (const auto* tagged = value.get_if<Tagged>()) {
     if (tagged->tag() == global_tag) names.insert(tagged->value().as<std::string>());
     if (tagged->tag() == object_tag) names.insert(tagged->value().as<Map>().at("class").as<std::string>());
-    return Tagged(tagged->tag(), note_placeholders(tagged->value(), names));
+    return Tagged(tagged->tag(), collect_placeholders(tagged->value(), names));
   }
   const Map* map = value.get_if<Map>();
   const Value* tag = map && map->size() == 2 && map->find("value") ? map->find(exported_tag_key) : nullptr;
   if (tag && tag->get_if<std::string>())
-    return Tagged(tag->as<std::string>(), note_placeholders(map->at("value"), names));
-  return map_children(value, [&](const Value& child) { return note_placeholders(child, names); });
+    return Tagged(tag->as<std::string>(), collect_placeholders(map->at("value"), names));
+  return map_children(value, [&](const Value& child) { return collect_placeholders(child, names); });
 }
 
 }  // namespace
 
 bool is_pt(std::string_view head) {
-  return head.starts_with("PK\3\4") || head.starts_with(older_magic_in_digits) ||
-         (head.starts_with('\x80') && head.substr(0, 24).find(older_magic) != std::string_view::npos);
+  return head.starts_with("PK\3\4") || head.starts_with(legacy_magic_in_digits) ||
+         (head.starts_with('\x80') && head.substr(0, 24).find(legacy_magic) != std::string_view::npos);
 }
 
 ForeignFile parse_pt(const Source& source) try {
@@ -135,11 +135,11 @@ ForeignFile parse_pt(const Source& source) try {
   if (source->text(0, 2) == "PK") {
     parse_zip_form(source, file);
   } else {
-    parse_older_form(source, file);
+    parse_legacy_form(source, file);
   }
   if (file.format == "torch::save") file.root = from_libtorch_archive(file.root);
   std::set<std::string> unknown;
-  file.root = note_placeholders(file.root, unknown);
+  file.root = collect_placeholders(file.root, unknown);
   if (unknown.empty()) return file;
   constexpr std::size_t shown = 8;
   const auto end = std::next(unknown.begin(), static_cast<std::ptrdiff_t>(std::min(unknown.size(), shown)));

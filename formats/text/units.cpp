@@ -25,7 +25,7 @@ constexpr std::array<TimeUnit, 5> time_units{{{604800, {"w", "wk", "week", "week
                                               {1, {"s", "sec", "secs", "second", "seconds"}}}};
 
 template <typename Number>
-std::optional<Number> read_whole(std::string_view text) {
+std::optional<Number> parse_all_of(std::string_view text) {
   std::string digits(text.starts_with('+') ? text.substr(1) : text);
   std::erase(digits, '_');
   Number number{};
@@ -44,7 +44,7 @@ std::string_view take_number(std::string_view& text) { return take(text, "012345
 std::string_view take_word(std::string_view& text) { return take(text, "abcdefghijklmnopqrstuvwxyz"); }
 
 // Text pasted from a page often has a no-break space before its unit.
-std::string plain_form(std::string_view text) {
+std::string normalized_text(std::string_view text) {
   std::string plain = lowercase(text);
   for (const std::string_view space : {"\u00A0", "\u202F"}) {
     for (std::size_t at = plain.find(space); at != std::string::npos; at = plain.find(space, at))
@@ -79,21 +79,21 @@ std::string_view trim(std::string_view text) {
 }
 
 std::int64_t parse_count(std::string_view text) {
-  const auto count = read_whole<std::int64_t>(trim(text));
+  const auto count = parse_all_of<std::int64_t>(trim(text));
   if (!count || *count < 0) fail(ErrorCode::invalid_argument, "'{}' is not a whole number from 0 up", text);
   return *count;
 }
 
 double parse_number(std::string_view text) {
-  const auto number = read_whole<double>(trim(text));
+  const auto number = parse_all_of<double>(trim(text));
   if (!number) fail(ErrorCode::invalid_argument, "'{}' is not a number", text);
   return *number;
 }
 
 std::uint64_t parse_size(std::string_view text) {
-  const std::string lower = plain_form(text);
+  const std::string lower = normalized_text(text);
   std::string_view rest = lower;
-  const auto number = read_whole<double>(take_number(rest));
+  const auto number = parse_all_of<double>(take_number(rest));
   const auto factor = size_factor(rest);
   if (!number || !factor || *number * *factor > 0x1p62) {
     fail(ErrorCode::invalid_argument, "'{}' is not a size such as 500G, 1.5 TiB or 20GB", text);
@@ -102,12 +102,12 @@ std::uint64_t parse_size(std::string_view text) {
 }
 
 std::chrono::seconds parse_duration(std::string_view text) {
-  const std::string lower = plain_form(text);
+  const std::string lower = normalized_text(text);
   if (lower == "0") return {};
   std::string_view rest = lower;
   double seconds = 0;
   do {
-    const auto number = read_whole<double>(take_number(rest));
+    const auto number = parse_all_of<double>(take_number(rest));
     const std::string_view word = take_word(rest);
     const auto unit = std::ranges::find_if(
         time_units, [&](const TimeUnit& it) { return std::ranges::find(it.names, word) != it.names.end(); });

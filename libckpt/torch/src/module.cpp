@@ -27,7 +27,7 @@ at::Tensor backup_of(const at::Tensor& buffer) {
 }
 
 // Each rank's forward passes move its own buffers.
-Value of_this_rank(const Value& buffer) {
+Value as_per_rank(const Value& buffer) {
   if (!buffer.get_if<TensorView>()) return buffer;
   TensorView view = buffer.as<TensorView>();
   view.per_rank = true;
@@ -37,11 +37,11 @@ Value of_this_rank(const Value& buffer) {
 // An embedding with max_norm changes its weights in the forward pass.
 std::unordered_set<const void*> renormalized_weights(const torch::nn::Module& root) {
   std::unordered_set<const void*> weights;
-  const auto note = [&](const auto* embedding) {
+  const auto add_if_renormalized = [&](const auto* embedding) {
     if (embedding && embedding->options.max_norm()) weights.insert(embedding->weight.unsafeGetTensorImpl());
   };
-  note(root.as<torch::nn::Embedding>());
-  note(root.as<torch::nn::EmbeddingBag>());
+  add_if_renormalized(root.as<torch::nn::Embedding>());
+  add_if_renormalized(root.as<torch::nn::EmbeddingBag>());
   for (const auto& child : root.children()) weights.merge(renormalized_weights(*child));
   return weights;
 }
@@ -60,7 +60,7 @@ class ModuleState final : public TorchState {
     for (const auto& [name, tensor] : tensors()) {
       const void* identity = tensor.unsafeGetTensorImpl();
       try {
-        state.set(name, buffers.contains(identity)    ? of_this_rank(capture_tensor(tensor))
+        state.set(name, buffers.contains(identity)    ? as_per_rank(capture_tensor(tensor))
                         : unsteady.contains(identity) ? capture_tensor(tensor)
                                                       : capture_steady(tensor));
       } catch (const Error& error) {

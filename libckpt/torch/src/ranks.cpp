@@ -7,7 +7,7 @@
 namespace ckpt::internal {
 namespace {
 
-std::string launchers(const char* name) {
+std::string launcher_variable(const char* name) {
   const char* value = std::getenv(name);
   if (!value || !*value)
     throw Error(ErrorCode::invalid_state,
@@ -16,7 +16,7 @@ std::string launchers(const char* name) {
 }
 
 template <typename Action>
-auto as_runtime_error(Action action) {
+auto translating_errors(Action action) {
   try {
     return action();
   } catch (const c10::Error& error) {
@@ -27,32 +27,33 @@ auto as_runtime_error(Action action) {
 // A connection of our own, so that the trainer's never waits behind it.
 class StoreRanks final : public Ranks {
  public:
-  StoreRanks() : rank_(std::stoi(launchers("RANK"))), size_(std::stoi(launchers("WORLD_SIZE"))) {
+  StoreRanks()
+      : rank_(std::stoi(launcher_variable("RANK"))), size_(std::stoi(launcher_variable("WORLD_SIZE"))) {
     const char* agent = std::getenv("TORCHELASTIC_USE_AGENT_STORE");
     c10d::TCPStoreOptions options;
-    options.port = static_cast<std::uint16_t>(std::stoi(launchers("MASTER_PORT")));
+    options.port = static_cast<std::uint16_t>(std::stoi(launcher_variable("MASTER_PORT")));
     options.isServer = rank_ == 0 && !(agent && std::string_view(agent) == "True");
     options.waitWorkers = false;
     options.multiTenant = true;
-    store_ = as_runtime_error(
-        [&] { return c10::make_intrusive<c10d::TCPStore>(launchers("MASTER_ADDR"), options); });
+    store_ = translating_errors(
+        [&] { return c10::make_intrusive<c10d::TCPStore>(launcher_variable("MASTER_ADDR"), options); });
   }
 
   int rank() const override { return rank_; }
   int world_size() const override { return size_; }
 
   void set(const std::string& key, const std::string& value) override {
-    as_runtime_error([&] { store_->set(key, value); });
+    translating_errors([&] { store_->set(key, value); });
   }
 
   // The store's own get() would wait for the key.
   std::optional<std::string> get(const std::string& key) override {
-    return as_runtime_error(
+    return translating_errors(
         [&] { return store_->check({key}) ? std::optional(store_->get_to_str(key)) : std::nullopt; });
   }
 
   void erase(const std::string& key) override {
-    as_runtime_error([&] { store_->deleteKey(key); });
+    translating_errors([&] { store_->deleteKey(key); });
   }
 
  private:

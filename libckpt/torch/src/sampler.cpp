@@ -7,7 +7,7 @@ namespace ckpt {
 namespace {
 
 // SplitMix64's finalizer.
-std::uint64_t scramble(std::uint64_t bits) {
+std::uint64_t mix_bits(std::uint64_t bits) {
   bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
   bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
   return bits ^ bits >> 31;
@@ -22,7 +22,7 @@ std::uint64_t shuffled(std::uint64_t position, std::uint64_t size, std::uint64_t
   do {
     for (std::uint64_t round = 0; round < rounds; ++round) {
       const std::uint64_t right = position & mask;
-      position = right << half | ((position >> half ^ scramble(key + (right * rounds + round))) & mask);
+      position = right << half | ((position >> half ^ mix_bits(key + (right * rounds + round))) & mask);
     }
   } while (position >= size);
   return position;
@@ -48,7 +48,7 @@ std::optional<std::vector<std::size_t>> ShuffleSampler::next(std::size_t batch_s
   }
   std::size_t& position = *position_;
   if (position >= size_) return std::nullopt;
-  const std::uint64_t key = scramble(scramble(seed_ + 1) + static_cast<std::uint64_t>(epoch_));
+  const std::uint64_t key = mix_bits(mix_bits(seed_ + 1) + static_cast<std::uint64_t>(epoch_));
   std::vector<std::size_t> indices(std::min(batch_size, (size_ - position + ranks - 1) / ranks));
   for (std::size_t& index : indices) {
     index = shuffled((position + static_cast<std::size_t>(at_->rank)) % size_, size_, key);

@@ -124,7 +124,7 @@ class TensorState final : public TorchState {
   bool holds_weights() const override { return tensor_.defined() && tensor_.requires_grad(); }
 
   void check(const Value& saved, Check& check) override {
-    if (is_ours_to_replace()) {
+    if (restore_replaces_tensor()) {
       if (!saved.is_none()) saved_shape(saved);
     } else {
       check_tensor("", saved, tensor_, check);
@@ -132,8 +132,8 @@ class TensorState final : public TorchState {
   }
 
   void restore(const Value& saved, Loader& loader) override {
-    if (is_ours_to_replace()) {
-      made_ = tensor_ = new_tensor(saved, at::kCPU, loader);
+    if (restore_replaces_tensor()) {
+      created_ = tensor_ = new_tensor(saved, at::kCPU, loader);
     } else {
       restore_tensor(saved, tensor_, loader);
     }
@@ -147,10 +147,10 @@ class TensorState final : public TorchState {
 
  private:
   // A fallback to an older checkpoint may find another shape, or none.
-  bool is_ours_to_replace() const { return !tensor_.defined() || tensor_.is_same(made_); }
+  bool restore_replaces_tensor() const { return !tensor_.defined() || tensor_.is_same(created_); }
 
   at::Tensor& tensor_;
-  at::Tensor made_;
+  at::Tensor created_;
 };
 
 }  // namespace
