@@ -9,7 +9,8 @@ __attribute__((target("avx2,popcnt"), flatten)) auto with_avx2(const Work& work)
 }
 #endif
 
-// Compiles `work`, and all that it calls, once more for AVX2, and picks a version as it runs.
+// Runs `work`, with AVX2 if the processor has it. `work` and all that it calls are compiled a second time for
+// that.
 template <typename Work>
 auto vectorized(const Work& work) {
 #ifdef __x86_64__

@@ -72,7 +72,7 @@ std::string_view Cursor::take(std::uint64_t size) {
   constexpr std::uint64_t read_ahead = 16 << 10;
   source_->require(position_, size);
   if (position_ + size > buffered_from_ + buffer_.size()) {
-    // What is left is kept, so that a compressed source is never asked to go back.
+    // The unread bytes stay in the buffer, so that a compressed source never has to seek backwards.
     buffer_.erase(0, std::min<std::uint64_t>(position_ - buffered_from_, buffer_.size()));
     buffered_from_ = position_;
     const std::uint64_t wanted = std::max(size, std::min(read_ahead, remaining()));

@@ -7,10 +7,10 @@
 
 #include "formats/native/hash.hpp"
 
-// How the parsers of other tools' files get at bytes that are too many to hold.
+// Other tools' files may be too large for memory, so their parsers and writers use these interfaces.
 namespace ckpt::internal {
 
-// For one thread at a time.
+// A sequence of bytes that can be read at any offset. Only one thread at a time may use it.
 class ByteSource {
  public:
   virtual ~ByteSource() = default;
@@ -35,13 +35,14 @@ class ByteSource {
 using Source = std::shared_ptr<ByteSource>;
 using Sink = std::function<void(ByteSpan)>;
 
-// Told each further count of bytes that has been dealt with. It may throw, to cancel.
+// A progress callback, which receives the number of bytes processed since its last call. It may throw to
+// cancel the work.
 using Tick = std::function<void(std::uint64_t bytes)>;
 
 Source source_of(std::string bytes);
 Source part_of(Source whole, std::uint64_t offset, std::uint64_t size);
 
-// Reads front to back through a small buffer.
+// Reads a source from front to back, through a small buffer.
 class Cursor {
  public:
   explicit Cursor(Source source, std::uint64_t position = 0)
@@ -51,7 +52,7 @@ class Cursor {
   std::uint64_t remaining() const { return source_->size() - position_; }
   void skip(std::uint64_t size);
 
-  // Valid until the next call.
+  // Returns the next `size` bytes. The view is valid until the next read.
   std::string_view take(std::uint64_t size);
 
   template <typename Number>

@@ -18,7 +18,8 @@ void read_strided(const StoredTensor& tensor, std::uint64_t first_byte, std::spa
   const TensorView view{.dtype = tensor.dtype, .shape = tensor.shape, .strides = tensor.strides};
   Bytes buffer;
   for_each_block(view, elements(first_byte), elements(packed.size()), [&](const Block& whole) {
-    // Where few of the bytes in between are wanted, as in a large transposed matrix, short reads are quicker.
+    // If a block needs few of the bytes that it spans, as in a large transposed matrix, short reads are
+    // faster.
     const bool is_dense = static_cast<std::uint64_t>(whole.source_span()) / 8 <= element_count(whole.shape);
     split_block(whole, elements(is_dense ? 4 << 20 : 16 << 10), [&](const Block& block) {
       buffer.resize(bytes(block.source_span()));
@@ -28,7 +29,7 @@ void read_strided(const StoredTensor& tensor, std::uint64_t first_byte, std::spa
   });
 }
 
-// PyTorch conjugates and negates lazily, by a flag.
+// PyTorch conjugates and negates a tensor lazily, by setting a flag. This applies those flags to the data.
 void flip_signs(const StoredTensor& tensor, std::span<std::byte> packed) {
   const DTypeTraits& traits = traits_of(tensor.dtype);
   for (std::size_t end = traits.width; end <= packed.size(); end += traits.width) {

@@ -19,14 +19,17 @@ struct StoredTensor {
   bool is_conjugated = false;
   bool is_negated = false;
 
-  // A run of its bytes, counted in row-major order. Both ends lie between elements.
+  // Reads a range of the tensor's bytes, counted in row-major order. The range must consist of whole
+  // elements.
   void read(std::uint64_t first_byte, std::span<std::byte> packed) const;
 };
 
-// What has been parsed of such a file. No tensor has been read.
+// The result of parsing another tool's file: its tree, and where each tensor lies. Tensor data is read only
+// on demand.
 class ForeignFile {
  public:
-  // Checks that the tensor lies within its storage. The same tensor again gets the same id.
+  // Adds a tensor, after checking that it lies within its storage. Adding the same tensor again returns the
+  // same id, which preserves ties.
   SavedTensor add(StoredTensor tensor);
   const StoredTensor& tensor(const SavedTensor& saved) const { return tensors_.at(saved.id); }
 
@@ -35,10 +38,10 @@ class ForeignFile {
 
   std::string format;
   Value root;    // tensors are SavedTensor nodes, with no hash
-  Value config;  // what the file says of itself, apart from the tree
+  Value config;  // the file's own metadata, apart from the tree
   std::vector<std::string> warnings;
 
-  // Each reads a part of the file, and throws ErrorCode::damaged if it is not as recorded.
+  // Each check reads a part of the file, and throws ErrorCode::damaged if it does not match its checksum.
   std::vector<std::function<void(const Tick&)>> checks;
   std::uint64_t checked_bytes = 0;
 
@@ -47,17 +50,19 @@ class ForeignFile {
   std::map<Shape, std::size_t> ids_;
 };
 
-// Chooses the parser by the content. Throws ErrorCode::damaged for a known format that is broken or cut
-// short, and ErrorCode::unsupported, with what it seems to be, for anything else.
+// Chooses a parser by the file's content. Throws ErrorCode::damaged if the format is known but the file is
+// broken or truncated. For anything else it throws ErrorCode::unsupported, and says what the file seems to
+// be.
 ForeignFile parse_foreign_file(const Source& source);
 
-// For the writers: the same as StoredTensor::read, for a tensor from anywhere.
+// The writers get tensor data through this callback. It works like StoredTensor::read(), but the tensor may
+// come from a checkpoint of any format.
 using ReadTensor = std::function<void(const SavedTensor&, std::uint64_t first_byte, std::span<std::byte>)>;
 
-// Ranges that are read start at a multiple of this.
+// The buffer size of stream_tensor(). Every range that it reads starts at a multiple of this.
 inline constexpr std::size_t stream_bytes = std::size_t{16} << 20;
 
-// Hands `sink` the tensor's bytes, a buffer at a time.
+// Passes the tensor's bytes to `sink`, one buffer at a time.
 void stream_tensor(const SavedTensor& tensor, const ReadTensor& read, Bytes& buffer, const Sink& sink);
 
 }  // namespace ckpt::internal

@@ -10,7 +10,8 @@
 namespace ckpt::internal {
 namespace {
 
-// The parser takes none of these three words, so each becomes a number that nobody writes.
+// The JSON parser rejects NaN, Infinity and -Infinity. So each word is first replaced by a number in a
+// spelling that nobody uses, and TreeBuilder turns that back into the value.
 struct NonFinite {
   std::string_view word;
   std::string_view number;

@@ -6,8 +6,8 @@
 
 namespace ckpt::internal {
 
-// JSON as Python writes it, with NaN and Infinity, as a tree. A key that comes twice is an error.
-// Throws ErrorCode::damaged.
+// Parses JSON as Python writes it, which includes NaN and Infinity. Throws ErrorCode::damaged if the text is
+// malformed or repeats a key, and ErrorCode::unsupported if it is too large or too deeply nested.
 Value parse_loose_json(std::string_view text);
 
 }  // namespace ckpt::internal

@@ -15,7 +15,7 @@ constexpr std::uint64_t llmc_header_bytes = 1024;
 constexpr std::uint64_t mt19937_bytes = 2520;
 constexpr std::uint64_t longest_shuffle_bytes = std::uint64_t{64} << 20;
 
-// Takes tensors that follow one another.
+// Adds tensors to a ForeignFile that lie one after another in the source.
 class TensorSequence {
  public:
   TensorSequence(Source source, ForeignFile& file) : source_(std::move(source)), file_(file) {}
@@ -79,8 +79,9 @@ void parse_llmc_model(const Source& source, ForeignFile& file) {
   file.root = Map{{"model", std::move(model)}};
 }
 
-// The header does not say where the moments end. After them come two lists of int32, each behind its 64-bit
-// length, and a generator; so we look from the end for lengths that fit.
+// The header does not say where the optimizer's moments end. They are followed by two lists of int32, each
+// preceded by its 64-bit length, and by a generator's state. So this searches backwards from the end for
+// lengths that fit, and returns those of the two lists.
 std::pair<std::int64_t, std::int64_t> shuffle_lengths(const Source& source) {
   source->require(llmc_header_bytes, mt19937_bytes);
   const std::uint64_t end = source->size() - mt19937_bytes;
@@ -91,7 +92,7 @@ std::pair<std::int64_t, std::int64_t> shuffle_lengths(const Source& source) {
     std::memcpy(&stated, tail.data() + size - before_end - 4 * length - 8, 8);
     return stated == length;
   };
-  int tries = 8;  // a permutation looks like a length once or twice at most
+  int tries = 8;  // the numbers in a permutation can pass for a length once or twice at most
   for (std::uint64_t samples = 1; 4 * samples + 8 <= size && tries > 0; ++samples) {
     if (!is_list(0, samples)) continue;
     --tries;

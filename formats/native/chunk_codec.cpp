@@ -22,14 +22,16 @@ constexpr std::size_t smallest_worth_encoding = 256;
 constexpr std::size_t header_bytes(std::size_t width) { return layout_bytes + width * sizeof(PlaneSize); }
 
 Histogram sample_of(ByteSpan plane) {
-  const std::size_t stride = plane.size() / 2048 | 1;  // odd, so as not to fall in step with rows
+  // The stride is odd so that the samples do not all come from the same columns of a matrix.
+  const std::size_t stride = plane.size() / 2048 | 1;
   Histogram seen{};
   for (std::size_t position = 0; position < plane.size(); position += stride)
     ++seen[static_cast<std::size_t>(plane[position])];
   return seen;
 }
 
-// Without any, as in Adam's second moments, rotating would only move a constant bit into a second plane.
+// Returns whether a sample of the floats includes a negative one. If none is negative, as in Adam's second
+// moments, rotating would only move a constant sign bit into a second plane.
 bool has_negatives(ByteSpan floats, std::size_t width) {
   const std::size_t stride = (floats.size() / width / 32 | 1) * width;
   for (std::size_t sign = width - 1; sign < floats.size(); sign += stride) {
@@ -38,7 +40,8 @@ bool has_negatives(ByteSpan floats, std::size_t width) {
   return false;
 }
 
-// Two random bytes are equal once in 256 times. A plane that does no better is not worth a try.
+// Two random bytes are equal once in 256 times. Compression is tried only if two bytes of the sample are
+// equal at least 15% more often than that.
 bool looks_compressible(const Histogram& sample) {
   std::uint32_t all = 0, squares = 0;
   for (const std::uint32_t count : sample) {
@@ -52,17 +55,19 @@ bool looks_compressible(const Histogram& sample) {
 
 ChunkEncoder::ChunkEncoder() : zstd_(ZSTD_createCCtx(), ZSTD_freeCCtx) {
   if (!zstd_) throw std::bad_alloc();
-  // The gain is in entropy coding. With the match search all but off, zstd is three times as fast.
+  // Nearly all of the gain comes from entropy coding, and zstd is three times as fast when it hardly searches
+  // for matches.
   ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_compressionLevel, 1);
   ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_minMatch, 7);
   ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_hashLog, 6);
-  // A look every 2 KiB still finds runs of zeros. zstd then leaves out entropy coding unless it is told not
-  // to, by a parameter (ZSTD_c_literalCompressionMode) that a later version may refuse.
+  // Searching only once every 2 KiB still finds runs of zeros. But zstd then skips entropy coding unless
+  // ZSTD_c_literalCompressionMode forces it. A later zstd may refuse that experimental parameter, so the
+  // sparse search is used only if it is accepted.
   if (!ZSTD_isError(ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_experimentalParam5, 1)))
     ZSTD_CCtx_setParameter(zstd_.get(), ZSTD_c_targetLength, 2048);
 }
 
-// The plane itself, if it does not compress.
+// Returns the compressed bytes, or the plane itself if it does not compress.
 ByteSpan ChunkEncoder::compress(ByteSpan plane) {
   const Histogram sample = sample_of(plane);
   if (!looks_compressible(sample)) return plane;
@@ -88,7 +93,8 @@ EncodedChunk ChunkEncoder::encode(DType dtype, ByteSpan raw, std::byte* out) {
       .width = traits.width,
       .rotate = traits.kind == NumberKind::floating && traits.width > 1 && has_negatives(raw, traits.width)};
   const std::size_t count = raw.size() / layout.width;
-  // The planes that compress are usually the last ones, so the others are split straight into their place.
+  // The planes are split directly into `out`. Usually only the last ones compress, so the others are already
+  // in their final place.
   std::byte* planes = out + header_bytes(layout.width);
   split_planes(layout, raw.data(), count, planes);
 

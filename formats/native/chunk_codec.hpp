@@ -12,10 +12,11 @@ struct ZSTD_DCtx_s;
 
 namespace ckpt::internal {
 
-// Part of the format: content hashes are made per chunk. A chunk and its planes stay in a core's cache.
+// The chunk size is part of the format, because content hashes are computed per chunk. It is small enough for
+// a chunk and its planes to stay in a core's cache.
 inline constexpr std::size_t chunk_bytes = std::size_t{1} << 20;
 
-// For scratch buffers, which keep the largest size that they have needed.
+// Makes a scratch buffer at least `size` bytes long. It never shrinks the buffer.
 inline void grow(Bytes& buffer, std::size_t size) {
   if (buffer.size() < size) buffer.resize(size);
 }
@@ -27,12 +28,12 @@ struct EncodedChunk {
   std::size_t size;  // never more than the raw size
 };
 
-// One per thread.
+// Compresses chunks of tensor data. It owns scratch memory, so each thread needs its own.
 class ChunkEncoder {
  public:
   ChunkEncoder();
 
-  // `out` has room for raw.size() + spare_bytes.
+  // Encodes `raw` into `out`, which must have room for raw.size() + spare_bytes.
   static constexpr std::size_t spare_bytes = 64;
   EncodedChunk encode(DType dtype, ByteSpan raw, std::byte* out);
 
@@ -44,7 +45,7 @@ class ChunkEncoder {
   SlicedCoder sliced_;
 };
 
-// One per thread.
+// Reverses ChunkEncoder. It owns scratch memory, so each thread needs its own.
 class ChunkDecoder {
  public:
   ChunkDecoder();

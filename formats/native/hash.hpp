@@ -16,7 +16,7 @@ inline ByteSpan bytes_of(std::string_view text) { return std::as_bytes(std::span
 std::uint64_t checksum_of(ByteSpan bytes);  // XXH3, 64 bits
 Hash128 hash_of(ByteSpan bytes);            // XXH3, 128 bits
 
-// A hash of hashes, so that the parts can be hashed in parallel.
+// Hashes the hashes of several parts, which lets the parts be hashed in parallel.
 inline Hash128 combine(std::span<const Hash128> parts) { return hash_of(std::as_bytes(parts)); }
 
 std::string to_hex(std::uint64_t number);

@@ -1,5 +1,5 @@
-// xxHash picks its instructions when it is compiled, so this file is compiled for AVX2. It must include
-// nothing with inline functions, of which the linker might keep this copy.
+// xxHash chooses its instructions at compile time, so this file is compiled for AVX2. It must include no
+// other header with inline functions: the linker might keep their AVX2 copies for the whole program.
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 

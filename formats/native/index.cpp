@@ -100,7 +100,8 @@ TensorRecord read_tensor(WireReader& wire, std::size_t file_count) {
 
 }  // namespace
 
-// Sorted by their first offset, only neighbours can overlap: a thousand ranks' rows cost one pass.
+// The pieces are sorted by their offset in the first dimension, and each is compared only with those that
+// start within it. A tensor that a thousand ranks split by rows therefore takes a single pass.
 void check_pieces_fill(const TensorRecord& tensor) {
   std::vector<const Piece*> pieces;
   pieces.reserve(tensor.pieces.size());

@@ -18,7 +18,7 @@ struct Chunk {
   std::uint64_t checksum = 0;  // of the stored bytes
 };
 
-// A box within a tensor. Its elements are stored in row-major order, cut every `chunk_bytes`.
+// A rectangular part of a tensor. Its elements are stored in row-major order, in chunks of `chunk_bytes`.
 struct Piece {
   Shape offset;
   Shape shape;
@@ -33,15 +33,15 @@ struct TensorRecord {
   std::vector<Piece> pieces;
 };
 
-// The part of the state in which ranks 1 and up have what differs from rank 0's: a map from the rank to a
-// map from paths to values.
+// The name and the tag of the part of the state where ranks 1 and up store whatever differs from rank 0's
+// state. That part maps each rank to a map from paths to values.
 inline constexpr const char* ranks_name = "ranks";
 inline constexpr const char* ranks_tag = "ckpt.ranks";
 
-// Null if `part` is something else.
+// Returns the map of ranks that `part` holds, or null if `part` does not have that tag.
 const Map* ranks_in(const Value& part);
 
-// The state tree, and where each tensor's bytes are.
+// The contents of an index file: the state tree, and where each tensor's bytes are stored.
 struct Index {
   std::vector<std::string> files;
   std::vector<TensorRecord> tensors;
@@ -53,16 +53,23 @@ struct Index {
 
 inline std::uint64_t chunk_count(std::uint64_t bytes) { return (bytes + chunk_bytes - 1) / chunk_bytes; }
 
-// The trees come encoded (see encode_trees), so that a save can refuse them before it starts to write.
+// The state and the config are encoded in a separate step, so that a save can refuse a bad tree before it
+// starts to write.
 std::string encode_trees(const Value& state, const Value& config);
+
+// `trees` is the result of encode_trees(). `unnamed` lists the tensors that a hard-linked data file holds but
+// the state does not refer to.
 std::string encode_index(const std::vector<std::string>& files, const std::vector<TensorRecord>& tensors,
                          std::string_view trees, const std::vector<TensorRecord>& unnamed = {});
 
-// Checks everything that can be checked without the data files. One rank's share has gaps.
+// Says whether an index must hold every element of its tensors. A partial index, such as the one for a single
+// rank's data file, may leave gaps.
 enum class Coverage : std::uint8_t { whole, partial };
+
+// Parses an index and checks everything that can be checked without the data files.
 Index parse_index(std::string_view bytes, Coverage coverage = Coverage::whole);
 
-// Throws ErrorCode::damaged for an overlap or a gap.
+// Throws ErrorCode::damaged if the tensor's pieces overlap or leave a gap.
 void check_pieces_fill(const TensorRecord& tensor);
 
 }  // namespace ckpt::internal

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// Bounds on what a file can make a reader do. A writer refuses to pass them.
+// These limits bound the memory and time that a file can cost a reader. A writer refuses to exceed them.
 namespace ckpt::internal::limits {
 
 inline constexpr std::uint64_t json_bytes = std::uint64_t{8} << 20;
@@ -14,7 +14,7 @@ inline constexpr std::uint64_t tensors = 2'000'000;
 inline constexpr std::uint64_t pieces_per_tensor = 16'384;
 inline constexpr std::uint64_t files = 65'536;
 
-// For other tools' files.
+// The remaining limits apply to other tools' files.
 inline constexpr std::uint64_t pickle_objects = 16'000'000;
 inline constexpr int pickle_depth = 250;
 inline constexpr std::uint64_t expanded_bytes = std::uint64_t{4} << 30;  // of a tensor with a stride of 0

@@ -17,12 +17,12 @@ inline constexpr std::string_view metrics_name = "metrics.json";
 inline constexpr std::string_view index_name = "rank-00000.index";
 std::string data_name(int rank);
 
-// Says which checkpoint this is, whatever its folder is called.
+// Identifies a checkpoint, even if its folder has been renamed or copied.
 struct Identity {
   std::string id;             // the name that its folder was given
-  std::string store;          // random, and the same for all that one store writes
-  std::int64_t sequence = 0;  // rises with every attempt in that store
-  std::string writer{};       // random per trainer start; tells a store from its copies
+  std::string store;          // the store's random id, the same in all of its checkpoints
+  std::int64_t sequence = 0;  // rises with every attempt to save in that store
+  std::string writer{};       // random for each start of a trainer; tells a store from its copies
 
   bool operator==(const Identity&) const = default;
 };
@@ -30,13 +30,13 @@ struct Identity {
 struct FileEntry {
   std::string name;
   std::uint64_t size = 0;
-  std::optional<std::uint64_t> checksum{};  // data files have theirs per chunk, in the index
+  std::optional<std::uint64_t> checksum{};  // absent for data files: the index has a checksum per chunk
 };
 
 struct Manifest {
   Identity identity;
-  std::string parent{};                       // the id of the checkpoint that the run went on from
-  std::vector<std::string> earlier_stores{};  // whose copied checkpoints this store started from
+  std::string parent{};                       // the id of the checkpoint that the run continued from
+  std::vector<std::string> earlier_stores{};  // the stores whose checkpoints were copied in to start this one
   Metadata metadata{};
   std::uint64_t tensor_bytes = 0;  // before compression
   std::string index{};
@@ -45,7 +45,8 @@ struct Manifest {
   const FileEntry* file(std::string_view name) const;
 };
 
-// The first file written and the last one deleted: it proves whose folder this is.
+// Records which store and host created a folder. It is the first file written and the last one deleted, so
+// even an incomplete folder can be traced to its owner.
 struct Origin {
   Identity identity;
   std::string host;

@@ -4,16 +4,16 @@
 
 namespace ckpt::internal {
 
-// How numbers are spread over byte planes: plane i holds byte i of every number.
+// Says how numbers are split into byte planes. Plane i holds byte i of every number.
 struct PlaneLayout {
-  std::size_t width = 1;  // 1, 2, 4 or 8
-  bool rotate = false;    // left by one bit, which moves the sign out of the exponent's byte
+  std::size_t width = 1;  // bytes per number: 1, 2, 4 or 8
+  bool rotate = false;    // first rotate each number left by one bit, to put the exponent in one byte
 };
 
-// `count` numbers; the planes lie one after another.
+// Splits `count` numbers into planes, which it writes one after another.
 void split_planes(PlaneLayout layout, const std::byte* numbers, std::size_t count, std::byte* planes);
 
-// Each plane may lie anywhere.
+// Reverses split_planes(). It takes one pointer per plane, so the planes need not be adjacent.
 void join_planes(PlaneLayout layout, const std::byte* const* planes, std::size_t count, std::byte* numbers);
 
 }  // namespace ckpt::internal

@@ -18,7 +18,8 @@ std::string seal_of(std::string_view body) {
   return fmt::format("  \"checksum\": \"{}\"\n}}\n", to_hex(checksum_of(bytes_of(body))));
 }
 
-// Runs before the parser, which has no limits of its own and takes quadratic time for one huge object.
+// This check runs before the JSON parser, which has no limits of its own and takes quadratic time on one huge
+// object.
 void check_nesting(std::string_view text, ErrorCode code) {
   std::vector<std::size_t> members{0};
   bool in_string = false;

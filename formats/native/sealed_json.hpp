@@ -7,27 +7,30 @@
 
 #include "ckpt/metadata.hpp"
 
-// JSON files that carry their format, version, required features and own checksum.
+// A sealed JSON file starts with its format, version and required features, and ends with its own checksum.
 namespace ckpt::internal {
 
 using Json = nlohmann::ordered_json;
 
+// Returns the text of a sealed file that holds `fields`.
 std::string seal(std::string_view format, const Json& fields);
 
-// Checks the seal and hands the fields to `read`. A missing or mistyped field throws ErrorCode::damaged.
+// Verifies the checksum, format and version, and passes the fields to `read`. Throws ErrorCode::damaged if a
+// field that `read` asks for is missing or has the wrong type.
 void unseal(std::string_view text, std::string_view format, const std::function<void(const Json&)>& read);
 
-// Bytes that are not UTF-8 become U+FFFD. A negative indent gives one line.
+// Returns `json` as text. Bytes that are not UTF-8 become U+FFFD. A negative indent gives a single line.
 std::string dump(const Json& json, int indent = 2);
 
-// Non-finite numbers are the strings "NaN", "Infinity" and "-Infinity".
+// JSON has no non-finite numbers, so they are stored as the strings "NaN", "Infinity" and "-Infinity".
 Json number_to_json(double number);
 double number_from_json(const Json& json);
 
 Json metrics_to_json(const Metrics& metrics);
 Metrics metrics_from_json(const Json& json);
 
-// Unlike get<>(), these refuse fractions and numbers out of range.
+// These throw ErrorCode::damaged for a malformed value. Json::get() would accept a fraction or a number out
+// of range as a count.
 std::int64_t count_from_json(const Json& json);
 const Json& array_from_json(const Json& json);
 Timestamp timestamp_from_json(const Json& json);

@@ -9,7 +9,9 @@ namespace ckpt::internal {
 namespace sliced {
 namespace {
 
-constexpr std::size_t block_bytes = 8192;  // part of the format; a block's lists stay in a core's first cache
+// The block size is part of the format. It is small enough for a block's scratch lists to stay in the L1
+// cache.
+constexpr std::size_t block_bytes = 8192;
 constexpr std::size_t max_leaves = 32;
 constexpr std::size_t window = max_leaves - 1;
 
@@ -17,7 +19,8 @@ enum class NodeKind : Byte { inner, value, literals };
 
 struct Node {
   NodeKind kind = NodeKind::inner;
-  Byte value = 0;  // while encoding, an inner node has the rank of its right child's first leaf here
+  // For an inner node, the encoder stores here the rank of the first leaf under the right child.
+  Byte value = 0;
   std::size_t left = 0;
   std::size_t right = 0;
 };
@@ -27,7 +30,9 @@ struct Tree {
   std::size_t size = 0;
 };
 
-// Runs, as of zeros, and values that are spread widely are left to zstd.
+// Finds the range of `window` consecutive byte values that covers most of the sample, and returns its lowest
+// value. Returns nullopt if the values are widely spread or if one value dominates, as in runs of zeros. Such
+// planes are left to zstd.
 std::optional<Byte> choose_window(const Histogram& sample) {
   const std::uint32_t all = std::accumulate(sample.begin(), sample.end(), 0U);
   std::uint32_t inside = 0, most = 0;
@@ -43,7 +48,8 @@ std::optional<Byte> choose_window(const Histogram& sample) {
   return static_cast<Byte>(best_end - window);
 }
 
-// Its root is its last node. What the sample has not seen goes to the leaf of literals.
+// Builds a tree whose last node is the root. Values that are outside the window or absent from the sample go
+// to the leaf of literals.
 Tree huffman_tree(const Histogram& sample, Byte lowest) {
   Tree tree;
   std::array<std::pair<std::uint32_t, std::size_t>, max_leaves> heap{};
@@ -70,8 +76,8 @@ Tree huffman_tree(const Histogram& sample, Byte lowest) {
   return tree;
 }
 
-// Bytes go through the tree as the ranks of their leaves, from left to right, so that a node is one
-// comparison.
+// Encodes one plane, block by block. The leaves are ranked from left to right, and each byte is replaced by
+// the rank of its leaf, so that choosing a node's child takes one comparison.
 class Encoder {
  public:
   Encoder(const Kernels& kernels, const Tree& tree, Byte lowest, Byte* out, const Byte* end)
@@ -148,7 +154,7 @@ class Decoder {
  public:
   Decoder(const Kernels& kernels, ByteSpan stored) : kernels_(kernels), rest_(stored) {}
 
-  // The root is the first node.
+  // Reads the tree, whose first node is the root. Returns false if it is malformed.
   bool read_tree() {
     const Byte* kind = take(1);
     if (!kind || *kind > static_cast<Byte>(NodeKind::literals) || tree_.size == tree_.nodes.size())
@@ -207,7 +213,7 @@ class Decoder {
 }  // namespace
 }  // namespace sliced
 
-// One for the block, and two at each level of the tree.
+// Returns room for one list of the block's bytes, and for two lists at each level of the tree.
 sliced::Byte* SlicedCoder::scratch_for(std::size_t plane_bytes) {
   const std::size_t size =
       2 * sliced::max_leaves * (std::min(plane_bytes, sliced::block_bytes) + sliced::slack);

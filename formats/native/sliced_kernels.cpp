@@ -14,10 +14,10 @@
 namespace ckpt::internal::sliced {
 namespace {
 
-// The compiler's own vector types, so that one source serves x86-64 and Arm.
+// These are the compiler's own vector types, so that the same source works on x86-64 and Arm.
 using Vector = Byte __attribute__((vector_size(16)));
 using Halves = std::uint64_t __attribute__((vector_size(16)));
-using Shuffles = std::array<std::array<Byte, 16>, 256>;  // one for each 8 bits of a node
+using Shuffles = std::array<std::array<Byte, 16>, 256>;  // one shuffle for each pattern of 8 bits
 
 template <typename T>
 T load(const void* from) {
@@ -39,8 +39,8 @@ Vector shuffled(Vector bytes, Vector places) {
 #endif
 }
 
-// Between eight bytes in their order, and the same with those for the left child first and the others from 8
-// on.
+// Builds the shuffles that distribute eight bytes to a node's children, or that merge them back. On the
+// children's side, the left child's bytes start at position 0 and the right child's at position 8.
 constexpr Shuffles make_shuffles(bool to_children) {
   Shuffles shuffles{};
   for (std::size_t bits = 0; bits < shuffles.size(); ++bits) {
@@ -69,6 +69,7 @@ void look_up(const Byte* values, std::size_t count, Byte lowest, const Byte* tab
     out[done] = table[std::min(static_cast<Byte>(values[done] - lowest), Byte{31})];
 }
 
+// Returns one bit for each of the eight ranks in `ranks`: 1 if the rank is at least `first_right`.
 Byte bits_of(std::uint64_t ranks, Byte first_right) {
   constexpr std::uint64_t ones = 0x0101010101010101;
   return static_cast<Byte>(((ranks + ones * (128U - first_right)) & ones << 7) * 0x0002040810204081 >> 56);
@@ -117,7 +118,8 @@ auto dispatched(Args... args) {
 }
 
 #ifdef __x86_64__
-// With VBMI2, 64 bytes go through a node in two instructions. The bits are touched only up to their end.
+// With AVX-512 VBMI2, two instructions move 64 bytes through a node. The last few groups go to the portable
+// kernels, so that `bits` is never accessed past its end.
 #define CKPT_VBMI2 __attribute__((target("avx512f,avx512bw,avx512vbmi2,popcnt")))
 
 CKPT_VBMI2 std::size_t partition_by_64(const Byte* ranks, std::size_t groups, Byte first_right, Byte* bits,
@@ -154,7 +156,7 @@ CKPT_VBMI2 void merge_by_64(const Byte* bits, std::size_t groups, const Byte* le
 }  // namespace
 
 const std::vector<Kernels>& usable_kernels() {
-  // Never freed: a save may still be under way when the program ends.
+  // The list is never freed, because a save may still be running while the program exits.
   static const auto* const usable = [] {
     auto* all = new std::vector<Kernels>{
         {dispatched<look_up>, dispatched<partition>, dispatched<merge>, dispatched<count_ones>}};

@@ -12,7 +12,8 @@ namespace {
 
 enum class Tag : std::uint8_t { none, no, yes, integer, real, text, bytes, list, tuple, map, tagged, tensor };
 
-// The same bounds on both sides, so that whatever was written can be read.
+// Enforces the limits on a tree's depth and number of nodes. The writer and the reader both use it, so
+// whatever was written can be read.
 class TreeLimits {
  public:
   explicit TreeLimits(ErrorCode code) : code_(code) {}

@@ -8,7 +8,7 @@ namespace ckpt::internal {
 
 std::string file_header(std::string_view magic) {
   WireWriter writer{.bytes = std::string(magic)};
-  writer.fixed64(format_version);  // the upper half holds the feature bits, and none is defined
+  writer.fixed64(format_version);  // the upper 32 bits are feature flags; none is defined yet
   return writer.bytes;
 }
 

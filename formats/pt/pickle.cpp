@@ -13,7 +13,7 @@ namespace {
 using NodeKind = PickleNode::Kind;
 using Nodes = std::vector<PickleNode*>;
 
-// From little-endian two's complement.
+// Decodes a little-endian two's complement integer. One that does not fit 64 bits becomes a tagged node.
 Value integer_of(std::string bytes) {
   const bool is_negative = !bytes.empty() && bytes.back() & 0x80;
   const char extension = is_negative ? '\xff' : '\0';
@@ -44,6 +44,8 @@ Value integer_from_digits(std::string_view digits) {
   return integer_of(std::move(bytes));
 }
 
+// Interprets a pickle's opcodes, but builds PickleNodes instead of Python objects. Each of the four functions
+// that run() tries returns false if the opcode is not one of its own.
 class PickleMachine {
  public:
   explicit PickleMachine(Cursor& cursor) : cursor_(cursor), start_(cursor.position()) {}

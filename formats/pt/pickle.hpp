@@ -7,7 +7,8 @@
 #include "ckpt/value.hpp"
 #include "formats/foreign/byte_source.hpp"
 
-// Pickles as data. A name in one is only ever text: nothing is looked up, and nothing is called.
+// This parser treats a pickle as data. The names in it stay text: nothing is looked up, and nothing is
+// called.
 namespace ckpt::internal {
 
 // The opcodes, under the names of Python's pickletools.
@@ -24,14 +25,17 @@ enum class Op : std::uint8_t {
 };
 // clang-format on
 
-// Nodes may be shared, and may contain themselves.
+// One object of a pickle. Several nodes may point to the same node, and a node may contain itself.
 struct PickleNode {
   enum class Kind : std::uint8_t { scalar, list, tuple, dict, set, frozenset, global, call, persistent };
 
   Kind kind = Kind::scalar;
-  Value scalar{};                      // for a global, "module.name"
-  std::vector<PickleNode*> items{};    // also those appended to a call's result; a persistent id has one
-  std::vector<PickleNode*> entries{};  // key, value, key, value
+  Value scalar{};  // for a global, "module.name"
+
+  // The items of a container, the items appended to a call's result, or the one value of a persistent id.
+  std::vector<PickleNode*> items{};
+
+  std::vector<PickleNode*> entries{};  // keys and values, alternating
   PickleNode* callee = nullptr;
   PickleNode* arguments = nullptr;
   PickleNode* state = nullptr;
@@ -43,7 +47,7 @@ struct Pickle {
   std::uint64_t bytes = 0;
 };
 
-// Protocols 1 to 5. Leaves the cursor behind the pickle.
+// Parses a pickle of protocol 1 to 5, and leaves the cursor just after its end.
 Pickle parse_pickle(Cursor& cursor);
 
 }  // namespace ckpt::internal

@@ -4,25 +4,28 @@
 
 #include "formats/foreign/foreign_file.hpp"
 
-// The files of torch.save and torch::save.
+// Reading and writing the files of torch.save and torch::save.
 namespace ckpt::internal {
 
 bool is_pt(std::string_view head);
 
-// The zip form and the older one. What torch::save wrote comes out as Python's state dict would be.
+// Parses either the zip form or the legacy form. A file from torch::save is converted to the state dict that
+// Python would have saved.
 ForeignFile parse_pt(const Source& source);
 
-// What torch::save wrote of a module, an optimizer or tensors, as Python would have it.
+// Converts the archive that torch::save wrote for a module, an optimizer or tensors to Python's layout.
 Value from_libtorch_archive(const Value& root);
 
-// A whole pickled module as its state dict; anything else as it is.
+// Returns the state dict of a whole pickled module. An OrderedDict becomes a plain map, and any other value
+// is returned as it is.
 Value as_state_dict(const Value& value);
 
-// The tree with the nearest plain type for each that torch.load(weights_only=True) refuses, such as a tensor
-// for a NumPy array. The tags that were so replaced are added to `replaced`.
+// Replaces types that torch.load(weights_only=True) refuses by the nearest plain type, such as a NumPy array
+// by a tensor. The tags of the replaced nodes are added to `replaced`.
 Value with_plain_types(const Value& tree, std::set<std::string>& replaced);
 
-// In the zip form. A type with no plain one is written as a dict with its tag, which parse_pt reads back.
+// Writes `tree` in the zip form. A type with no plain equivalent is written as a dict that holds its tag
+// under `exported_tag_key`, and parse_pt() turns that back into a tagged node.
 void write_pt(const Value& tree, const ReadTensor& read, const Sink& sink);
 
 inline constexpr const char* exported_tag_key = "__ckpt_tag__";

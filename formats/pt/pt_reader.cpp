@@ -13,7 +13,7 @@
 namespace ckpt::internal {
 namespace {
 
-// The older form begins with this number, which protocol 1 writes in digits.
+// The legacy form begins with this number. Pickle protocol 1 writes it in decimal digits.
 constexpr std::string_view legacy_magic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 constexpr std::string_view legacy_magic_in_digits = "L119547037146038801333356L";
 
@@ -22,7 +22,7 @@ constexpr std::string_view legacy_magic_in_digits = "L119547037146038801333356L"
 }
 
 void add_crc_checks(const Source& archive, std::vector<ZipEntry> entries, ForeignFile& file) {
-  // PyTorch can be told not to compute them.
+  // PyTorch can be told not to compute CRCs, and then writes zeros in their place.
   if (std::ranges::all_of(entries, [](const ZipEntry& it) { return it.crc == 0; })) {
     file.warnings.emplace_back("it was saved without CRCs, so damage to its tensors can't be seen");
     return;
@@ -67,7 +67,8 @@ void parse_zip_form(const Source& archive, ForeignFile& file) {
   add_crc_checks(archive, std::move(entries), file);
 }
 
-// Five pickles, then the storages in the order of the last, each behind its count of elements.
+// The legacy form consists of five pickles and then the storages. The last pickle lists the storages in
+// order, and each storage is preceded by its number of elements.
 void parse_legacy_form(const Source& source, ForeignFile& file) {
   Cursor cursor(source);
   const FindStorage no_storage = [](const std::string&, std::uint64_t) -> Source {
@@ -109,7 +110,8 @@ void parse_legacy_form(const Source& source, ForeignFile& file) {
       file);
 }
 
-// Also takes back what write_pt did to tags.
+// Adds to `names` every class and function that has only a placeholder in the tree. Returns the tree, with
+// the dicts that write_pt() made of tagged nodes turned back into tagged nodes.
 Value collect_placeholders(const Value& value, std::set<std::string>& names) {
   if (const auto* tagged = value.get_if<Tagged>()) {
     if (tagged->tag() == global_tag) names.insert(tagged->value().as<std::string>());

@@ -13,7 +13,7 @@
 namespace ckpt::internal {
 namespace {
 
-// Whether Python can have it as a key or in a set, once it has been loaded.
+// Returns whether Python can use the value as a dict key or a set member once it is loaded.
 bool is_hashable(const Value& value) {
   if (const auto* tuple = value.get_if<Tuple>()) return std::ranges::all_of(tuple->items, is_hashable);
   const auto* tagged = value.get_if<Tagged>();
@@ -23,7 +23,7 @@ bool is_hashable(const Value& value) {
   return tag == "torch.Size" || tag == "torch.dtype" || tag == "torch.device" || tag == "python.complex";
 }
 
-// Protocol 2, with only the opcodes and names that torch.load(weights_only=True) takes.
+// Pickles a tree in protocol 2, using only the opcodes and names that torch.load(weights_only=True) accepts.
 class Pickler {
  public:
   explicit Pickler(const Value& tree) {
@@ -134,7 +134,8 @@ class Pickler {
          Writer([&] { std::ranges::for_each(arguments, [&](const Value& it) { write(it); }); }));
   }
 
-  // The first four arguments of every _rebuild function. Tied tensors share their storage.
+  // Writes the storage, offset, shape and strides that a tensor's _rebuild function takes first. Tied tensors
+  // share their storage.
   void write_view(const SavedTensor& data, DType dtype, const Shape& shape) {
     const auto [key, is_new] = keys_.try_emplace(data.id, storages.size());
     if (is_new) storages.push_back(data);

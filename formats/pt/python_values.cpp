@@ -7,7 +7,7 @@
 namespace ckpt::internal {
 namespace {
 
-// Before protocol 3, bytes are written as the text that they are in Latin-1.
+// Before protocol 3, a pickle holds bytes as text, with one Latin-1 character for each byte.
 Bytes latin1_of(const std::string& text) {
   Bytes bytes;
   for (std::size_t next = 0; next < text.size(); ++next) {
@@ -22,7 +22,7 @@ Bytes latin1_of(const std::string& text) {
   return bytes;
 }
 
-// Python 2 has text in their place.
+// Returns the content of bytes or a bytearray. It also accepts text, which is how Python 2 pickles bytes.
 std::string raw_bytes_of(const Value& value) {
   if (const auto* text = value.get_if<std::string>()) return *text;
   const Bytes& bytes = (value.get_if<Tagged>() ? untagged(value, "python.bytearray") : value).as<Bytes>();
@@ -40,7 +40,8 @@ Value entries_of(const PickledCall& call) {
 std::optional<Value> collection_of(const PickledCall& call) {
   const List& arguments = call.arguments;
   if (call.name == "collections.OrderedDict") {
-    // With an attribute, it is a module's state dict, whose versions a module has for itself.
+    // An OrderedDict with attributes is a module's state dict. It becomes a plain map without them, because
+    // they hold only version numbers, which the module that loads it knows.
     return call.state && !call.state->is_none() ? entries_of(call)
                                                 : Tagged("python.OrderedDict", entries_of(call));
   }
@@ -50,7 +51,7 @@ std::optional<Value> collection_of(const PickledCall& call) {
     return Tagged("python.deque", Tuple{{items, arguments.size() > 1 ? arguments[1] : Value()}});
   }
   if (call.name != "collections.defaultdict") return std::nullopt;
-  Value factory;  // one that we can't name is left out
+  Value factory;  // stays none unless the factory is one of the built-in types below
   const std::string given = arguments.empty() ? "" : untagged(arguments[0], global_tag).as<std::string>();
   for (const char* name : {"int", "float", "list", "dict", "set"}) {
     if (given == fmt::format("builtins.{}", name)) factory = name;
@@ -72,7 +73,7 @@ std::optional<Value> path_of(const PickledCall& call) {
                 path.native());
 }
 
-// As in .npy: "<f4".
+// Converts a pickled NumPy dtype to the descriptor that .npy files use, such as "<f4".
 Value descriptor_of(const PickledCall& call) {
   const auto& code = argument_of(call.arguments, 0).as<std::string>();
   const Value state = call.state.value_or(Value());
@@ -130,7 +131,7 @@ std::optional<Value> python_value_of(const PickledCall& call) {
     return Tagged("python.range", Tuple{call.arguments});
   if (name == "builtins.set" || name == "builtins.frozenset")
     return Tagged("python." + name.substr(9), call.arguments.empty() ? List() : sequence_of(argument(0)));
-  // Lightning's hyperparameters.
+  // Lightning stores its hyperparameters in an AttributeDict.
   if (name.ends_with(".AttributeDict") && name.find("lightning") != std::string::npos)
     return entries_of(call);
   if (auto path = path_of(call)) return path;

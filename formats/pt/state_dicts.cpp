@@ -8,7 +8,8 @@
 namespace ckpt::internal {
 namespace {
 
-// Null for anything but an object with attributes, whose class begins with `prefix`.
+// Returns the attributes of a pickled object whose class name begins with `prefix`, and null for any other
+// value.
 const Map* attributes_of(const Value& value, std::string_view prefix = "") {
   const auto* tagged = value.get_if<Tagged>();
   const Map* object = tagged && tagged->tag() == object_tag ? tagged->value().get_if<Map>() : nullptr;

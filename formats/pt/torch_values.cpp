@@ -29,7 +29,7 @@ constexpr std::array<StorageName, 17> storage_names{{{"Float", DType::float32},
 
 Tuple tuple_of(const Shape& shape) { return {List(shape.begin(), shape.end())}; }
 
-// From (storage, offset, shape, strides, ...).
+// The arguments begin with the storage, the offset, the shape and the strides.
 StoredTensor view_in_storage(const List& arguments, const ForeignFile& file) {
   StoredTensor tensor = file.tensor(argument_of(arguments, 0).as<SavedTensor>());
   if (__builtin_add_overflow(tensor.offset, argument_of(arguments, 1).as<std::int64_t>(), &tensor.offset))
@@ -55,7 +55,8 @@ Value dense_tensor_of(const List& arguments, bool has_dtype, ForeignFile& file) 
 Value quantized_tensor_of(const List& arguments, ForeignFile& file) {
   StoredTensor tensor = view_in_storage(arguments, file);
   Map parts{{"shape", tuple_of(tensor.shape)}, {"dtype", std::string(name_of(tensor.dtype))}};
-  if (tensor.dtype == DType::quint4x2 || tensor.dtype == DType::quint2x4)  // several elements share a byte
+  // These two types pack several elements into a byte, so the whole storage is taken as bytes.
+  if (tensor.dtype == DType::quint4x2 || tensor.dtype == DType::quint2x4)
     tensor = {tensor.storage, DType::uint8, {static_cast<std::int64_t>(tensor.storage->size())}};
   const SavedTensor packed = file.add(std::move(tensor));
   parts.set("bytes",
@@ -108,7 +109,7 @@ std::optional<Value> torch_value_of(const PickledCall& call, ForeignFile& file) 
     return dense_tensor_of(arguments, name.ends_with('3'), file);
   if (name == "_rebuild_qtensor") return quantized_tensor_of(arguments, file);
   if (name == "_rebuild_sparse_tensor") return sparse_tensor_of(arguments);
-  // Each of these only dresses up its first argument.
+  // Each of these only wraps its first argument, so that argument is the value.
   if (name.starts_with("_rebuild_parameter") || name == "_rebuild_device_tensor_from_cpu_tensor" ||
       call.name == "torch.nn.parameter.Parameter" || call.name.starts_with("torch.jit._pickle."))
     return argument_of(arguments, 0);

@@ -25,9 +25,11 @@ std::uint64_t size_of_scalar(const Value& scalar) {
   return scalar.get_if<Tagged>() ? size_of_scalar(scalar.as<Tagged>().value()) : 0;
 }
 
+// Converts a pickle's nodes to a tree. `path_` holds the nodes that are being converted, to detect cycles.
 class Unpickler {
  public:
-  // A shared node is converted again at each use, so a few bytes could stand for a tree of any size.
+  // A shared node is converted again at each use, so a few bytes could expand to a tree of any size. The
+  // number of nodes and bytes is therefore limited in proportion to the pickle's size.
   Unpickler(const Pickle& pickle, const FindStorage& find_storage, ForeignFile& file)
       : find_storage_(find_storage),
         file_(file),
@@ -88,8 +90,9 @@ class Unpickler {
     return is_dtype ? Tagged("torch.dtype", name.substr(6)) : Tagged(global_tag, name);
   }
 
-  // ("storage", type, key, device, elements), and in the older form a view within it; or a class with its
-  // source.
+  // A persistent id is usually ("storage", type, key, device, elements), to which the legacy form may add a
+  // view within the storage. It can also be ("module", class, ...), a class that was saved with its source
+  // code.
   Value convert_persistent(const Value& id) {
     const List& fields = sequence_of(id);
     if (fields.size() >= 2 && fields[0] == Value("module")) return fields[1];
@@ -121,7 +124,7 @@ class Unpickler {
     if (node.state) call.state = convert(*node.state);
     call.items = convert_all(node.items);
     if (!node.entries.empty()) call.entries = convert_entries(node.entries);
-    // How protocol 1 makes an instance: (class, base, the base's value).
+    // Protocol 1 creates an instance by calling _reconstructor(class, base class, value of the base class).
     if ((call.name == "copy_reg._reconstructor" || call.name == "copyreg._reconstructor") &&
         call.arguments.size() == 3) {
       call.name = untagged(call.arguments[0], global_tag).as<std::string>();
@@ -132,7 +135,7 @@ class Unpickler {
       if (auto value = python_value_of(call)) return std::move(*value);
       if (auto value = numpy_value_of(call, file_)) return std::move(*value);
     } catch (const Error&) {
-      // Ignored: the placeholder keeps all that there is.
+      // Ignored: the call becomes a placeholder, which keeps all of its data.
     }
     return placeholder_of(std::move(call));
   }

@@ -5,17 +5,17 @@
 #include "formats/foreign/foreign_file.hpp"
 #include "formats/pt/pickle.hpp"
 
-// From a pickle's nodes to a state tree.
+// These functions convert a pickle's nodes to a state tree.
 namespace ckpt::internal {
 
-// What stands for an object of an unknown class: a map with `class`, and any of `arguments`, `state`,
-// `items` and `entries`.
+// The tag of the placeholder for an object of an unknown class. It holds a map with `class`, and with any of
+// `arguments`, `state`, `items` and `entries`.
 inline constexpr const char* object_tag = "pickle.object";
 
-// What stands for a class or a function itself: its name.
+// The tag of the placeholder for a class or a function itself. It holds the name.
 inline constexpr const char* global_tag = "pickle.global";
 
-// The result of calling `name`, with all of it turned into values already.
+// An object that the pickle would create by calling `name`. All of its parts are already converted to values.
 struct PickledCall {
   std::string name;
   List arguments{};
@@ -24,35 +24,37 @@ struct PickledCall {
   std::optional<Value> entries{};  // as dict_of gives them
 };
 
-// Finds the bytes of a storage by its key. Its length is that of the pickle's claim.
+// Finds the bytes of a storage by its key. `bytes` is the size that the pickle claims for it.
 using FindStorage = std::function<Source(const std::string& key, std::uint64_t bytes)>;
 
-// Tensors are added to `file`.
+// Returns the pickle's root as a tree, and adds its tensors to `file`.
 Value unpickle(const Pickle& pickle, const FindStorage& find_storage, ForeignFile& file);
 
-// Each gives nothing for a name that it does not know, and throws if the arguments are not as usual.
+// Each of these converts the calls of one library. It returns nullopt for a name that it does not know, and
+// throws if the arguments are not the usual ones.
 std::optional<Value> python_value_of(const PickledCall& call);
 std::optional<Value> numpy_value_of(const PickledCall& call, ForeignFile& file);
 std::optional<Value> torch_value_of(const PickledCall& call, ForeignFile& file);
 
-// For "torch.FloatStorage" and its like.
+// These convert between a dtype and its storage class. dtype_of_storage() takes a full name such as
+// "torch.FloatStorage", and storage_of_dtype() returns the name without "torch.".
 std::optional<DType> dtype_of_storage(std::string_view type);
 std::optional<std::string> storage_of_dtype(DType dtype);
 
-// A map, or for other keys than text and integers a tagged list of pairs.
+// Returns a map if all keys are text or integers, and otherwise the list of pairs, tagged "python.dict".
 Value dict_of(List pairs);
 
-// For NumPy's "<f4" and its like.
+// Returns the dtype for a NumPy descriptor such as "<f4".
 std::optional<DType> dtype_of_descriptor(std::string_view descriptor);
 
-// These throw ErrorCode::mismatch if the value is not as they expect.
+// This function and those below throw ErrorCode::mismatch if the value does not have the expected form.
 const Value& argument_of(const List& arguments, std::size_t position);
 
-// The items of a list or a tuple, and the numbers in one.
+// sequence_of() returns the items of a list or a tuple, and shape_of() returns them as integers.
 const List& sequence_of(const Value& value);
 Shape shape_of(const Value& value);
 
-// What a tagged node holds, if it has this tag; else throws.
+// Returns the value inside a node that must have this tag.
 const Value& untagged(const Value& value, std::string_view tag);
 
 }  // namespace ckpt::internal

@@ -5,8 +5,8 @@
 
 #include "formats/foreign/byte_source.hpp"
 
-// The zip container of torch.save. The zip libraries can't do what it needs: reading at any place within an
-// entry, and writing aligned entries front to back.
+// The zip container of torch.save. It is implemented here because zip libraries can't read at any offset
+// within an entry, or write aligned entries from front to back.
 namespace ckpt::internal {
 
 namespace zip {
@@ -34,6 +34,7 @@ std::vector<ZipEntry> read_zip_directory(const Source& archive);
 Source open_zip_entry(const Source& archive, const ZipEntry& entry);
 std::uint32_t crc_of(ByteSource& content, const Tick& tick);
 
+// Writes an archive to a sink in one pass, without seeking. The archive is complete after finish().
 class ZipWriter {
  public:
   explicit ZipWriter(Sink sink) : sink_(std::move(sink)) {}

@@ -9,7 +9,8 @@
 namespace ckpt::internal {
 namespace {
 
-// Going back means starting again. PyTorch compresses no tensors, so that is rare.
+// Decompresses a zip entry as it is read. A read at an earlier offset starts again from the beginning, which
+// is rare because PyTorch does not compress tensors.
 class InflatedSource final : public ByteSource {
  public:
   InflatedSource(Source stored, std::uint64_t size) : stored_(std::move(stored)), size_(size) {}

@@ -9,7 +9,7 @@ namespace ckpt::internal {
 namespace {
 
 constexpr std::uint16_t zip_version = 45;
-constexpr std::uint16_t sizes_follow_data = 0x0808;  // and names are UTF-8
+constexpr std::uint16_t sizes_follow_data = 0x0808;  // these flags also declare names to be UTF-8
 constexpr std::uint32_t first_dos_day = 0x00210000;
 constexpr std::uint16_t padding_extra = 0x4246;
 constexpr std::uint64_t tensor_alignment = 64;

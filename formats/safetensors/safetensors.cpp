@@ -70,7 +70,7 @@ Value parse_tensor(const Map& entry, const Source& data, std::vector<Extent>& ex
   if (element_count(shape) * (bits > 0 ? bits : 8 * size_of(known->second)) != 8 * bytes)
     fail(ErrorCode::damaged, "{} bytes do not fit its dtype and shape", bytes);
   if (bits == 0) return file.add({storage, known->second, shape});
-  if (bits == 4 && !shape.empty() && shape.back() % 2 == 0) {  // PyTorch counts pairs
+  if (bits == 4 && !shape.empty() && shape.back() % 2 == 0) {  // in PyTorch, an element is a pair of these
     shape.back() /= 2;
     return file.add({storage, known->second, shape});
   }
@@ -134,7 +134,7 @@ ForeignFile parse_safetensors(const Source& source) {
 void write_safetensors(std::vector<std::pair<std::string, SavedTensor>> tensors,
                        const std::map<std::string, std::string>& metadata, const ReadTensor& read,
                        const Sink& sink) {
-  // The widest elements first, so that all are aligned.
+  // Writing the widest element types first keeps every tensor aligned.
   std::ranges::stable_sort(tensors, std::greater(), [](const auto& it) { return size_of(it.second.dtype); });
   std::string header = fmt::format(R"({{"{}":{})", metadata_key, dump(metadata, -1));
   std::set<std::string_view> names{metadata_key};

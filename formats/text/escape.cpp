@@ -33,7 +33,7 @@ Character first_character(std::string_view text) {
   return code >= lowest[length - 2] && code <= 0x10FFFF ? Character{code, length} : Character{};
 }
 
-// The length of the harmless character that `text` starts with, or 0.
+// Returns the length in bytes of the first character of `text`, or 0 if it is not safe to print.
 std::size_t printable_length(std::string_view text) {
   const Character character = first_character(text);
   const std::uint32_t code = character.code;

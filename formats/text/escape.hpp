@@ -9,10 +9,11 @@ namespace ckpt::internal {
 // become \xNN. Everything else, accents included, stays as it is.
 std::string escape_for_terminal(std::string_view text);
 
-// Python's text may hold surrogates.
+// Returns whether `text` is valid UTF-8. `with_surrogates` also accepts surrogates, which Python's strings
+// may hold.
 bool is_utf8(std::string_view text, bool with_surrogates = false);
 
-// Code points in UTF-8 text.
+// Returns the number of code points in UTF-8 text.
 std::size_t character_count(std::string_view text);
 
 }  // namespace ckpt::internal

@@ -9,11 +9,12 @@
 
 namespace ckpt::internal {
 
-// "2026-01-31T23:59:59.000000Z", and only that.
+// These two use exactly the form "2026-01-31T23:59:59.000000Z".
 std::string format_timestamp(Timestamp timestamp);
 std::optional<Timestamp> parse_timestamp(std::string_view text);
 
-// "2026-01-31 23:59:59", with or without a T, a fraction and a zone; taken as UTC without one.
+// Parses a time such as "2026-01-31 23:59:59". A T in place of the space, a fraction and a zone such as
+// "+01:00" are optional. A time without a zone of that form is taken as UTC.
 std::optional<Timestamp> parse_loose_timestamp(std::string text);
 
 }  // namespace ckpt::internal

@@ -43,7 +43,8 @@ std::string_view take(std::string_view& text, std::string_view characters) {
 std::string_view take_number(std::string_view& text) { return take(text, "0123456789._"); }
 std::string_view take_word(std::string_view& text) { return take(text, "abcdefghijklmnopqrstuvwxyz"); }
 
-// Text pasted from a page often has a no-break space before its unit.
+// Lowercases and trims `text`. It also replaces no-break spaces, which text pasted from a web page often has
+// before a unit.
 std::string normalized_text(std::string_view text) {
   std::string plain = lowercase(text);
   for (const std::string_view space : {"\u00A0", "\u202F"}) {

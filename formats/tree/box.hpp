@@ -6,7 +6,7 @@
 
 #include "ckpt/value.hpp"
 
-// Rectangular parts of a tensor, by their coordinates.
+// A box is a rectangular part of a tensor, given by the coordinates of its first element and by its shape.
 namespace ckpt::internal {
 
 struct Box {
@@ -16,20 +16,21 @@ struct Box {
   bool operator==(const Box&) const = default;
 };
 
-// What the view covers of its whole tensor.
+// Returns the part of the whole tensor that `view` covers. That is all of it, unless the view is a shard.
 Box box_of(const TensorView& view);
 
-// Nothing if they share no element.
+// Returns nullopt if the boxes have no element in common.
 std::optional<Box> intersection(const Box& first, const Box& second);
 
-// The view of `part`, which lies within box_of(view).
+// Returns a view of `part`, which must lie within box_of(view).
 TensorView part_of(const TensorView& view, const Box& part);
 
-// In the row-major order of `within`: the numbers of the first element of `part`, and after its last.
+// Returns the position of the first element of `part` and the position after its last, both counted in the
+// row-major order of `within`.
 std::pair<std::int64_t, std::int64_t> span_of(const Box& part, const Box& within);
 
-// Covers the elements from `first` to `end`, in the row-major order of `within`, with a few boxes. Each is
-// one unbroken run in that order, and they come in that order.
+// Covers the elements from `first` up to `end`, counted in the row-major order of `within`, with a few boxes.
+// Each box is contiguous in that order, and they are visited in that order.
 void for_each_box(const Box& within, std::int64_t first, std::int64_t end,
                   const std::function<void(const Box&)>& visit);
 

@@ -16,7 +16,7 @@ std::uint32_t round_off(std::uint32_t bits, int dropped) {
   return (bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
 }
 
-// These two take a float32 without its sign.
+// This function and the next take the bits of a float32 whose sign bit is cleared.
 std::uint32_t bfloat16_magnitude(std::uint32_t bits) {
   return bits > float_infinity ? 0x7fc0 : round_off(bits, 16);
 }

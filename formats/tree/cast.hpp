@@ -7,11 +7,11 @@
 
 namespace ckpt::internal {
 
-// float16, bfloat16, float32 and float64.
+// Returns true for the types that cast_floats() converts: float16, bfloat16, float32 and float64.
 bool can_cast(DType dtype);
 
-// Rounds to the nearest, ties to even; float64 goes by way of float32, as in PyTorch. Returns false if a
-// finite number became infinite.
+// Converts floats, rounding to the nearest value with ties to even. As in PyTorch, float64 is rounded to
+// float32 first. Returns false if a finite number became infinite.
 bool cast_floats(DType from, std::span<const std::byte> source, DType to, std::byte* target);
 
 }  // namespace ckpt::internal

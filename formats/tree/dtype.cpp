@@ -8,7 +8,7 @@ namespace {
 
 using enum NumberKind;
 
-// In the order of DType.
+// The rows must be in the order of the DType enum, which indexes them.
 constexpr std::array<DTypeTraits, dtype_count> table{{
     {"bool", 1, 1, unsigned_integer},
     {"uint8", 1, 1, unsigned_integer},

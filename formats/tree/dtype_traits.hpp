@@ -15,7 +15,7 @@ enum class NanRule : std::uint8_t { none, ieee, all_ones, negative_zero };
 struct DTypeTraits {
   std::string_view name;
   std::uint8_t size;
-  std::uint8_t width;  // of one number: half the size for complex types
+  std::uint8_t width;  // bytes per number, which is half of `size` for complex types
   NumberKind kind = NumberKind::opaque;
   std::uint8_t mantissa_bits = 0;
   NanRule nan = NanRule::none;

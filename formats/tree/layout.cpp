@@ -25,7 +25,8 @@ Block narrowed(Block block, std::size_t dimension, std::int64_t start, std::int6
   return block;
 }
 
-// A range is a partial slice, a run of whole slices, and another partial slice.
+// Covers a range of elements with blocks. Along `dimension`, the range consists of up to three parts: a
+// partial slice, a run of whole slices, and another partial slice.
 void cover(const Block& block, std::size_t dimension, std::int64_t first, std::int64_t end,
            const std::function<void(const Block&)>& visit) {
   const std::int64_t slice = block.packed_strides[dimension];

@@ -14,7 +14,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "tensor bytes are stored as they lie in memory");
 
-// Without its sign, a float's bits order like its magnitude, and NaN is at the top.
+// Without the sign bit, the bit patterns of floats sort by magnitude, with NaN at the top. An integer maximum
+// therefore finds a NaN.
 template <typename Word>
 Word largest_magnitude(std::span<const std::byte> bytes, Word mask) {
   Word largest = 0;

@@ -5,18 +5,18 @@
 
 #include "ckpt/dtype.hpp"
 
-// Reading tensor bytes as numbers.
+// These functions interpret a tensor's bytes as numbers.
 namespace ckpt::internal {
 
 bool contains_nan(DType dtype, std::span<const std::byte> bytes);
 
-// False for packed and bit types, whose bytes are not one number each.
+// Returns false for the packed and bit types, which do not hold one number per element.
 bool is_numeric(DType dtype);
 
-// Bytes per number. A complex element is two numbers.
+// Returns the size of one number, in bytes. A complex element consists of two numbers.
 std::size_t number_width(DType dtype);
 
-// The number at `bytes`, for a numeric type.
+// Returns the number at `bytes`. The type must be numeric.
 double read_number(DType dtype, const std::byte* bytes);
 
 }  // namespace ckpt::internal

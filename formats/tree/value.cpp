@@ -18,7 +18,8 @@ Map::Map(std::initializer_list<Entry> entries) {
   for (const auto& [key, value] : entries) set(key, value);
 }
 
-// With no allocation per entry, since a state may have many thousands and is rebuilt for each save.
+// Returns the slot that holds `key`, or the free slot where it belongs. Open addressing avoids an allocation
+// per entry, which matters because a state may have many thousands and is rebuilt for each save.
 std::size_t Map::slot_of(const Key& key) const {
   std::size_t slot = (std::hash<Key>()(key) * 0x9E3779B97F4A7C15 >> 32) & (slots_.size() - 1);
   while (slots_[slot] != 0 && entries_[slots_[slot] - 1].first != key)

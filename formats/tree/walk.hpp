@@ -14,27 +14,28 @@ struct Overloaded : Cases... {
 template <typename... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
-// "model" and "head.weight" give "model.head.weight".
+// Joins two paths: "model" and "head.weight" give "model.head.weight".
 std::string child_path(const std::string& parent, const std::string& child);
 
 // Calls `visit` for each direct child of a map, list or tuple. Returns false for any other node.
 bool for_each_child(const Value& value,
                     const std::function<void(const std::string& key, const Value&)>& visit);
 
-// Calls `visit` for every node that has no children of its own, looking through tags.
+// Calls `visit` for every node that is not a container. For a tagged node, it descends into the value.
 void for_each_leaf(const Value& value, const std::string& path,
                    const std::function<void(const std::string& path, const Value&)>& visit);
 
-// The first path of the SavedTensor with this id; empty if the tree has none.
+// Returns the first path of the SavedTensor with this id, or an empty string if the tree has none.
 std::string path_of_tensor(const Value& tree, std::size_t id);
 
-// A copy of a map, list or tuple with each direct child replaced. Any other node stays as it is.
+// Returns a copy of a map, list or tuple with each direct child replaced. Any other node is returned as it
+// is.
 Value map_children(const Value& value, const std::function<Value(const Value&)>& replace);
 
-// Those of a map or of Python's OrderedDict; else null.
+// Returns the entries of a map or of a Python OrderedDict, and null for any other node.
 const Map* entries_in(const Value& value);
 
-// A copy of the tree with each leaf replaced by what `replace` gives for it.
+// Returns a copy of the tree in which each leaf is replaced by the result of `replace`.
 Value map_leaves(const Value& value, const std::string& path,
                  const std::function<Value(const std::string& path, const Value&)>& replace);
 
