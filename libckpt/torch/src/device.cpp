@@ -20,7 +20,8 @@ at::Tensor byte_tensor(const void* data, std::size_t bytes, at::Device device) {
       .make_tensor();
 }
 
-// Uses only LibTorch's device-neutral calls, so it needs no CUDA header and serves any accelerator.
+// This class uses only LibTorch's device-neutral calls, so it needs no CUDA header and works with any
+// accelerator.
 class TorchDevice final : public Device {
  public:
   explicit TorchDevice(at::Device device)
@@ -29,7 +30,8 @@ class TorchDevice final : public Device {
   at::Device device() const { return device_; }
   std::string name() const override { return device_.str(); }
 
-  // On the caller's current stream. Byte for byte, so LibTorch needs no temporary on the device.
+  // The copy runs on the caller's current stream. It copies raw bytes, so LibTorch needs no temporary tensor
+  // on the device.
   void copy_to_host(void* host, const void* device, std::size_t bytes) override {
     byte_tensor(host, bytes, at::kCPU).copy_(byte_tensor(device, bytes, device_), /*non_blocking=*/true);
   }
@@ -52,12 +54,14 @@ class TorchDevice final : public Device {
 
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
     try {
-      const c10::DeviceGuard guard(device_);  // or CUDA would make a context on device 0
+      // Without the guard, CUDA would create a context on device 0.
+      const c10::DeviceGuard guard(device_);
       auto* pinned =
           new at::DataPtr(at::globalContext().getPinnedMemoryAllocator(device_.type())->allocate(bytes));
       return {pinned->get(), [pinned, type = device_.type()](void* /*memory*/) {
                 delete pinned;
-                // We let go of staging when the host is short of memory, so it must not stay in a cache.
+                // Staging memory is released when the host runs short, so it must not linger in LibTorch's
+                // cache.
                 if (at::HostAllocator* cache = at::getHostAllocator(type)) cache->empty_cache();
               }};
     } catch (const c10::Error&) {
@@ -83,7 +87,7 @@ class TorchDevice final : public Device {
                 .fragments = static_cast<std::uint64_t>(stats.inactive_split_bytes[all].current)};
       memory->free = allocator_->getMemoryInfo(device_.index()).first;
     } catch (const c10::Error&) {
-      // Ignored: what is not set stays unknown.
+      // Ignored: the readings that were not set stay unknown.
     }
     return memory;
   }

@@ -9,7 +9,8 @@ namespace ckpt {
 namespace internal {
 namespace {
 
-// In the order of PyTorch's state_dict: each module's parameters, its buffers, then its children.
+// Collects tensors in the order of PyTorch's state_dict: a module's parameters, its buffers, then its
+// children.
 void collect(const torch::nn::Module& module, const std::string& prefix, NamedTensors& tensors) {
   for (const auto& own : {module.named_parameters(false), module.named_buffers(false)}) {
     for (const auto& item : own) tensors.emplace_back(prefix + item.key(), item.value());
@@ -26,7 +27,7 @@ at::Tensor backup_of(const at::Tensor& buffer) {
   }
 }
 
-// Each rank's forward passes move its own buffers.
+// Buffers are stored per rank, because each rank's forward passes update its own.
 Value as_per_rank(const Value& buffer) {
   if (!buffer.get_if<TensorView>()) return buffer;
   TensorView view = buffer.as<TensorView>();
@@ -34,7 +35,7 @@ Value as_per_rank(const Value& buffer) {
   return view;
 }
 
-// An embedding with max_norm changes its weights in the forward pass.
+// Returns the weights of embeddings with max_norm. The forward pass changes them, so they are not steady.
 std::unordered_set<const void*> renormalized_weights(const torch::nn::Module& root) {
   std::unordered_set<const void*> weights;
   const auto add_if_renormalized = [&](const auto* embedding) {
@@ -112,7 +113,7 @@ class ModuleState final : public TorchState {
     }
   }
 
-  // A forward pass moves buffers, such as BatchNorm's, before it can fail.
+  // A forward pass may update buffers, such as BatchNorm's, before it fails. So the buffers are backed up.
   std::function<void()> mark() override {
     std::vector<std::pair<at::Tensor, at::Tensor>> backups;
     for (const at::Tensor& buffer : module_->buffers()) backups.emplace_back(buffer, backup_of(buffer));

@@ -138,7 +138,8 @@ class OptimizerState final : public TorchState {
     return saved;
   }
 
-  // Empty unless the model names every parameter. A tied one goes by its first name.
+  // Returns the name of each parameter, or no names at all unless the model has every parameter of the
+  // optimizer. A tied parameter gets its first name.
   Names parameter_names() const {
     Names names;
     if (!model_) return names;

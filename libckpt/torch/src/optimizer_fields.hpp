@@ -4,7 +4,8 @@
 
 #include "adapter.hpp"
 
-// The options and per-parameter state of each optimizer, under the names that PyTorch gives them.
+// Each overload of fields() calls `visit` for the options or the per-parameter state of one optimizer, under
+// the names that PyTorch gives them.
 namespace ckpt::internal {
 
 namespace optim = torch::optim;
@@ -119,7 +120,7 @@ Value encode_field(const std::optional<T>& field) {
   return field ? encode_field(*field) : Value();
 }
 
-// Reads one field. Without a loader it only checks, and leaves tensors alone.
+// Decodes a saved value into one field. Without a loader, it only checks the value and reads no tensor.
 struct FieldDecoder {
   Loader* loader = nullptr;
   at::Tensor parameter{};
@@ -144,7 +145,8 @@ struct FieldDecoder {
     pair = {Plain<double>::decode(items[0]), Plain<double>::decode(items[1])};
   }
 
-  // Laid out like its parameter, as the optimizer itself would have it, since kernels go by layout.
+  // A state tensor gets the memory layout of its parameter, as it would from the optimizer itself, because
+  // the layout decides which kernels run.
   void operator()(const Value& saved, at::Tensor& tensor) const {
     if (!loader) {
       if (!saved.is_none()) saved_shape(saved);
@@ -174,7 +176,7 @@ struct FieldDecoder {
     if (!saved.is_none()) (*this)(saved, field.emplace());
   }
 
-  bool tensor_is_per_element = true;  // not for LBFGS, whose tensors span all parameters
+  bool tensor_is_per_element = true;  // false for LBFGS, whose tensors span all parameters
 };
 
 }  // namespace ckpt::internal

@@ -24,7 +24,8 @@ auto translating_errors(Action action) {
   }
 }
 
-// A connection of our own, so that the trainer's never waits behind it.
+// Implements Ranks over c10d's TCPStore. It opens its own connection, so that the trainer's requests never
+// wait behind the library's.
 class StoreRanks final : public Ranks {
  public:
   StoreRanks()
@@ -46,7 +47,7 @@ class StoreRanks final : public Ranks {
     translating_errors([&] { store_->set(key, value); });
   }
 
-  // The store's own get() would wait for the key.
+  // The key is checked first, because the store's get() would block until the key exists.
   std::optional<std::string> get(const std::string& key) override {
     return translating_errors(
         [&] { return store_->check({key}) ? std::optional(store_->get_to_str(key)) : std::nullopt; });

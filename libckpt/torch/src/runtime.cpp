@@ -11,7 +11,8 @@ namespace {
 
 constexpr const char* rng_tag = "libtorch.rng";
 
-// By position, so that a run can move from cuda:0 to cuda:3.
+// Returns the CPU's generator and then those of `devices`. Saved states are matched to them by position, so
+// that a run can move from cuda:0 to cuda:3.
 std::vector<at::Generator> default_generators(const Devices& devices) {
   std::vector<at::Generator> generators{at::globalContext().defaultGenerator(at::kCPU)};
   for (const auto& device : devices) {
@@ -19,7 +20,7 @@ std::vector<at::Generator> default_generators(const Devices& devices) {
       if (const auto place = torch_device_of(*device))
         generators.push_back(at::globalContext().defaultGenerator(*place));
     } catch (const c10::NotImplementedError&) {
-      // Ignored: it draws no random numbers.
+      // Ignored: a device without a default generator has no random state to save.
     }
   }
   return generators;
@@ -63,7 +64,8 @@ class TorchRuntime final : public Runtime {
   bool is_out_of_memory(const std::exception& error) const override {
     if (dynamic_cast<const c10::OutOfMemoryError*>(&error)) return true;
     if (!dynamic_cast<const c10::Error*>(&error)) return false;
-    // The CPU allocator and NVIDIA's libraries have no exception type of their own for it.
+    // The CPU allocator and NVIDIA's libraries throw a plain c10::Error when memory runs out, so only the
+    // message tells.
     const std::string_view message = error.what();
     return std::ranges::any_of(
         std::array{"DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED"},

@@ -6,15 +6,15 @@
 namespace ckpt {
 namespace {
 
-// SplitMix64's finalizer.
+// This is the finalizer of SplitMix64.
 std::uint64_t mix_bits(std::uint64_t bits) {
   bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
   bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
   return bits ^ bits >> 31;
 }
 
-// A Feistel network is a permutation that needs no table, so a billion samples cost no memory and no time
-// to resume. Runs in progress depend on these exact numbers: they must never change.
+// A Feistel network gives a permutation without a table, so even a billion samples need no memory, and a
+// resume takes no time. The results must never change, because runs in progress depend on their order.
 std::uint64_t shuffled(std::uint64_t position, std::uint64_t size, std::uint64_t key) {
   constexpr std::uint64_t rounds = 8;
   const int half = std::max((static_cast<int>(std::bit_width(size - 1)) + 1) / 2, 3);

@@ -5,8 +5,9 @@ namespace internal {
 
 using Plateau = torch::optim::ReduceLROnPlateauScheduler;
 
-// LibTorch's schedulers have no save or load, and hide their counters. An explicit instantiation may name
-// private members, and this one hands them on.
+// LibTorch's schedulers have no save or load, and their counters are not public. C++ skips access checks in
+// an explicit template instantiation, so RevealMembers can take pointers to those members and expose them
+// through scheduler_members().
 auto scheduler_members(torch::optim::LRScheduler& scheduler);
 auto scheduler_members(Plateau& scheduler);
 

@@ -14,7 +14,7 @@ struct DTypeTable {
   std::unordered_map<DType, at::ScalarType> to_torch;
 };
 
-// By name, so that one source fits LibTorch versions with more or fewer types.
+// Types are matched by name, so that this compiles with LibTorch versions that have more or fewer of them.
 const DTypeTable& dtype_table() {
   static const DTypeTable table = [] {
     DTypeTable pairs;
@@ -44,7 +44,7 @@ DType our_type(at::ScalarType type) {
 
 Tuple shape_value(at::IntArrayRef sizes) { return {List(sizes.begin(), sizes.end())}; }
 
-// Its memory holds its values as they are.
+// Returns whether the tensor's memory holds its values directly, so that a TensorView can describe it.
 bool is_plain(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_conj() && !tensor.is_neg();
 }
@@ -57,7 +57,7 @@ Value capture_sparse(const at::Tensor& tensor) {
                                 {"coalesced", tensor.is_coalesced()}});
 }
 
-// The packed types hold several elements in a byte, so all are stored as their bytes.
+// Some quantized types pack several elements into a byte, so every quantized tensor is stored as raw bytes.
 TensorView quantized_bytes(const at::Tensor& packed) {
   return {.data = packed.data_ptr(),
           .dtype = DType::uint8,
@@ -146,7 +146,8 @@ class TensorState final : public TorchState {
   }
 
  private:
-  // A fallback to an older checkpoint may find another shape, or none.
+  // A restore replaces an undefined tensor. It also replaces one that an earlier restore created, because a
+  // fallback to an older checkpoint may find another shape, or no tensor.
   bool restore_replaces_tensor() const { return !tensor_.defined() || tensor_.is_same(created_); }
 
   at::Tensor& tensor_;
@@ -247,7 +248,8 @@ TensorView view_of(const at::Tensor& tensor) {
                 tensor.defined() ? c10::str("a ", tensor.toString(), " tensor has no plain memory to store")
                                  : "the tensor is undefined");
   }
-  // The storage, not the tensor: set_data() and to() give a tensor other memory.
+  // The view owns the storage rather than the tensor, because set_data() and to() can give the tensor other
+  // memory.
   return {.data = tensor.data_ptr(),
           .dtype = internal::our_type(tensor.scalar_type()),
           .shape = tensor.sizes().vec(),
