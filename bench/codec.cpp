@@ -1,5 +1,5 @@
-// The chunk codec on one thread, over the tensors of a checkpoint. Prints the seconds to encode and to
-// decode.
+// Runs the chunk codec on one thread over the tensors of a checkpoint, and prints the seconds that it takes
+// to encode and to decode them.
 #include <fmt/format.h>
 
 #include "ckpt/ckpt.hpp"

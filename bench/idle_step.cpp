@@ -1,4 +1,4 @@
-// What after_step costs from C++ when nothing is due.
+// Measures what after_step costs from C++ when no save is due.
 #include <fmt/format.h>
 
 #include "ckpt/ckpt.hpp"
@@ -17,7 +17,7 @@ double mean_microseconds(const std::filesystem::path& folder, int steps,
     }
     at.advance();
     const double seconds = seconds_for([&] { manager.after_step(at, {.loss = 1.0}); });
-    if (step > 0) total += seconds;  // the first call finds the devices
+    if (step > 0) total += seconds;  // the first call is left out, because it looks for the devices
   }
   return 1e6 * total / steps;
 }

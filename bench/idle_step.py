@@ -1,4 +1,4 @@
-"""What after_step costs from Python when nothing is due, on the GPU if there is one."""
+"""Measures what after_step costs from Python when no save is due, on the GPU if there is one."""
 
 import tempfile
 import time
@@ -25,7 +25,7 @@ def main() -> None:
                 pass
             at.advance()
             manager.after_step(at, loss=loss)
-            if at.step > 1:  # the first call finds the devices
+            if at.step > 1:  # the first call is left out, because it looks for the devices
                 total += time.perf_counter() - end
     fraction = total / STEPS / STEP_SECONDS
     print(f"after_step from Python on {device}: {1e6 * total / STEPS:.0f} us, {fraction:.2%} of a 10 ms step")

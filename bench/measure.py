@@ -25,7 +25,7 @@ class Series(list[float]):
 
 
 def seconds_for(action: Callable[[], object], settle: bool = True) -> float:
-    """With `settle`, that includes the work that it leaves to a GPU."""
+    """Times `action`. With `settle`, the time includes the GPU work that it has queued."""
     started = time.perf_counter()
     action()
     if settle and torch.cuda.is_initialized():
@@ -36,7 +36,7 @@ def seconds_for(action: Callable[[], object], settle: bool = True) -> float:
 def quiesce() -> None:
     gc.collect()
     os.sync()
-    time.sleep(0.1)  # until PyTorch's threads stop spinning
+    time.sleep(0.1)  # lets PyTorch's threads stop spinning
 
 
 def sync_all(folder: Path, evict: bool = False) -> None:
@@ -62,7 +62,7 @@ def bytes_under(folder: Path, only_new: bool = False) -> int:
 
 
 def extra_memory(action: Callable[[], object]) -> int:
-    """How far it raises this process's resident memory, at the peak."""
+    """Returns how far `action` raises this process's resident memory, at the peak."""
 
     def reading(name: str) -> int:
         return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
@@ -76,7 +76,7 @@ def extra_memory(action: Callable[[], object]) -> int:
 
 
 class RawFile:
-    """So many bytes, with nothing done to them. Through the page cache and past it, whichever is faster."""
+    """Measures the disk's own speed: the faster of buffered and direct I/O on one plain file."""
 
     def __init__(self, folder: Path, sample: bytes) -> None:
         folder.mkdir()
@@ -92,7 +92,7 @@ class RawFile:
             quiesce()
             try:
                 file = os.open(self._path, flags | direct)
-            except OSError:  # no direct I/O here
+            except OSError:  # this file system has no direct I/O
                 continue
             times.append(seconds_for(lambda file=file: run(file)))  # type: ignore[misc]
             os.close(file)

@@ -1,5 +1,5 @@
-// What many ranks cost a commit, a listing and the opening of a checkpoint. The ranks are threads, and their
-// store is in memory.
+// Measures how the number of ranks affects the time to commit, list and open a checkpoint. The ranks are
+// threads, and their key-value store is in memory.
 #include <fmt/format.h>
 #include <sys/resource.h>
 
@@ -20,7 +20,8 @@ constexpr std::int64_t rows = 1024;
 constexpr std::int64_t columns = 64;
 constexpr int checkpoints = 5;
 
-// The same state for any number of ranks: each has its rows of every tensor, and a generator of its own.
+// The tensors are the same for any number of ranks. Each rank holds some rows of every tensor, and has its
+// own generator.
 void measure(const fs::path& directory, int ranks, std::vector<float>& numbers) {
   std::barrier all(ranks);
   std::vector<double> commits;

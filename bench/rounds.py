@@ -26,7 +26,7 @@ class Results:
     changing_bytes: int
     times: defaultdict[tuple[str, str], Series] = field(default_factory=lambda: defaultdict(Series))
     sizes: dict[str, int] = field(default_factory=dict)
-    new_bytes: int = 0  # of libckpt's last checkpoint
+    new_bytes: int = 0  # the bytes that libckpt's last checkpoint wrote rather than linked
     memory: dict[str, int] = field(default_factory=dict)
 
 
@@ -73,7 +73,7 @@ def compare(state: State, peers: list[str], rounds: int, work: Path) -> Results:
     others = [PEERS[name](state, work / name) for name in peers]
     with libckpt(state, work / "ours") as ours:
         for number in range(rounds + 1):
-            if number == 1:  # round 0 has warmed every buffer
+            if number == 1:  # round 0 only warms the buffers, so its times are dropped
                 first = results.times["blocked", ours.name]
                 results.times.clear()
                 results.times["blocked", "libckpt, first save"] = first
@@ -113,7 +113,7 @@ def add_memory(state: State, work: Path, results: Results) -> None:
 
 
 def add_codecs(state: State, with_zipnn: bool, rounds: int, work: Path, results: Results) -> None:
-    """From memory to memory, on one thread. ZipNN's copy of its input is not timed."""
+    """Times the codecs from memory to memory, on one thread. The copy of ZipNN's input is not timed."""
     saved = ckpt.save(work / "codec", {"tensors": state.tensors}, step=1)
     zipnn = Zipnn(state, work, threads=1).codec if with_zipnn else None
     for _ in range(rounds):
@@ -134,7 +134,7 @@ def add_codecs(state: State, with_zipnn: bool, rounds: int, work: Path, results:
 
 
 def growth(small: State, large: State, rounds: int, work: Path) -> tuple[float, float]:
-    """How many times as long the large one takes to be durable, and to be restored."""
+    """Returns how many times as long the large state takes to save durably, and to restore."""
     times: defaultdict[tuple[str, int], Series] = defaultdict(Series)
     with libckpt(small, work / "small") as first, libckpt(large, work / "large") as second:
         for number in range(rounds + 1):
@@ -154,7 +154,7 @@ def growth(small: State, large: State, rounds: int, work: Path) -> tuple[float, 
 
 
 def busy_run(state: State, steps: int, rounds: int, work: Path) -> dict[str, Series]:
-    """The seconds for real training steps, of which the first is saved."""
+    """Times real training steps, with and without a save after the first."""
 
     def train(ours: Libckpt | None) -> None:
         for step in range(steps):

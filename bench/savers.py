@@ -37,7 +37,7 @@ class Saver:
         raise NotImplementedError
 
     def finish(self) -> None:
-        """Returns once it is durable."""
+        """Returns once the save is durable."""
 
     def restore(self) -> None:
         raise NotImplementedError
@@ -56,7 +56,7 @@ class Libckpt(Saver):
         self.at = self.manager.resume()
 
     def clear(self) -> None:
-        """The others' old files are not deleted on their time either."""
+        """Deletes old checkpoints before the timing starts, as is done for the other savers."""
         for old in sorted(self.folder.glob("step-*"))[:-1]:
             shutil.rmtree(old)
 
@@ -74,7 +74,7 @@ class Libckpt(Saver):
         return max(self.folder.glob("step-*"))
 
     def blocked_around(self, step_seconds: float) -> float:
-        """The step leaves the cores free, as one on a GPU does."""
+        """Returns how long a save blocks training, if the step leaves the cores free as a GPU step does."""
         blocked = seconds_for(self.start, settle=False)
         time.sleep(step_seconds)
         blocked += seconds_for(self.manager.before_update)
@@ -129,7 +129,7 @@ class AsyncDcp(Dcp):
         super().__init__(state, folder)
         on_gpu = any(it.is_cuda for it in state.tensors.values())
         self._stager = DefaultStager(StagingOptions(on_gpu, False, False, on_gpu))
-        vars(self._stager)["close"] = lambda: None  # PyTorch 2.11 closes it after each save
+        vars(self._stager)["close"] = lambda: None  # PyTorch 2.11 would close the stager after each save
 
     def start(self) -> None:
         self._saved: Future[Any] = dcp.async_save(
@@ -151,7 +151,7 @@ class Zipnn(Saver):
 
     def start(self) -> None:
         with self.file.open("wb") as file:
-            # It reorders the bits of what it is given, so it needs a copy.
+            # ZipNN reorders the bits of its input in place, so it gets a copy.
             sizes = [
                 file.write(self.codec.compress(it.to("cpu", copy=True).flatten()))
                 for it in self.state.tensors.values()

@@ -20,7 +20,7 @@ LORA_RANK = 8
 @dataclass
 class State:
     parts: dict[str, Any]  # what libckpt tracks
-    tensors: Tensors  # the same for the others, ready made, and with tied ones once
+    tensors: Tensors  # the same state for the other savers, with tied tensors listed once
     update: Callable[[], object]
     changing_bytes: int
     train_step: Callable[[], object] | None = None
@@ -43,7 +43,7 @@ class LowRank(nn.Module):
 
 
 class States:
-    """Builds each when it is asked for. `pretrained` is False on a machine that can't download."""
+    """Builds each state on demand. `pretrained` is False on a machine that can't download."""
 
     NAMES = ("float32", "bfloat16", "lora", "small")
 
@@ -80,7 +80,7 @@ class States:
             f"{number}.{name}": it
             for number, fields in enumerate(optimizer.state.values())
             for name, it in fields.items()
-            if it.ndim  # a restore replaces the step counts
+            if it.ndim  # the step counts are left out, because a restore replaces those tensors
         }
         changing = bytes_in(moments) + sum(it.nbytes for it in trained)
         parts = {"model": model, "optimizer": optimizer}
@@ -101,7 +101,7 @@ class States:
         return self._train(model, STEPS)
 
     def small(self, count: int = 50_000, size: int = 512) -> State:
-        """Stretches of the float32 state, from all over it."""
+        """Returns many small tensors, cut from evenly spaced places in the float32 state."""
         numbers = torch.cat([it.flatten() for it in self.float32().tensors.values()])
         starts = range(0, len(numbers) - size, (len(numbers) - size) // count)[:count]
         tensors = {f"t{start}": numbers[start : start + size].clone() for start in starts}

@@ -56,7 +56,7 @@ void for_each_row(const Kernel& kernel) {
 }
 #endif
 
-// All that libckpt needs to reach memory that is not the host's.
+// This class is all that libckpt needs to save and restore device memory.
 class Accelerator final : public ckpt::Device {
  public:
   std::string name() const override { return "accelerator"; }
@@ -78,7 +78,7 @@ struct Buffers {
   unsigned char pairs[batch_size][2];
 };
 
-// Forward, backward and Adam, for the pairs that start with one byte.
+// Runs the forward pass, the backward pass and Adam for one row: the pairs that start with the byte `row`.
 struct Step {
   Buffers* it;
   float rate;

@@ -51,7 +51,7 @@ class Transformer(nn.Module):
         self.norm = nn.LayerNorm(WIDTH)
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        """The mean loss of guessing each byte of each row from those before it."""
+        """Returns the mean loss of predicting each byte of each row from the bytes before it."""
         hidden = self.blocks(functional.embedding(rows[:, :-1], self.bytes) + self.positions)
         logits = functional.linear(self.norm(hidden), self.bytes)
         return functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
@@ -68,7 +68,8 @@ class Rows(Dataset[torch.Tensor]):
         return max(len(self.text) // CONTEXT - 1, 0)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        # Seeded by the sample, so it does not matter which worker loads it, or what that one loaded before.
+        # The seed depends only on the epoch and the sample, so the result is the same whichever worker loads
+        # it.
         random = np.random.default_rng((self.epoch, index))
         start = index * CONTEXT + random.integers(CONTEXT)
         row = self.text[start : start + CONTEXT + 1].astype(np.int64)
@@ -90,7 +91,7 @@ def parse_settings() -> argparse.Namespace:
 
 
 def distribute(model: Transformer, device: torch.device, shard: bool) -> nn.Module:
-    """Over torchrun's ranks. All have the same weights, and from here on other random numbers."""
+    """Distributes the model over torchrun's ranks, and gives each rank its own random seed."""
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     torch.manual_seed(dist.get_rank())
     if not shard:
@@ -106,7 +107,7 @@ def distribute(model: Transformer, device: torch.device, shard: bool) -> nn.Modu
 def main() -> None:
     settings = parse_settings()
     logging.basicConfig(format="%(name)s: %(message)s")
-    # A GPU repeats itself bit for bit only with these two.
+    # A GPU gives bit-identical results only with these two settings.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)

@@ -24,7 +24,8 @@ std::string read_corpus(const fs::path& path) {
   if (!fs::is_directory(path)) return read_whole(path);
   std::set<fs::path> files;
   for (fs::recursive_directory_iterator entry(path), end; entry != end; ++entry) {
-    // A run's own directory would make the text change as it trains.
+    // Hidden entries and run directories are skipped. A run's files would make the text change during
+    // training.
     if (entry->path().filename().string().starts_with('.') ||
         (entry->is_directory() && fs::exists(entry->path() / "ckpt.toml"))) {
       entry.disable_recursion_pending();

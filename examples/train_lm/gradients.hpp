@@ -42,7 +42,7 @@ class GradientExchange {
     return value ? value : "";
   }
 
-  // The store outlives a restart by torchrun.
+  // The key includes the restart count, because the store keeps its keys when torchrun restarts the job.
   static std::string key(std::int64_t round, std::int64_t rank) {
     return c10::str("gradients/", variable("TORCHELASTIC_RESTART_COUNT"), "/", round, "/", rank);
   }

@@ -9,7 +9,8 @@
 
 namespace {
 
-// Rows of context + 1 bytes: each byte but the last is an input, and each but the first a target.
+// Cuts the text into rows of context + 1 bytes. Each byte of a row but the last is an input, and each but the
+// first is a target.
 torch::Tensor load_rows(const std::string& path, std::int64_t context) {
   std::string text = read_corpus(path);
   if (std::ssize(text) <= context)
@@ -20,8 +21,8 @@ torch::Tensor load_rows(const std::string& path, std::int64_t context) {
       .unfold(0, context + 1, context);
 }
 
-// A GPU repeats itself bit for bit only with the first two.
 torch::Device prepare_device(const std::string& name) {
+  // A GPU gives bit-identical results only with these two settings.
   setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   torch::manual_seed(0);
@@ -55,7 +56,8 @@ int train(const Settings& settings) {
   ckpt::Progress at = manager.resume();
   if (at.step > 0 && at.rank == 0)
     std::fprintf(stderr, "resumed after %lld steps\n", static_cast<long long>(at.step));
-  if (at.step == 0 && at.rank > 0) torch::manual_seed(at.rank);  // the same weights, but other dropout
+  // All ranks start from the same weights, but each needs its own dropout masks.
+  if (at.step == 0 && at.rank > 0) torch::manual_seed(at.rank);
 
   GradientExchange exchange(at.rank, at.world_size);
   const auto update = [&] {

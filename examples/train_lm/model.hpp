@@ -2,7 +2,7 @@
 
 #include <torch/torch.h>
 
-// A GPT-style transformer over bytes.
+// The sizes of a GPT-style transformer that predicts bytes.
 struct ModelShape {
   std::int64_t context = 64;
   std::int64_t width = 64;
@@ -56,7 +56,7 @@ class Transformer : public torch::nn::Module {
       blocks_->push_back(std::make_shared<Block>(shape));
   }
 
-  // The mean loss of guessing each byte of each row from those before it.
+  // Returns the mean loss of predicting each byte of each row from the bytes before it.
   torch::Tensor loss(const torch::Tensor& rows) {
     const auto hidden = blocks_->forward(torch::embedding(bytes_, rows.slice(1, 0, -1)) + positions_);
     return torch::cross_entropy_loss(torch::linear(norm_(hidden), bytes_).flatten(0, 1),

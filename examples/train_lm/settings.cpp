@@ -6,7 +6,7 @@
 
 namespace {
 
-// CLI11 alone would read 0100 as octal.
+// Accepts a decimal count of at least `lowest`, and strips leading zeros: CLI11 would read 0100 as octal.
 CLI::Validator count_from(std::int64_t lowest) {
   const auto normalize = [lowest](std::string& text) -> std::string {
     std::int64_t count = 0;

@@ -20,5 +20,5 @@ struct Settings {
   double leak_mib = 0;
 };
 
-// Exits after --help or a bad flag.
+// Parses the command line. It exits the program after --help or a bad flag.
 Settings parse_settings(int argc, char** argv);
