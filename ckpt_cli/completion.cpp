@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "formats/fail.hpp"
+#include "api/text.hpp"
 #include "output.hpp"
 #include "reference.hpp"
 

@@ -2,23 +2,12 @@
 
 #include <algorithm>
 
-#include "formats/fail.hpp"
-#include "formats/text/time.hpp"
-#include "formats/text/units.hpp"
-#include "store/backend.hpp"
+#include "api/text.hpp"
 
 namespace ckpt::cli {
 
 std::string short_time(Timestamp timestamp) {
   return internal::format_timestamp(timestamp).substr(0, 19).replace(10, 1, " ");
-}
-
-internal::Context context_for_events(const Store& store) {
-  internal::Context context{store.directory()};
-  if (internal::foreign_backend(context, ""))
-    internal::fail(ErrorCode::unsupported, "{} is another tool's, and has no events",
-                   store.directory().native());
-  return context;
 }
 
 bool is_measurement(const internal::Json& event) {

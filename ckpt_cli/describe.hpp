@@ -2,16 +2,13 @@
 
 #include <string>
 
+#include "api/events.hpp"
 #include "ckpt/store.hpp"
-#include "events/events.hpp"
 
 namespace ckpt::cli {
 
 // "2026-01-31 23:59:59"
 std::string short_time(Timestamp timestamp);
-
-// The run's directory, for a command that reads its events. Throws for another tool's.
-internal::Context context_for_events(const Store& store);
 
 struct EventText {
   std::string time;

@@ -1,4 +1,5 @@
-#include "formats/fail.hpp"
+#include "api/files.hpp"
+#include "api/text.hpp"
 #include "json.hpp"
 #include "output.hpp"
 #include "progress.hpp"
@@ -15,13 +16,11 @@ struct Compared {
 std::vector<Compared> sides_in(const std::vector<std::string>& words) {
   std::vector<Compared> sides;
   for (const std::string& word : words) {
-    std::error_code ignored;
     const std::string lower = internal::lowercase(word);
     const bool is_ref_word =
         lower == "latest" || lower == "best" || word.find_first_not_of("0123456789") == std::string::npos;
-    const bool is_path =
-        word.find('/') != std::string::npos || (!is_ref_word && std::filesystem::exists(word, ignored));
-    if (is_path || sides.empty() || std::filesystem::is_regular_file(sides.back().path, ignored)) {
+    const bool is_path = word.find('/') != std::string::npos || (!is_ref_word && internal::path_exists(word));
+    if (is_path || sides.empty() || internal::is_file(sides.back().path)) {
       sides.push_back({word});
     } else if (sides.back().ref) {
       sides.push_back({std::string(sides.back().path), word});

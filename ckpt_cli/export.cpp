@@ -1,6 +1,6 @@
 #include <map>
 
-#include "formats/fail.hpp"
+#include "api/text.hpp"
 #include "json.hpp"
 #include "output.hpp"
 #include "progress.hpp"

@@ -2,12 +2,11 @@
 
 #include <thread>
 
-#include "formats/fail.hpp"
-#include "formats/text/time.hpp"
-#include "health/limits.hpp"
+#include "api/base.hpp"
+#include "api/health.hpp"
+#include "api/text.hpp"
 #include "json.hpp"
 #include "output.hpp"
-#include "store/context.hpp"
 
 namespace ckpt::cli {
 

@@ -2,10 +2,8 @@
 
 #include <map>
 
+#include "api/tree.hpp"
 #include "describe.hpp"
-#include "formats/native/hash.hpp"
-#include "formats/tree/layout.hpp"
-#include "formats/tree/walk.hpp"
 #include "json.hpp"
 #include "output.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "formats/native/identity_json.hpp"
+#include "api/json.hpp"
 
 namespace ckpt::cli {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "api/json.hpp"
 #include "ckpt/store.hpp"
-#include "formats/native/sealed_json.hpp"
 
 namespace ckpt::cli {
 

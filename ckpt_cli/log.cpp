@@ -3,8 +3,8 @@
 #include <cmath>
 #include <thread>
 
+#include "api/events.hpp"
 #include "describe.hpp"
-#include "events/history.hpp"
 #include "json.hpp"
 #include "output.hpp"
 
@@ -58,7 +58,7 @@ class LogCommand final : public Command {
 
   Exit run() override {
     constexpr std::chrono::milliseconds poll_interval{250};
-    internal::EventReader reader(context_for_events(Store(directory_)));
+    internal::EventReader reader = internal::read_events(Store(directory_));
     show(reader.next());
     for (last_.reset(); follow_; std::this_thread::sleep_for(poll_interval)) {
       if (std::vector<Json> events = reader.next(); !events.empty()) show(std::move(events));

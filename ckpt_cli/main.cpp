@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "api/settings.hpp"
+#include "api/text.hpp"
 #include "command.hpp"
-#include "formats/fail.hpp"
 #include "output.hpp"
 #include "reference.hpp"
-#include "retention/settings.hpp"
 
 namespace ckpt::cli {
 

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "formats/text/escape.hpp"
+#include "api/text.hpp"
 
 namespace ckpt::cli {
 

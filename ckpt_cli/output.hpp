@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "api/text.hpp"
 #include "ckpt/error.hpp"
 #include "command.hpp"
-#include "formats/text/units.hpp"
 
 // Results go to stdout and messages to stderr. All text is escaped on its way there.
 namespace ckpt::cli {

@@ -1,6 +1,6 @@
+#include "api/settings.hpp"
 #include "json.hpp"
 #include "output.hpp"
-#include "retention/settings.hpp"
 
 namespace ckpt::cli {
 namespace {

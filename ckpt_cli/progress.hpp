@@ -3,8 +3,8 @@
 #include <chrono>
 #include <string>
 
+#include "api/health.hpp"
 #include "ckpt/convert.hpp"
-#include "health/signal_watch.hpp"
 
 namespace ckpt::cli {
 

@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "formats/fail.hpp"
+#include "api/files.hpp"
+#include "api/text.hpp"
 #include "json.hpp"
 #include "output.hpp"
-#include "store/find_runs.hpp"
 
 namespace ckpt::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "formats/fail.hpp"
+#include "api/text.hpp"
 #include "json.hpp"
 #include "output.hpp"
 

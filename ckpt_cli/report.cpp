@@ -1,5 +1,6 @@
+#include "api/files.hpp"
+#include "api/text.hpp"
 #include "describe.hpp"
-#include "formats/fail.hpp"
 #include "json.hpp"
 #include "output.hpp"
 #include "report/page.hpp"
@@ -24,15 +25,11 @@ class ReportCommand final : public Command {
     if (extension != ".html" && extension != ".htm")
       internal::fail(ErrorCode::invalid_argument, "{} does not end in .html", file_);
     const Store store = Store(Store(directory_).directory());
-    RunRecord run{store.directory().filename(),
-                  store.list(true),
-                  internal::EventReader(context_for_events(store)).next(),
-                  {}};
+    RunRecord run{store.directory().filename(), store.list(true), internal::read_events(store).next(), {}};
     run.history.add(run.events);
     std::erase_if(run.events, is_measurement);
     const std::string page = report_page(run);
-    internal::create_directories(internal::real_file_system(), file.parent_path());
-    internal::replace_file(internal::real_file_system(), file, page);
+    internal::write_output_file(file, page);
     json_ ? print_json({{"path", file.native()}, {"bytes", page.size()}})
           : print_line(fmt::format("wrote {} ({})", file_, format_size(page.size())));
     return Exit::done;

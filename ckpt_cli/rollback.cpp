@@ -1,7 +1,8 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/fail.hpp"
+#include "api/files.hpp"
+#include "api/text.hpp"
 #include "json.hpp"
 #include "output.hpp"
 
@@ -33,9 +34,7 @@ class RollbackCommand final : public Command {
 
   Exit run() override {
     Store store = run_.store();
-    std::error_code ignored;
-    const bool path_names_checkpoint =
-        !std::filesystem::equivalent(run_.directory, store.directory(), ignored);
+    const bool path_names_checkpoint = !internal::is_same_file(run_.directory, store.directory());
     if (std::ranges::count(std::array{undo_, before_spike_, ref_ || path_names_checkpoint}, true) != 1)
       internal::fail(ErrorCode::invalid_argument,
                      "give either a checkpoint to go back to, --before-spike, or --undo");

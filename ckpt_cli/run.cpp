@@ -1,6 +1,6 @@
-#include "formats/fail.hpp"
+#include "api/supervise.hpp"
+#include "api/text.hpp"
 #include "output.hpp"
-#include "supervise/supervisor.hpp"
 
 namespace ckpt::cli {
 
@@ -44,10 +44,10 @@ class RunCommand final : public Command {
     if (settings_.command.empty())
       fail(ErrorCode::invalid_argument,
            "the command is missing; it goes after --, as in `ckpt run DIR -- python train.py`");
-    const Log log([](LogLevel level, std::string_view message) {
+    const Logger log = [](LogLevel level, std::string_view message) {
       level == LogLevel::info ? print_note(message) : print_warning(message);
-    });
-    return static_cast<Exit>(supervise({normalized(directory_), log}, settings_));
+    };
+    return static_cast<Exit>(supervise(directory_, log, settings_));
   }
 
  private:

@@ -1,109 +1,13 @@
-ckpt_add_library(ckpt_core
-  src/convert/diff.cpp
-  src/convert/export.cpp
-  src/convert/import.cpp
-  src/convert/parts.cpp
-  src/convert/usual_layout.cpp
-  src/events/events.cpp
-  src/events/history.cpp
-  src/events/journal.cpp
-  src/events/thinning.cpp
-  src/foreign/asides.cpp
-  src/foreign/backend.cpp
-  src/foreign/contents.cpp
-  src/foreign/examine.cpp
-  src/foreign/items.cpp
-  src/foreign/prune.cpp
-  src/foreign/rollback.cpp
-  src/foreign/series.cpp
-  src/fs/files.cpp
-  src/fs/flock.cpp
-  src/fs/real_file_system.cpp
-  src/health/cgroup.cpp
-  src/health/gpu_probe.cpp
-  src/health/gpu_rules.cpp
-  src/health/host_probe.cpp
-  src/health/limits.cpp
-  src/health/memory_rule.cpp
-  src/health/memory_watch.cpp
-  src/health/monitor.cpp
-  src/health/report.cpp
-  src/health/signal_watch.cpp
-  src/health/spike_rule.cpp
-  src/health/visible_gpus.cpp
-  src/manager/join.cpp
-  src/manager/logging.cpp
-  src/manager/manager.cpp
-  src/manager/micro_batches.cpp
-  src/manager/options.cpp
-  src/manager/record.cpp
-  src/manager/restore.cpp
-  src/manager/resume.cpp
-  src/manager/run.cpp
-  src/manager/save_once.cpp
-  src/manager/saver.cpp
-  src/manager/schedule.cpp
-  src/manager/sharing.cpp
-  src/manager/snapshots.cpp
-  src/manager/state_of.cpp
-  src/manager/tracked.cpp
-  src/manager/tune.cpp
-  src/pipeline/append_file.cpp
-  src/pipeline/checkpoint_files.cpp
-  src/pipeline/data_files.cpp
-  src/pipeline/host_buffer.cpp
-  src/pipeline/late_copy.cpp
-  src/pipeline/parallel.cpp
-  src/pipeline/reuse.cpp
-  src/pipeline/shares.cpp
-  src/pipeline/snapshot.cpp
-  src/pipeline/snapshot_writer.cpp
-  src/pipeline/tensor_reader.cpp
-  src/pipeline/transfer.cpp
-  src/pipeline/written.cpp
-  src/ranks/board.cpp
-  src/ranks/joint_read.cpp
-  src/ranks/joint_save.cpp
-  src/ranks/launcher.cpp
-  src/ranks/message.cpp
-  src/ranks/own_state.cpp
-  src/ranks/step_vote.cpp
-  src/ranks/team.cpp
-  src/retention/decide.cpp
-  src/retention/policy_text.cpp
-  src/retention/settings.cpp
-  src/store/annotate.cpp
-  src/store/batch_sizes.cpp
-  src/store/catalog.cpp
-  src/store/checkpoint.cpp
-  src/store/context.cpp
-  src/store/entry.cpp
-  src/store/find_runs.cpp
-  src/store/lineage.cpp
-  src/store/locks.cpp
-  src/store/membership.cpp
-  src/store/names.cpp
-  src/store/native_backend.cpp
-  src/store/newest_good.cpp
-  src/store/open_checkpoint.cpp
-  src/store/policy_file.cpp
-  src/store/prune.cpp
-  src/store/prune_plan.cpp
-  src/store/refs.cpp
-  src/store/removal.cpp
-  src/store/rollback.cpp
-  src/store/spikes.cpp
-  src/store/state.cpp
-  src/store/store.cpp
-  src/store/verify.cpp
-  src/store/writer.cpp
-  src/supervise/gpu_ledger.cpp
-  src/supervise/processes.cpp
-  src/supervise/store_news.cpp
-  src/supervise/supervisor.cpp
-  src/tuner/set_aside.cpp
-  src/tuner/size_search.cpp
-  src/tuner/trials.cpp)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} src/*/*.cpp)
+ckpt_add_library(ckpt_core ${sources})
+
+# Each folder becomes one object file, so that tools/check_layers.py can see which folder links to which.
+set_target_properties(ckpt_core PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  string(REGEX REPLACE "^src/([^/]+)/.*" "\\1" folder ${source})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+
 add_library(ckpt::ckpt ALIAS ckpt_core)
 target_include_directories(ckpt_core PUBLIC include)
 target_include_directories(ckpt_core SYSTEM PRIVATE ${TOMLPP_INCLUDE_DIR})

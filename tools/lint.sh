@@ -6,6 +6,7 @@ if [[ ${1:-} == --fix ]]; then
   clang-format -i "${sources[@]}"
   ruff format --quiet .
 fi
+python tools/check_layers.py
 clang-format --dry-run --Werror "${sources[@]}"
 ruff format --check --quiet .
 ruff check --quiet .

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "events/history.hpp"
+#include "api/events.hpp"
 
 namespace ckpt::cli {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "formats/text/escape.hpp"
+#include "api/text.hpp"
 
 namespace ckpt::cli {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "../describe.hpp"
-#include "formats/text/units.hpp"
+#include "api/text.hpp"
 #include "html.hpp"
 
 namespace ckpt::cli {
@@ -55,9 +55,9 @@ std::string table_section(std::string_view title, const Row& headings, const std
 
 std::string headline(const RunRecord& run) {
   double run_seconds = 0, saving_seconds = 0;
-  for (const internal::Stint& stint : run.history.stints()) {
-    run_seconds += stint.run_seconds;
-    saving_seconds += stint.saving_seconds;
+  for (const internal::Attempt& attempt : run.history.attempts()) {
+    run_seconds += attempt.run_seconds;
+    saving_seconds += attempt.saving_seconds;
   }
   std::uint64_t bytes = 0;
   for (const CheckpointInfo& info : run.checkpoints) bytes += info.bytes - info.shared_bytes;

@@ -9,8 +9,8 @@
 namespace ckpt::cli {
 namespace {
 
+using internal::Attempt;
 using internal::Point;
-using internal::Stint;
 using NamedPoints = std::map<std::string, std::vector<Point>>;
 
 constexpr std::size_t most_metrics = 24;
@@ -27,9 +27,9 @@ Chart blank_chart(const RunRecord& run) {
     chart.last_step = std::max(chart.last_step, step);
   };
   for (const CheckpointInfo& info : run.checkpoints) cover(info.step);
-  for (const Stint& stint : run.history.stints()) {
-    cover(stint.from_step);
-    for (const Point& point : stint.step_seconds) cover(point.step);
+  for (const Attempt& attempt : run.history.attempts()) {
+    cover(attempt.from_step);
+    for (const Point& point : attempt.step_seconds) cover(point.step);
   }
   for (const internal::Json& event : run.events) {
     const std::string name = internal::text_in(event, "event");
@@ -72,9 +72,9 @@ void mark_checkpoints(const RunRecord& run, Chart& chart) {
   }
 }
 
-void add_curves(Chart& chart, const Stint& stint, std::vector<Point> points, const std::string& style) {
+void add_curves(Chart& chart, const Attempt& attempt, std::vector<Point> points, const std::string& style) {
   const auto off_line =
-      std::ranges::find_if(points, [&](const Point& it) { return it.step > stint.live_until; });
+      std::ranges::find_if(points, [&](const Point& it) { return it.step > attempt.live_until; });
   if (off_line != points.end())
     chart.curves.insert(chart.curves.begin(),
                         {"abandoned", {off_line == points.begin() ? off_line : off_line - 1, points.end()}});
@@ -89,16 +89,16 @@ std::string figure(const Chart& chart, const std::string& legend = "",
                      chart.is_empty() ? fmt::format(R"(<p class="none">{}</p>)", absence) : chart.svg());
 }
 
-std::string readings_figure(const RunRecord& run, Chart chart, NamedPoints Stint::* readings, double unit) {
+std::string readings_figure(const RunRecord& run, Chart chart, NamedPoints Attempt::* readings, double unit) {
   std::map<std::string, std::string> styles;
   std::string legend;
-  for (const Stint& stint : run.history.stints()) {
-    for (auto [name, points] : stint.*readings) {
+  for (const Attempt& attempt : run.history.attempts()) {
+    for (auto [name, points] : attempt.*readings) {
       const auto [style, is_new] = styles.try_emplace(name, fmt::format("c{}", styles.size() % colours));
       if (is_new)
         legend += fmt::format(R"(<span><b class="{}">━</b> {}</span>)", style->second, html_text(name));
       for (Point& point : points) point.value /= unit;
-      add_curves(chart, stint, std::move(points), style->second);
+      add_curves(chart, attempt, std::move(points), style->second);
     }
   }
   return figure(chart, legend, "There are no such readings.");
@@ -108,7 +108,7 @@ std::string loss_figure(const RunRecord& run, Chart chart) {
   chart.title = "Loss";
   chart.height = 250;
   mark_checkpoints(run, chart);
-  for (const Stint& stint : run.history.stints()) add_curves(chart, stint, stint.loss, "c0");
+  for (const Attempt& attempt : run.history.attempts()) add_curves(chart, attempt, attempt.loss, "c0");
   if (chart.is_empty()) {  // as in a run of single saves
     Chart::Curve& curve = chart.curves.emplace_back("c0");
     for (const CheckpointInfo& info : run.checkpoints) {
@@ -135,15 +135,15 @@ std::string charts_of(const RunRecord& run) {
     chart.title = std::move(title);
     return chart;
   };
-  html += readings_figure(run, titled("Memory, GiB"), &Stint::memory, 1 << 30);
-  html += readings_figure(run, titled("Temperature, °C"), &Stint::temperature, 1);
+  html += readings_figure(run, titled("Memory, GiB"), &Attempt::memory, 1 << 30);
+  html += readings_figure(run, titled("Temperature, °C"), &Attempt::temperature, 1);
   Chart step_time = titled("Step time, seconds");
   std::map<std::string, Chart> metrics;
-  for (const Stint& stint : run.history.stints()) {
-    add_curves(step_time, stint, stint.step_seconds, "c0");
-    for (const auto& [name, points] : stint.metrics) {
+  for (const Attempt& attempt : run.history.attempts()) {
+    add_curves(step_time, attempt, attempt.step_seconds, "c0");
+    for (const auto& [name, points] : attempt.metrics) {
       if (metrics.size() < most_metrics || metrics.contains(name))
-        add_curves(metrics.try_emplace(name, titled(name)).first->second, stint, points, "c0");
+        add_curves(metrics.try_emplace(name, titled(name)).first->second, attempt, points, "c0");
     }
   }
   html += figure(step_time);

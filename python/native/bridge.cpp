@@ -3,7 +3,7 @@
 #include <array>
 #include <utility>
 
-#include "formats/text/escape.hpp"
+#include "api/text.hpp"
 
 namespace ckpt::python {
 namespace {

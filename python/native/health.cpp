@@ -1,6 +1,6 @@
+#include "api/health.hpp"
+#include "api/text.hpp"
 #include "bridge.hpp"
-#include "formats/fail.hpp"
-#include "health/signal_watch.hpp"
 
 namespace ckpt::python {
 namespace {

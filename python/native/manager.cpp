@@ -1,7 +1,8 @@
 #include <unistd.h>
 
+#include "api/access.hpp"
+#include "api/base.hpp"
 #include "hooks.hpp"
-#include "manager/run.hpp"
 #include "tree.hpp"
 
 namespace ckpt::python {
@@ -23,7 +24,7 @@ class Trainer {
     if (!manager_) throw Error(ErrorCode::invalid_state, "this Manager is closed");
     if (std::exchange(busy_, true))
       throw Error(ErrorCode::invalid_state, "this Manager is in the middle of another call");
-    const std::shared_ptr<void> afterwards(nullptr, [this](void*) { busy_ = false; });
+    const internal::ScopeExit end_call([this] { busy_ = false; });
     return mailbox_.call([&] { return action(*manager_); });
   }
 
@@ -107,7 +108,7 @@ void bind_manager(nb::module_& module) {
       .def("tune_batch_size", &tune_batch_size)
       .def("note_out_of_memory",
            [](Trainer& trainer, const std::string& cause) {
-             trainer.tell([&](Manager& it) { internal::Access::run_of(it).note_out_of_memory(cause); });
+             trainer.tell([&](Manager& it) { internal::Access::note_out_of_memory(it, cause); });
            })
       .def("track",
            [](Trainer& trainer, const std::string& name, nb::object hooks, bool per_rank) {

@@ -1,5 +1,5 @@
+#include "api/text.hpp"
 #include "bridge.hpp"
-#include "formats/text/units.hpp"
 
 NB_MODULE(_core, module) {
   using namespace ckpt::python;

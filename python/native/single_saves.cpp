@@ -1,4 +1,4 @@
-#include "manager/save_once.hpp"
+#include "api/saves.hpp"
 #include "tree.hpp"
 
 namespace ckpt::python {
@@ -18,7 +18,8 @@ nb::object save_once(const nb::bytes& directory, nb::handle state, const Counts&
   const Options options = to_options(settings, mailbox);
   const Value tree = to_value(state);
   return to_python(mailbox.call([&, path = to_path(directory)] {
-    return internal::save_once(path, options, tree.as<Map>(), manual_save(at, major, measures));
+    return internal::save_once(internal::context_for(path, options.log), options, tree.as<Map>(),
+                               manual_save(at, major, measures));
   }));
 }
 
@@ -28,7 +29,8 @@ class OpenSave {
            const nb::dict& settings) {
     const Options options = to_options(settings, mailbox_);
     save_ = mailbox_.call([&, path = to_path(directory)] {
-      return std::make_unique<internal::PlannedSave>(path, options, manual_save(at, major, measures));
+      return std::make_unique<internal::PlannedSave>(internal::context_for(path, options.log), options,
+                                                     manual_save(at, major, measures));
     });
     folder = from_path(save_->folder());
   }
@@ -56,7 +58,8 @@ nb::bytes write_share(const nb::bytes& folder, int rank, nb::handle boxes, nb::h
   const Value box_list = to_value(boxes);
   const Value value_map = to_value(values);
   const std::string share = Mailbox().call([&, path = to_path(folder)] {
-    return internal::PlannedSave::write_share(path, rank, box_list.as<List>(), value_map.as<Map>());
+    return internal::PlannedSave::write_rank(internal::context_for(path), rank, box_list.as<List>(),
+                                             value_map.as<Map>());
   });
   return nb::bytes(share.data(), share.size());
 }

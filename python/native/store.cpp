@@ -1,5 +1,5 @@
-#include "events/events.hpp"
-#include "retention/settings.hpp"
+#include "api/events.hpp"
+#include "api/settings.hpp"
 #include "tree.hpp"
 
 namespace ckpt::python {
@@ -67,7 +67,7 @@ void bind_event_reader(nb::module_& module) {
   nb::class_<EventReader>(module, "EventReader")
       .def("__init__",
            [](EventReader* self, const nb::bytes& directory) {
-             new (self) EventReader({internal::normalized(to_path(directory))}, 0);
+             new (self) EventReader(internal::follow_events(to_path(directory)));
            })
       .def("next", [](EventReader& it) { return internal::dump(it.next(), -1); });
 }

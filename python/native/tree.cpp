@@ -1,8 +1,7 @@
 #include "tree.hpp"
 
-#include "formats/fail.hpp"
-#include "formats/tree/walk.hpp"
-#include "hooks.hpp"
+#include "api/text.hpp"
+#include "api/tree.hpp"
 
 namespace ckpt::python {
 namespace {

@@ -6,6 +6,15 @@
 // and SavedTensor. The package turns all other types into these.
 namespace ckpt::python {
 
+// Python holds a Device through this.
+struct DeviceHandle {
+  std::shared_ptr<Device> device;
+};
+
+inline void* to_pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): Python has only the number
+}
+
 // Tensors in the result keep the whole of `tree` alive.
 Value to_value(nb::handle tree);
 nb::object to_python(const Value& value);

@@ -84,7 +84,8 @@ TEST_CASE("the history follows rollbacks and their undoing") {
     History history;
     history.add(EventReader({temp.path}).next());
     Steps ends;
-    for (const Stint& stint : history.stints()) ends.push_back(std::min<std::int64_t>(stint.live_until, 999));
+    for (const Attempt& attempt : history.attempts())
+      ends.push_back(std::min<std::int64_t>(attempt.live_until, 999));
     return ends;
   };
   train(temp.path, 30, {.every = 10});

@@ -1,7 +1,7 @@
 #include <regex>
 #include <set>
 
-#include "store/writer.hpp"
+#include "support/commit.hpp"
 #include "support/simulated_store.hpp"
 
 namespace {
@@ -56,7 +56,7 @@ void save_one(Disk& disk, std::int64_t step) {
   StoreWriter writer(context, {.keep_last = 3});
   std::vector<float> weights = ToyTrainer::weights_at(step);
   Snapshot snapshot({{"model", Map{{"weights", view(weights)}}}}, {});
-  writer.commit({.at = {.step = step}}, [&](const Path& folder, Manifest& manifest) {
+  commit(writer, {.at = {.step = step}}, [&](const Path& folder, Manifest& manifest) {
     const Written written = SnapshotWriter(1).write(snapshot, disk, folder / data_name(0), false);
     write_index(written, snapshot.trees, disk, folder, manifest);
   });

@@ -1,6 +1,6 @@
 #include "pipeline/append_file.hpp"
 
-#include "pipeline/parallel.hpp"
+#include "base/parallel.hpp"
 #include "support/simulated_store.hpp"
 
 TEST_CASE("what many threads append is where they were told, or all of them hear of the error") {

@@ -1,4 +1,3 @@
-#include "convert/usual_layout.hpp"
 #include "foreign/contents.hpp"
 #include "foreign/series.hpp"
 #include "formats/foreign/loose_json.hpp"
@@ -7,6 +6,7 @@
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
 #include "fuzz.hpp"
+#include "store/usual_layout.hpp"
 
 using namespace ckpt;
 using namespace ckpt::internal;

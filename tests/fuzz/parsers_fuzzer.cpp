@@ -2,6 +2,7 @@
 #include <cerrno>
 #include <map>
 
+#include "base/names.hpp"
 #include "formats/native/index.hpp"
 #include "formats/native/manifest.hpp"
 #include "formats/text/escape.hpp"
@@ -12,7 +13,6 @@
 #include "health/visible_gpus.hpp"
 #include "retention/policy_text.hpp"
 #include "store/batch_sizes.hpp"
-#include "store/names.hpp"
 #include "store/state.hpp"
 
 using namespace ckpt;

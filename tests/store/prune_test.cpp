@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "store/writer.hpp"
+#include "support/commit.hpp"
 #include "support/process.hpp"
 #include "support/toy_trainer.hpp"
 
@@ -12,7 +12,8 @@ const PruneOptions last_one{.overrides = {.keep_last = 1}};
 void die_while_saving(const fs::path& directory, const Host& host) {
   const int status = wait_for(start_child([&] {
     const Context context{.directory = directory, .host = host};
-    StoreWriter(context, {}).commit({.at = {.step = 9}}, [](const Path& folder, Manifest&) {
+    StoreWriter writer(context, {});
+    commit(writer, {.at = {.step = 9}}, [](const Path& folder, Manifest&) {
       write_text(folder / "rank-00000.data", "half");
       _exit(0);
     });
@@ -148,7 +149,7 @@ TEST_CASE("a live writer's folder is left alone") {
   StoreWriter writer(context, {});
   SnapshotWriter files(1);
   Snapshot snapshot({}, {});
-  writer.commit({.at = {.step = 2}}, [&](const Path& folder, Manifest& manifest) {
+  commit(writer, {.at = {.step = 2}}, [&](const Path& folder, Manifest& manifest) {
     const Written written = files.write(snapshot, *context.fs, folder / data_name(0), false);
     write_index(written, snapshot.trees, *context.fs, folder, manifest);
     CHECK(run_ckpt({"prune", temp.path, "--keep-last", "1"}).status == 0);

@@ -41,6 +41,8 @@ class SimulatedFileSystem final : public ckpt::internal::FileSystem {
   std::vector<std::string> list(const Path& path) override;
   std::optional<ckpt::internal::FileStatus> status(const Path& path) override;
   std::uint64_t free_bytes(const Path& path) override;
+  Path read_link(const Path& /*path*/) override { return {}; }  // It has no symbolic links.
+  Path resolve(const Path& path) override { return path.lexically_normal(); }
   std::unique_ptr<ckpt::internal::FileLock> try_lock(const Path& path, ckpt::internal::LockMode mode,
                                                      bool create) override;
 

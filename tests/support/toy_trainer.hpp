@@ -1,7 +1,8 @@
 #pragma once
 
-#include "manager/run.hpp"
+#include "api/access.hpp"
 #include "support/basics.hpp"
+#include "trainer/run.hpp"
 
 namespace ckpt::internal {}
 using namespace ckpt;

@@ -3,12 +3,14 @@
 #include <map>
 
 #include "ckpt/convert.hpp"
-#include "convert/usual_layout.hpp"
+#include "convert/parts.hpp"
+#include "convert/progress.hpp"
 #include "formats/fail.hpp"
 #include "formats/pt/pt.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/numbers.hpp"
 #include "formats/tree/walk.hpp"
+#include "store/usual_layout.hpp"
 
 namespace ckpt {
 

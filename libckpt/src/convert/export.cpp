@@ -4,8 +4,10 @@
 #include <array>
 #include <map>
 
+#include "base/context.hpp"
 #include "ckpt/convert.hpp"
-#include "convert/usual_layout.hpp"
+#include "convert/parts.hpp"
+#include "convert/progress.hpp"
 #include "formats/fail.hpp"
 #include "formats/pt/pt.hpp"
 #include "formats/safetensors/safetensors.hpp"
@@ -14,7 +16,7 @@
 #include "formats/tree/cast.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
-#include "store/context.hpp"
+#include "store/usual_layout.hpp"
 
 namespace ckpt {
 

@@ -1,13 +1,14 @@
 #include <algorithm>
 #include <map>
 
+#include "base/context.hpp"
 #include "ckpt/convert.hpp"
-#include "convert/usual_layout.hpp"
+#include "convert/progress.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
-#include "manager/save_once.hpp"
-#include "store/context.hpp"
+#include "save/save_once.hpp"
+#include "store/usual_layout.hpp"
 
 namespace ckpt {
 
@@ -106,7 +107,7 @@ CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem
   for (const Contents* contents : sources) total += contents->bytes_to_check();
   device->tick = ticks_toward(total, options.progress);
   for (Contents* contents : sources) with_context(contents->info.id, [&] { contents->check(device->tick); });
-  return save_once(directory, {.config = layout.config, .log = options.log}, state, metadata);
+  return save_once({normalized(directory), Log(options.log)}, {.config = layout.config}, state, metadata);
 }
 
 }  // namespace ckpt

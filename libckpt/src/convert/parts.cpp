@@ -1,8 +1,10 @@
+#include "convert/parts.hpp"
+
 #include <fmt/ranges.h>
-#include "convert/usual_layout.hpp"
 #include "formats/fail.hpp"
-#include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
+
+#include <set>
 
 namespace ckpt::internal {
 namespace {
@@ -41,16 +43,6 @@ Map select_parts(const Map& state, const std::vector<std::string>& only, const s
     fail(ErrorCode::not_found, "{} has no '{}'; it has {}", id, name, fmt::join(parts, ", "));
   }
   return selected;
-}
-
-std::uint64_t tensor_bytes_in(const Value& tree) {
-  std::set<std::size_t> seen;
-  std::uint64_t bytes = 0;
-  for_each_leaf(tree, "", [&](const std::string& /*path*/, const Value& leaf) {
-    const auto* tensor = leaf.get_if<SavedTensor>();
-    if (tensor && seen.insert(tensor->id).second) bytes += byte_size(tensor->dtype, tensor->shape);
-  });
-  return bytes;
 }
 
 }  // namespace ckpt::internal

@@ -4,10 +4,9 @@
 #include <cmath>
 #include <sstream>
 
+#include "base/names.hpp"
 #include "events/thinning.hpp"
-#include "formats/native/limits.hpp"
 #include "formats/text/time.hpp"
-#include "store/names.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -30,16 +29,7 @@ void thin_file(FileSystem& fs, const Path& path) {
   if (!meanwhile.empty()) fs.append_lines(path, meanwhile);
 }
 
-Json parse_event(const std::string& line) {
-  return Json::parse(
-      line, [](int depth, auto /*what*/, Json& /*value*/) { return depth < limits::json_depth; }, false);
-}
-
 }  // namespace
-
-Json new_event(std::string_view name, Timestamp time) {
-  return {{"time", format_timestamp(time)}, {"event", name}};
-}
 
 void append_events(const Context& context, const std::vector<Json>& events) noexcept {
   try {
@@ -63,24 +53,6 @@ void note_event(const Context& context, std::string_view event, std::string_view
   } catch (...) {
     // Ignored: events block nothing.
   }
-}
-
-std::string text_in(const Json& event, const char* field) {
-  return event.contains(field) && event[field].is_string() ? event[field].get<std::string>() : "";
-}
-
-std::optional<double> number_in(const Json& event, const char* field) {
-  try {
-    if (event.contains(field) && !event[field].is_null()) return number_from_json(event[field]);
-  } catch (const std::exception&) {
-    // Ignored: it is something else.
-  }
-  return std::nullopt;
-}
-
-std::optional<std::int64_t> step_in(const Json& event) {
-  const double step = number_in(event, "step").value_or(-1);
-  return step >= 0 && step < 1e18 ? std::optional(static_cast<std::int64_t>(step)) : std::nullopt;
 }
 
 EventReader::EventReader(Context context, std::uint64_t backlog) : context_(std::move(context)) {

@@ -2,21 +2,18 @@
 
 #include <vector>
 
-#include "formats/native/sealed_json.hpp"
-#include "store/context.hpp"
+#include "base/context.hpp"
+#include "events/event.hpp"
 
 // events.jsonl. Nothing depends on it being written, or on what it holds being well formed.
 namespace ckpt::internal {
 
-Json new_event(std::string_view name, Timestamp time);
-
 // Thins the file when it grows past its limit.
 void append_events(const Context& context, const std::vector<Json>& events) noexcept;
 
-// These give "", or nothing, for a field that is absent or of another type.
-std::string text_in(const Json& event, const char* field);
-std::optional<double> number_in(const Json& event, const char* field);
-std::optional<std::int64_t> step_in(const Json& event);
+// Appends one event. `id` names the checkpoint that it concerns, if any.
+void note_event(const Context& context, std::string_view event, std::string_view id,
+                std::string_view detail) noexcept;
 
 class EventReader {
  public:

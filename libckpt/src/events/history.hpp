@@ -12,7 +12,7 @@ struct Point {
 };
 
 // What one start of a trainer logged.
-struct Stint {
+struct Attempt {
   std::int64_t from_step = 0;
   std::int64_t live_until = -1;  // its later steps were lost in a crash, or rolled back
   double run_seconds = 0;
@@ -29,12 +29,12 @@ class History {
  public:
   void add(const std::vector<Json>& events);
 
-  const std::vector<Stint>& stints() const { return stints_; }
+  const std::vector<Attempt>& attempts() const { return attempts_; }
   std::vector<Point> live_loss() const;
 
  private:
   struct Place {
-    std::size_t stint;
+    std::size_t attempt;
     std::int64_t step;
   };
 
@@ -42,9 +42,9 @@ class History {
   void add_readings(const Json& event, std::int64_t step);
   std::optional<Place> place_of(const Json& event) const;
 
-  std::vector<Stint> stints_;
-  std::vector<std::optional<Place>> parents_;  // of each stint
-  std::map<std::string, std::size_t> savers_;  // the stint that saved each id
+  std::vector<Attempt> attempts_;
+  std::vector<std::optional<Place>> parents_;  // of each attempt
+  std::map<std::string, std::size_t> savers_;  // the attempt that saved each id
   std::optional<Place> rolled_back_to_;        // since the last start
 };
 

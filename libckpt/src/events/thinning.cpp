@@ -1,9 +1,11 @@
 #include "events/thinning.hpp"
 
+#include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <vector>
+
+#include "events/event.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -13,14 +15,14 @@ constexpr std::size_t newest_bytes = 4 * sixteenth;
 constexpr std::size_t rare_bytes = 3 * sixteenth;
 
 struct Routine {
-  std::string_view mark;
+  std::string_view event;
   std::size_t bytes;
 };
-constexpr std::array<Routine, 5> routines{{{R"("event":"step")", 5 * sixteenth},
-                                           {R"("event":"readings")", sixteenth},
-                                           {R"("event":"saved")", 2 * sixteenth},
-                                           {R"("event":"recorded")", sixteenth},
-                                           {R"("event":"deleted")", 0}}};
+constexpr std::array<Routine, 5> routines{{{"step", 5 * sixteenth},
+                                           {"readings", sixteenth},
+                                           {"saved", 2 * sixteenth},
+                                           {"recorded", sixteenth},
+                                           {"deleted", 0}}};
 
 struct EventLine {
   std::string_view text;
@@ -31,17 +33,13 @@ struct EventLine {
 };
 
 EventLine classify(std::string_view text) {
-  constexpr std::string_view step_mark = R"("step":)";
-  EventLine line{text};
-  while (line.kind < routines.size() && text.find(routines[line.kind].mark) == std::string_view::npos)
-    ++line.kind;
-  if (const std::size_t at = text.find(step_mark); at != std::string_view::npos)
-    std::from_chars(text.data() + at + step_mark.size(), text.data() + text.size(), line.step);
-  constexpr std::string_view loss_mark = R"("loss":)";
-  if (const std::size_t at = text.find(loss_mark); at != std::string_view::npos) {
-    line.loss = HUGE_VAL;  // if it is no number
-    std::from_chars(text.data() + at + loss_mark.size(), text.data() + text.size(), line.loss);
-  }
+  const Json event = parse_event(text);
+  const auto routine = std::ranges::find(routines, text_in(event, "event"), &Routine::event);
+  EventLine line{text, static_cast<std::size_t>(routine - routines.begin()),
+                 static_cast<std::uint64_t>(step_in(event).value_or(0))};
+  // A loss that is not finite counts as the highest, so that its line is kept.
+  const double loss = number_in(event, "loss").value_or(0);
+  line.loss = std::isfinite(loss) ? loss : HUGE_VAL;
   return line;
 }
 
@@ -56,8 +54,12 @@ void spread(std::vector<EventLine>& lines, std::size_t kind) {
       const bool is_rival = last && last->step >> shift == line.step >> shift;
       line.stays = shift < 64 && (!is_rival || line.loss > last->loss);
       if (!line.stays) continue;
-      if (is_rival) last->stays = false, bytes -= last->text.size();
-      bytes += (last = &line)->text.size();
+      if (is_rival) {
+        last->stays = false;
+        bytes -= last->text.size();
+      }
+      last = &line;
+      bytes += line.text.size();
     }
     if (bytes <= routines[kind].bytes) return;
   }

@@ -1,20 +1,15 @@
-#include "store/backend.hpp"
-
-#include <fmt/ranges.h>
+#include "foreign/backend.hpp"
 
 #include <algorithm>
 #include <cmath>
 
+#include "base/names.hpp"
 #include "foreign/contents.hpp"
 #include "foreign/items.hpp"
+#include "foreign/prune.hpp"
+#include "foreign/rollback.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/manifest.hpp"
-#include "formats/native/wire.hpp"
-#include "formats/text/units.hpp"
-#include "retention/decide.hpp"
-#include "store/names.hpp"
-#include "store/policy_file.hpp"
-#include "store/refs.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -109,58 +104,7 @@ bool is_foreign_run(FileSystem& fs, const Path& folder, const std::string& patte
   fail(ErrorCode::not_found, "no file in {} matches the pattern '{}'", folder.native(), pattern);
 }
 
-ForeignItem only_one(std::vector<ForeignItem> found, const Context& context, std::string_view ref) {
-  if (found.empty())
-    fail(ErrorCode::not_found, "{} has no checkpoint '{}'; give a step, an id, latest or best",
-         context.directory.native(), ref);
-  std::vector<std::string> ids;
-  ids.reserve(found.size());
-  for (const ForeignItem& item : found) ids.push_back(item.info.id);
-  if (ids.size() > 1)
-    fail(ErrorCode::invalid_argument, "'{}' could be {}; give one of these, or --pattern", ref,
-         fmt::join(ids, " or "));
-  return std::move(found[0]);
-}
-
 }  // namespace
-
-std::optional<double> score_of(const CheckpointInfo& info, const Retention& policy) {
-  const auto found = info.metadata->metrics.find(best_metric(policy));
-  if (found != info.metadata->metrics.end()) return found->second;
-  return best_metric(policy) == "loss" ? info.metadata->loss : std::nullopt;
-}
-
-ForeignItem ForeignRun::resolve(std::string_view ref) const {
-  std::string_view name = trim(ref);
-  while (name.ends_with('/')) name.remove_suffix(1);
-  const std::string word = lowercase(name);
-  if (word == "latest" && !context.only.empty()) return item_named(context.only);
-  const Retention policy = word == "best" ? read_policy(context) : Retention{};
-  const auto rank_of = [&](const ForeignItem& item) {
-    const double score = score_of(item.info, policy).value_or(std::nan(""));
-    if (!policy.best_metric && item.is_trainers_best) return -HUGE_VAL;
-    return policy.best_mode == BestMode::max ? -score : score;
-  };
-  std::vector<ForeignItem> found;
-  for (ForeignItem& item : items()) {
-    std::error_code ignored;
-    if (item.info.id == name || std::filesystem::equivalent(item.info.path, Path(name), ignored))
-      return std::move(item);
-    const bool is_same_series = !found.empty() && found.back().info.series == item.info.series;
-    const bool is_good = item.info.status == Status::ok;
-    const bool is_better =
-        is_good && !std::isnan(rank_of(item)) && (!is_same_series || rank_of(item) < rank_of(found.back()));
-    if (!item.info.live || !(word == "latest" ? is_good
-                             : word == "best" ? is_better
-                                              : step_in_ref(word) == item.info.step))
-      continue;
-    if (is_same_series && (word == "latest" || word == "best")) found.pop_back();
-    found.push_back(std::move(item));
-  }
-  if (found.empty() && is_plain_name(name) && context.fs->status(context.directory / name))
-    return item_named(std::string(name));
-  return only_one(std::move(found), context, ref);
-}
 
 std::shared_ptr<Backend> foreign_backend(Context context, const std::string& pattern) {
   if (!pattern.empty()) match_pattern("", pattern);

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <cmath>
-#include "convert/usual_layout.hpp"
 #include "foreign/contents.hpp"
 #include "foreign/items.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/walk.hpp"
+#include "store/usual_layout.hpp"
 
 namespace ckpt::internal {
 namespace {

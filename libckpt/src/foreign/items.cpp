@@ -56,14 +56,12 @@ std::vector<ForeignItem> scan_folder(const ForeignRun& run, const Path& folder,
 
 // A link that a rollback has left dangling still counts, by the name in it.
 void keep_link_targets(const Context& context, std::vector<ForeignItem>& items) {
-  std::error_code ignored;
-  const Path root = std::filesystem::canonical(context.directory, ignored);
+  FileSystem& fs = *context.fs;
+  const Path root = fs.resolve(context.directory);
   std::map<std::string, std::string> links;
-  for (const std::string& name : context.fs->list(context.directory)) {
-    const Path target = std::filesystem::read_symlink(context.directory / name, ignored);
-    const Path inside =
-        target.empty() ? Path()
-                       : std::filesystem::weakly_canonical(root / target, ignored).lexically_relative(root);
+  for (const std::string& name : fs.list(context.directory)) {
+    const Path target = fs.read_link(context.directory / name);
+    const Path inside = target.empty() ? Path() : fs.resolve(root / target).lexically_relative(root);
     if (!inside.empty()) links[*inside.begin()] = name;
   }
   for (ForeignItem& item : items) {
@@ -88,6 +86,16 @@ void keep_trainers_best(std::vector<ForeignItem>& items) {
 
 }  // namespace
 
+Candidate ForeignItem::to_candidate(const Retention& policy) const {
+  return {.step = info.step,
+          .timestamp = modified,
+          .bytes = info.bytes,
+          .good = info.metadata->finite,
+          .pinned = !kept_because.empty(),
+          .abandoned_at = abandoned_at,
+          .score = score_of(*info.metadata, policy)};
+}
+
 std::optional<SeriesName> ForeignRun::recognize(std::string_view name) const {
   return pattern.empty() ? recognize_name(name) : match_pattern(name, pattern);
 }
@@ -105,7 +113,7 @@ std::vector<ForeignItem> ForeignRun::items() const {
       latest.info.series = aside.series;
       examine(*context.fs, latest, std::nullopt);
     }
-    for (ForeignItem& item : moved) items.push_back(std::move(item)), items.back().abandoned_at = aside.time;
+    for (ForeignItem& item : moved) items.emplace_back(std::move(item)).abandoned_at = aside.time;
   }
   keep_link_targets(context, items);
   keep_trainers_best(items);

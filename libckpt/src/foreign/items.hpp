@@ -2,10 +2,11 @@
 
 #include <set>
 
+#include "base/context.hpp"
 #include "foreign/series.hpp"
 #include "formats/foreign/foreign_file.hpp"
+#include "retention/decide.hpp"
 #include "store/contents.hpp"
-#include "store/context.hpp"
 
 // The checkpoints in a folder that another tool writes.
 namespace ckpt::internal {
@@ -27,6 +28,8 @@ struct ForeignItem {
   bool is_trainers_best = false;
   bool has_optimizer = false;
   ErrorCode problem_code = ErrorCode::damaged;
+
+  Candidate to_candidate(const Retention& policy) const;
 };
 
 // No lock tells us of another tool's writing.
@@ -69,7 +72,7 @@ struct ForeignRun {
   CheckpointInfo verify(const ForeignItem& item) const;
 
   // A step, an id, "latest" or "best", which must mean one checkpoint.
-  ForeignItem resolve(std::string_view ref) const;
+  ForeignItem resolve(std::string_view text) const;
 };
 
 // examine.cpp: parses its files, and reads no tensor but a score. What is cut short may still be being
@@ -79,12 +82,5 @@ ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item);
 
 // By names alone.
 bool has_foreign_names(FileSystem& fs, const Path& folder);
-
-std::optional<double> score_of(const CheckpointInfo& info, const Retention& policy);
-
-// prune.cpp and rollback.cpp
-PruneReport prune_foreign(const ForeignRun& run, const PruneOptions& options);
-RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, bool dry_run);
-RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run);
 
 }  // namespace ckpt::internal

@@ -1,10 +1,11 @@
+#include "foreign/rollback.hpp"
+
 #include <algorithm>
 #include <set>
 
-#include "foreign/items.hpp"
 #include "formats/fail.hpp"
 #include "formats/text/units.hpp"
-#include "store/locks.hpp"
+#include "store/safe_removal.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -146,15 +147,24 @@ void warn_of_other_series(const ForeignRun& run, const std::vector<ForeignItem>&
   }
 }
 
-}  // namespace
-
-RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, bool dry_run) {
+ForeignItem verified_target(const ForeignRun& run, std::string_view ref) {
   ForeignItem target = run.resolve(ref);
   if (const CheckpointInfo found = run.verify(target); found.status != Status::ok)
     fail(ErrorCode::damaged, "{} is {}: {}", found.id, name_of(found.status), found.problem);
   if (!run.recognize(target.names[0]))
     fail(ErrorCode::invalid_argument, "{} is in no numbered series; --pattern can name one", target.info.id);
-  const Lock lock = dry_run ? Lock() : lock_store(run.context);
+  return target;
+}
+
+// Another tool's files take no reader's lock, so a prune may have deleted the target since it was read.
+void check_still_there(const ForeignRun& run, const ForeignItem& target) {
+  for (const std::string& name : target.names) {
+    if (!run.context.fs->status(target.folder / name))
+      fail(ErrorCode::not_found, "can't roll back to {}: it has just been deleted", target.info.id);
+  }
+}
+
+RollbackReport go_back_to(const ForeignRun& run, ForeignItem target, bool dry_run) {
   RollbackReport report;
   for (const Aside& aside : run.asides()) {
     if (aside.folder != target.folder) continue;
@@ -179,9 +189,21 @@ RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, boo
   return report;
 }
 
+}  // namespace
+
+RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, bool dry_run) {
+  const auto hold = [&] { return verified_target(run, ref); };
+  const auto check_again = [&](const ForeignItem& target) {
+    check_still_there(run, target);
+    return target;
+  };
+  const auto remove = [&](const ForeignItem& target) { return go_back_to(run, target, dry_run); };
+  return remove_safely(run.context, dry_run ? Locking::none : Locking::store, hold, check_again, remove);
+}
+
 RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run) {
   last_rollback(run);  // a refusal must not even leave a lock file
-  const Lock lock = dry_run ? Lock() : lock_store(run.context);
+  const RemovalLocks locks(run.context, dry_run ? Locking::none : Locking::store);
   const Aside aside = last_rollback(run);
   return bring_back({run.context, aside.pattern}, aside, dry_run);
 }

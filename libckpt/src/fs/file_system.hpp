@@ -36,6 +36,7 @@ struct FileStatus {
   bool is_symlink = false;
   Timestamp modified{};  // only other tools' checkpoints go by it
   std::uint64_t inode = 0;
+  std::uint64_t device = 0;
 };
 
 // Written front to back. Destroying it without close() reports nothing.
@@ -95,6 +96,11 @@ class FileSystem {
 
   virtual std::optional<FileStatus> status(const Path& path) = 0;  // nothing if it is not there
   virtual std::uint64_t free_bytes(const Path& path) = 0;
+
+  // These two return an empty path instead of throwing. resolve() follows symbolic links as far as the path
+  // exists.
+  virtual Path read_link(const Path& path) = 0;
+  virtual Path resolve(const Path& path) = 0;
 
   // Does not wait: null if someone else has it.
   virtual std::unique_ptr<FileLock> try_lock(const Path& path, LockMode mode, bool create) = 0;

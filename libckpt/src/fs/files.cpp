@@ -175,8 +175,8 @@ bool is_temporary_of(std::string_view name, std::string_view final_name) {
 }
 
 Lock take_lock(FileSystem& fs, const Path& path, LockMode mode, bool create,
-               std::chrono::milliseconds patience) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+               std::chrono::milliseconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (true) {
     try {
       if (auto held = fs.try_lock(path, mode, create)) return {std::move(held)};

@@ -64,7 +64,7 @@ struct Lock {
 };
 
 Lock take_lock(FileSystem& fs, const Path& path, LockMode mode, bool create,
-               std::chrono::milliseconds patience = {});
+               std::chrono::milliseconds timeout = {});
 
 std::string random_hex();  // 16 digits
 

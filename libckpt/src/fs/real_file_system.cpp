@@ -196,7 +196,8 @@ class RealFileSystem final : public FileSystem {
         is_symlink,
         Timestamp(std::chrono::seconds(std::clamp<std::int64_t>(status.st_mtim.tv_sec, 0, last_second)) +
                   std::chrono::microseconds(status.st_mtim.tv_nsec / 1000)),
-        status.st_ino};
+        status.st_ino,
+        status.st_dev};
   }
 
   std::uint64_t free_bytes(const Path& path) override {
@@ -204,6 +205,16 @@ class RealFileSystem final : public FileSystem {
     const auto space = boost::filesystem::space(path.native(), error);
     check(error, "find the free space of", path);
     return space.available;
+  }
+
+  Path read_link(const Path& path) override {
+    std::error_code ignored;
+    return std::filesystem::read_symlink(path, ignored);
+  }
+
+  Path resolve(const Path& path) override {
+    std::error_code ignored;
+    return std::filesystem::weakly_canonical(path, ignored);
   }
 
   std::unique_ptr<FileLock> try_lock(const Path& path, LockMode mode, bool create) override {

@@ -6,8 +6,8 @@
 #include <charconv>
 
 #include "formats/text/units.hpp"
-#include "fs/descriptor.hpp"
 #include "fs/files.hpp"
+#include "fs/kernel_files.hpp"
 #include "health/cgroup.hpp"
 #include "health/memory_rule.hpp"
 
@@ -115,15 +115,7 @@ std::optional<std::uint64_t> HostProbe::own_size() {
   return pages ? std::optional(*pages * page_bytes) : std::nullopt;
 }
 
-void HostProbe::lower_kernels_peak() const {
-  const Path path = root_ / "proc/self/clear_refs";
-  try {
-    if (real_file_system().status(path))
-      std::ignore = ::write(Descriptor(path, O_WRONLY, "open").number(), "5", 1);
-  } catch (const Error&) {
-    // Ignored: not every kernel can.
-  }
-}
+void HostProbe::lower_kernels_peak() const { write_kernel_file(root_ / "proc/self/clear_refs", "5"); }
 
 // The kernel's high-water mark is the user's too, so it is left as it is, and counts once it has risen.
 std::uint64_t HostProbe::peak_above_now() {

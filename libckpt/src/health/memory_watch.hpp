@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "base/log.hpp"
 #include "ckpt/device.hpp"
 #include "health/gpu_probe.hpp"
 #include "health/host_probe.hpp"
 #include "health/memory_rule.hpp"
-#include "store/context.hpp"
 
 namespace ckpt::internal {
 

@@ -7,9 +7,11 @@ constexpr int checks_near_limit = 10;  // for each ordinary one
 
 }  // namespace
 
-Monitor::Monitor(const Context& context, const HealthOptions& options, std::function<bool()> check_store)
-    : context_(context),
+Monitor::Monitor(Log log, const HealthOptions& options, std::function<void(const std::string&)> on_alarm,
+                 std::function<bool()> check_store)
+    : log_(std::move(log)),
       options_(options),
+      on_alarm_(std::move(on_alarm)),
       check_store_(std::move(check_store)),
       rules_(options),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
@@ -32,8 +34,8 @@ void Monitor::check_gpus(bool errors_only) {
   readings.reserve(gpus_.size());
   for (const int index : gpus_) readings.push_back(probe_->read(index));
   for (const std::string& news : errors_only ? rules_.observe_errors(readings) : rules_.observe(readings)) {
-    context_.log.warn("{}", news);
-    note_event(context_, "alarm", "", news);
+    log_.warn("{}", news);
+    on_alarm_(news);
   }
   pause_seconds_ = rules_.pause_seconds();
 }
@@ -51,7 +53,7 @@ void Monitor::run(const std::stop_token& stop) {
       guard.unlock();
       disk_near_limit = check_store_();
     } catch (const std::exception& error) {
-      context_.log.write(LogLevel::warning, error.what());
+      log_.write(LogLevel::warning, error.what());
     }
   }
 }

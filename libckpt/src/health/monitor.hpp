@@ -7,17 +7,19 @@
 #include <mutex>
 #include <thread>
 
+#include "base/log.hpp"
 #include "health/gpu_probe.hpp"
 #include "health/gpu_rules.hpp"
-#include "store/context.hpp"
 
 namespace ckpt::internal {
 
 // Runs the slow probes on a thread of its own.
 class Monitor {
  public:
-  // `check_store` runs with each check, and returns whether the disk is near its limit.
-  Monitor(const Context& context, const HealthOptions& options, std::function<bool()> check_store);
+  // `on_alarm` is told of each new GPU problem, from any thread. `check_store` runs with each check, and
+  // returns whether the disk is near its limit.
+  Monitor(Log log, const HealthOptions& options, std::function<void(const std::string&)> on_alarm,
+          std::function<bool()> check_store);
 
   // By NVML's index. Checks at once, so that errors from here on count as new.
   void watch(std::shared_ptr<const GpuProbe> probe, std::vector<int> gpus);
@@ -31,8 +33,9 @@ class Monitor {
   void run(const std::stop_token& stop);
   void check_gpus(bool errors_only);
 
-  const Context& context_;
+  Log log_;
   const HealthOptions& options_;
+  std::function<void(const std::string&)> on_alarm_;
   std::function<bool()> check_store_;
   std::atomic<double> pause_seconds_ = 0;
 

@@ -8,7 +8,6 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t window = 100;
 constexpr std::size_t least_history = 20;
 constexpr std::int64_t longest_spike = 1000;  // after so many steps, the loss has a new level
 

@@ -22,6 +22,8 @@ bool is_back(double loss, const Spike& spike);
 // Finds spikes in a run's losses, by quantiles of the recent ones. Pure.
 class SpikeRule {
  public:
+  static constexpr std::size_t window = 100;  // How many recent losses it goes by.
+
   // One spike lasts until the loss is back, however it rises and falls on the way.
   std::optional<Spike> observe(std::int64_t step, double loss);
 

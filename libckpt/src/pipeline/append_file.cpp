@@ -10,13 +10,13 @@ namespace {
 
 constexpr std::size_t block_bytes = std::size_t{2} << 20;
 constexpr std::size_t ring_blocks = 12;
-constexpr std::size_t frugal_ring_blocks = 2;
+constexpr std::size_t low_memory_ring_blocks = 2;
 
 }  // namespace
 
-AppendFile::AppendFile(FileSystem& fs, const Path& path, HostBuffer& ring, bool frugal)
-    : frugal_(frugal),
-      filled_(frugal ? frugal_ring_blocks : ring_blocks),
+AppendFile::AppendFile(FileSystem& fs, const Path& path, HostBuffer& ring, bool low_memory)
+    : low_memory_(low_memory),
+      filled_(low_memory ? low_memory_ring_blocks : ring_blocks),
       ring_(ring.reserve(filled_.size() * block_bytes, nullptr)),
       file_(fs.create(path)) {}
 
@@ -69,8 +69,8 @@ void AppendFile::write(std::uint64_t first_block, std::size_t size) {
   if (!is_direct_) is_direct_ = size >= block_bytes && file_->bypass_cache();
   write_all(*file_, {ring_ + first_block % filled_.size() * block_bytes, size});
   if (is_direct_ == true || size < block_bytes) return;
-  frugal_ ? file_->evict(first_block * block_bytes, size)
-          : file_->start_writeback(first_block * block_bytes, size);
+  low_memory_ ? file_->evict(first_block * block_bytes, size)
+              : file_->start_writeback(first_block * block_bytes, size);
 }
 
 std::uint64_t AppendFile::finish() {

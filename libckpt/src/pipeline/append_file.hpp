@@ -14,8 +14,8 @@ namespace ckpt::internal {
 // in large aligned writes. The thread that completes the oldest block writes, while the others go on.
 class AppendFile {
  public:
-  // `frugal` uses little of the ring, and next to no page cache.
-  AppendFile(FileSystem& fs, const Path& path, HostBuffer& ring, bool frugal);
+  // `low_memory` uses little of the ring, and next to no page cache.
+  AppendFile(FileSystem& fs, const Path& path, HostBuffer& ring, bool low_memory);
 
   // Returns where in the file they will be.
   std::uint64_t append(ByteSpan bytes);
@@ -27,7 +27,7 @@ class AppendFile {
   void write_full_blocks(std::unique_lock<std::mutex>& guard);
   void write(std::uint64_t first_block, std::size_t size);
 
-  bool frugal_;
+  bool low_memory_;
   std::vector<std::size_t> filled_;  // of each block of the ring
   std::byte* ring_;
   std::unique_ptr<WritableFile> file_;

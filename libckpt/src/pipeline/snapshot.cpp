@@ -53,12 +53,12 @@ std::vector<bool> turns_to_write(const Snapshot& snapshot) {
   std::ranges::sort(replicated, std::greater());
   using Load = std::pair<std::uint64_t, int>;
   std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
-  for (int rank = 0; rank < snapshot.seat.ranks; ++rank) loads.emplace(0, rank);
+  for (int rank = 0; rank < snapshot.partition.world_size; ++rank) loads.emplace(0, rank);
   for (const auto& [size, name, id] : replicated) {
     const auto [load, rank] = loads.top();
     loads.pop();
     loads.emplace(load + size, rank);
-    is_ours[id] = rank == snapshot.seat.rank;
+    is_ours[id] = rank == snapshot.partition.rank;
   }
   return is_ours;
 }
@@ -85,8 +85,8 @@ void Staging::place(std::span<Slice> slices) {
   });
 }
 
-Snapshot::Snapshot(const Map& live_state, const Value& run_config, Seat own_seat)
-    : seat(own_seat), config(run_config) {
+Snapshot::Snapshot(const Map& live_state, const Value& run_config, Partition own_partition)
+    : partition(own_partition), config(run_config) {
   std::unordered_map<std::string, std::size_t> ids;
   std::unordered_set<std::string> taken_names;
   const auto number_tensor = [&](const std::string& path, const Value& leaf) -> Value {
@@ -94,17 +94,17 @@ Snapshot::Snapshot(const Map& live_state, const Value& run_config, Seat own_seat
     const auto* view = leaf.get_if<TensorView>();
     if (!view) return leaf;
     with_context(path, [&] { validate(*view); });
-    if (seat.ranks == 1 && !seat.is_given && view->whole_shape() != view->shape)
+    if (partition.world_size == 1 && !partition.prepartitioned && view->whole_shape() != view->shape)
       fail(ErrorCode::invalid_argument, "{} is a shard, which only all ranks together can save", path);
-    std::string key = seat.is_given && view->shard ? "" : tie_key(*view);
-    if (!key.empty() && seat.ranks > 1 && view->per_rank) key += '!';
+    std::string key = partition.prepartitioned && view->shard ? "" : tie_key(*view);
+    if (!key.empty() && partition.world_size > 1 && view->per_rank) key += '!';
     const std::size_t id = key.empty() ? tensors.size() : ids.try_emplace(key, tensors.size()).first->second;
     if (id < tensors.size()) {
       tensors[id].steady &= view->steady;
       return SavedTensor{.id = id};
     }
     tensors.push_back(*view);
-    if (seat.ranks > 1) {
+    if (partition.world_size > 1) {
       std::string& name = names.emplace_back(path);
       while (!taken_names.insert(name).second) name += "'";  // the keys 1 and "1" have one path
     }
@@ -118,7 +118,7 @@ Snapshot::Snapshot(const Map& live_state, const Value& run_config, Seat own_seat
   }
   trees = encode_trees(state, config);
 
-  is_written = seat.ranks > 1 ? turns_to_write(*this) : std::vector<bool>(tensors.size(), true);
+  is_written = partition.world_size > 1 ? turns_to_write(*this) : std::vector<bool>(tensors.size(), true);
   for (std::size_t id = 0; id < tensors.size(); ++id) {
     const std::uint64_t size = is_written[id] ? byte_size(tensors[id].dtype, tensors[id].shape) : 0;
     for (std::uint64_t offset = 0; offset < size; offset += chunk_bytes) {

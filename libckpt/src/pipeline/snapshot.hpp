@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "formats/native/index.hpp"
+#include "pipeline/partition.hpp"
 #include "pipeline/transfer.hpp"
 
 namespace ckpt::internal {
@@ -20,19 +21,10 @@ class Staging {
   std::vector<HostBuffer> slabs_;
 };
 
-// Which part of a state this process writes.
-struct Seat {
-  int rank = 0;
-  int ranks = 1;
-
-  // Every view is written, and shards may leave gaps: someone else has divided the work.
-  bool is_given = false;
-};
-
 // A state tree taken apart for writing. It points into the live tensors until it is staged.
 struct Snapshot {
   // Throws ErrorCode::invalid_argument, with the path, for what can't be stored.
-  Snapshot(const Map& live_state, const Value& run_config, Seat own_seat = {});
+  Snapshot(const Map& live_state, const Value& run_config, Partition own_partition = {});
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
 
@@ -40,7 +32,7 @@ struct Snapshot {
   void stage(Staging& staging, Transfer& transfer, std::size_t workers);
   void let_go();
 
-  Seat seat;
+  Partition partition;
   Map state;  // its tensors are SavedTensor nodes that hold only their place in `tensors`
   Value config;
   std::string trees;                // those two, encoded

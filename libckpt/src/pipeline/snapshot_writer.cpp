@@ -5,31 +5,35 @@
 #include <algorithm>
 #include <atomic>
 
+#include "base/parallel.hpp"
 #include "formats/native/wire.hpp"
 #include "formats/tree/box.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/numbers.hpp"
 #include "pipeline/append_file.hpp"
-#include "pipeline/parallel.hpp"
 
 namespace ckpt::internal {
 namespace {
 
 constexpr std::size_t max_streaming_workers = 8;  // keeps a streamed save under 64 MiB
-constexpr std::size_t frugal_workers = 2;
+constexpr std::size_t low_memory_workers = 2;
 
 }  // namespace
 
 // One snapshot on its way into files. A piece has no chunks until it is in one.
 class SnapshotWriter::Pass {
  public:
-  Pass(SnapshotWriter& writer, const Snapshot& snapshot, FileSystem& fs, bool frugal)
-      : writer_(writer), snapshot_(snapshot), fs_(fs), frugal_(frugal), hashes_(snapshot.chunks.size()) {
+  Pass(SnapshotWriter& writer, const Snapshot& snapshot, FileSystem& fs, bool low_memory)
+      : writer_(writer),
+        snapshot_(snapshot),
+        fs_(fs),
+        low_memory_(low_memory),
+        hashes_(snapshot.chunks.size()) {
     // One more, for the one that is waiting for the disk.
     workers = writer.workers_ > 1 ? writer.workers_ + 1 : 1;
     writer.scratch_.resize(workers);
     if (!snapshot.staged) workers = std::min(workers, max_streaming_workers);
-    if (frugal) workers = std::min(workers, frugal_workers);
+    if (low_memory) workers = std::min(workers, low_memory_workers);
 
     written.files.emplace_back();
     written.tensors.reserve(snapshot.tensors.size());
@@ -55,7 +59,7 @@ class SnapshotWriter::Pass {
       if (pieces_of(slice)[0].chunks.empty() && wanted(id_of(slice))) slices.push_back(slice);
     }
     std::vector<Chunk> chunks(slices.size());
-    AppendFile data(fs_, path, writer_.ring_, frugal_);
+    AppendFile data(fs_, path, writer_.ring_, low_memory_);
     data.append(bytes_of(file_header(data_magic)));
     for_each_job(slices, [&](std::span<const Slice> own, std::size_t first, Scratch& scratch) {
       std::size_t used = 0, next = first;
@@ -130,15 +134,15 @@ class SnapshotWriter::Pass {
   SnapshotWriter& writer_;
   const Snapshot& snapshot_;
   FileSystem& fs_;
-  bool frugal_;
+  bool low_memory_;
   std::vector<Hash128> hashes_;
   std::atomic<bool> has_nan_ = false;
   bool is_inspected_ = false;
 };
 
-Written SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool frugal,
+Written SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool low_memory,
                               EarlierSave* earlier) {
-  Pass pass(*this, snapshot, fs, frugal);
+  Pass pass(*this, snapshot, fs, low_memory);
   if (earlier && earlier->may_match) {
     const auto next_path = [&] {
       return file.parent_path() / fmt::format("{}-{}.data", file.stem().native(), pass.written.files.size());

@@ -18,10 +18,10 @@ class SnapshotWriter {
     return std::make_unique<LateCopy>(snapshot, staging, transfer_, workers_);
   }
 
-  // Writes a data file durably. A snapshot that is not staged is streamed from the live tensors. `frugal`
+  // Writes a data file durably. A snapshot that is not staged is streamed from the live tensors. `low_memory`
   // uses few threads and next to no page cache. What is unchanged since `earlier` goes into further files
   // beside `file`, which are links where they can be.
-  Written write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool frugal,
+  Written write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool low_memory,
                 EarlierSave* earlier = nullptr);
 
   Staging staging;

@@ -6,11 +6,11 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "base/parallel.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
 #include "fs/files.hpp"
-#include "pipeline/parallel.hpp"
 
 namespace ckpt::internal {
 namespace {

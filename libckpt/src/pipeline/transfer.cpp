@@ -4,10 +4,10 @@
 #include <cstring>
 #include <utility>
 
+#include "base/parallel.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/chunk_codec.hpp"
 #include "formats/tree/layout.hpp"
-#include "pipeline/parallel.hpp"
 
 namespace ckpt::internal {
 namespace {

@@ -7,9 +7,9 @@
 namespace ckpt::internal {
 namespace {
 
-Meeting next_round(Team& team) { return team.meeting("restore", 0, "to resume"); }
+Round next_restore_round(Team& team) { return team.next_round("restore", 0, "to resume"); }
 
-// The leader holds it open, so no lock is needed here, nor a look at other ranks' files.
+// The leader holds the checkpoint open, so a follower takes no lock of its own.
 void use_as_follower(const Context& context, const Path& folder, std::size_t workers,
                      const UseCheckpoint& use) {
   const auto text = read_file(*context.fs, folder / manifest_name, limits::json_bytes);
@@ -19,46 +19,49 @@ void use_as_follower(const Context& context, const Path& folder, std::size_t wor
   use(reader, manifest.metadata);
 }
 
-std::optional<std::string> follow_proposals(Team& team, const Context& context, const Search& search,
-                                            const UseCheckpoint& use) {
+// The leader ends the search with an empty message, or with its failure.
+std::optional<std::string> follow_search(Team& team, const Context& context, const Search& search,
+                                         const UseCheckpoint& use) {
   std::optional<std::string> id;
-  std::exception_ptr thrown;
   while (true) {
-    const Meeting round = next_round(team);
-    const Value proposal = team.hear(round);
-    if (proposal.is_none()) return id;
-    id = proposal.as<std::string>();
-    const auto attempt = [&] {
-      return use_as_follower(context, context.directory / *id, search.workers, use), Value();
-    };
-    team.report(round, outcome_of(attempt, thrown));
+    const Round round = next_restore_round(team);
+    const Value proposed = team.receive(round);
+    if (proposed.is_none()) return id;
+    id = proposed.as<std::string>();
+    const Outcome outcome = outcome_of([&] {
+      use_as_follower(context, context.directory / *id, search.workers, use);
+      return Value();
+    });
+    team.send(round, outcome.message);
   }
+}
+
+void propose(Team& team, OpenCheckpoint& checkpoint, const UseCheckpoint& use) {
+  const Round round = next_restore_round(team);
+  team.broadcast(round, checkpoint.info.id);
+  const Outcome own = outcome_of([&] {
+    use(checkpoint.reader, checkpoint.info.metadata.value_or(Metadata{}));
+    return Value();
+  });
+  const List outcomes = team.gather(round, own.message);
+  own.rethrow();
+  throw_first_failure(outcomes);
 }
 
 }  // namespace
 
-std::optional<std::string> use_newest_together(Team* team, const std::function<Catalog&()>& catalog,
+std::optional<std::string> use_newest_together(Team& team, const std::function<Catalog&()>& catalog,
                                                const Context& context, const Search& search,
                                                const UseCheckpoint& use) {
-  if (team && !team->leads()) return follow_proposals(*team, context, search, use);
-  const auto propose = [&](OpenCheckpoint& checkpoint) {
-    const auto attempt = [&] {
-      return use(checkpoint.reader, checkpoint.info.metadata.value_or(Metadata{})), Value();
-    };
-    if (!team) return static_cast<void>(attempt());
-    const Meeting round = next_round(*team);
-    team->announce(round, checkpoint.info.id);
-    std::exception_ptr thrown;
-    const List outcomes = team->gather(round, outcome_of(attempt, thrown));
-    if (thrown) std::rethrow_exception(thrown);
-    throw_first_failure(outcomes);
-  };
+  if (!team.is_leader()) return follow_search(team, context, search, use);
   std::optional<std::string> id;
-  std::exception_ptr thrown;
-  const Value end =
-      outcome_of([&] { return id = use_newest_good(catalog(), search, propose), Value(); }, thrown);
-  if (team) team->announce(next_round(*team), end);
-  if (thrown) std::rethrow_exception(thrown);
+  const Outcome end = outcome_of([&] {
+    id = use_newest_good(catalog(), search,
+                         [&](OpenCheckpoint& checkpoint) { propose(team, checkpoint, use); });
+    return Value();
+  });
+  team.broadcast(next_restore_round(team), end.message);
+  end.rethrow();
   return id;
 }
 

@@ -17,7 +17,7 @@ std::optional<std::int64_t> count_in_environment(const char* name) {
 
 }  // namespace
 
-Seat seat_for(const Options& options) {
+Partition partition_for(const Options& options) {
   if (!options.distributed) return {};
   const auto size = options.ranks ? options.ranks->world_size() : count_in_environment("WORLD_SIZE");
   if (size.value_or(1) == 1) return {};

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "ckpt/manager.hpp"
-#include "pipeline/snapshot.hpp"
+#include "pipeline/partition.hpp"
 
 namespace ckpt::internal {
 
-// Known before anything is tracked, so that only rank 0 takes the store: from Options::ranks, or else from
-// the RANK and WORLD_SIZE that torchrun sets.
-Seat seat_for(const Options& options);
+// Returns this process's rank and the world size, from Options::ranks, or else from the RANK and WORLD_SIZE
+// that torchrun sets. They are needed before anything is tracked, because only rank 0 may open the store.
+Partition partition_for(const Options& options);
 
 }  // namespace ckpt::internal

@@ -50,12 +50,11 @@ void throw_first_failure(const List& messages) {
     with_context(fmt::format("rank {}", rank), [&] { throw_if_failure(messages[rank]); });
 }
 
-Value outcome_of(const std::function<Value()>& action, std::exception_ptr& thrown) {
+Outcome outcome_of(const std::function<Value()>& action) {
   try {
-    return action();
+    return {action()};
   } catch (...) {
-    thrown = std::current_exception();
-    return failure_of(thrown);
+    return {failure_of(std::current_exception()), std::current_exception()};
   }
 }
 

@@ -1,56 +1,60 @@
 #pragma once
 
 #include <condition_variable>
-#include <exception>
+#include <mutex>
+#include <optional>
 #include <thread>
 
 #include "ranks/team.hpp"
 
 namespace ckpt::internal {
 
-// What only one rank can know to be called for. A text is the reason, and empty if there is none.
-struct Wish {
+// What one rank asks all ranks to do, for a cause that only it can see. Each text gives the reason, and is
+// empty if the rank does not ask for that.
+struct Proposal {
   std::string save{};
   std::string alarm{};
   std::string stop{};
-  bool shrink = false;
-  std::optional<std::int64_t> major_every{};
+  bool shrink = false;                        // Halve the micro-batch along with the alarm.
+  std::optional<std::int64_t> major_every{};  // The leader has read this new value in the policy.
 
-  bool operator==(const Wish&) const = default;
+  bool operator==(const Proposal&) const = default;
 };
 
-// Finds one step at which all ranks act on the wish of any of them, with no talk in ordinary steps.
+// Finds one step at which all ranks act on a proposal of any of them. Ordinary steps send no message.
 //
-// A thread on each rank looks out for a call to vote, and answers with the first step that its trainer has
-// not yet passed. The highest wins. Until that is known, a trainer does not pass another step; and since the
-// threads answer even while their trainers wait in a collective, nobody waits for a trainer.
+// A thread on each rank watches for a call to vote, and answers with the first step that its trainer has not
+// yet passed. The highest answer wins. Invariant: a trainer passes no step between its rank's answer and the
+// result. The threads answer even while their trainers wait in a collective, so a vote can't deadlock with
+// one.
 class StepVote {
  public:
+  // A team of one starts no thread, and its proposals pass at once.
   explicit StepVote(Team& team);
 
-  // At the end of each step. Returns what all ranks do at this one.
-  Wish settle(std::int64_t step, const Wish& own);
+  // Called at the end of each step. Returns what all ranks do at this step.
+  Proposal settle(std::int64_t step, const Proposal& own);
 
   void restart(std::int64_t step);
 
  private:
-  void watch(const std::stop_token& stop);
-  void hold_vote(const Meeting& meeting, std::unique_lock<std::mutex>& guard);
-
   struct Decision {
     std::int64_t step;
-    Wish wish;
+    Proposal proposal;
   };
+
+  void watch(const std::stop_token& stop);
+  void hold_vote(const Round& round, std::unique_lock<std::mutex>& guard);
 
   Team& team_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::int64_t first_open_step_ = 0;
-  Wish waiting_;
+  Proposal waiting_;
   bool is_voting_ = false;
   std::optional<Decision> decision_;
   std::exception_ptr failure_;
-  std::jthread thread_;  // last, so that it stops before the rest goes
+  std::jthread thread_;  // Declared last, so that it stops before the fields that it uses are destroyed.
 };
 
 }  // namespace ckpt::internal

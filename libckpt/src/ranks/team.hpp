@@ -3,82 +3,98 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
+#include <string>
 #include <vector>
 
-#include "ranks/board.hpp"
+#include "pipeline/partition.hpp"
+#include "ranks/message_store.hpp"
 
 namespace ckpt::internal {
 
-// One occasion on which the ranks talk. Every rank derives the same key for it.
-struct Meeting {
+// One exchange of messages between the ranks. Every rank derives the same key for it.
+struct Round {
   std::string key;
-  std::string purpose;  // "to save step 100"
+  std::string purpose;  // Completes an error message, as in "to save step 100".
   double timeout_seconds = 0;
 
-  Meeting about(std::string_view topic) const {
-    return {key + "/" + std::string(topic), purpose, timeout_seconds};
+  // Returns a round for one phase of this one.
+  Round phase(std::string_view name) const {
+    return {key + "/" + std::string(name), purpose, timeout_seconds};
   }
 };
 
-// "rank 2", "ranks 1, 2 and 5"
-std::string rank_list(const std::vector<int>& ranks);
-
-// The ranks of one start of a job, with rank 0 in the lead. All keys carry a nonce of this start, so nothing
-// that an earlier one left, or still sends, is ever read. A wait that fails throws ErrorCode::rank_lost and
-// names the rank. Safe for many threads, but for meeting() and begin_again().
+// The ranks of one start of a job. Rank 0 is the leader, and the others are its followers. A single process
+// is a team of one: it needs no connection, and each exchange returns its own answer at once.
+//
+// Invariant: every key carries a nonce of this start, so a message from an earlier start is never read. A
+// wait that fails throws ErrorCode::rank_lost and names the rank. Any thread may send and receive, but only
+// the training thread may call connect(), next_round() and restart_rounds().
 class Team {
  public:
-  // Returns once all ranks are there.
-  Team(const std::shared_ptr<Ranks>& ranks, double timeout_seconds);
+  Team() = default;
+  Team(Partition partition, double timeout_seconds)
+      : partition_(partition), timeout_seconds_(timeout_seconds) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
-  ~Team();
+  ~Team() { disconnect(); }
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
-  bool leads() const { return rank_ == 0; }
+  // Returns once all ranks have called it.
+  void connect(const std::shared_ptr<Ranks>& ranks);
+
+  const Partition& partition() const { return partition_; }
+  int rank() const { return partition_.rank; }
+  int size() const { return partition_.world_size; }
+  bool is_leader() const { return rank() == 0; }
+  bool is_alone() const { return size() == 1; }
   double timeout_seconds() const { return timeout_seconds_; }
-  std::int64_t collectives() const { return ranks_->collectives(); }
-  const Board& board() const { return board_; }
+  std::int64_t collectives() const { return ranks_ ? ranks_->collectives() : 0; }
+  const MessageStore& messages() const { return *messages_; }  // Only after connect().
 
-  // The next of its kind at this step. So a meeting that a rank has missed does not shift the later ones.
-  Meeting meeting(const std::string& kind, std::int64_t step, std::string purpose);
-  void begin_again() { ++generation_; }  // steps may now come a second time
+  // Rounds are numbered by kind and step, so a round that one rank misses does not shift the later ones.
+  Round next_round(const std::string& kind, std::int64_t step, std::string purpose);
+  // A resume calls this, because steps may then come a second time.
+  void restart_rounds() { ++generation_; }
 
-  // From the others to the leader. The list is by rank.
-  void report(const Meeting& meeting, const Value& message) const;
-  List gather(const Meeting& meeting, Value own) const;
+  // Followers send, and the leader gathers a list by rank.
+  void send(const Round& round, const Value& message) const;
+  List gather(const Round& round, Value own) const;
 
-  // From the leader to the others. hear() throws a failure that was announced.
-  void announce(const Meeting& meeting, const Value& message);
-  Value hear(const Meeting& meeting) const;
+  // The leader broadcasts, and followers receive. A failure that was broadcast is thrown by receive().
+  void broadcast(const Round& round, const Value& message);
+  Value receive(const Round& round) const;
 
-  // The leader runs `choose`; every rank gets what it returns or throws.
-  Value decide(const Meeting& meeting, const std::function<Value()>& choose);
+  // The leader runs `choose`, and every rank gets what it returns or throws.
+  Value decide(const Round& round, const std::function<Value()>& choose);
 
-  // Both ways. The failure of any rank is thrown on all.
-  Value agree(const Meeting& meeting, const std::function<Value()>& own,
-              const std::function<Value(const List&)>& combine);
+  // Like decide(), for a yes or a no. Throws ErrorCode::invalid_state on a rank that is at another step.
+  bool decide_at_step(const std::string& kind, std::int64_t step, const std::function<bool()>& choose);
 
-  // For the leader to clear away, once all ranks are known to be past them.
-  std::vector<std::string> take_announced();
+  // Every rank runs `own`, and gets what the leader combines from the results. A failure is thrown on all.
+  Value all_reduce(const Round& round, const std::function<Value()>& own,
+                   const std::function<Value(const List&)>& combine);
+
+  // Returns once every rank has run `check`. A failure is thrown on all.
+  void barrier(const Round& round, const std::function<void()>& check = [] {});
+
+  // Returns the keys broadcast since the last call. The leader erases them once all ranks have read them.
+  std::vector<std::string> take_broadcast_keys();
 
  private:
-  std::string invite();
-  std::string accept_invitation();
+  void disconnect() noexcept;
+  void invite(const MessageStore& lobby, const std::shared_ptr<Ranks>& ranks);
+  void accept_invitation(const MessageStore& lobby, const std::shared_ptr<Ranks>& ranks);
   bool has_left(int rank) const;
 
-  std::shared_ptr<Ranks> ranks_;
-  int rank_;
-  int size_;
-  double timeout_seconds_;
-  Board board_;
-
-  std::map<std::string, std::pair<std::int64_t, int>> counts_;  // by kind: the step, and how many there
+  Partition partition_;
+  double timeout_seconds_ = 0;
+  std::shared_ptr<Ranks> ranks_;  // Set once all ranks are connected.
+  std::optional<MessageStore> messages_;
+  std::map<std::string, std::pair<std::int64_t, int>> counts_;  // By kind: the last step, and its rounds.
   int generation_ = 0;
 
-  std::mutex mutex_;
-  std::vector<std::string> announced_;
+  std::mutex mutex_;  // Guards `broadcast_keys_`.
+  std::vector<std::string> broadcast_keys_;
 };
 
 }  // namespace ckpt::internal

@@ -193,6 +193,29 @@ std::vector<std::size_t> rank(std::span<const Candidate> candidates, const Reten
   return positions;
 }
 
+std::optional<std::size_t> sole_survivor(std::span<const Candidate> candidates, const Verdict& verdict) {
+  // A good checkpoint is what a resume needs. Without a sole good one, a sole sound one is still worth
+  // checking.
+  for (const auto usable : {&Candidate::good, &Candidate::sound}) {
+    std::vector<std::size_t> survivors;
+    bool deletes_any = false;
+    for (std::size_t position = 0; position < candidates.size(); ++position) {
+      if (!(candidates[position].*usable)) continue;
+      deletes_any |= !keeps(verdict.reasons[position]);
+      if (keeps(verdict.reasons[position]) && counts(candidates[position])) survivors.push_back(position);
+    }
+    if (deletes_any && survivors.size() == 1) return survivors[0];
+  }
+  return std::nullopt;
+}
+
+std::optional<double> score_of(const Metadata& metadata, const Retention& policy) {
+  const std::string metric = best_metric(policy);
+  const auto found = metadata.metrics.find(metric);
+  if (found != metadata.metrics.end()) return found->second;
+  return metric == "loss" ? metadata.loss : std::nullopt;
+}
+
 std::string explain(Reason reason, const Retention& policy) {
   const auto abandoned_for = [&] {
     return format_duration(policy.keep_abandoned_for.value_or(default_keep_abandoned_for));

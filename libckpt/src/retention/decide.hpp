@@ -80,6 +80,14 @@ Verdict decide(std::span<const Candidate> candidates, const Retention& policy, T
 // Best first. Only good live checkpoints with a score that is not NaN.
 std::vector<std::size_t> rank(std::span<const Candidate> candidates, const Retention& policy);
 
+// Returns the position of the one checkpoint that the verdict leaves to resume from, if it leaves only one
+// and deletes others. Sizes can't show a flipped bit, so that one is read in full before the others are
+// deleted.
+std::optional<std::size_t> sole_survivor(std::span<const Candidate> candidates, const Verdict& verdict);
+
+// Returns the value of the policy's metric, if the checkpoint has it.
+std::optional<double> score_of(const Metadata& metadata, const Retention& policy);
+
 inline std::string best_metric(const Retention& policy) { return policy.best_metric.value_or("loss"); }
 
 }  // namespace ckpt::internal

@@ -1,5 +1,6 @@
 #include "store/annotate.hpp"
 
+#include "events/events.hpp"
 #include "formats/fail.hpp"
 #include "store/locks.hpp"
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "base/context.hpp"
 #include "ckpt/store.hpp"
-#include "store/context.hpp"
 
 namespace ckpt::internal {
 
@@ -26,10 +26,5 @@ class Backend {
 
   const Context context;
 };
-
-std::shared_ptr<Backend> native_backend(Context located);
-
-// Null if the path is ours, or holds nothing that another tool is known to write.
-std::shared_ptr<Backend> foreign_backend(Context context, const std::string& pattern);
 
 }  // namespace ckpt::internal

@@ -1,9 +1,9 @@
 #include "store/batch_sizes.hpp"
 
+#include "base/names.hpp"
 #include "formats/native/limits.hpp"
 #include "formats/native/sealed_json.hpp"
 #include "store/locks.hpp"
-#include "store/names.hpp"
 
 namespace ckpt::internal {
 namespace {

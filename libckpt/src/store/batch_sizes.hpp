@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "store/context.hpp"
+#include "base/context.hpp"
 
 namespace ckpt::internal {
 

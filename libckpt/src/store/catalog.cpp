@@ -5,21 +5,15 @@
 #include <unordered_set>
 #include <utility>
 
-#include "pipeline/parallel.hpp"
+#include "base/names.hpp"
+#include "base/parallel.hpp"
 #include "store/membership.hpp"
-#include "store/names.hpp"
 #include "store/spikes.hpp"
 
 namespace ckpt::internal {
 namespace {
 
 constexpr std::size_t folders_per_thread = 256;
-
-std::optional<double> score_of(const Metadata& metadata, const std::string& metric) {
-  const auto found = metadata.metrics.find(metric);
-  if (found != metadata.metrics.end()) return found->second;
-  return metric == "loss" ? metadata.loss : std::nullopt;
-}
 
 }  // namespace
 
@@ -218,8 +212,26 @@ CheckpointInfo Catalog::info(const Item& item) const {
   return info;
 }
 
+Candidate Item::to_candidate(const Retention& policy) const {
+  Candidate candidate{.step = entry.step,
+                      .bytes = entry.bytes,
+                      .sound = is_sound(),
+                      .good = is_good(),
+                      .pinned = pinned || !is_removable(),
+                      .abandoned_at = abandoned_at,
+                      .score_unreadable = !entry.metrics_problem.empty(),
+                      .shared = entry.shared};
+  if (const Metadata* known = metadata()) {
+    candidate.kind = known->kind;
+    candidate.timestamp = known->timestamp;
+    candidate.alarm = known->alarm;
+    candidate.first_rank_only = known->first_rank_only;
+    candidate.score = score_of(*known, policy);
+  }
+  return candidate;
+}
+
 std::vector<Candidate> Catalog::candidates(const Retention& policy, std::vector<const Item*>& items) const {
-  const std::string metric = best_metric(policy);
   std::map<std::int64_t, Timestamp> spike_times;
   for (const SpikeRecord& spike : state_.spikes) spike_times[spike.held] = spike.time;
   const SpikeRecord* to_rewind = spike_to_rewind(state_.spikes);
@@ -227,21 +239,7 @@ std::vector<Candidate> Catalog::candidates(const Retention& policy, std::vector<
   candidates.reserve(items_.size());
   for (const Item& item : items_) {
     if (!item.ours || (item.status != Status::ok && item.status != Status::damaged)) continue;
-    Candidate candidate{.step = item.entry.step,
-                        .bytes = item.entry.bytes,
-                        .sound = item.is_sound(),
-                        .good = item.is_good(),
-                        .pinned = item.pinned || !item.is_removable(),
-                        .abandoned_at = item.abandoned_at,
-                        .score_unreadable = !item.entry.metrics_problem.empty(),
-                        .shared = item.entry.shared};
-    if (const Metadata* metadata = item.metadata()) {
-      candidate.kind = metadata->kind;
-      candidate.timestamp = metadata->timestamp;
-      candidate.alarm = metadata->alarm;
-      candidate.first_rank_only = metadata->first_rank_only;
-      candidate.score = score_of(*metadata, metric);
-    }
+    Candidate candidate = item.to_candidate(policy);
     if (const auto spike = spike_times.find(item.sequence); spike != spike_times.end())
       candidate.spike_at = spike->second;
     candidate.is_rewind_target = to_rewind && to_rewind->held == item.sequence;

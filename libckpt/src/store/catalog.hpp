@@ -29,6 +29,9 @@ struct Item {
 
   // Someone who renames or links a checkpoint means to keep it.
   bool is_removable() const { return ours && !entry.is_symlink && entry.identity()->id == entry.name; }
+
+  // Spike holds are left out, because only the catalog knows them.
+  Candidate to_candidate(const Retention& policy) const;
 };
 
 // A store's checkpoints at one time. It can be brought up to date a part at a time, so that a trainer

@@ -1,11 +1,12 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
+#include "base/parallel.hpp"
 #include "formats/fail.hpp"
 #include "formats/foreign/foreign_file.hpp"
 #include "formats/tree/numbers.hpp"
-#include "pipeline/parallel.hpp"
 #include "store/contents.hpp"
 
 namespace ckpt {
@@ -47,6 +48,11 @@ Tally tally_of(DType dtype, ByteSpan bytes) {
 }
 
 }  // namespace
+
+std::string_view name_of(Status status) {
+  constexpr std::array<std::string_view, 4> names{"ok", "damaged", "incomplete", "unreadable"};
+  return names.at(static_cast<std::size_t>(status));
+}
 
 const CheckpointInfo& Checkpoint::info() const { return open_->info; }
 const Map& Checkpoint::state() const { return open_->state(); }

@@ -2,10 +2,10 @@
 
 #include <cerrno>
 
+#include "base/names.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
 #include "pipeline/checkpoint_files.hpp"
-#include "store/names.hpp"
 
 namespace ckpt::internal {
 namespace {

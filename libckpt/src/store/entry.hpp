@@ -3,10 +3,10 @@
 #include <optional>
 #include <string>
 
+#include "base/context.hpp"
 #include "ckpt/store.hpp"
 #include "formats/native/manifest.hpp"
 #include "retention/disk_use.hpp"
-#include "store/context.hpp"
 
 namespace ckpt::internal {
 

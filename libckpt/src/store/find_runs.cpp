@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/names.hpp"
 #include "formats/fail.hpp"
-#include "store/names.hpp"
 
 namespace ckpt::internal {
 

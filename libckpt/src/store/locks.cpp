@@ -3,14 +3,14 @@
 #include <cerrno>
 #include <csignal>
 
+#include "base/names.hpp"
 #include "formats/fail.hpp"
-#include "store/names.hpp"
 #include "store/state.hpp"
 
 namespace ckpt::internal {
 namespace {
 
-constexpr std::chrono::seconds store_lock_patience{60};
+constexpr std::chrono::seconds store_lock_timeout{60};
 
 // Without locks, the record is all there is to go by.
 bool seems_to_run(const Context& context, const WriterRecord& writer) {
@@ -22,10 +22,10 @@ bool seems_to_run(const Context& context, const WriterRecord& writer) {
 
 Lock lock_store(const Context& context) {
   Lock lock = take_lock(*context.fs, context.directory / store_lock_name, LockMode::exclusive, true,
-                        store_lock_patience);
+                        store_lock_timeout);
   if (!lock) {
     fail(ErrorCode::busy, "another process has held {} for {} s; is it suspended?",
-         (context.directory / store_lock_name).native(), store_lock_patience.count());
+         (context.directory / store_lock_name).native(), store_lock_timeout.count());
   }
   return lock;
 }

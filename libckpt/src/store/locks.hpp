@@ -1,6 +1,6 @@
 #pragma once
 
-#include "store/context.hpp"
+#include "base/context.hpp"
 
 namespace ckpt::internal {
 

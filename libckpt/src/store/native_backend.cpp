@@ -1,11 +1,12 @@
+#include "store/native_backend.hpp"
+
+#include "base/names.hpp"
+#include "base/parallel.hpp"
 #include "formats/fail.hpp"
-#include "pipeline/parallel.hpp"
 #include "store/annotate.hpp"
-#include "store/backend.hpp"
-#include "store/names.hpp"
 #include "store/open_checkpoint.hpp"
 #include "store/prune.hpp"
-#include "store/refs.hpp"
+#include "store/resolve.hpp"
 #include "store/rollback.hpp"
 #include "store/verify.hpp"
 

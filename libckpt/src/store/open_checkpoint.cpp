@@ -5,7 +5,7 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::chrono::seconds deletion_patience{60};
+constexpr std::chrono::seconds deletion_timeout{60};
 
 Lock hold(const Context& context, const Entry& entry) {
   if (entry.status == Status::incomplete)
@@ -13,7 +13,7 @@ Lock hold(const Context& context, const Entry& entry) {
   if (entry.status == Status::unreadable) throw Error(entry.unreadable_code, entry.problem);
   if (!entry.manifest) throw Error(ErrorCode::damaged, entry.problem);
   const Path manifest = context.directory / entry.name / manifest_name;
-  Lock lock = take_lock(*context.fs, manifest, LockMode::shared, false, deletion_patience);
+  Lock lock = take_lock(*context.fs, manifest, LockMode::shared, false, deletion_timeout);
   if (!lock) fail(ErrorCode::busy, "another process is deleting it");
   return lock;
 }

@@ -1,8 +1,8 @@
 #include "store/policy_file.hpp"
 
+#include "base/names.hpp"
 #include "formats/fail.hpp"
 #include "retention/policy_text.hpp"
-#include "store/names.hpp"
 
 namespace ckpt::internal {
 namespace {

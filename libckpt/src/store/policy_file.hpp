@@ -1,7 +1,7 @@
 #pragma once
 
+#include "base/context.hpp"
 #include "retention/settings.hpp"
-#include "store/context.hpp"
 
 // ckpt.toml. Changes are made under the store lock.
 namespace ckpt::internal {

@@ -4,11 +4,13 @@
 #include <set>
 #include <thread>
 
+#include "base/names.hpp"
+#include "events/events.hpp"
 #include "store/locks.hpp"
-#include "store/names.hpp"
 #include "store/policy_file.hpp"
 #include "store/prune_plan.hpp"
 #include "store/removal.hpp"
+#include "store/safe_removal.hpp"
 #include "store/verify.hpp"
 
 namespace ckpt::internal {
@@ -34,11 +36,11 @@ class Pruner {
     }
     if (options_.dry_run) {
       const PrunePlan plan = current_plan();
-      for (const Item* item : plan.doomed()) note_deleted(*item, plan);
+      for (const Item* item : plan.to_delete()) note_deleted(*item, plan);
     } else {
       for (bool first = true; !next_batch(current_plan()).empty(); first = false) {
         if (!first) std::this_thread::sleep_for(pause_between_turns);
-        if (is_writer_ || is_sole_survivor_whole()) take_turn();
+        take_turn();
       }
     }
     finish_report();
@@ -61,14 +63,14 @@ class Pruner {
 
   std::vector<const Item*> next_batch(const PrunePlan& plan) const {
     std::vector<const Item*> batch;
-    for (const Item* item : plan.doomed()) {
+    for (const Item* item : plan.to_delete()) {
       if (batch.size() == deletions_per_turn) break;
       if (!passed_over_.contains(item->name())) batch.push_back(item);
     }
     return batch;
   }
 
-  // Sizes can't show a flipped bit, and after this prune there would be nothing to fall back on.
+  // Reads the sole survivor, if there is one. Returns false if the plan must be made again.
   bool is_sole_survivor_whole() {
     const PrunePlan plan = current_plan();
     const Item* survivor = plan.sole_survivor();
@@ -114,7 +116,7 @@ class Pruner {
 
   // A process that was killed just before its last fsync leaves a commit or a rollback that we can see, but
   // that a power cut would take back.
-  void make_grounds_durable() {
+  void sync_before_deleting() {
     if (is_writer_) return;
     sync_directory(*context_.fs, context_.directory);
     const auto& items = catalog_.items();
@@ -123,16 +125,29 @@ class Pruner {
     if (newest != items.rend()) sync_directory(*context_.fs, context_.directory / newest->name());
   }
 
+  // The trainer has just written its newest checkpoint, so it does not read that back.
   void take_turn() {
-    const Lock lock = lock_store(context_);
+    const auto hold = [&] { return is_writer_ || is_sole_survivor_whole(); };
+    const auto check_again = [&](bool is_whole) { return is_whole ? fresh_plan() : std::nullopt; };
+    const auto remove = [&](const std::optional<PrunePlan>& plan) {
+      if (plan) remove_batch(*plan);
+    };
+    remove_safely(context_, Locking::store, hold, check_again, remove);
+  }
+
+  // Returns nothing if the new plan leaves a sole survivor that has not been read. The next turn reads it.
+  std::optional<PrunePlan> fresh_plan() {
     refresh();
-    const PrunePlan plan = current_plan();
+    PrunePlan plan = current_plan();
+    const Item* survivor = plan.sole_survivor();
+    if (survivor && !is_writer_ && !verified_.contains(survivor->name())) return std::nullopt;
+    return plan;
+  }
+
+  void remove_batch(const PrunePlan& plan) {
     const std::vector<const Item*> batch = next_batch(plan);
     if (batch.empty()) return;
-    if (const Item* survivor = plan.sole_survivor();
-        survivor && !is_writer_ && !verified_.contains(survivor->name()))
-      return;
-    make_grounds_durable();
+    sync_before_deleting();
     const auto deadline = std::chrono::steady_clock::now() + longest_turn;
     std::vector<std::string> removed;
     for (const Item* item : batch) {

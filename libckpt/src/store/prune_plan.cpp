@@ -9,16 +9,19 @@ namespace ckpt::internal {
 
 PrunePlan::PrunePlan(const Catalog& catalog, Retention policy, bool writer_gone)
     : catalog_(catalog), policy_(std::move(policy)), writer_gone_(writer_gone) {
-  verdict_ = decide(catalog.candidates(policy_, candidates_), policy_, catalog.context().now());
+  const std::vector<Candidate> candidates = catalog.candidates(policy_, candidates_);
+  verdict_ = decide(candidates, policy_, catalog.context().now());
+  if (const auto position = internal::sole_survivor(candidates, verdict_))
+    sole_survivor_ = candidates_[*position];
   if (!candidates_.empty()) newest_sequence_ = candidates_.back()->sequence;
   if (!catalog.state().moves.empty())
     newest_sequence_ = std::max(newest_sequence_, catalog.state().moves.back().first);
 
   for (const Item& item : catalog.items()) {
-    if (item.leftover && is_writer_dead(item)) doomed_.push_back(&item);
+    if (item.leftover && is_writer_dead(item)) to_delete_.push_back(&item);
   }
   for (std::size_t position = 0; position < candidates_.size(); ++position) {
-    if (!keeps(verdict_.reasons[position])) doomed_.push_back(candidates_[position]);
+    if (!keeps(verdict_.reasons[position])) to_delete_.push_back(candidates_[position]);
   }
 }
 
@@ -38,21 +41,6 @@ std::vector<const Item*> PrunePlan::relied_on(std::size_t at_most) const {
       items.push_back(candidates_[position]);
   }
   return items;
-}
-
-const Item* PrunePlan::sole_survivor() const {
-  const Item* survivor = nullptr;
-  bool takes_good = false;
-  for (std::size_t position = 0; position < candidates_.size(); ++position) {
-    const Item* item = candidates_[position];
-    if (!item->is_good()) continue;
-    if (!keeps(verdict_.reasons[position])) {
-      takes_good = true;
-    } else if (item->live && std::exchange(survivor, item)) {
-      return nullptr;
-    }
-  }
-  return takes_good ? survivor : nullptr;
 }
 
 std::string PrunePlan::reason(const Item& item) const {

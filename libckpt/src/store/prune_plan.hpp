@@ -14,13 +14,13 @@ class PrunePlan {
   // `writer_gone`: a lock has proven that no trainer on this host has the store.
   PrunePlan(const Catalog& catalog, Retention policy, bool writer_gone);
 
-  const std::vector<const Item*>& doomed() const { return doomed_; }  // oldest first
-  std::vector<const Item*> relied_on(std::size_t at_most) const;      // newest first
+  const std::vector<const Item*>& to_delete() const { return to_delete_; }  // oldest first
+  std::vector<const Item*> relied_on(std::size_t at_most) const;            // newest first
   std::string reason(const Item& item) const;
   std::vector<std::string> warnings() const;
 
-  // The one good live checkpoint that would be left, if the plan takes others and leaves only one.
-  const Item* sole_survivor() const;
+  // Null if there is none. The rule is in retention/decide.hpp.
+  const Item* sole_survivor() const { return sole_survivor_; }
 
  private:
   bool is_writer_dead(const Item& leftover) const;
@@ -31,7 +31,8 @@ class PrunePlan {
   std::int64_t newest_sequence_ = 0;
   std::vector<const Item*> candidates_;
   Verdict verdict_;
-  std::vector<const Item*> doomed_;
+  const Item* sole_survivor_ = nullptr;
+  std::vector<const Item*> to_delete_;
 };
 
 }  // namespace ckpt::internal

@@ -2,8 +2,8 @@
 
 #include <cerrno>
 
+#include "base/names.hpp"
 #include "formats/native/manifest.hpp"
-#include "store/names.hpp"
 
 namespace ckpt::internal {
 

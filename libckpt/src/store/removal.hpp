@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "store/context.hpp"
+#include "base/context.hpp"
 
 // Deleting, under the store lock. It needs no free space, and takes only files that we write.
 namespace ckpt::internal {

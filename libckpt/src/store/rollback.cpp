@@ -1,26 +1,19 @@
 #include "store/rollback.hpp"
 
+#include "base/parallel.hpp"
+#include "events/events.hpp"
 #include "formats/fail.hpp"
-#include "pipeline/parallel.hpp"
-#include "store/locks.hpp"
-#include "store/names.hpp"
 #include "store/open_checkpoint.hpp"
-#include "store/refs.hpp"
+#include "store/resolve.hpp"
+#include "store/safe_removal.hpp"
 #include "store/verify.hpp"
 
 namespace ckpt::internal {
 namespace {
 
-// Holds both locks, in the order that all others take them.
-struct Exclusive {
-  Exclusive(const Context& context, bool dry_run) {
-    if (!dry_run || context.fs->status(context.directory / store_lock_name)) store = lock_store(context);
-    writer = lock_writer(context, !dry_run);
-  }
-
-  Lock store;
-  Lock writer;
-};
+Locking locking_for(bool dry_run) {
+  return dry_run ? Locking::probe_store_and_writer : Locking::store_and_writer;
+}
 
 RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool dry_run) {
   const Context& context = catalog.context();
@@ -42,18 +35,17 @@ RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool d
   return report;
 }
 
-}  // namespace
-
-RollbackReport rollback(const Context& context, std::string_view ref, bool dry_run) {
-  Catalog before(context);
-  const Item& chosen = resolve(before, ref);
+// The checkpoint is returned open, so that no pruner deletes it before the rollback has happened.
+OpenCheckpoint hold_target(const Context& context, std::string_view ref, bool dry_run) {
+  Catalog catalog(context);
+  const Item& chosen = resolve(catalog, ref);
   const std::string name = chosen.name();
   {
-    const Exclusive probe(context, true);
-  }  // refuse before the long read, not only after it
-
-  const OpenCheckpoint held = with_context("can't roll back to " + name, [&] {
-    OpenCheckpoint checkpoint(before, chosen, worker_count());
+    // A running trainer is reported before the long read, and not only after it.
+    const RemovalLocks probe(context, Locking::probe_store_and_writer);
+  }
+  OpenCheckpoint held = with_context("can't roll back to " + name, [&] {
+    OpenCheckpoint checkpoint(catalog, chosen, worker_count());
     if (!chosen.ours)
       fail(ErrorCode::invalid_state, "it was copied in from elsewhere; resume it in a directory of its own");
     checkpoint.reader.verify();
@@ -63,15 +55,24 @@ RollbackReport rollback(const Context& context, std::string_view ref, bool dry_r
     context.log.warn("{} {}, so resume will pass over it", name,
                      metadata.finite ? "is marked suspect" : "holds NaN");
   }
-  if (!dry_run) record_damage(before, name, "");
+  if (!dry_run) record_damage(catalog, name, "");
+  return held;
+}
 
-  const Exclusive exclusive(context, dry_run);
-  Catalog catalog(context);
-  return move_line(catalog, resolve(catalog, name), false, dry_run);
+}  // namespace
+
+RollbackReport rollback(const Context& context, std::string_view ref, bool dry_run) {
+  std::optional<Catalog> catalog;
+  const auto hold = [&] { return hold_target(context, ref, dry_run); };
+  const auto check_again = [&](const OpenCheckpoint& held) {
+    return &resolve(catalog.emplace(context), held.info.id);
+  };
+  const auto remove = [&](const Item* target) { return move_line(*catalog, *target, false, dry_run); };
+  return remove_safely(context, locking_for(dry_run), hold, check_again, remove);
 }
 
 RollbackReport undo_rollback(const Context& context, bool dry_run) {
-  const Exclusive exclusive(context, dry_run);
+  const RemovalLocks locks(context, locking_for(dry_run));
   Catalog catalog(context);
   const std::vector<Move>& moves = catalog.state().moves;
   const auto position = rollback_to_undo(moves);

@@ -21,7 +21,7 @@ const Item* last_good_before(const Catalog& catalog, const Spike& spike) {
 
 const SpikeRecord* newest_on_line(const std::vector<SpikeRecord>& spikes) {
   const auto found =
-      std::find_if(spikes.rbegin(), spikes.rend(), [](const SpikeRecord& it) { return !it.is_left; });
+      std::find_if(spikes.rbegin(), spikes.rend(), [](const SpikeRecord& it) { return !it.rolled_back; });
   return found == spikes.rend() ? nullptr : &*found;
 }
 
@@ -39,7 +39,7 @@ const SpikeRecord* spike_to_rewind(const std::vector<SpikeRecord>& spikes) {
   for (const SpikeRecord* it = newest; it && it != spikes.data();) {
     --it;
     const bool never_ended = !std::isnan(chosen->spike.usual) && !is_back(chosen->spike.usual, it->spike);
-    if (!it->is_left && newest->time - it->time < spike_hold && never_ended) chosen = it;
+    if (!it->rolled_back && newest->time - it->time < spike_hold && never_ended) chosen = it;
   }
   return chosen;
 }
@@ -58,12 +58,12 @@ std::string record_spike(Catalog& catalog, const Spike& spike) {
 }
 
 std::optional<Spike> leave_spikes_after(Catalog& catalog, std::int64_t step) {
-  const auto is_ahead = [&](const SpikeRecord& it) { return !it.is_left && it.spike.step > step; };
+  const auto is_ahead = [&](const SpikeRecord& it) { return !it.rolled_back && it.spike.step > step; };
   if (std::ranges::any_of(catalog.state().spikes, is_ahead)) {
     const Lock lock = lock_store(catalog.context());
     catalog.reload_state();
     StoreState state = catalog.state();
-    for (SpikeRecord& it : state.spikes) it.is_left |= is_ahead(it);
+    for (SpikeRecord& it : state.spikes) it.rolled_back |= is_ahead(it);
     catalog.store_state(std::move(state));
   }
   const SpikeRecord* newest = newest_on_line(catalog.state().spikes);

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "base/names.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/identity_json.hpp"
 #include "formats/native/limits.hpp"
 #include "formats/text/time.hpp"
-#include "store/names.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -56,14 +56,14 @@ std::string encode_state(const StoreState& state) {
   for (const auto& [sequence, problem] : state.damage) {
     json["damage"].push_back({{"sequence", sequence}, {"problem", problem}});
   }
-  for (const auto& [spike, time, held, is_left] : state.spikes) {
+  for (const auto& [spike, time, held, rolled_back] : state.spikes) {
     json["spikes"].push_back({{"step", spike.step},
                               {"loss", number_to_json(spike.loss)},
                               {"usual", number_to_json(spike.usual)},
                               {"spread", number_to_json(spike.spread)},
                               {"time", format_timestamp(time)},
                               {"held", held},
-                              {"left", is_left}});
+                              {"left", rolled_back}});
   }
   if (state.trainer_policy) json["trainer_policy"] = *state.trainer_policy;
   return seal(state_format, json);

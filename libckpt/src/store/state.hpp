@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "base/context.hpp"
 #include "formats/native/manifest.hpp"
 #include "health/spike_rule.hpp"
 #include "retention/settings.hpp"
-#include "store/context.hpp"
 #include "store/lineage.hpp"
 
 // The two JSON files at the top of a store.
@@ -18,13 +18,13 @@ namespace ckpt::internal {
 struct SpikeRecord {
   Spike spike;
   Timestamp time{};
-  std::int64_t held = 0;  // the last good checkpoint before it, if there was one
-  bool is_left = false;   // a trainer has since gone on from before it
+  std::int64_t held = 0;     // the last good checkpoint before it, if there was one
+  bool rolled_back = false;  // a trainer has since gone on from before it
 
   // Not by the loss, which may be NaN.
   bool operator==(const SpikeRecord& other) const {
     return spike.step == other.spike.step && time == other.time && held == other.held &&
-           is_left == other.is_left;
+           rolled_back == other.rolled_back;
   }
 };
 

@@ -1,6 +1,7 @@
 #include "store/verify.hpp"
 
-#include "pipeline/parallel.hpp"
+#include "base/parallel.hpp"
+#include "events/events.hpp"
 #include "store/locks.hpp"
 #include "store/open_checkpoint.hpp"
 

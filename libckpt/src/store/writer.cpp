@@ -5,9 +5,10 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/names.hpp"
+#include "events/events.hpp"
 #include "formats/fail.hpp"
 #include "store/locks.hpp"
-#include "store/names.hpp"
 #include "store/policy_file.hpp"
 #include "store/prune.hpp"
 #include "store/removal.hpp"
@@ -263,10 +264,9 @@ Manifest StoreWriter::begin(const Metadata& metadata) {
   return manifest;
 }
 
-void StoreWriter::finish(Manifest& manifest, const Fill& fill) {
+void StoreWriter::commit(const Manifest& manifest) {
   const std::string& name = manifest.identity.id;
   try {
-    fill(context_.directory / name, manifest);
     publish(manifest);
   } catch (...) {
     give_up(manifest);
@@ -276,12 +276,6 @@ void StoreWriter::finish(Manifest& manifest, const Fill& fill) {
   parent_ = name;
   note_event(context_, "saved", name,
              fmt::format("{}: {}", name_of(manifest.metadata.kind), manifest.metadata.reason));
-}
-
-std::string StoreWriter::commit(const Metadata& metadata, const Fill& fill) {
-  Manifest manifest = begin(metadata);
-  finish(manifest, fill);
-  return manifest.identity.id;
 }
 
 void StoreWriter::warn_once(const std::string& message) {

@@ -23,14 +23,12 @@ class StoreWriter {
   // After a resume. Sound checkpoints that follow `item` leave the line with the next commit.
   void continue_from(const Item& item);
 
-  // `fill` writes the folder's files durably and enters them in the manifest. Returns the id once the
-  // checkpoint is durable. After an error nothing of it is left, as far as the disk allows.
-  using Fill = std::function<void(const Path& folder, Manifest& manifest)>;
-  std::string commit(const Metadata& metadata, const Fill& fill);
-
-  // The same in steps, where others write in between. The first two clear up after their own errors.
+  // A save is begin(), then the caller's own durable writes into the new folder, then commit() or give_up().
+  // The checkpoint is durable when commit() returns. If begin() or commit() throws, nothing of the save is
+  // left, as far as the disk allows. The caller must not rescan or prune in between, because the unfinished
+  // folder would look like a dead writer's leftover.
   Manifest begin(const Metadata& metadata);
-  void finish(Manifest& manifest, const Fill& fill);
+  void commit(const Manifest& manifest);
   void give_up(const Manifest& manifest);
 
   // Empty until writer.json has it.

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/processes.hpp"
 #include "formats/text/units.hpp"
-#include "supervise/processes.hpp"
 
 namespace ckpt::internal {
 namespace {

@@ -3,11 +3,12 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/names.hpp"
+#include "base/processes.hpp"
 #include "ckpt/manager.hpp"
+#include "events/events.hpp"
 #include "store/batch_sizes.hpp"
-#include "store/names.hpp"
 #include "supervise/gpu_ledger.hpp"
-#include "supervise/processes.hpp"
 #include "supervise/store_news.hpp"
 
 namespace ckpt::internal {

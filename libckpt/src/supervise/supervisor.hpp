@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "store/context.hpp"
+#include "base/context.hpp"
 
 namespace ckpt::internal {
 

@@ -36,39 +36,37 @@ Value worst_of(const List& messages) {
 
 StepResult take_own_step(const Trials& trials, std::int64_t size) {
   StepResult result;
-  const std::int64_t collectives = trials.team ? trials.team->collectives() : 0;
+  const std::int64_t collectives = trials.team.collectives();
   const double started = trials.seconds();
   try {
     trials.step(size);
-    for (const auto& device : trials.tracked.devices) device->synchronize();
+    for (const auto& device : trials.tracked.devices()) device->synchronize();
     result = {trials.seconds() - started, trials.memory.step_pressure()};
   } catch (const std::exception& error) {
     const auto cause = trials.tracked.out_of_memory_cause(error);
     if (!cause) throw;
-    result.out_of_memory =
-        trials.team ? fmt::format("rank {}: {}", trials.team->rank(), *cause) : "it said: " + *cause;
+    result.out_of_memory = trials.team.is_alone() ? "it said: " + *cause
+                                                  : fmt::format("rank {}: {}", trials.team.rank(), *cause);
   }
-  if (trials.team) result.collectives = trials.team->collectives() - collectives;
+  result.collectives = trials.team.collectives() - collectives;
   return result;
 }
 
 StepResult take_step(const Trials& trials, std::int64_t size) {
-  StepResult own = take_own_step(trials, size);
-  if (!trials.team) return own;
+  const StepResult own = take_own_step(trials, size);
   const auto end_attempt = [size](const std::string& cause) {
     fail(ErrorCode::out_of_memory,
          "tuning ran out of memory at size {} while other ranks were in a collective; start the job again, "
-         "and it "
-         "will stay under that size. {}",
+         "and it will stay under that size. {}",
          size, cause);
   };
-  Meeting meeting = trials.team->meeting("trial", size, fmt::format("to try the batch size {}", size));
+  Round round = trials.team.next_round("trial", size, fmt::format("to try the batch size {}", size));
   // A rank waits twice as long for the leader as the leader does for it.
   if (!own.out_of_memory.empty())
-    meeting.timeout_seconds = trials.options.timeout_seconds / (trials.team->leads() ? 1 : 2);
+    round.timeout_seconds = trials.options.timeout_seconds / (trials.team.is_leader() ? 1 : 2);
   StepResult all;
   try {
-    all = StepResult::decode(trials.team->agree(meeting, [&] { return own.encode(); }, worst_of));
+    all = StepResult::decode(trials.team.all_reduce(round, [&] { return own.encode(); }, worst_of));
   } catch (const Error&) {
     if (own.out_of_memory.empty()) throw;
     end_attempt(own.out_of_memory);

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "health/memory_watch.hpp"
-#include "manager/tracked.hpp"
 #include "ranks/team.hpp"
+#include "state/tracked.hpp"
 
 namespace ckpt::internal {
 
@@ -20,7 +20,7 @@ struct Trials {
   Tracked& tracked;
   MemoryWatch& memory;
   const std::function<double()>& seconds;
-  Team* team;
+  Team& team;
 
   // Throws ErrorCode::out_of_memory if a rank ran out within a collective, which no rank can leave.
   Trial run(std::int64_t size) const;

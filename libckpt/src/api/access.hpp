@@ -1,0 +1,22 @@
+#pragma once
+
+#include <utility>
+
+#include "ckpt/manager.hpp"
+
+namespace ckpt::internal {
+
+// Reaches the private parts of the public classes. Tests use it to build a Manager or a Store on a Context of
+// their own.
+struct Access {
+  template <typename Public, typename... Args>
+  static Public make(Args&&... args) {
+    return Public(std::forward<Args>(args)...);
+  }
+
+  // Records a fatal out-of-memory error that was caught outside the Manager, so that the restart uses smaller
+  // batches.
+  static void note_out_of_memory(Manager& manager, const std::string& cause);
+};
+
+}  // namespace ckpt::internal

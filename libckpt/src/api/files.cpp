@@ -1,0 +1,23 @@
+#include "api/files.hpp"
+
+#include "fs/files.hpp"
+
+namespace ckpt::internal {
+
+bool path_exists(const Path& path) { return try_status(real_file_system(), path).has_value(); }
+
+bool is_file(const Path& path) {
+  const auto status = try_status(real_file_system(), path);
+  return status && status->type == FileType::regular;
+}
+
+bool is_same_file(const Path& first, const Path& second) {
+  return is_same_file(real_file_system(), first, second);
+}
+
+void write_output_file(const Path& path, std::string_view content) {
+  create_directories(real_file_system(), path.parent_path());
+  replace_file(real_file_system(), path, content);
+}
+
+}  // namespace ckpt::internal

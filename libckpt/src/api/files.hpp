@@ -1,0 +1,20 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "fs/paths.hpp"
+#include "store/find_runs.hpp"
+
+// What the command needs of the real file system, apart from the runs themselves.
+namespace ckpt::internal {
+
+// These three answer false for a path that can't be examined.
+bool path_exists(const Path& path);
+bool is_file(const Path& path);
+bool is_same_file(const Path& first, const Path& second);
+
+// Replaces the file as a whole, and creates missing parent directories.
+void write_output_file(const Path& path, std::string_view content);
+
+}  // namespace ckpt::internal

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <filesystem>
+
+#include "save/save_once.hpp"
+
+// Saves without a Manager, for `ckpt.save` and the Distributed Checkpoint writer.
+namespace ckpt::internal {
+
+inline Context context_for(const std::filesystem::path& directory, const Logger& log = {}) {
+  return {normalized(directory), Log(log)};
+}
+
+}  // namespace ckpt::internal

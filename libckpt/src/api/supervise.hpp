@@ -1,0 +1,14 @@
+#pragma once
+
+#include <filesystem>
+
+#include "supervise/supervisor.hpp"
+
+namespace ckpt::internal {
+
+// Does the work of `ckpt run`, and returns its exit code.
+inline int supervise(const std::filesystem::path& directory, const Logger& log, const Supervision& settings) {
+  return supervise(Context{normalized(directory), Log(log)}, settings);
+}
+
+}  // namespace ckpt::internal

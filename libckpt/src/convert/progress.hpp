@@ -1,0 +1,18 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "ckpt/convert.hpp"
+#include "formats/foreign/byte_source.hpp"
+
+namespace ckpt::internal {
+
+// Counts bytes for a ProgressReport.
+inline Tick ticks_toward(std::uint64_t total, const ProgressReport& report) {
+  return [total, report, done = std::make_shared<std::uint64_t>(0)](std::uint64_t bytes) {
+    if (report) report(std::min(*done += bytes, total), total);
+  };
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "foreign/items.hpp"
+
+namespace ckpt::internal {
+
+// What reading a checkpoint in full has shown, by its path, time and size. A second plan reads only what has
+// changed since the first.
+using Verified = std::map<std::tuple<Path, Timestamp, std::uint64_t>, CheckpointInfo>;
+
+// What a prune would do in another tool's folder. Each series is decided by itself.
+struct ForeignPlan {
+  std::vector<ForeignItem> items;
+  std::vector<PruneDecision> decisions{};  // There is one for each item.
+  // Positions in `items`: the newest live checkpoint of each series that loses any.
+  std::vector<std::size_t> relied_on{};
+  std::vector<std::string> warnings{};
+};
+
+// Changes nothing on disk. A sole survivor is read in full, unless `verified` is null, as for a dry run.
+ForeignPlan plan_foreign_prune(const ForeignRun& run, const Retention& policy, Verified* verified);
+
+}  // namespace ckpt::internal

@@ -1,0 +1,63 @@
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "foreign/items.hpp"
+#include "formats/fail.hpp"
+#include "formats/native/wire.hpp"
+#include "store/policy_file.hpp"
+#include "store/reference.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// Each series is a line of its own, so a reference may select a checkpoint in several.
+std::vector<ForeignItem> select_live(const std::vector<ForeignItem>& items, const Reference& ref,
+                                     const Retention& policy) {
+  const bool needs_whole = ref.is_latest() || ref.is_best();
+  std::map<std::string, std::vector<const ForeignItem*>> all_series;
+  for (const ForeignItem& item : items) {
+    if (item.info.live && (item.info.status == Status::ok || !needs_whole))
+      all_series[item.info.series].push_back(&item);
+  }
+  std::vector<ForeignItem> found;
+  for (const auto& [name, series] : all_series) {
+    std::vector<Candidate> line;
+    for (const ForeignItem* item : series) {
+      Candidate& candidate = line.emplace_back(item->to_candidate(policy));
+      // Unless the policy names a metric, the trainer's own choice ranks first, whatever its loss.
+      if (policy.best_metric || !item->is_trainers_best) continue;
+      candidate.good = true;
+      candidate.score = policy.best_mode == BestMode::max ? HUGE_VAL : -HUGE_VAL;
+    }
+    for (const std::size_t position : ref.select(line, policy)) found.push_back(*series[position]);
+  }
+  return found;
+}
+
+}  // namespace
+
+ForeignItem ForeignRun::resolve(std::string_view text) const {
+  const Reference ref(text);
+  if (ref.is_latest() && !context.only.empty()) return item_named(context.only);
+  const Retention policy = ref.is_best() ? read_policy(context) : Retention{};
+  const std::vector<ForeignItem> all = items();
+  for (const ForeignItem& item : all) {
+    if (item.info.id == ref.name() || is_same_file(*context.fs, ref.name(), item.info.path)) return item;
+  }
+
+  std::vector<ForeignItem> found = select_live(all, ref, policy);
+  if (found.size() == 1) return std::move(found[0]);
+  if (found.empty()) {
+    if (is_plain_name(ref.name()) && context.fs->status(context.directory / ref.name()))
+      return item_named(ref.name());
+    ref.fail_not_found(context.directory);
+  }
+  std::vector<std::string> ids;
+  ids.reserve(found.size());
+  for (const ForeignItem& item : found) ids.push_back(item.info.id);
+  fail(ErrorCode::invalid_argument, "'{}' could be {}; give one of these, or --pattern", ref.text(),
+       fmt::join(ids, " or "));
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,104 @@
+#include "save/publisher.hpp"
+
+#include "events/events.hpp"
+#include "formats/text/units.hpp"
+
+namespace ckpt::internal {
+
+Publisher::Publisher(const Context& context, const Options& options, bool is_leader)
+    : context_(context), watches_disk_(is_leader && options.health.enabled) {
+  if (!is_leader) return;
+  writer_.emplace(context, options.retention);
+  note_policy();
+  if (const Item* latest = writer_->catalog().latest()) expected_bytes_ = latest->entry.bytes;
+  check_disk();
+}
+
+void Publisher::when_idle(std::function<void(StoreWriter&)> action) {
+  const std::scoped_lock guard(mutex_);
+  deferred_.push_back(std::move(action));
+  if (!is_saving_) run_deferred();
+}
+
+void Publisher::run_deferred() noexcept {
+  for (const auto& action : std::exchange(deferred_, {})) {
+    try {
+      action(*writer_);
+    } catch (const std::exception& error) {
+      context_.log.write(LogLevel::warning, error.what());
+    }
+  }
+}
+
+void Publisher::start_save() {
+  const std::scoped_lock guard(mutex_);
+  is_saving_ = true;
+}
+
+void Publisher::end_save() noexcept {
+  const std::scoped_lock guard(mutex_);
+  run_deferred();
+  is_saving_ = false;
+}
+
+void Publisher::check_room(std::uint64_t raw_bytes) {
+  const std::scoped_lock guard(mutex_);
+  if (expected_bytes_ == 0) expected_bytes_ = raw_bytes;
+  check_disk();
+}
+
+Manifest Publisher::begin(const Metadata& metadata) {
+  return with_writer([&](StoreWriter& writer) { return writer.begin(metadata); });
+}
+
+void Publisher::commit(Manifest& manifest, const Fill& fill) {
+  try {
+    fill(context_.directory / manifest.identity.id, manifest);
+  } catch (...) {
+    with_writer([&](StoreWriter& writer) { writer.give_up(manifest); });
+    throw;
+  }
+  with_writer([&](StoreWriter& writer) { writer.commit(manifest); });
+}
+
+void Publisher::after_commit(const std::string& id) {
+  with_writer([&](StoreWriter& writer) {
+    if (const Item* item = writer.catalog().named(id)) {
+      expected_bytes_ = item->entry.bytes;
+      if (item->is_sound() && !item->metadata()->finite)
+        context_.log.warn("{} holds NaN, or its loss is not finite; resume will pass over it", id);
+    }
+    run_deferred();
+    writer.prune();
+    check_disk();
+  });
+}
+
+bool Publisher::check_disk() {
+  if (!watches_disk_ || expected_bytes_ == 0) return false;
+  try {
+    const std::uint64_t needed = expected_bytes_ + expected_bytes_ / 10;
+    if (context_.fs->free_bytes(context_.directory) < needed) writer_->prune();
+    const std::uint64_t free = context_.fs->free_bytes(context_.directory);
+    if (!std::exchange(disk_low_, free < needed) && disk_low_) {
+      const std::string message = fmt::format(
+          "the next checkpoint needs about {} and {} has {} free; the policy lets nothing more be pruned",
+          format_size(expected_bytes_), context_.directory.native(), format_size(free));
+      context_.log.warn("{}", message);
+      note_event(context_, "alarm", "", message);
+    }
+    return free < 2 * needed;
+  } catch (const Error&) {
+    return false;  // Some file systems can't tell their free space.
+  }
+}
+
+bool Publisher::check_store() {
+  const std::unique_lock guard(mutex_, std::try_to_lock);
+  if (!guard || !writer_ || is_saving_) return false;  // A save does these checks itself.
+  writer_->reload_policy();
+  note_policy();
+  return check_disk();
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/scope_exit.hpp"
+#include "ckpt/manager.hpp"
+#include "store/writer.hpp"
+
+namespace ckpt::internal {
+
+// Lets the training thread, the save in the background and the health monitor use one StoreWriter. Only the
+// leader opens the store. On other ranks there is no writer, and only the calls marked "any rank" are
+// allowed.
+//
+// Invariant: the lock covers making a checkpoint's folder, committing it and pruning, but never the writing
+// of its data. Between start_save() and end_save() only the save itself changes the catalog.
+class Publisher {
+ public:
+  Publisher(const Context& context, const Options& options, bool is_leader);
+
+  // Runs `action` with exclusive use of the writer. No save may be under way on another thread.
+  template <typename Action>
+  auto with_writer(Action action) {
+    const std::scoped_lock guard(mutex_);
+    const ScopeExit policy_may_have_changed([this] { note_policy(); });
+    return action(*writer_);
+  }
+
+  // Runs `action` now, or else as soon as the save under way has committed or failed, and before it prunes.
+  void when_idle(std::function<void(StoreWriter&)> action);
+
+  // Any rank. These two bracket a save.
+  void start_save();
+  void end_save() noexcept;
+
+  // Any rank. Prunes and warns if the disk lacks room. `raw_bytes` stands in for the size of a first
+  // checkpoint.
+  void check_room(std::uint64_t raw_bytes);
+
+  Manifest begin(const Metadata& metadata);
+  // `fill` writes the folder's files durably and enters them in the manifest. It runs without the lock. If it
+  // throws, the folder is removed.
+  using Fill = std::function<void(const Path& folder, Manifest& manifest)>;
+  void commit(Manifest& manifest, const Fill& fill);
+  void after_commit(const std::string& id);
+
+  // Any rank and any thread. Reads the policy again, and returns whether the disk is nearly full.
+  bool check_store();
+
+  // Any rank and any thread. The value is from the policy as it was last read, and 0 on other ranks.
+  std::int64_t major_every() const { return major_every_; }
+
+ private:
+  // These need the lock.
+  void note_policy() { major_every_ = writer_->policy().major_every.value_or(0); }
+  void run_deferred() noexcept;
+  bool check_disk();
+
+  const Context& context_;
+  bool watches_disk_;
+  std::atomic<std::int64_t> major_every_ = 0;
+
+  std::mutex mutex_;  // Guards the fields below.
+  std::optional<StoreWriter> writer_;
+  bool is_saving_ = false;
+  std::vector<std::function<void(StoreWriter&)>> deferred_;
+  std::uint64_t expected_bytes_ = 0;
+  bool disk_low_ = false;
+};
+
+}  // namespace ckpt::internal

@@ -1,0 +1,111 @@
+#include "save/save_once.hpp"
+
+#include "base/parallel.hpp"
+#include "formats/fail.hpp"
+#include "formats/tree/walk.hpp"
+#include "pipeline/rank_output.hpp"
+#include "ranks/message.hpp"
+#include "save/options.hpp"
+#include "save/rules.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// A Manager that stops naming a retention setting removes it. A single call must not, so it starts from the
+// settings that were stored last.
+Options options_for_one_call(const Context& context, const Options& options) {
+  Options checked = validated(options);
+  if (const auto stored = read_state(context); stored && stored->trainer_policy)
+    checked.retention = overridden(from_settings(*stored->trainer_policy), options.retention);
+  return checked;
+}
+
+void continue_from_latest(Saver& saver, Progress& at) {
+  saver.publisher().with_writer([&](StoreWriter& writer) {
+    const Item* latest = writer.catalog().latest();
+    if (at.step < 0) at.step = latest ? latest->entry.step + 1 : 1;
+    if (!latest) return;
+    check_order(at, latest->entry.step, writer.catalog().context().directory, "roll back first");
+    writer.continue_from(*latest);
+  });
+}
+
+CheckpointInfo finish_call(StoreWriter& writer) {
+  writer.mark_finished();
+  const Item* saved = writer.catalog().latest();
+  if (!saved) {
+    fail(ErrorCode::io, "the checkpoint was saved in {}, and can't be seen there",
+         writer.catalog().context().directory.native());
+  }
+  return writer.catalog().info(*saved);
+}
+
+}  // namespace
+
+CheckpointInfo save_once(const Context& context, const Options& options, const Map& state,
+                         Metadata metadata) {
+  check_counts(metadata.at);
+  const Options checked = options_for_one_call(context, options);
+  Team alone;
+  Saver saver(context, checked, alone);
+  continue_from_latest(saver, metadata.at);
+  saver.save([&] { return state; }, {.metadata = std::move(metadata), .durable = true});
+  return saver.publisher().with_writer(finish_call);
+}
+
+PlannedSave::PlannedSave(Context context, const Options& options, Metadata metadata)
+    : context_(std::move(context)),
+      options_(options_for_one_call(context_, options)),
+      saver_(context_, options_, team_) {
+  continue_from_latest(saver_, metadata.at);
+  check_counts(metadata.at);
+  manifest_ = saver_.begin(std::move(metadata));
+}
+
+PlannedSave::~PlannedSave() {
+  try {
+    if (is_open_) saver_.publisher().with_writer([&](StoreWriter& writer) { writer.give_up(manifest_); });
+  } catch (const std::exception& error) {
+    context_.log.write(LogLevel::warning, error.what());
+  }
+}
+
+std::string PlannedSave::write_rank(const Context& folder, int rank, const List& shards, const Map& values) {
+  Snapshot snapshot({{"shards", shards}, {"values", values}}, {}, {.prepartitioned = true});
+  NamedTensorIds ids;
+  for (const Value& shard : snapshot.state.at("shards").as<List>()) {
+    const List& pair = shard.as<Tuple>().items;
+    ids.emplace_back(pair.at(0).as<std::string>(), pair.at(1).as<SavedTensor>().id);
+  }
+  const Written written =
+      SnapshotWriter(worker_count()).write(snapshot, *folder.fs, folder.directory / data_name(rank), false);
+  sync_directory(*folder.fs, folder.directory);
+  return pack(encode_rank_output(written, ids, snapshot.state.at("values").as<Map>()));
+}
+
+CheckpointInfo PlannedSave::commit(const Map& outline, const std::vector<std::string>& messages) {
+  const auto fill = [&](const Path& folder, Manifest& manifest) {
+    List outputs;
+    for (const std::string& message : messages) outputs.push_back(unpack(message));
+    const MergedOutputs merged(outputs);
+    Map values;
+    for (const Map& own : merged.own) {
+      for (const auto& [name, value] : own) values.set(name, value);
+    }
+    const Value state = map_leaves(outline, "", [&](const std::string& /*path*/, const Value& leaf) -> Value {
+      const auto* name = leaf.get_if<std::string>();
+      if (!name) return leaf;
+      return values.find(*name) ? values.at(*name) : merged.named(*name);
+    });
+    manifest.metadata.at.world_size = std::ssize(messages);
+    write_index(merged.written, encode_trees(state, options_.config), *context_.fs, folder, manifest);
+  };
+  if (!std::exchange(is_open_, false)) fail(ErrorCode::invalid_state, "this save is over");
+  saver_.publisher().commit(manifest_, fill);
+  return saver_.publisher().with_writer([&](StoreWriter& writer) {
+    writer.prune();
+    return finish_call(writer);
+  });
+}
+
+}  // namespace ckpt::internal

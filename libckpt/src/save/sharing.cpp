@@ -1,0 +1,57 @@
+#include "save/sharing.hpp"
+
+#include <algorithm>
+
+#include "pipeline/checkpoint_files.hpp"
+#include "store/verify.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+std::optional<EarlierSave> newest_minor(const Catalog& catalog) {
+  const auto found = std::find_if(catalog.items().rbegin(), catalog.items().rend(), [](const Item& it) {
+    return it.live && it.is_sound() && it.is_removable() && it.metadata()->kind == Kind::minor;
+  });
+  if (found == catalog.items().rend()) return std::nullopt;
+  const Path folder = catalog.context().directory / found->name();
+  try {
+    CheckpointFiles files =
+        open_files(*catalog.context().fs, folder, found->entry.manifest.value_or(Manifest{}));
+    return EarlierSave{folder, {files.data->entries(), std::move(files.index.tensors)}};
+  } catch (const Error&) {
+    return std::nullopt;  // The save then writes every tensor.
+  }
+}
+
+// Reloads the checkpoint that was linked to, so that retention counts shared bytes once. If one of its files
+// was found damaged, that goes on record, so that retention does not rely on it.
+void reload_earlier(const EarlierSave& earlier, const Context& context, Publisher* publisher) {
+  const std::string name = earlier.folder.filename();
+  try {
+    if (publisher) publisher->with_writer([&](StoreWriter& writer) { writer.catalog().reload({name}); });
+    if (!earlier.is_damaged) return;
+    Catalog now(context);
+    if (!now.named(name)) return;
+    for (const CheckpointInfo& info : verify_with_sharers(now, *now.named(name))) {
+      if (info.status == Status::damaged) context.log.warn("{} is damaged: {}", info.id, info.problem);
+    }
+  } catch (const Error& error) {
+    context.log.warn("{}: {}", name, error.what());
+  }
+}
+
+}  // namespace
+
+void Sharing::look_in(const Catalog& catalog) {
+  if (!earlier_) earlier_ = newest_minor(catalog);
+}
+
+void Sharing::note_saved(const Context& context, const std::string& id, Written written,
+                         Publisher* publisher) {
+  if (earlier_) reload_earlier(*earlier_, context, publisher);
+  const bool may_match =
+      !earlier_ || written.files.size() > 1 || Reuse(earlier_->written, written.tensors).is_worth_a_file();
+  earlier_ = {context.directory / id, std::move(written), may_match};
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,115 @@
+#include "state/tracked.hpp"
+
+#include <algorithm>
+#include <new>
+
+#include "formats/fail.hpp"
+#include "formats/native/index.hpp"
+#include "formats/tree/walk.hpp"
+
+namespace ckpt {
+namespace {
+
+void add_device(Devices& found, const std::shared_ptr<Device>& device) {
+  if (device && std::ranges::find(found, device) == found.end()) found.push_back(device);
+}
+
+void add_devices_of(const Value& tree, Devices& found) {
+  internal::for_each_leaf(tree, "", [&](const std::string& /*path*/, const Value& leaf) {
+    if (const auto* view = leaf.get_if<TensorView>()) add_device(found, view->device);
+  });
+}
+
+Value marked_per_rank(const std::string& /*path*/, const Value& leaf) {
+  if (!leaf.get_if<TensorView>()) return leaf;
+  TensorView view = leaf.as<TensorView>();
+  view.per_rank = true;
+  return view;
+}
+
+}  // namespace
+
+Devices Stateful::devices() {
+  Devices found;
+  add_devices_of(capture(), found);
+  return found;
+}
+
+}  // namespace ckpt
+
+namespace ckpt::internal {
+
+void Tracked::add(std::string name, std::shared_ptr<Stateful> state, Scope scope) {
+  if (is_restored_)
+    fail(ErrorCode::invalid_state, "'{}' is tracked after resume(), which would leave it unrestored", name);
+  if (name.empty() || name == rng_name || name == ranks_name || name.find('.') != std::string::npos) {
+    fail(ErrorCode::invalid_argument,
+         "can't track '{}': a name is not empty, has no dot, and is not '{}' or '{}'", name, rng_name,
+         ranks_name);
+  }
+  if (!state) fail(ErrorCode::invalid_argument, "can't track '{}': the state is null", name);
+  if (std::ranges::find(parts_, name, &Part::name) != parts_.end()) {
+    fail(ErrorCode::invalid_argument, "'{}' is tracked already", name);
+  }
+  if (!runtime_) runtime_ = state->runtime();
+  parts_.push_back({std::move(name), std::move(state), scope});
+}
+
+Map Tracked::capture() {
+  Map tree;
+  Devices found;
+  for (const auto& [name, state, scope] : parts_) {
+    Value value = with_context(name, [&] { return state->capture(); });
+    add_devices_of(value, found);
+    tree.set(name, scope == Scope::per_rank ? map_leaves(value, "", marked_per_rank) : std::move(value));
+  }
+  devices_ = std::move(found);
+  if (runtime_) tree.set(std::string(rng_name), runtime_->capture_rng(devices_));
+  return tree;
+}
+
+void Tracked::find_devices() {
+  Devices found;
+  for (const auto& [name, state, scope] : parts_) {
+    for (const auto& device : with_context(name, [&] { return state->devices(); })) add_device(found, device);
+  }
+  devices_ = std::move(found);
+}
+
+std::optional<std::string> Tracked::out_of_memory_cause(const std::exception& error) const {
+  const auto* ours = dynamic_cast<const Error*>(&error);
+  const bool is_out_of_memory = dynamic_cast<const std::bad_alloc*>(&error) ||
+                                (ours && ours->code() == ErrorCode::out_of_memory) ||
+                                (runtime_ && runtime_->is_out_of_memory(error));
+  if (!is_out_of_memory) return std::nullopt;
+  const std::string_view text = error.what();
+  return std::string(text.substr(0, text.find('\n')));
+}
+
+std::function<std::optional<std::string>()> Tracked::watch() const {
+  std::vector<std::pair<std::string, std::function<std::optional<std::string>()>>> watches;
+  for (const Part& part : parts_) {
+    if (auto changed = part.state->watch()) watches.emplace_back(part.name, std::move(changed));
+  }
+  return [watches = std::move(watches)]() -> std::optional<std::string> {
+    for (const auto& [name, changed] : watches) {
+      if (const auto key = changed()) return child_path(name, *key);
+    }
+    return std::nullopt;
+  };
+}
+
+std::function<void()> Tracked::mark() const {
+  std::vector<std::function<void()>> undos;
+  for (const Part& part : parts_) {
+    if (auto undo = part.state->mark()) undos.push_back(std::move(undo));
+  }
+  if (runtime_)
+    undos.emplace_back(
+        [this, rng = runtime_->capture_rng(devices_)] { runtime_->restore_rng(rng, devices_); });
+  return [undos = std::move(undos)] {
+    for (const auto& undo : undos) undo();
+  };
+}
+
+}  // namespace ckpt::internal

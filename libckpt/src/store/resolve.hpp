@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string_view>
+
+#include "store/catalog.hpp"
+
+namespace ckpt::internal {
+
+// Finds the checkpoint of one of our own runs that a user's reference names. Throws ErrorCode::not_found.
+const Item& resolve(const Catalog& catalog, std::string_view text);
+
+// Returns the newest live checkpoint at this step, and prefers a sound one. Returns null if there is none.
+const Item* live_at_step(const Catalog& catalog, std::int64_t step);
+
+}  // namespace ckpt::internal

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <exception>
+#include <string>
+
+#include "save/saver.hpp"
+#include "trainer/batch_sizer.hpp"
+#include "trainer/guard.hpp"
+#include "trainer/journal.hpp"
+#include "trainer/position.hpp"
+#include "trainer/recorder.hpp"
+#include "trainer/schedule.hpp"
+
+namespace ckpt::internal {
+
+// Takes a checkpoint of the current position: it collects the metadata from the trainer's parts, hands the
+// state to the Saver, and tells the parts that it is saved. It has no state of its own.
+struct Checkpointer {
+  // How far a save gets before the call returns.
+  enum class Until : std::uint8_t {
+    buffers_copied,  // Steady tensors are copied during the next step.
+    copied,
+    durable,
+  };
+
+  Metadata describe(Kind kind, std::string reason) const;
+
+  // Waits for the save under way, and returns its failure, if any.
+  std::exception_ptr wait_for_failure() const;
+  void wait() const;
+
+  // Waits for the save before, takes this one, and only then throws an earlier failure.
+  void save(Metadata metadata, Until until = Until::copied) const;
+  // The checkpoint is durable on return, and an earlier failure is not thrown.
+  void save_urgently(Metadata metadata) const;
+
+  // For these two, the caller has waited for the save before. The second does nothing if there are shards.
+  void write(Metadata metadata, Until until) const;
+  void write_on_leader(Until until) const;
+
+  // These two end an overlapped copy. If the trainer gets to a later step first, that save fails.
+  void before_update() const;
+  void check_copy_has_ended(const Progress& at) const;
+
+  const Context& context;
+  const std::function<double()>& seconds;
+  Tracked& tracked;
+  Position& position;
+  Schedule& schedule;
+  Guard& guard;
+  const BatchSizer& batch_sizer;
+  Recorder& recorder;
+  Journal& journal;
+  Saver& saver;
+};
+
+}  // namespace ckpt::internal

@@ -1,0 +1,67 @@
+#include "trainer/guard.hpp"
+
+#include <cstring>
+
+#include "events/events.hpp"
+
+namespace ckpt::internal {
+
+Guard::Guard(const Context& context, const HealthOptions& options, Tracked& tracked, const Path& system_root)
+    : context_(context),
+      options_(options),
+      tracked_(tracked),
+      signals_(options.signals),
+      memory_(options, context.log, system_root) {}
+
+void Guard::start_monitor(std::function<bool()> check_store) {
+  if (!options_.enabled) return;
+  const auto log_alarm = [this](const std::string& detail) { note_event(context_, "alarm", "", detail); };
+  monitor_.emplace(context_.log, options_, log_alarm, std::move(check_store));
+}
+
+void Guard::watch_devices() {
+  auto indices = memory_.watch(tracked_.devices());
+  if (!indices) return;
+  gpus_ = {memory_.gpu_probe(), std::move(*indices)};
+  if (monitor_) monitor_->watch(gpus_.probe, gpus_.indices);
+}
+
+void Guard::find_devices() {
+  if (knows_devices_) return;
+  tracked_.find_devices();
+  watch_devices();
+  knows_devices_ = true;
+}
+
+// An alarm whose snapshot failed is raised again, after twice as many steps each time.
+std::optional<MemoryAlarm> Guard::check_memory(const Moment& now, bool is_reduced) {
+  if (!options_.enabled) return std::nullopt;
+  auto alarm = memory_.check(now, is_reduced);
+  if (alarm) {
+    pending_alarm_ = {alarm->reason, now.step, now.step + 1};
+  } else if (pending_alarm_ && now.step >= pending_alarm_->retry_at) {
+    pending_alarm_->retry_at = 2 * now.step - pending_alarm_->raised_at;
+    alarm = {pending_alarm_->reason};
+  }
+  return alarm;
+}
+
+Proposal Guard::check(const Moment& now, bool is_reduced) {
+  const MemoryAlarm alarm = check_memory(now, is_reduced).value_or(MemoryAlarm{});
+  if (const auto signal = signals_.take())
+    pending_stop_ = fmt::format("stopped by signal {} ({})", *signal, strsignal(*signal));
+  return {.alarm = alarm.reason, .stop = pending_stop_, .shrink = alarm.shrink};
+}
+
+void Guard::note_saved(const Proposal& granted) {
+  if (!granted.stop.empty()) pending_stop_.clear();
+  pending_alarm_.reset();
+  if (!granted.alarm.empty()) memory_.relieve();
+}
+
+std::function<std::string()> Guard::suspect() {
+  if (!monitor_) return {};
+  return [monitor = &*monitor_] { return monitor->suspect(); };
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <future>
+
+#include "base/scope_exit.hpp"
+#include "ckpt/manager.hpp"
+#include "events/events.hpp"
+#include "health/host_probe.hpp"
+#include "trainer/guard.hpp"
+
+namespace ckpt::internal {
+
+// Writes a trainer's steps and its memory readings to events.jsonl, and measures the time lost to saving.
+// Only the training thread calls it, and only the leader adds steps. Invariant: the disk is written on other
+// threads, so only flush_and_wait() and note_end() wait for it.
+class Journal {
+ public:
+  // `on_loss` is told each loss once it has been read, which may be a second after its step.
+  using OnLoss = std::function<void(std::int64_t step, double loss)>;
+  Journal(const Context& context, const Options& options, Path system_root, OnLoss on_loss);
+
+  void restart_clocks();
+
+  void add(std::int64_t step, const StepInfo& info, const WatchedGpus& gpus);
+
+  // Reads the losses of the steps so far, and starts to write them. add() does this once a second.
+  void flush();
+  void flush_and_wait();
+  void note_end(std::string_view event);
+
+  // The time until the returned object is destroyed counts as lost to saving.
+  auto time_saving() {
+    return ScopeExit([this, since = std::chrono::steady_clock::now()] {
+      saving_ += std::chrono::steady_clock::now() - since;
+    });
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  struct Step {
+    std::int64_t step;
+    StepInfo info;
+    Timestamp time;
+    double step_seconds;
+    double run_seconds;
+    double saving_seconds;
+  };
+
+  static Json to_event(const Step& step);
+  void start_readings(std::int64_t step, const WatchedGpus& gpus);
+
+  const Context& context_;
+  const Options& options_;
+  OnLoss on_loss_;
+  std::deque<Step> unread_;
+  std::vector<Step> unwritten_;
+
+  Clock::time_point started_ = Clock::now();
+  Clock::time_point last_step_ = started_;
+  Clock::time_point last_flush_ = started_;
+  Clock::duration saving_{};
+  Clock::duration saving_at_last_step_{};
+
+  HostProbe host_probe_;
+
+  // These two are declared last, so that their threads end before the fields that they use are destroyed.
+  std::future<void> writing_;
+  std::future<void> reading_;
+};
+
+}  // namespace ckpt::internal

@@ -1,0 +1,105 @@
+#include "trainer/resume.hpp"
+
+#include "base/parallel.hpp"
+#include "foreign/items.hpp"
+#include "formats/fail.hpp"
+#include "ranks/joint_read.hpp"
+#include "ranks/leader_log.hpp"
+#include "store/locate.hpp"
+
+namespace ckpt::internal {
+
+Value read_stored_config(const Context& context, const Team& team, Publisher& publisher) {
+  Value config;
+  const auto read_config = [&](Catalog& catalog) {
+    // Nothing is logged, because resume() will say what it passes over. NaN in the weights does not spoil a
+    // config.
+    const Search search{.accept_unhealthy = true, .log = Log([](LogLevel, std::string_view) {})};
+    use_newest_good(catalog, search,
+                    [&](OpenCheckpoint& checkpoint) { config = checkpoint.reader.index().config; });
+  };
+  if (team.is_leader()) {
+    publisher.with_writer([&](StoreWriter& writer) { read_config(writer.catalog()); });
+  } else if (context.fs->status(context.directory)) {
+    Catalog catalog(context);
+    read_config(catalog);
+  }
+  return config;
+}
+
+void Resumer::restore_from(TensorReader& reader, const Metadata& metadata, Selection selection) {
+  selection.rank = team_.rank();
+  selection.is_added_rank = team_.rank() >= (metadata.first_rank_only ? 1 : metadata.at.world_size);
+  restore(tracked_, reader, selection, context_.log, has_changed_state_);
+}
+
+void Resumer::restore_weights(const ResumeOptions& wanted) {
+  Context source = context_;
+  source.directory = wanted.init_from;
+  source = with_context("init_from", [&] { return locate(source); });
+  std::optional<Catalog> catalog;
+  const Search search{worker_count(options_.threads), wanted.accept_unhealthy, false, context_.log};
+  const auto use = [&](TensorReader& reader, const Metadata& metadata) {
+    restore_from(reader, metadata, {.only = wanted.only, .skip = wanted.skip, .weights_only = true});
+  };
+  const auto id =
+      use_newest_together(team_, [&]() -> Catalog& { return catalog.emplace(source); }, source, search, use);
+  if (!id) fail(ErrorCode::not_found, "init_from: {} has no checkpoint", source.directory.native());
+  const std::string path = source.directory / *id;
+  context_.log.info("starting from the weights of {}", path);
+  LeaderLog(context_, team_).event("initialized", path);
+}
+
+std::optional<Metadata> Resumer::restore_newest(const ResumeOptions& wanted) {
+  // With `init_from`, `only` and `skip` choose among its weights, and a restart restores everything.
+  const Selection selection = wanted.init_from.empty() ? Selection{wanted.only, wanted.skip} : Selection{};
+  const Search search{worker_count(options_.threads), wanted.accept_unhealthy, true, context_.log};
+  std::optional<Metadata> found;
+  Value config;
+  const auto use = [&](TensorReader& reader, const Metadata& metadata) {
+    restore_from(reader, metadata, selection);
+    found = metadata;
+    config = reader.index().config;
+  };
+  const auto lead = [&](StoreWriter& writer) {
+    const auto rescanned = [&]() -> Catalog& {
+      writer.catalog().rescan();
+      return writer.catalog();
+    };
+    auto chosen = use_newest_together(team_, rescanned, context_, search, use);
+    if (chosen) writer.continue_from(*writer.catalog().named(*chosen));
+    return chosen;
+  };
+  const auto id = team_.is_leader() ? publisher_.with_writer(lead)
+                                    : use_newest_together(team_, {}, context_, search, use);
+  if (!id || !found) return std::nullopt;
+  if (options_.config.is_none()) options_.config = config;
+  if (team_.is_leader()) report(*id, *found, config);
+  return found;
+}
+
+void Resumer::report(const std::string& id, const Metadata& metadata, const Value& config) const {
+  if (!config.is_none()) {
+    for (const std::string& line : config_differences(config, options_.config)) context_.log.warn("{}", line);
+  }
+  if (const std::string change = world_size_change(tracked_, metadata, team_.size()); !change.empty())
+    context_.log.warn("{}", change);
+  context_.log.info("resumed from {}", id);
+  note_event(context_, "resumed", id, "");
+}
+
+std::optional<Metadata> Resumer::run(const ResumeOptions& wanted) {
+  if (auto found = restore_newest(wanted)) return found;
+  if (!wanted.init_from.empty()) {
+    restore_weights(wanted);
+  } else if (wanted.required) {
+    fail(ErrorCode::not_found, "{} has no checkpoint, and one is required", context_.directory.native());
+  } else if (team_.is_leader() && has_foreign_names(*context_.fs, context_.directory)) {
+    context_.log.warn(
+        "starting from step 0; to go on from another tool's checkpoint in {}, use `ckpt import`",
+        context_.directory.native());
+  }
+  return std::nullopt;
+}
+
+}  // namespace ckpt::internal

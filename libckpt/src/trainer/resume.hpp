@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+
+#include "ranks/team.hpp"
+#include "save/publisher.hpp"
+#include "state/restore.hpp"
+
+namespace ckpt::internal {
+
+// Returns the config of the newest checkpoint that can be read. Each rank reads it by itself.
+Value read_stored_config(const Context& context, const Team& team, Publisher& publisher);
+
+// Does one resume, together with the other ranks: it chooses the checkpoint, and restores the tracked state.
+class Resumer {
+ public:
+  // If `options` has no config, it takes the checkpoint's.
+  Resumer(const Context& context, Options& options, Team& team, Tracked& tracked, Publisher& publisher)
+      : context_(context), options_(options), team_(team), tracked_(tracked), publisher_(publisher) {}
+
+  // Returns the checkpoint's metadata, or nothing if the run starts at step 0.
+  std::optional<Metadata> run(const ResumeOptions& wanted);
+
+  // Whether run() has written to the tracked state, also if it then threw.
+  bool has_changed_state() const { return has_changed_state_; }
+
+ private:
+  std::optional<Metadata> restore_newest(const ResumeOptions& wanted);
+  void restore_weights(const ResumeOptions& wanted);
+  void restore_from(TensorReader& reader, const Metadata& metadata, Selection selection);
+  void report(const std::string& id, const Metadata& metadata, const Value& config) const;
+
+  const Context& context_;
+  Options& options_;
+  Team& team_;
+  Tracked& tracked_;
+  Publisher& publisher_;
+  bool has_changed_state_ = false;
+};
+
+}  // namespace ckpt::internal

@@ -1,0 +1,336 @@
+#include "trainer/run.hpp"
+
+#include <unistd.h>
+
+#include "formats/fail.hpp"
+#include "ranks/launcher.hpp"
+#include "save/options.hpp"
+#include "trainer/join.hpp"
+#include "trainer/resume.hpp"
+#include "tuner/tuner.hpp"
+
+namespace ckpt::internal {
+
+using Until = Checkpointer::Until;
+
+Run::Run(Context context, Options options, Machine machine)
+    : options_(validated(std::move(options))),
+      context_(std::move(context)),
+      machine_(std::move(machine)),
+      pid_(getpid()),
+      tracked_(options_.runtime),
+      guard_(context_, options_.health, tracked_, machine_.root),
+      team_(partition_for(options_), options_.rank_timeout_seconds),
+      position_(context_.directory, team_.size()),
+      schedule_(options_),
+      batch_sizer_(context_, team_, options_.micro_batch_size),
+      saver_(context_, options_, team_),
+      recorder_(context_, team_, saver_.publisher()),
+      spikes_(context_, options_.log_every, saver_.publisher()),
+      journal_(context_, options_, machine_.root, std::bind_front(&SpikeWatch::observe, &spikes_)),
+      checkpointer_{context_, machine_.seconds, tracked_,  position_, schedule_,
+                    guard_,   batch_sizer_,     recorder_, journal_,  saver_} {
+  schedule_.restart({}, machine_.seconds());
+  guard_.start_monitor([this] { return saver_.publisher().check_store(); });
+}
+
+// The save under way calls the monitor, and the monitor calls the Saver, so they end in that order.
+Run::~Run() {
+  saver_.drain();
+  try {
+    journal_.flush_and_wait();
+  } catch (const std::exception& error) {
+    context_.log.write(LogLevel::info, error.what());  // A loss can't be read from a device that has failed.
+  }
+  guard_.stop_monitor();
+}
+
+bool Run::is_in_forked_child() const { return getpid() != pid_; }
+
+void Run::track(std::string name, std::shared_ptr<Stateful> state, Scope scope) {
+  tracked_.add(std::move(name), std::move(state), scope);
+  guard_.expect_new_devices();
+}
+
+// The constructor can't do this, because the way to the other ranks may come with the tracked state.
+void Run::join() {
+  if (vote_) return;
+  batch_sizer_.start(join_ranks(context_, options_, tracked_, team_, saver_));
+  vote_.emplace(team_);
+}
+
+Value Run::stored_config() {
+  wait();
+  return read_stored_config(context_, team_, saver_.publisher());
+}
+
+Progress Run::resume(const ResumeOptions& options) {
+  wait();
+  journal_.flush_and_wait();
+  join();
+  team_.restart_rounds();
+  Resumer resumer(context_, options_, team_, tracked_, saver_.publisher());
+  const LifeCycle::State before = life_cycle_.begin_restore();
+  std::optional<Metadata> found;
+  try {
+    found = resumer.run(options);
+    // The resume has applied the trainer's retention options, so `major_every` may have changed.
+    const Round round = team_.next_round("policy", 0, "to resume");
+    const Value major_every = team_.decide(round, [this] { return saver_.publisher().major_every(); });
+    saver_.set_agreed_major_every(major_every.as<std::int64_t>());
+  } catch (...) {
+    // If nothing was changed, the trainer may track more and try again, or go on as it was.
+    if (!resumer.has_changed_state()) life_cycle_.cancel_restore(before);
+    life_cycle_.note_failure();
+    throw;
+  }
+  life_cycle_.finish_resume(before);
+  tracked_.set_restored(resumer.has_changed_state());
+  position_.abandon_step();
+  if (found) {
+    position_.restart(*found);
+    recorder_.forget_held();
+    batch_sizer_.resume_from(*found);
+  } else {
+    LeaderLog(context_, team_).event("started", "");
+  }
+
+  Progress at = found ? found->at : Progress{};
+  at.world_size = team_.size();
+  at.rank = team_.rank();
+  schedule_.restart(at, machine_.seconds());
+  if (team_.is_leader()) spikes_.restart(at.step);
+  journal_.restart_clocks();
+  vote_->restart(at.step);
+  tracked_.find_devices();
+  guard_.watch_devices();
+  guard_.expect_new_devices();  // The trainer may still move the model to a GPU.
+  return at;
+}
+
+void Run::check_may_save() {
+  if (life_cycle_.is_restoring())
+    fail(ErrorCode::invalid_state,
+         "resume() or tuning failed, so the state may be half restored and is not saved");
+  if (life_cycle_.has_started()) return;
+  join();
+  const bool has_history = team_.decide_at_step("history", 0, [this] {
+    return saver_.publisher().with_writer(
+        [](StoreWriter& writer) { return writer.catalog().has_checkpoints(); });
+  });
+  if (has_history) {
+    fail(ErrorCode::invalid_state, "{} has checkpoints; call resume() before saving, or use a new directory",
+         context_.directory.native());
+  }
+  life_cycle_.start();
+}
+
+void Run::move_to(const Progress& at) {
+  checkpointer_.check_copy_has_ended(at);
+  check_may_save();
+  position_.check(at);
+  if (position_.at() && position_.is_other_step(at)) recorder_.leave_step(position_.at()->step);
+  if (const auto samples = position_.batch_size_until(at); samples && batch_sizer_.size() == 0)
+    batch_sizer_.note_batch_size(*samples);
+  position_.move_to(at);
+}
+
+// Only the leader's clock and policy count, since each rank has a clock and only the leader reads the policy.
+Proposal Run::own_proposal(const Progress& at, double seconds, bool is_due) {
+  const Moment now{at.step, seconds, schedule_.steps_until_safe(at, seconds, saver_.save_seconds())};
+  Proposal proposal = guard_.check(now, batch_sizer_.is_reduced());
+  if (!team_.is_leader()) return proposal;
+  if (!is_due) proposal.save = schedule_.due_by_clock(seconds);
+  if (const std::int64_t stored = saver_.publisher().major_every(); stored != saver_.major_every())
+    proposal.major_every = stored;
+  return proposal;
+}
+
+// `due` is the schedule's reason for a save at this step, if it has one.
+void Run::save_for_guard(const Proposal& granted, const std::string& due) {
+  // The size is halved first, so that the checkpoint holds the one that the next step will use.
+  if (granted.shrink) batch_sizer_.halve(granted.alarm);
+  const std::string& cause = granted.alarm.empty() ? granted.stop : granted.alarm;
+  const LeaderLog log(context_, team_);
+  log.warn("{}; saving step {}", cause, position_.at()->step);
+  log.event(granted.stop.empty() ? "alarm" : "preempted", cause);
+  checkpointer_.save_urgently(due.empty() ? checkpointer_.describe(Kind::emergency, cause)
+                                          : checkpointer_.describe(Kind::minor, due + "; " + cause));
+  guard_.note_saved(granted);
+}
+
+Advice Run::after_step(const Progress& at, const StepInfo& info) {
+  move_to(at);
+  position_.set_info(info);
+  guard_.find_devices();
+  if (team_.is_leader()) journal_.add(at.step, info, guard_.gpus());
+
+  const double now = machine_.seconds();
+  std::string due = schedule_.due_after_step(at, now, saver_.major_every());
+  const Proposal granted = vote_->settle(at.step, own_proposal(at, now, !due.empty()));
+  if (granted.major_every) saver_.set_agreed_major_every(*granted.major_every);
+  if (due.empty()) due = granted.save;
+  if (!due.empty()) schedule_.note_epoch_saved(at);
+  life_cycle_.note_step();
+
+  const bool stop = !granted.stop.empty();
+  const bool is_urgent = stop || !granted.alarm.empty();
+  if (is_urgent) {
+    save_for_guard(granted, due);
+  } else if (!due.empty()) {
+    checkpointer_.save(checkpointer_.describe(Kind::minor, due),
+                       options_.overlap ? Until::buffers_copied : Until::copied);
+  }
+  life_cycle_.note_advice(stop);
+  if (const double pause = guard_.pause_seconds(); pause > 0 && !stop) machine_.sleep(pause);
+  return {.stop = stop, .saved = is_urgent || !due.empty(), .micro_batch_size = batch_sizer_.size()};
+}
+
+// The other ranks wait here for rank 0, which may have validated alone and hold metrics that need a
+// checkpoint.
+void Run::start_epoch(const Progress& at) {
+  move_to(at);
+  recorder_.note_epoch_start();
+  const std::string due = schedule_.due_for_epoch(at);
+  if (!team_.decide_at_step("epoch", at.step, [&] { return !due.empty() || recorder_.holds_metrics(); }))
+    return;
+  if (!due.empty()) schedule_.note_epoch_saved(at);
+  checkpointer_.save(checkpointer_.describe(Kind::minor, due.empty() ? "metrics recorded" : due));
+}
+
+void Run::save(const Progress& at, const SaveOptions& options) {
+  move_to(at);
+  position_.add_info(options);
+  checkpointer_.save(checkpointer_.describe(options.major ? Kind::major : Kind::minor, "manual"));
+}
+
+void Run::record(const Progress& at, const Metrics& metrics) {
+  checkpointer_.check_copy_has_ended(at);
+  journal_.flush();  // Attaching metrics prunes, and a spike must be on record before that.
+  const auto failure = checkpointer_.wait_for_failure();
+  if (position_.at() && at.step < position_.at()->step) {
+    recorder_.record_on_past_step(at.step, metrics);
+  } else {
+    move_to(at);
+    const Until until = failure ? Until::durable : Until::copied;
+    const Recorder::Save save = recorder_.record(position_, metrics);
+    if (save == Recorder::Save::by_leader) checkpointer_.write_on_leader(until);
+    if (save == Recorder::Save::by_all_ranks) {
+      Metadata metadata = checkpointer_.describe(Kind::minor, "metrics recorded");
+      for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
+      checkpointer_.write(std::move(metadata), until);
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Run::note_out_of_memory(const std::string& cause) {
+  life_cycle_.note_failure();
+  note_event(context_, "out of memory", "",
+             team_.is_alone() ? cause : fmt::format("rank {}: {}", team_.rank(), cause));
+  batch_sizer_.note_out_of_memory();
+}
+
+void Run::give_up_for_memory(const Progress& at, const std::string& cause) {
+  life_cycle_.note_failure();
+  position_.abandon_step();
+  move_to(at);
+  checkpointer_.wait_for_failure();
+  saver_.release_staging();
+  if (position_.has_unsaved_step())
+    checkpointer_.save_urgently(checkpointer_.describe(Kind::emergency, "out of memory"));
+  note_event(context_, "out of memory", "", cause);
+  fail(ErrorCode::out_of_memory, "out of memory even with micro-batches of 1; {}. {}",
+       at.step > 0 ? fmt::format("step {} is saved", at.step) : "no step had been finished", cause);
+}
+
+double Run::run_micro_batches(const Progress& at, std::int64_t batch_size,
+                              const std::function<double(const MicroBatch&)>& pass) {
+  if (batch_size < 1)
+    fail(ErrorCode::invalid_argument, "the batch size is {}; it must be 1 or more", batch_size);
+  // A second call within one step comes after changes that can't be undone.
+  const bool is_first_call = position_.is_past_open_step(at);
+  join();
+  guard_.find_devices();
+  // One rank can't repeat a pass, because the others are in the middle of its collectives.
+  const std::function<void()> undo_pass = team_.is_alone() ? tracked_.mark() : nullptr;
+  position_.begin_step(at.step);
+  batch_sizer_.note_batch_size(batch_size);
+
+  while (true) {
+    const std::int64_t size = batch_sizer_.slice_size(batch_size);
+    std::optional<std::string> cause;
+    try {
+      return run_slices(batch_size, size, pass);
+    } catch (const std::exception& error) {
+      cause = tracked_.out_of_memory_cause(error);
+      if (!cause) throw;
+    }
+    if (!undo_pass) {
+      note_out_of_memory(*cause);
+      fail(ErrorCode::out_of_memory, "rank {} is out of memory with micro-batches of {}{}. {}", team_.rank(),
+           size, size > 1 ? "; a restart will take smaller ones" : "", *cause);
+    }
+    undo_pass();
+    guard_.memory()
+        .relieve();  // Otherwise the failed pass's peak would raise an alarm and halve the size again.
+    if (size == 1 && is_first_call) give_up_for_memory(at, *cause);
+    batch_sizer_.halve("out of memory");
+    if (!is_first_call) {
+      fail(ErrorCode::out_of_memory,
+           "out of memory in a second run_micro_batches within one step, which can't be repeated alone; call "
+           "resume(). {}",
+           *cause);
+    }
+  }
+}
+
+std::int64_t Run::tune_batch_size(const std::function<void(std::int64_t)>& step, const TuneOptions& options) {
+  validate(options);
+  if (life_cycle_.is_restoring() || position_.open_step())
+    fail(ErrorCode::invalid_state,
+         "tuning needs a whole state: call it between steps, and not after a failed resume");
+  wait();
+  join();
+  const std::string key =
+      fmt::format("sizes {} to {}, world_size {}", options.min_size, options.max_size, team_.size());
+  const BatchSizes& stored = batch_sizer_.stored();
+  if (options.again || stored.tuning != key || stored.tuned == 0) {
+    guard_.find_devices();
+    Tuner tuner(context_, options_, {step, options, tracked_, guard_.memory(), machine_.seconds, team_}, key);
+    const ScopeExit end_trials([&, before = life_cycle_.begin_restore()] {
+      if (tuner.is_state_intact()) life_cycle_.cancel_restore(before);
+    });
+    batch_sizer_.store_tuned_size(key, tuner.run(stored));
+  }
+  batch_sizer_.use_tuned_size();
+  return batch_sizer_.requested();
+}
+
+void Run::close(const std::optional<Progress>& at) {
+  if (at) checkpointer_.check_copy_has_ended(*at);
+  const auto failure = checkpointer_.wait_for_failure();
+  const bool is_mid_step = position_.open_step() && !(at && position_.is_past_open_step(*at));
+  if (is_mid_step) {
+    context_.log.warn("the step after {} was begun and not finished, so closing saves nothing",
+                      *position_.open_step());
+  } else if (!life_cycle_.is_restoring()) {
+    if (at) move_to(*at);
+    const std::optional<Progress>& last = position_.at();
+    const auto is_unsaved = [&] {
+      return failure || recorder_.holds_metrics() || position_.has_moved_since_save() ||
+             !schedule_.due_for_epoch(*last).empty();
+    };
+    if (last && team_.decide_at_step("close", last->step, is_unsaved)) {
+      checkpointer_.write(checkpointer_.describe(Kind::minor, "closing"), Until::durable);
+      schedule_.note_epoch_saved(*last);
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+  if (!team_.is_leader()) return;
+  const bool is_finished = life_cycle_.may_finish() && !is_mid_step;
+  if (is_finished) saver_.publisher().with_writer([](StoreWriter& writer) { writer.mark_finished(); });
+  journal_.note_end(is_finished ? "finished" : "stopped");
+}
+
+}  // namespace ckpt::internal

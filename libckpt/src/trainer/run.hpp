@@ -1,0 +1,78 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <optional>
+
+#include "ckpt/manager.hpp"
+#include "trainer/checkpointer.hpp"
+#include "trainer/life_cycle.hpp"
+#include "trainer/spike_watch.hpp"
+
+namespace ckpt::internal {
+
+// The parts of the machine that tests replace, beside those in the Context.
+struct Machine {
+  std::function<double()> seconds = steady_seconds;
+  std::function<void(double)> sleep = sleep_seconds;
+  Path root = "/";  // This is put in front of /proc and /sys.
+};
+
+// The inside of a Manager. It owns the parts and calls them in order; the state and the rules are in the
+// parts. The methods are described in ckpt/manager.hpp.
+class Run {
+ public:
+  Run(Context context, Options options, Machine machine = {});
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  ~Run();
+
+  bool is_in_forked_child() const;
+
+  void track(std::string name, std::shared_ptr<Stateful> state, Scope scope);
+  Value stored_config();
+  Progress resume(const ResumeOptions& options);
+  Advice after_step(const Progress& at, const StepInfo& info);
+  void before_update() { checkpointer_.before_update(); }
+  void start_epoch(const Progress& at);
+  void save(const Progress& at, const SaveOptions& options);
+  void record(const Progress& at, const Metrics& metrics);
+  double run_micro_batches(const Progress& at, std::int64_t batch_size,
+                           const std::function<double(const MicroBatch&)>& pass);
+  std::int64_t micro_batch_size() const { return batch_sizer_.size(); }
+  std::int64_t tune_batch_size(const std::function<void(std::int64_t)>& step, const TuneOptions& options);
+  void wait() { checkpointer_.wait(); }
+  void close(const std::optional<Progress>& at);
+
+  // Records a fatal out-of-memory error, so that the restart uses smaller batches.
+  void note_out_of_memory(const std::string& cause);
+
+ private:
+  void join();
+  void check_may_save();
+  void move_to(const Progress& at);
+  Proposal own_proposal(const Progress& at, double seconds, bool is_due);
+  void save_for_guard(const Proposal& granted, const std::string& due);
+  [[noreturn]] void give_up_for_memory(const Progress& at, const std::string& cause);
+
+  Options options_;
+  Context context_;
+  Machine machine_;
+  pid_t pid_;
+  LifeCycle life_cycle_;
+  Tracked tracked_;
+  Guard guard_;  // Declared early, so that signals are caught for as long as the store is open.
+  Team team_;
+  std::optional<StepVote> vote_;  // Set once the ranks have joined.
+  Position position_;
+  Schedule schedule_;
+  BatchSizer batch_sizer_;
+  Saver saver_;
+  Recorder recorder_;
+  SpikeWatch spikes_;
+  Journal journal_;
+  Checkpointer checkpointer_;
+};
+
+}  // namespace ckpt::internal
