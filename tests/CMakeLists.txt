@@ -43,6 +43,7 @@ ckpt_add_tests(ckpt-tests 7
   faults/processes_test.cpp
   foreign/formats_test.cpp
   foreign/runs_test.cpp
+  foreign/shared_rules_test.cpp
   format/append_file_test.cpp
   format/codec_test.cpp
   format/parsers_test.cpp
@@ -51,8 +52,10 @@ ckpt_add_tests(ckpt-tests 7
   health/nvml_declarations_test.cpp
   health/probes_test.cpp
   health/rules_test.cpp
+  manager/life_cycle_test.cpp
   manager/overlap_test.cpp
   manager/resume_test.cpp
+  manager/save_path_test.cpp
   manager/saving_test.cpp
   ranks/agreement_test.cpp
   ranks/commit_test.cpp
@@ -74,6 +77,11 @@ ckpt_add_tests(ckpt-compatibility-tests 0
   compatibility/interfaces_test.cpp
   compatibility/types_test.cpp)
 ckpt_discover_tests(ckpt-compatibility-tests)
+
+# The lint checks the includes. The links can be checked only once the core is built.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+add_test(NAME "each folder of the core links only to lower layers" COMMAND_EXPAND_LISTS
+  COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/tools/check_layers.py $<TARGET_OBJECTS:ckpt_core>)
 
 # Only Clang can link the fuzzers, but every build compiles them.
 add_library(ckpt_fuzzer OBJECT fuzz/foreign_fuzzer.cpp fuzz/parsers_fuzzer.cpp)
@@ -118,7 +126,6 @@ if(CKPT_INSTALL AND CKPT_TORCH)
 endif()
 
 if(CKPT_PYTHON AND CKPT_TORCH)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
   function(ckpt_add_pytest name markers)
     add_test(NAME "python: ${name}" COMMAND Python::Interpreter -m pytest -q -m "${markers}")
     set_tests_properties("python: ${name}" PROPERTIES

@@ -98,3 +98,19 @@ TEST_CASE("the history follows rollbacks and their undoing") {
   train(temp.path, 50, {.every = 10});
   CHECK(live_until() == Steps{30, -1, 999});
 }
+
+TEST_CASE("thinning goes by the fields of each line, however the JSON is spaced or ordered") {
+  std::string events = R"({"event": "alarm", "about": {"event":"deleted"}})"
+                       "\n";
+  for (int step = 1; events.size() < most_event_bytes; ++step) {
+    events +=
+        fmt::format(
+            R"({{"metrics": {{"step":1, "loss":5}}, "event": "step", "step": {}, "loss": {}, "pad": "{}"}})",
+            step, step == 101 ? R"("NaN")" : "2", std::string(4000, 'x')) +
+        "\n";
+  }
+  const std::string kept = thinned(events);
+  CHECK(kept.size() <= most_event_bytes / 2);
+  for (const char* line : {R"("event": "alarm")", R"("step": 1,)", R"("step": 101,)", R"("step": 512,)"})
+    CHECK(kept.find(line) != std::string::npos);
+}
