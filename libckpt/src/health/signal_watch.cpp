@@ -33,7 +33,11 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   if (earlier.sa_handler == SIG_IGN) return;
   if (earlier.sa_handler != SIG_DFL) {
     if (slot.chaining.exchange(true)) return;  // the earlier handler was once after ours, and calls it
-    earlier.sa_flags& SA_SIGINFO ? earlier.sa_sigaction(signal, info, context) : earlier.sa_handler(signal);
+    if (earlier.sa_flags & SA_SIGINFO) {
+      earlier.sa_sigaction(signal, info, context);
+    } else {
+      earlier.sa_handler(signal);
+    }
     slot.chaining = false;
   } else if (slot.owner != getpid()) {
     // Nobody will act on it here: this is a forked loader worker, or the watch is over.
@@ -48,7 +52,10 @@ std::atomic<pid_t> workers_trainer = 0;
 void on_signal_in_worker(int signal, siginfo_t* info, void* context) {
   if (info->si_pid != workers_trainer) return;
   const struct sigaction& earlier = worker_handlers[static_cast<std::size_t>(signal)];
-  if (earlier.sa_flags & SA_SIGINFO) return earlier.sa_sigaction(signal, info, context);
+  if (earlier.sa_flags & SA_SIGINFO) {
+    earlier.sa_sigaction(signal, info, context);
+    return;
+  }
   sigaction(signal, &earlier, nullptr);
   raise(signal);
 }

@@ -50,8 +50,8 @@ Spike SpikeRule::baseline() const {
   if (recent_.size() < least_history) return {.usual = std::numeric_limits<double>::quiet_NaN()};
   std::array<double, window> buffer{};
   const auto end = std::ranges::copy(recent_, buffer.begin()).out;
-  const auto median = buffer.begin() + std::ssize(recent_) / 2,
-             ninetieth = buffer.begin() + std::ssize(recent_) * 9 / 10;
+  const auto median = buffer.begin() + std::ssize(recent_) / 2;
+  const auto ninetieth = buffer.begin() + std::ssize(recent_) * 9 / 10;
   std::nth_element(buffer.begin(), ninetieth, end);
   std::nth_element(buffer.begin(), median, ninetieth);
   return {.usual = *median, .spread = *ninetieth - *median};
@@ -66,7 +66,10 @@ void SpikeRule::wait_for_recovery(const Spike& spike, std::int64_t step, double 
 }
 
 std::optional<Spike> SpikeRule::observe(std::int64_t step, double loss) {
-  if (open_) return wait_for_recovery(*open_, step, loss), std::nullopt;
+  if (open_) {
+    wait_for_recovery(*open_, step, loss);
+    return std::nullopt;
+  }
   Spike spike = baseline();
   const double score = deviations(loss, spike);
   raised_since_ = score < raised ? std::nullopt : std::optional(raised_since_.value_or(step));

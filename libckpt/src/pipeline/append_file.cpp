@@ -69,8 +69,11 @@ void AppendFile::write(std::uint64_t first_block, std::size_t size) {
   if (!is_direct_) is_direct_ = size >= block_bytes && file_->bypass_cache();
   write_all(*file_, {ring_ + first_block % filled_.size() * block_bytes, size});
   if (is_direct_ == true || size < block_bytes) return;
-  low_memory_ ? file_->evict(first_block * block_bytes, size)
-              : file_->start_writeback(first_block * block_bytes, size);
+  if (low_memory_) {
+    file_->evict(first_block * block_bytes, size);
+  } else {
+    file_->start_writeback(first_block * block_bytes, size);
+  }
 }
 
 std::uint64_t AppendFile::finish() {

@@ -28,7 +28,13 @@ LateCopy::LateCopy(Snapshot& snapshot, Staging& staging, Transfer& transfer, std
     const TensorView& tensor = *slice.tensor;
     // A strided tensor on a device takes this thread's work, piece by piece.
     const bool is_late = tensor.steady && (!tensor.device || is_row_major(tensor));
-    (!is_late ? at_once : tensor.device ? on_device : on_host_).push_back(slice);
+    if (!is_late) {
+      at_once.push_back(slice);
+    } else if (tensor.device) {
+      on_device.push_back(slice);
+    } else {
+      on_host_.push_back(slice);
+    }
     if (is_late && !tensor.device && is_row_major(tensor) &&
         slice.offset + slice.size == byte_size(tensor.dtype, tensor.shape))
       samples_.push_back({&slice, sample_of(live_start(slice), slice)});

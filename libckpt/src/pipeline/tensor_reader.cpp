@@ -226,7 +226,10 @@ void TensorReader::read_part(std::size_t id, const Piece& piece, const Box& want
 void TensorReader::read_range(std::size_t id, std::uint64_t first_byte, std::span<std::byte> packed) {
   const SavedTensor saved = index().saved_tensor(id);
   const std::vector<Piece>& pieces = index().tensors[id].pieces;
-  if (pieces.size() == 1) return read_chunks(id, pieces[0], first_byte, packed);
+  if (pieces.size() == 1) {
+    read_chunks(id, pieces[0], first_byte, packed);
+    return;
+  }
   const std::size_t element = size_of(saved.dtype);
   TensorReads reads;
   std::byte* next = packed.data();

@@ -44,8 +44,11 @@ void for_each_block(const Slice& slice, const std::function<void(const Block&)>&
 void copy_block(const Slice& slice, const Block& block, std::byte* strided, Direction direction) {
   const std::size_t element = size_of(slice.tensor->dtype);
   std::byte* packed = slice.packed + static_cast<std::size_t>(block.packed_offset) * element;
-  direction == Direction::out_of_tensor ? gather(block, element, strided, packed)
-                                        : scatter(block, element, strided, packed);
+  if (direction == Direction::out_of_tensor) {
+    gather(block, element, strided, packed);
+  } else {
+    scatter(block, element, strided, packed);
+  }
 }
 
 std::byte* start_of(const Slice& slice, const Block& block) {
@@ -160,8 +163,11 @@ void Transfer::copy_on_device(const Slice& slice, Direction direction) {
   Device& device = *slice.tensor->device;
   if (is_row_major(*slice.tensor)) {
     std::byte* start = start_of(slice) + slice.offset;
-    direction == Direction::out_of_tensor ? device.copy_to_host(slice.packed, start, slice.size)
-                                          : device.copy_to_device(start, slice.packed, slice.size);
+    if (direction == Direction::out_of_tensor) {
+      device.copy_to_host(slice.packed, start, slice.size);
+    } else {
+      device.copy_to_device(start, slice.packed, slice.size);
+    }
     return;
   }
   const std::size_t element = size_of(slice.tensor->dtype);
