@@ -46,12 +46,12 @@ std::set<pid_t> own_children() {
 }
 
 // Also reaps the orphans that have come to us.
-std::optional<Ending> ending_of(pid_t child) {
+std::optional<ExitStatus> reap_children(pid_t child) {
   int status = 0;
   for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
     if (ended != child) continue;
-    return WIFSIGNALED(status) ? Ending{128 + WTERMSIG(status), WTERMSIG(status)}
-                               : Ending{WEXITSTATUS(status)};
+    return WIFSIGNALED(status) ? ExitStatus{128 + WTERMSIG(status), WTERMSIG(status)}
+                               : ExitStatus{WEXITSTATUS(status)};
   }
   return std::nullopt;
 }
@@ -120,9 +120,9 @@ pid_t Processes::start(const std::vector<std::string>& command, const Variables&
 }
 
 // As a subreaper we inherit the command's orphans, also those in sessions of their own, as torchrun's are.
-Ending Processes::run(const std::vector<std::string>& command, const Variables& variables,
-                      const std::function<void()>& tick) {
-  strangers_ = own_children();
+ExitStatus Processes::run(const std::vector<std::string>& command, const Variables& variables,
+                          const std::function<void()>& tick) {
+  earlier_children_ = own_children();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   const pid_t child = start(command, variables, false);
   while (true) {
@@ -131,32 +131,32 @@ Ending Processes::run(const std::vector<std::string>& command, const Variables& 
     if (signal && signal->si_signo != SIGCHLD && (signal->si_code != SI_KERNEL || signal->si_signo == SIGHUP))
       kill(child, signal->si_signo);
     tick();
-    if (const auto ending = ending_of(child)) return *ending;
+    if (const auto exit_status = reap_children(child)) return *exit_status;
   }
 }
 
 // Only direct children are signalled, since their numbers can't pass to another process before we reap
 // them. Their own children become ours in turn.
 std::size_t Processes::end_leftovers(double grace_seconds) {
-  std::set<pid_t> asked;
+  std::set<pid_t> signalled;
   for (const Deadline grace(grace_seconds); grace.left() > -seconds_after_kill; next_signal(0.05)) {
-    ending_of(0);
+    reap_children(0);
     std::set<pid_t> children = own_children();
-    std::erase_if(children, [&](pid_t pid) { return strangers_.contains(pid); });
+    std::erase_if(children, [&](pid_t pid) { return earlier_children_.contains(pid); });
     if (children.empty()) break;
     for (const pid_t pid : children) {
-      if (asked.insert(pid).second || grace.left() < 0) kill(pid, grace.left() < 0 ? SIGKILL : SIGTERM);
+      if (signalled.insert(pid).second || grace.left() < 0) kill(pid, grace.left() < 0 ? SIGKILL : SIGTERM);
     }
   }
   prctl(PR_SET_CHILD_SUBREAPER, 0);
-  return asked.size();
+  return signalled.size();
 }
 
-std::optional<Ending> Processes::run_hook(const std::string& line, const Variables& variables,
-                                          double limit_seconds) {
+std::optional<ExitStatus> Processes::run_hook(const std::string& line, const Variables& variables,
+                                              double limit_seconds) {
   const pid_t child = start({"/bin/sh", "-c", line}, variables, true);
   for (const Deadline limit(limit_seconds); limit.left() > 0; next_signal(limit.left())) {
-    if (const auto ending = ending_of(child)) return ending;
+    if (const auto exit_status = reap_children(child)) return exit_status;
   }
   kill(-child, SIGKILL);
   return std::nullopt;

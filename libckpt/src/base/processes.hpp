@@ -14,7 +14,7 @@ namespace ckpt::internal {
 
 using Variables = std::map<std::string, std::string>;
 
-struct Ending {
+struct ExitStatus {
   int code = 0;  // 128 + the signal, if one ended it
   int signal = 0;
 };
@@ -29,14 +29,15 @@ class Processes {
   ~Processes();
 
   // Calls `tick` about once a second until the command has ended. Follow it with end_leftovers().
-  Ending run(const std::vector<std::string>& command, const Variables& variables,
-             const std::function<void()>& tick);
+  ExitStatus run(const std::vector<std::string>& command, const Variables& variables,
+                 const std::function<void()>& tick);
 
   // Of the last run(), wherever they have moved to, and no others: SIGTERM, then SIGKILL. Returns how many.
   std::size_t end_leftovers(double grace_seconds);
 
   // A line for the shell. Nothing if it had to be killed for taking longer.
-  std::optional<Ending> run_hook(const std::string& line, const Variables& variables, double limit_seconds);
+  std::optional<ExitStatus> run_hook(const std::string& line, const Variables& variables,
+                                     double limit_seconds);
 
   // False, and at once, if a signal has asked to stop.
   bool sleep(double seconds);
@@ -48,7 +49,7 @@ class Processes {
 
   sigset_t watched_{};
   sigset_t mask_before_{};
-  std::set<pid_t> strangers_;  // children that we had before the command
+  std::set<pid_t> earlier_children_;  // children that we had before the command
   int stop_signal_ = 0;
 };
 

@@ -11,11 +11,11 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::uint64_t most_bytes_read = std::uint64_t{32} << 20;
+constexpr std::uint64_t max_read_bytes = std::uint64_t{32} << 20;
 constexpr std::size_t bookmark_bytes = 4096;
 
 std::string text_between(ReadableFile& file, std::uint64_t first, std::uint64_t end) {
-  std::string text(std::min(end - std::min(first, end), most_bytes_read), '\0');
+  std::string text(std::min(end - std::min(first, end), max_read_bytes), '\0');
   text.resize(read_all(file, end - text.size(), std::as_writable_bytes(std::span(text))));
   return text;
 }

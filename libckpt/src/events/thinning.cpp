@@ -10,19 +10,19 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t sixteenth = most_event_bytes / 32;  // of what is left
-constexpr std::size_t newest_bytes = 4 * sixteenth;
-constexpr std::size_t rare_bytes = 3 * sixteenth;
+constexpr std::size_t budget_unit = most_event_bytes / 32;  // of what is left
+constexpr std::size_t newest_bytes = 4 * budget_unit;
+constexpr std::size_t rare_bytes = 3 * budget_unit;
 
-struct Routine {
+struct EventBudget {
   std::string_view event;
   std::size_t bytes;
 };
-constexpr std::array<Routine, 5> routines{{{"step", 5 * sixteenth},
-                                           {"readings", sixteenth},
-                                           {"saved", 2 * sixteenth},
-                                           {"recorded", sixteenth},
-                                           {"deleted", 0}}};
+constexpr std::array<EventBudget, 5> budgets{{{"step", 5 * budget_unit},
+                                              {"readings", budget_unit},
+                                              {"saved", 2 * budget_unit},
+                                              {"recorded", budget_unit},
+                                              {"deleted", 0}}};
 
 struct EventLine {
   std::string_view text;
@@ -34,8 +34,8 @@ struct EventLine {
 
 EventLine classify(std::string_view text) {
   const Json event = parse_event(text);
-  const auto routine = std::ranges::find(routines, text_in(event, "event"), &Routine::event);
-  EventLine line{text, static_cast<std::size_t>(routine - routines.begin()),
+  const auto budget = std::ranges::find(budgets, text_in(event, "event"), &EventBudget::event);
+  EventLine line{text, static_cast<std::size_t>(budget - budgets.begin()),
                  static_cast<std::uint64_t>(step_in(event).value_or(0))};
   // A loss that is not finite counts as the highest, so that its line is kept.
   const double loss = number_in(event, "loss").value_or(0);
@@ -45,23 +45,23 @@ EventLine classify(std::string_view text) {
 
 // One line for each stretch of steps: that with the highest loss, so that no spike goes. The stretches
 // double, so that earlier thinnings line up with this one.
-void spread(std::vector<EventLine>& lines, std::size_t kind) {
+void downsample(std::vector<EventLine>& lines, std::size_t kind) {
   for (int shift = 0; shift <= 64; ++shift) {
     std::size_t bytes = 0;
     EventLine* last = nullptr;
     for (EventLine& line : lines) {
       if (line.kind != kind) continue;
-      const bool is_rival = last && last->step >> shift == line.step >> shift;
-      line.stays = shift < 64 && (!is_rival || line.loss > last->loss);
+      const bool is_same_bucket = last && last->step >> shift == line.step >> shift;
+      line.stays = shift < 64 && (!is_same_bucket || line.loss > last->loss);
       if (!line.stays) continue;
-      if (is_rival) {
+      if (is_same_bucket) {
         last->stays = false;
         bytes -= last->text.size();
       }
       last = &line;
       bytes += line.text.size();
     }
-    if (bytes <= routines[kind].bytes) return;
+    if (bytes <= budgets[kind].bytes) return;
   }
 }
 
@@ -74,11 +74,11 @@ std::string thinned(std::string_view events) {
   for (std::string_view rest = events.substr(0, cut); !rest.empty();
        rest.remove_prefix(lines.back().text.size()))
     lines.push_back(classify(rest.substr(0, std::min(rest.find('\n'), rest.size() - 1) + 1)));
-  for (std::size_t kind = 0; kind < routines.size(); ++kind) spread(lines, kind);
+  for (std::size_t kind = 0; kind < budgets.size(); ++kind) downsample(lines, kind);
   std::size_t room = rare_bytes;
   for (std::size_t position = lines.size(); position-- > 0;) {
     EventLine& line = lines[position];
-    if (line.kind < routines.size() || line.text.size() > room) continue;
+    if (line.kind < budgets.size() || line.text.size() > room) continue;
     line.stays = true;
     room -= line.text.size();
   }

@@ -8,20 +8,20 @@ namespace ckpt::internal {
 namespace {
 
 template <typename Answer, typename Function, typename... Args>
-std::optional<Answer> ask(Function* function, nvml::Handle handle, Args... args) {
+std::optional<Answer> query(Function* function, nvml::Handle handle, Args... args) {
   Answer answer{};
   if (!function || !handle || function(handle, args..., &answer) != nvml::success) return std::nullopt;
   return answer;
 }
 
-std::optional<std::string> ask_text(decltype(nvml::Functions::name) function, nvml::Handle handle) {
+std::optional<std::string> query_text(decltype(nvml::Functions::name) function, nvml::Handle handle) {
   std::array<char, nvml::text_size + 1> text{};
   if (!function || !handle || function(handle, text.data(), nvml::text_size) != nvml::success)
     return std::nullopt;
   return text.data();
 }
 
-std::optional<std::vector<GpuProcess>> ask_processes(const nvml::Functions& api, nvml::Handle handle) {
+std::optional<std::vector<GpuProcess>> query_processes(const nvml::Functions& api, nvml::Handle handle) {
   if (!api.processes || !handle) return std::nullopt;
   std::vector<nvml::Process> found(64);
   auto count = static_cast<unsigned>(found.size());
@@ -69,7 +69,7 @@ GpuProbe::GpuProbe() {
   for (unsigned index = 0; index < count; ++index) {
     nvml::Handle handle = nullptr;
     handles_.push_back(api_.handle(index, &handle) == nvml::success ? handle : nullptr);
-    uuids_.push_back(ask_text(api_.uuid, handles_.back()));
+    uuids_.push_back(query_text(api_.uuid, handles_.back()));
   }
 }
 
@@ -78,25 +78,25 @@ GpuProbe::~GpuProbe() {
 }
 
 std::optional<nvml::Memory> GpuProbe::memory(int index) const {
-  const auto memory = ask<nvml::Memory>(api_.memory, handles_.at(static_cast<std::size_t>(index)));
+  const auto memory = query<nvml::Memory>(api_.memory, handles_.at(static_cast<std::size_t>(index)));
   return memory && memory->total > 0 ? memory : std::nullopt;
 }
 
 GpuReading GpuProbe::read(int index) const {
   const nvml::Handle handle = handles_.at(static_cast<std::size_t>(index));
   GpuReading reading{.index = index,
-                     .name = ask_text(api_.name, handle),
+                     .name = query_text(api_.name, handle),
                      .uuid = uuids_.at(static_cast<std::size_t>(index)),
-                     .temperature = ask<unsigned>(api_.temperature, handle, nvml::gpu_sensor),
-                     .ecc_errors = ask<unsigned long long>(api_.ecc_errors, handle, nvml::uncorrected,
-                                                           nvml::since_driver_load),
-                     .processes = ask_processes(api_, handle)};
+                     .temperature = query<unsigned>(api_.temperature, handle, nvml::gpu_sensor),
+                     .ecc_errors = query<unsigned long long>(api_.ecc_errors, handle, nvml::uncorrected,
+                                                             nvml::since_driver_load),
+                     .processes = query_processes(api_, handle)};
   if (const auto bytes = memory(index)) {
     reading.memory_total = bytes->total;
     reading.memory_used = bytes->used;
   }
-  if (const auto load = ask<nvml::Utilization>(api_.utilization, handle)) reading.load = load->gpu / 100.0;
-  if (const auto reasons = ask<unsigned long long>(api_.slowdown, handle)) {
+  if (const auto load = query<nvml::Utilization>(api_.utilization, handle)) reading.load = load->gpu / 100.0;
+  if (const auto reasons = query<unsigned long long>(api_.slowdown, handle)) {
     reading.thermal_slowdown = (*reasons & nvml::thermal_slowdown_bits) != 0;
   }
   return reading;

@@ -17,7 +17,7 @@ double GpuRules::pause_seconds() const {
 }
 
 std::vector<std::string> GpuRules::observe_errors(const std::vector<GpuReading>& gpus) {
-  std::vector<std::string> news;
+  std::vector<std::string> warnings;
   for (const GpuReading& gpu : gpus) {
     if (!gpu.ecc_errors) continue;
     // Errors from before this run say nothing about its state.
@@ -25,34 +25,35 @@ std::vector<std::string> GpuRules::observe_errors(const std::vector<GpuReading>&
         std::exchange(ecc_errors_.try_emplace(gpu.index, *gpu.ecc_errors).first->second, *gpu.ecc_errors);
     if (*gpu.ecc_errors <= before) continue;
     suspect_ = fmt::format("GPU {} had uncorrected ECC errors", gpu.index);
-    news.push_back(
+    warnings.push_back(
         fmt::format("{} ({} new); checkpoints from now on are marked suspect, and resume passes over them",
                     suspect_, *gpu.ecc_errors - before));
   }
-  return news;
+  return warnings;
 }
 
 std::vector<std::string> GpuRules::observe(const std::vector<GpuReading>& gpus) {
-  std::vector<std::string> news = observe_errors(gpus);
-  if (gpus.empty()) return news;
+  std::vector<std::string> warnings = observe_errors(gpus);
+  if (gpus.empty()) return warnings;
   const bool unknown = std::ranges::any_of(gpus, [](const GpuReading& gpu) { return !gpu.temperature; });
   if (unknown && !temperature_unknown_)
-    news.emplace_back("a GPU's temperature is unknown, so its heat is not watched");
+    warnings.emplace_back("a GPU's temperature is unknown, so its heat is not watched");
   temperature_unknown_ = unknown;
 
   const GpuReading& hottest = *std::ranges::max_element(gpus, {}, &GpuReading::temperature);
   const double temperature = hottest.temperature.value_or(0);
   if (temperature > options_.max_temperature) {
     if (increments_ == 0) {
-      news.push_back(fmt::format("GPU {} is at {:.0f} C; training pauses after each step until it has cooled",
-                                 hottest.index, temperature));
+      warnings.push_back(
+          fmt::format("GPU {} is at {:.0f} C; training pauses after each step until it has cooled",
+                      hottest.index, temperature));
     }
     if (increments_ == 0 || pause_seconds() < options_.max_pause_seconds) ++increments_;
   } else if (increments_ > 0) {
     --increments_;
   }
   near_limit_ = increments_ > 0 || temperature > options_.max_temperature - near_degrees;
-  return news;
+  return warnings;
 }
 
 }  // namespace ckpt::internal

@@ -92,7 +92,7 @@ HostReading HostProbe::read() {
     reading.memory_used = minus(*reading.memory_total, *reading.memory_available);
   }
   std::uint64_t least_room = no_limit;
-  for (const Limited& cgroup : cgroups_) {
+  for (const LimitedCgroup& cgroup : cgroups_) {
     const auto usage = first_number(text_of(cgroup.usage));
     const std::string_view stat = text_of(cgroup.stat);
     const auto active = field(stat, is_v2_ ? "active_file " : "total_active_file ");
@@ -115,7 +115,7 @@ std::optional<std::uint64_t> HostProbe::own_size() {
   return pages ? std::optional(*pages * page_bytes) : std::nullopt;
 }
 
-void HostProbe::lower_kernels_peak() const { write_kernel_file(root_ / "proc/self/clear_refs", "5"); }
+void HostProbe::reset_kernel_peak() const { write_kernel_file(root_ / "proc/self/clear_refs", "5"); }
 
 // The kernel's high-water mark is the user's too, so it is left as it is, and counts once it has risen.
 std::uint64_t HostProbe::peak_above_now() {
@@ -125,9 +125,9 @@ std::uint64_t HostProbe::peak_above_now() {
   const auto file_pages = field(status, "RssFile:", kibibyte);
   if (!peak || !resident || !file_pages) return 0;
   // Code pages that were evicted since the peak are no part of a step's working memory.
-  most_file_pages_ = std::max(most_file_pages_, *file_pages);
+  max_file_pages_ = std::max(max_file_pages_, *file_pages);
   if (!peak_at_reset_) peak_at_reset_ = peak;
-  return *peak > *peak_at_reset_ ? minus(*peak, minus(*resident, *file_pages) + most_file_pages_) : 0;
+  return *peak > *peak_at_reset_ ? minus(*peak, minus(*resident, *file_pages) + max_file_pages_) : 0;
 }
 
 }  // namespace ckpt::internal

@@ -28,10 +28,10 @@ class HostProbe {
   void reset_peak() { peak_at_reset_.reset(); }
 
   // Without this, a peak that is lower than an earlier one can't be seen. It shows in getrusage, too.
-  void lower_kernels_peak() const;
+  void reset_kernel_peak() const;
 
  private:
-  struct Limited {
+  struct LimitedCgroup {
     std::unique_ptr<ReadableFile> usage;
     std::unique_ptr<ReadableFile> stat;
     std::uint64_t limit = 0;
@@ -44,11 +44,11 @@ class HostProbe {
   std::unique_ptr<ReadableFile> meminfo_;
   std::unique_ptr<ReadableFile> status_;
   std::unique_ptr<ReadableFile> statm_;
-  std::vector<Limited> cgroups_;
+  std::vector<LimitedCgroup> cgroups_;
   bool is_v2_ = false;
   std::string buffer_ = std::string(8192, '\0');
   std::optional<std::uint64_t> peak_at_reset_;
-  std::uint64_t most_file_pages_ = 0;
+  std::uint64_t max_file_pages_ = 0;
 };
 
 }  // namespace ckpt::internal

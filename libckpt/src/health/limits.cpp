@@ -11,10 +11,10 @@ std::vector<std::string> limits_passed(const HealthReport& report, const HealthL
   const auto check_memory = [&](std::string_view pool, std::optional<std::uint64_t> used,
                                 std::optional<std::uint64_t> total) {
     if (!used || !total || *total == 0) return;
-    const double share = static_cast<double>(*used) / static_cast<double>(*total);
-    if (share > limits.memory)
+    const double fraction = static_cast<double>(*used) / static_cast<double>(*total);
+    if (fraction > limits.memory)
       problems.push_back(
-          fmt::format("{} memory is at {:.1f}%, over {:g}%", pool, 100 * share, 100 * limits.memory));
+          fmt::format("{} memory is at {:.1f}%, over {:g}%", pool, 100 * fraction, 100 * limits.memory));
   };
   for (const GpuReading& gpu : report.gpus) {
     const std::string name = fmt::format("GPU {}", gpu.index);

@@ -17,15 +17,15 @@ constexpr double staging_clearance = 0.10;
 
 // Far from the limits, a step reads only this process's size. The rest is read when that has grown by a
 // small share of the room, and often enough to notice other processes.
-constexpr double calm_clearance = 0.25;
-constexpr std::uint64_t calm_share = 64;
-constexpr double calm_seconds = 0.25;
+constexpr double fast_path_clearance = 0.25;
+constexpr std::uint64_t fast_path_room_divisor = 64;
+constexpr double fast_path_seconds = 0.25;
 
-std::uint64_t room_under(double share, std::initializer_list<std::optional<MemoryReading>> pools) {
+std::uint64_t room_under(double fraction, std::initializer_list<std::optional<MemoryReading>> pools) {
   std::uint64_t room = std::numeric_limits<std::uint64_t>::max();
   for (const auto& pool : pools) {
     if (!pool) continue;
-    const double limit = std::max(share, 0.0) * static_cast<double>(pool->capacity);
+    const double limit = std::max(fraction, 0.0) * static_cast<double>(pool->capacity);
     room = std::min(room, minus(static_cast<std::uint64_t>(limit), pool->peak));
   }
   return room;
@@ -148,13 +148,14 @@ std::optional<MemoryAlarm> MemoryWatch::check(const Moment& now, bool already_re
   };
   for (Pool& pool : devices_) judge(pool, read_device(pool));
   const auto own_size = host_probe_.own_size();
-  if (own_size && *own_size < host_calm_below_ && now.seconds < host_calm_until_) return result;
+  if (own_size && *own_size < next_host_read_size_ && now.seconds < next_host_read_seconds_) return result;
   const auto [ram, cgroup] = read_host();
   judge(cgroup_, cgroup);
   judge(ram_, ram);
-  const std::uint64_t room = room_under(options_.memory_threshold - calm_clearance, {ram, cgroup});
-  host_calm_below_ = room > 0 && !is_host_raised() ? own_size.value_or(0) + room / calm_share : 0;
-  host_calm_until_ = now.seconds + calm_seconds;
+  const std::uint64_t room = room_under(options_.memory_threshold - fast_path_clearance, {ram, cgroup});
+  next_host_read_size_ =
+      room > 0 && !is_host_raised() ? own_size.value_or(0) + room / fast_path_room_divisor : 0;
+  next_host_read_seconds_ = now.seconds + fast_path_seconds;
   return result;
 }
 
@@ -181,7 +182,7 @@ double MemoryWatch::step_pressure() {
 }
 
 void MemoryWatch::forget_peaks() {
-  host_probe_.lower_kernels_peak();
+  host_probe_.reset_kernel_peak();
   relieve();
 }
 

@@ -68,8 +68,8 @@ class MemoryWatch {
   double last_discovery_ = 0;
 
   // While the host is far from its limits, its full reading can wait until one of these is passed.
-  double host_calm_until_ = 0;
-  std::uint64_t host_calm_below_ = 0;
+  double next_host_read_seconds_ = 0;
+  std::uint64_t next_host_read_size_ = 0;
 };
 
 }  // namespace ckpt::internal

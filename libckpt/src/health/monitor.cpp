@@ -33,9 +33,10 @@ void Monitor::check_gpus(bool errors_only) {
   std::vector<GpuReading> readings;
   readings.reserve(gpus_.size());
   for (const int index : gpus_) readings.push_back(probe_->read(index));
-  for (const std::string& news : errors_only ? rules_.observe_errors(readings) : rules_.observe(readings)) {
-    log_.warn("{}", news);
-    on_alarm_(news);
+  for (const std::string& warning :
+       errors_only ? rules_.observe_errors(readings) : rules_.observe(readings)) {
+    log_.warn("{}", warning);
+    on_alarm_(warning);
   }
   pause_seconds_ = rules_.pause_seconds();
 }

@@ -26,7 +26,7 @@ std::optional<T> sum_of(const std::vector<GpuReading>& gpus, std::optional<T> Gp
   return sum;
 }
 
-std::string share(std::optional<std::uint64_t> used, std::optional<std::uint64_t> total) {
+std::string format_usage(std::optional<std::uint64_t> used, std::optional<std::uint64_t> total) {
   if (!used || !total) return "unknown";
   return fmt::format("{} of {}", format_size(*used), format_size(*total));
 }
@@ -63,11 +63,11 @@ std::string HealthReport::summary() const {
   if (!gpus.empty()) {
     line =
         fmt::format("{} GPU{}: memory {}, load {}, {}", gpus.size(), gpus.size() == 1 ? "" : "s",
-                    share(gpu_memory_used, gpu_memory_total),
+                    format_usage(gpu_memory_used, gpu_memory_total),
                     gpu_mean_load ? fmt::format("{:.0f}%", 100 * *gpu_mean_load) : "unknown", hottest(gpus));
   }
-  line += " | RAM " + share(host.memory_used, host.memory_total);
-  if (host.cgroup_limit) line += " | cgroup " + share(host.cgroup_used, host.cgroup_limit);
+  line += " | RAM " + format_usage(host.memory_used, host.memory_total);
+  if (host.cgroup_limit) line += " | cgroup " + format_usage(host.cgroup_used, host.cgroup_limit);
   return line + " | disk " + (host.disk_free ? format_size(*host.disk_free) + " free" : "unknown");
 }
 

@@ -8,7 +8,7 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t least_history = 20;
+constexpr std::size_t min_history = 20;
 constexpr std::int64_t longest_spike = 1000;  // after so many steps, the loss has a new level
 
 // In standard deviations, as they would be if the noise were normal.
@@ -18,7 +18,7 @@ constexpr double high = 5;
 constexpr double extreme = 15;
 constexpr int high_steps = 3;
 
-constexpr double least_deviation = 0.02;  // of the usual loss, so that a smooth curve may wobble
+constexpr double min_deviation = 0.02;  // of the usual loss, so that a smooth curve may wobble
 
 // Positive losses go by their logarithm, since their noise has a long upper tail.
 double deviations(double loss, const Spike& baseline) {
@@ -26,11 +26,11 @@ double deviations(double loss, const Spike& baseline) {
   if (!(loss > baseline.usual)) return 0;
   if (baseline.usual > 0) {
     const double deviation = std::log1p(baseline.spread / baseline.usual) / deviations_to_90th;
-    return std::log(loss / baseline.usual) / std::max(deviation, least_deviation);
+    return std::log(loss / baseline.usual) / std::max(deviation, min_deviation);
   }
   if (baseline.usual == 0) return 0;  // as of a hinge loss, whose rare values say nothing of their spread
   return (loss - baseline.usual) /
-         std::max(baseline.spread / deviations_to_90th, -least_deviation * baseline.usual);
+         std::max(baseline.spread / deviations_to_90th, -min_deviation * baseline.usual);
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ void SpikeRule::remember(double loss) {
 }
 
 Spike SpikeRule::baseline() const {
-  if (recent_.size() < least_history) return {.usual = std::numeric_limits<double>::quiet_NaN()};
+  if (recent_.size() < min_history) return {.usual = std::numeric_limits<double>::quiet_NaN()};
   std::array<double, window> buffer{};
   const auto end = std::ranges::copy(recent_, buffer.begin()).out;
   const auto median = buffer.begin() + std::ssize(recent_) / 2;
@@ -58,11 +58,12 @@ Spike SpikeRule::baseline() const {
 }
 
 void SpikeRule::wait_for_recovery(const Spike& spike, std::int64_t step, double loss) {
-  calm_in_a_row_ = is_back(loss, spike) ? calm_in_a_row_ + 1 : 0;
-  if (calm_in_a_row_ > 0) remember(loss);
-  const bool is_level = step - spike.step > longest_spike && std::isfinite(loss) && calm_in_a_row_ == 0;
-  if (is_level) recent_.clear();
-  if (is_level || calm_in_a_row_ == static_cast<int>(least_history)) open_.reset();
+  recovered_in_a_row_ = is_back(loss, spike) ? recovered_in_a_row_ + 1 : 0;
+  if (recovered_in_a_row_ > 0) remember(loss);
+  const bool is_new_level =
+      step - spike.step > longest_spike && std::isfinite(loss) && recovered_in_a_row_ == 0;
+  if (is_new_level) recent_.clear();
+  if (is_new_level || recovered_in_a_row_ == static_cast<int>(min_history)) open_.reset();
 }
 
 std::optional<Spike> SpikeRule::observe(std::int64_t step, double loss) {
@@ -81,7 +82,7 @@ std::optional<Spike> SpikeRule::observe(std::int64_t step, double loss) {
   spike.step = raised_since_.value_or(step);
   spike.loss = loss;
   raised_since_.reset();
-  high_in_a_row_ = calm_in_a_row_ = 0;
+  high_in_a_row_ = recovered_in_a_row_ = 0;
   return open_ = spike;
 }
 

@@ -39,7 +39,7 @@ class SpikeRule {
   std::optional<Spike> open_;
   std::optional<std::int64_t> raised_since_;
   int high_in_a_row_ = 0;
-  int calm_in_a_row_ = 0;
+  int recovered_in_a_row_ = 0;
 };
 
 }  // namespace ckpt::internal

@@ -21,7 +21,7 @@ std::string read_checked(FileSystem& fs, const Path& folder, const FileEntry& fi
 }  // namespace
 
 void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std::vector<FileEntry>& files,
-                             const std::vector<TensorRecord>& unnamed) {
+                             const std::vector<TensorRecord>& stale) {
   std::vector<std::vector<std::pair<std::uint64_t, std::uint32_t>>> extents(files.size());
   const auto add = [&](const TensorRecord& tensor) {
     for (const Piece& piece : tensor.pieces) {
@@ -29,7 +29,7 @@ void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std
     }
   };
   std::ranges::for_each(tensors, add);
-  std::ranges::for_each(unnamed, add);
+  std::ranges::for_each(stale, add);
   for (std::size_t file = 0; file < extents.size(); ++file) {
     std::ranges::sort(extents[file]);
     std::uint64_t end = file_header_bytes;

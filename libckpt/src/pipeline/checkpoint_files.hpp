@@ -18,6 +18,6 @@ CheckpointFiles open_files(FileSystem& fs, const Path& folder, const Manifest& m
 
 // So every stored byte is under one checksum, and no chunk reaches outside its file.
 void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std::vector<FileEntry>& files,
-                             const std::vector<TensorRecord>& unnamed = {});
+                             const std::vector<TensorRecord>& stale = {});
 
 }  // namespace ckpt::internal

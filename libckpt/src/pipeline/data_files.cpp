@@ -8,7 +8,7 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t most_open_files = 64;
+constexpr std::size_t max_open_files = 64;
 
 }  // namespace
 
@@ -21,7 +21,7 @@ std::string size_problem(const FileEntry& file, const std::optional<FileStatus>&
 
 DataFiles::DataFiles(FileSystem& fs, Path folder, std::vector<FileEntry> entries)
     : fs_(fs), folder_(std::move(folder)), entries_(std::move(entries)), files_(entries_.size()) {
-  if (entries_.size() > most_open_files) return;
+  if (entries_.size() > max_open_files) return;
   for (std::size_t number = 0; number < entries_.size(); ++number) open(number);
 }
 
@@ -36,7 +36,7 @@ std::shared_ptr<ReadableFile> DataFiles::open(std::size_t number) {
   std::string header(file_header_bytes, '\0');
   read_all(*file, 0, std::as_writable_bytes(std::span(header)));
   if (header != file_header(data_magic)) fail(ErrorCode::damaged, "{} has a damaged header", entry.name);
-  if (opened_.size() == most_open_files) {
+  if (opened_.size() == max_open_files) {
     files_[opened_.front()].reset();
     opened_.pop_front();
   }

@@ -55,7 +55,7 @@ std::optional<std::string> LateCopy::finish() {
     return sample_of(live_start(*it.slice), *it.slice) != it.checksum ||
            sample_of(it.slice->packed, *it.slice) != it.checksum;
   });
-  snapshot_.let_go();
+  snapshot_.release_tensors();
   if (changed == samples_.end()) return std::nullopt;
   return path_of_tensor(snapshot_.state,
                         static_cast<std::size_t>(changed->slice->tensor - snapshot_.tensors.data()));

@@ -11,7 +11,7 @@ namespace ckpt::internal {
 namespace {
 
 // Copies the tensors that `tree` refers to into `to`, each once, and returns the tree with their new places.
-Value carry_tensors(const Value& tree, const std::vector<TensorRecord>& from, std::vector<TensorRecord>& to) {
+Value copy_records(const Value& tree, const std::vector<TensorRecord>& from, std::vector<TensorRecord>& to) {
   std::unordered_map<std::size_t, std::size_t> places;
   return map_leaves(tree, "", [&](const std::string& /*path*/, const Value& leaf) -> Value {
     const auto* tensor = leaf.get_if<SavedTensor>();
@@ -24,11 +24,11 @@ Value carry_tensors(const Value& tree, const std::vector<TensorRecord>& from, st
 
 }  // namespace
 
-Value encode_rank_output(const Written& written, const NamedTensorIds& boxes, const Map& own) {
+Value encode_rank_output(const Written& written, const NamedTensorIds& named_tensors, const Map& own) {
   List named;
-  for (const auto& [name, id] : boxes) named.emplace_back(Tuple{{name, SavedTensor{.id = id}}});
+  for (const auto& [name, id] : named_tensors) named.emplace_back(Tuple{{name, SavedTensor{.id = id}}});
   std::vector<TensorRecord> tensors;
-  const Value tree = carry_tensors(Map{{"boxes", std::move(named)}, {"own", own}}, written.tensors, tensors);
+  const Value tree = copy_records(Map{{"boxes", std::move(named)}, {"own", own}}, written.tensors, tensors);
   std::vector<std::string> names;
   List sizes;
   for (const FileEntry& file : written.files) {
@@ -43,25 +43,25 @@ Value encode_rank_output(const Written& written, const NamedTensorIds& boxes, co
              {"has_nan", written.has_nan}};
 }
 
-void MergedOutputs::add(const Map& share) {
-  const auto& bytes = share.at("index").as<Bytes>();
+void MergedOutputs::add(const Map& output) {
+  const auto& bytes = output.at("index").as<Bytes>();
   Index index = parse_index({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, Coverage::partial);
   for (TensorRecord& tensor : index.tensors) {
     for (Piece& piece : tensor.pieces) piece.file += written.files.size();
   }
-  const List& sizes = share.at("sizes").as<List>();
+  const List& sizes = output.at("sizes").as<List>();
   for (std::size_t file = 0; file < index.files.size(); ++file)
     written.files.push_back(
         {index.files[file], static_cast<std::uint64_t>(sizes.at(file).as<std::int64_t>())});
   const std::int64_t stale =
-      std::clamp<std::int64_t>(share.at("stale").as<std::int64_t>(), 0, std::ssize(index.tensors));
+      std::clamp<std::int64_t>(output.at("stale").as<std::int64_t>(), 0, std::ssize(index.tensors));
   written.stale.insert(written.stale.end(), index.tensors.end() - stale, index.tensors.end());
-  written.has_nan |= share.at("has_nan").as<bool>();
+  written.has_nan |= output.at("has_nan").as<bool>();
   const Map& tree = index.state.as<Map>();
-  own.push_back(carry_tensors(tree.at("own"), index.tensors, written.tensors).as<Map>());
-  for (const Value& box : tree.at("boxes").as<List>()) {
-    const auto& name = box.as<Tuple>().items.at(0).as<std::string>();
-    TensorRecord& part = index.tensors[box.as<Tuple>().items.at(1).as<SavedTensor>().id];
+  own.push_back(copy_records(tree.at("own"), index.tensors, written.tensors).as<Map>());
+  for (const Value& entry : tree.at("boxes").as<List>()) {
+    const auto& name = entry.as<Tuple>().items.at(0).as<std::string>();
+    TensorRecord& part = index.tensors[entry.as<Tuple>().items.at(1).as<SavedTensor>().id];
     const auto [id, is_new] = ids_.try_emplace(name, written.tensors.size());
     if (is_new) written.tensors.push_back({part.dtype, part.shape, {}});
     TensorRecord& tensor = written.tensors[id->second];
@@ -72,8 +72,8 @@ void MergedOutputs::add(const Map& share) {
 }
 
 // What a reader would refuse must never be committed.
-MergedOutputs::MergedOutputs(const List& shares) {
-  for (const Value& share : shares) add(share.as<Map>());
+MergedOutputs::MergedOutputs(const List& outputs) {
+  for (const Value& output : outputs) add(output.as<Map>());
   if (written.files.size() > limits::files ||
       written.tensors.size() + written.stale.size() > limits::tensors) {
     fail(ErrorCode::invalid_argument, "{} ranks with {} tensors are more than a checkpoint can hold",

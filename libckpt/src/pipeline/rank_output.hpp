@@ -12,12 +12,12 @@ namespace ckpt::internal {
 // `boxes` are this rank's pieces of tensors that all ranks know by those names. `own` is a tree whose
 // tensors are this rank's alone. Both refer to tensors by their place in `written`.
 using NamedTensorIds = std::vector<std::pair<std::string, std::size_t>>;
-Value encode_rank_output(const Written& written, const NamedTensorIds& boxes, const Map& own);
+Value encode_rank_output(const Written& written, const NamedTensorIds& named_tensors, const Map& own);
 
 class MergedOutputs {
  public:
   // Throws ErrorCode::mismatch unless every tensor is written exactly once.
-  explicit MergedOutputs(const List& shares);
+  explicit MergedOutputs(const List& outputs);
 
   SavedTensor named(const std::string& name) const;
 
@@ -25,7 +25,7 @@ class MergedOutputs {
   std::vector<Map> own;  // by rank
 
  private:
-  void add(const Map& share);
+  void add(const Map& output);
 
   std::unordered_map<std::string, std::size_t> ids_;
 };

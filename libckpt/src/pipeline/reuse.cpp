@@ -11,7 +11,7 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t most_linked_files = 14;
+constexpr std::size_t max_linked_files = 14;
 
 template <typename Visit>
 void for_each_piece(const Written& written, const Visit& visit) {
@@ -90,7 +90,7 @@ void Reuse::link_files(FileSystem& fs, EarlierSave& earlier, const std::function
   for (std::size_t id = 0; id < sources_.size(); ++id) {
     if (sources_[id]) wanted[sources_[id]->file] += sizes_[id];
   }
-  for (std::size_t file = 0; file < files.size() && now.files.size() <= most_linked_files; ++file) {
+  for (std::size_t file = 0; file < files.size() && now.files.size() <= max_linked_files; ++file) {
     if (!is_worth_sharing(wanted[file]) || wanted[file] < all[file] - all[file] / 10) continue;
     std::vector<TensorRecord> stale = tensors_in(earlier.written, file, true);
     if (now.tensors.size() + now.stale.size() + stale.size() > limits::tensors) continue;

@@ -37,7 +37,7 @@ std::vector<std::size_t> slab_sizes(std::span<const Slice> slices) {
 }
 
 // Every rank comes to the same division: the largest replicated tensor goes to the least loaded rank.
-std::vector<bool> turns_to_write(const Snapshot& snapshot) {
+std::vector<bool> assign_writes(const Snapshot& snapshot) {
   std::vector<bool> is_ours(snapshot.tensors.size(), true);
   std::vector<std::tuple<std::uint64_t, std::string_view, std::size_t>> replicated;
   for (std::size_t id = 0; id < snapshot.tensors.size(); ++id) {
@@ -118,7 +118,7 @@ Snapshot::Snapshot(const Map& live_state, const Value& run_config, Partition own
   }
   trees = encode_trees(state, config);
 
-  is_written = partition.world_size > 1 ? turns_to_write(*this) : std::vector<bool>(tensors.size(), true);
+  is_written = partition.world_size > 1 ? assign_writes(*this) : std::vector<bool>(tensors.size(), true);
   for (std::size_t id = 0; id < tensors.size(); ++id) {
     const std::uint64_t size = is_written[id] ? byte_size(tensors[id].dtype, tensors[id].shape) : 0;
     for (std::uint64_t offset = 0; offset < size; offset += chunk_bytes) {
@@ -131,10 +131,10 @@ Snapshot::Snapshot(const Map& live_state, const Value& run_config, Partition own
 void Snapshot::stage(Staging& staging, Transfer& transfer, std::size_t workers) {
   staging.place(chunks);
   transfer.copy(chunks, Direction::out_of_tensor, workers);
-  let_go();
+  release_tensors();
 }
 
-void Snapshot::let_go() {
+void Snapshot::release_tensors() {
   for (TensorView& tensor : tensors) {
     tensor.data = nullptr;
     tensor.device.reset();

@@ -30,7 +30,7 @@ struct Snapshot {
 
   // Copies the tensors and lets go of them.
   void stage(Staging& staging, Transfer& transfer, std::size_t workers);
-  void let_go();
+  void release_tensors();
 
   Partition partition;
   Map state;  // its tensors are SavedTensor nodes that hold only their place in `tensors`

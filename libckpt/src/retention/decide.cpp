@@ -31,7 +31,7 @@ bool has_policy(const Retention& policy) {
          policy.keep_abandoned_for;
 }
 
-bool counts(const Candidate& it) { return it.sound && !it.abandoned_at; }
+bool is_sound_and_live(const Candidate& it) { return it.sound && !it.abandoned_at; }
 bool is_emergency(const Candidate& it) { return it.kind == Kind::emergency; }
 
 class Decision {
@@ -41,7 +41,7 @@ class Decision {
 
   Verdict run() && {
     verdict_.reasons.reserve(all_.size());
-    for (const Candidate& it : all_) verdict_.reasons.push_back(on_its_own(it));
+    for (const Candidate& it : all_) verdict_.reasons.push_back(initial_reason(it));
     keep_windows();
     keep_best();
     keep_always();
@@ -58,7 +58,7 @@ class Decision {
            (is_on(policy_.major_every) && it.step % policy_.major_every.value_or(1) == 0);
   }
 
-  Reason on_its_own(const Candidate& it) const {
+  Reason initial_reason(const Candidate& it) const {
     if (it.pinned) return Reason::pinned;
     if (!it.sound) return Reason::old_damaged;
     if (it.abandoned_at) {
@@ -88,20 +88,20 @@ class Decision {
 
   void keep_windows() {
     keep_newest(policy_.keep_last.value_or(0), Reason::last,
-                [](const Candidate& it) { return counts(it) && !is_emergency(it); });
+                [](const Candidate& it) { return is_sound_and_live(it) && !is_emergency(it); });
     keep_newest(policy_.keep_emergency.value_or(default_keep_emergency), Reason::emergency,
-                [](const Candidate& it) { return counts(it) && is_emergency(it); });
+                [](const Candidate& it) { return is_sound_and_live(it) && is_emergency(it); });
     keep_newest(policy_.keep_major.value_or(0), Reason::major,
-                [&](const Candidate& it) { return counts(it) && is_major(it); });
+                [&](const Candidate& it) { return is_sound_and_live(it) && is_major(it); });
     if (!is_on(policy_.keep_within)) return;
     // One checkpoint from a host with a wrong clock must not push out all the others.
     Timestamp newest{};
     for (const Candidate& it : all_) {
-      if (counts(it) && it.timestamp <= now_) newest = std::max(newest, it.timestamp);
+      if (is_sound_and_live(it) && it.timestamp <= now_) newest = std::max(newest, it.timestamp);
     }
     const Timestamp oldest = newest - policy_.keep_within.value_or(seconds{});
     keep_newest(unlimited, Reason::within,
-                [&](const Candidate& it) { return counts(it) && it.timestamp >= oldest; });
+                [&](const Candidate& it) { return is_sound_and_live(it) && it.timestamp >= oldest; });
   }
 
   void keep_best() {
@@ -112,22 +112,23 @@ class Decision {
       keep(position, Reason::best);
       relied_on_[position] = true;
     }
-    keep_newest(2, Reason::awaits_score,
-                [](const Candidate& it) { return counts(it) && it.good && !is_emergency(it) && !it.score; });
+    keep_newest(2, Reason::awaits_score, [](const Candidate& it) {
+      return is_sound_and_live(it) && it.good && !is_emergency(it) && !it.score;
+    });
     keep_newest(unlimited, Reason::awaits_score,
-                [](const Candidate& it) { return counts(it) && it.score_unreadable; });
+                [](const Candidate& it) { return is_sound_and_live(it) && it.score_unreadable; });
     verdict_.metric_missing =
         !all_.empty() && std::ranges::none_of(all_, [](const Candidate& it) { return it.score.has_value(); });
   }
 
   void keep_always() {
-    keep_newest(1, Reason::newest_sound, counts);
-    keep_newest(1, Reason::newest_good, [](const Candidate& it) { return counts(it) && it.good; });
+    keep_newest(1, Reason::newest_sound, is_sound_and_live);
+    keep_newest(1, Reason::newest_good, [](const Candidate& it) { return is_sound_and_live(it) && it.good; });
     keep_newest(1, Reason::newest_good,
-                [](const Candidate& it) { return counts(it) && it.good && !it.first_rank_only; });
+                [](const Candidate& it) { return is_sound_and_live(it) && it.good && !it.first_rank_only; });
     // With no alarm raised, this is the newest sound checkpoint again.
     keep_newest(1, Reason::before_alarm,
-                [](const Candidate& it) { return counts(it) && !is_emergency(it) && !it.alarm; });
+                [](const Candidate& it) { return is_sound_and_live(it) && !is_emergency(it) && !it.alarm; });
     const auto is_held = [&](const Candidate& it) {
       return it.sound && it.spike_at && now_ - *it.spike_at < spike_hold;
     };
@@ -137,7 +138,7 @@ class Decision {
                 [&](const Candidate& it) { return is_held(it) && it.is_rewind_target; });
     keep_newest(2, Reason::for_diagnosis, [](const Candidate& it) { return !it.sound; });
     // When nothing on the line is good, what was rolled back may be all that is left of the run.
-    if (std::ranges::none_of(all_, [](const Candidate& it) { return counts(it) && it.good; })) {
+    if (std::ranges::none_of(all_, [](const Candidate& it) { return is_sound_and_live(it) && it.good; })) {
       keep_newest(1, Reason::newest_good, [](const Candidate& it) { return it.sound && it.good; });
     }
   }
@@ -183,7 +184,7 @@ std::vector<std::size_t> rank(std::span<const Candidate> candidates, const Reten
   std::vector<std::pair<double, std::size_t>> scored;
   for (std::size_t position = 0; position < candidates.size(); ++position) {
     const Candidate& it = candidates[position];
-    if (counts(it) && it.good && it.score && !std::isnan(*it.score))
+    if (is_sound_and_live(it) && it.good && it.score && !std::isnan(*it.score))
       scored.emplace_back(sign * *it.score, position);
   }
   std::ranges::sort(scored);
@@ -202,7 +203,8 @@ std::optional<std::size_t> sole_survivor(std::span<const Candidate> candidates, 
     for (std::size_t position = 0; position < candidates.size(); ++position) {
       if (!(candidates[position].*usable)) continue;
       deletes_any |= !keeps(verdict.reasons[position]);
-      if (keeps(verdict.reasons[position]) && counts(candidates[position])) survivors.push_back(position);
+      if (keeps(verdict.reasons[position]) && is_sound_and_live(candidates[position]))
+        survivors.push_back(position);
     }
     if (deletes_any && survivors.size() == 1) return survivors[0];
   }

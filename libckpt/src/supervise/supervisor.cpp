@@ -8,13 +8,13 @@
 #include "ckpt/manager.hpp"
 #include "events/events.hpp"
 #include "store/batch_sizes.hpp"
-#include "supervise/gpu_ledger.hpp"
-#include "supervise/store_news.hpp"
+#include "supervise/gpu_memory_tracker.hpp"
+#include "supervise/trainer_status.hpp"
 
 namespace ckpt::internal {
 namespace {
 
-constexpr int most_idle_attempts = 3;
+constexpr int max_idle_attempts = 3;
 constexpr double leftover_grace_seconds = 10;
 constexpr double stopping_grace_seconds = 600;  // a leftover may be the trainer itself, saving
 constexpr double hook_seconds = 60;
@@ -30,7 +30,7 @@ class Supervisor {
 
   int run() {
     create_directories(*context_.fs, context_.directory);
-    GpuLedger ledger(log_gpus("before the first start"), settings_.reclaim_tolerance);
+    GpuMemoryTracker tracker(log_gpus("before the first start"), settings_.reclaim_tolerance);
     std::int64_t best_step = step_of(last_good_checkpoint(context_));
     for (int idle = 0;; ++attempt_) {
       const BatchSizes sizes = read_batch_sizes(context_);
@@ -43,14 +43,13 @@ class Supervisor {
       const std::int64_t step = step_of(last_good_checkpoint(context_));
       idle = step > best_step ? 0 : idle + (has_learned ? 0 : 1);
       best_step = std::max(best_step, step);
-      if (idle >= most_idle_attempts)
-        return give_up(fmt::format("{} starts brought no new checkpoint", idle));
+      if (idle >= max_idle_attempts) return give_up(fmt::format("{} starts brought no new checkpoint", idle));
       if (settings_.max_restarts && attempt_ > *settings_.max_restarts)
         return give_up(fmt::format("--max-restarts is {}", *settings_.max_restarts));
 
-      reclaim(ledger);
+      reclaim(tracker);
       const double pause = std::ldexp(settings_.backoff_seconds, 2 * idle);
-      if (processes_.stop_signal() == 0) say("restart", fmt::format("starting again in {:g} s", pause));
+      if (processes_.stop_signal() == 0) report("restart", fmt::format("starting again in {:g} s", pause));
       if (!processes_.sleep(pause)) return 128 + processes_.stop_signal();
     }
   }
@@ -58,13 +57,13 @@ class Supervisor {
  private:
   static std::int64_t step_of(const std::optional<CheckpointInfo>& info) { return info ? info->step : -1; }
 
-  void say(std::string_view event, const std::string& detail) const {
+  void report(std::string_view event, const std::string& detail) const {
     context_.log.info("{}", detail);
     note_event(context_, fmt::format("run: {}", event), "", detail);
   }
 
   void alert(const std::string& event, const std::string& detail) {
-    say(event, detail);
+    report(event, detail);
     if (settings_.on_event.empty()) return;
     const auto last = last_good_checkpoint(context_);
     const Variables variables{{"CKPT_EVENT", event},
@@ -73,17 +72,19 @@ class Supervisor {
                               {"CKPT_CHECKPOINT", last ? last->id : ""},
                               {attempt_variable, std::to_string(attempt_)}};
     try {
-      const auto ending = processes_.run_hook(settings_.on_event, variables, hook_seconds);
-      if (!ending) context_.log.warn("--on-event was killed after {} s", hook_seconds);
-      if (ending && ending->code != 0) context_.log.warn("--on-event exited with {}", ending->code);
+      const auto exit_status = processes_.run_hook(settings_.on_event, variables, hook_seconds);
+      if (!exit_status) context_.log.warn("--on-event was killed after {} s", hook_seconds);
+      if (exit_status && exit_status->code != 0)
+        context_.log.warn("--on-event exited with {}", exit_status->code);
     } catch (const Error& error) {
       context_.log.warn("--on-event: {}", error.what());
     }
   }
 
-  GpuLedger::Readings log_gpus(std::string_view when) const {
-    GpuLedger::Readings gpus = read_health(context_.directory).gpus;
-    if (!gpus.empty()) say("memory", fmt::format("memory in use {}: {}", when, GpuLedger::describe(gpus)));
+  GpuMemoryTracker::Readings log_gpus(std::string_view when) const {
+    GpuMemoryTracker::Readings gpus = read_health(context_.directory).gpus;
+    if (!gpus.empty())
+      report("memory", fmt::format("memory in use {}: {}", when, GpuMemoryTracker::describe(gpus)));
     return gpus;
   }
 
@@ -97,36 +98,37 @@ class Supervisor {
 
   // The exit code, unless a restart is called for.
   std::optional<int> run_attempt() {
-    TrainerNews news(context_);
+    TrainerStatus trainer(context_);
     std::optional<std::uint64_t> kills = oom_kill_count();
-    std::chrono::steady_clock::time_point killed_until;
-    const Ending ending = processes_.run(settings_.command, command_variables(), [&] {
+    std::chrono::steady_clock::time_point oom_window_end;
+    const ExitStatus exit_status = processes_.run(settings_.command, command_variables(), [&] {
       const auto before = std::exchange(kills, oom_kill_count());
-      if (kills != before) killed_until = std::chrono::steady_clock::now() + oom_kill_window;
+      if (kills != before) oom_window_end = std::chrono::steady_clock::now() + oom_kill_window;
     });
     const bool was_oom_killed =
-        kills ? std::chrono::steady_clock::now() < killed_until : ending.code == 128 + SIGKILL;
+        kills ? std::chrono::steady_clock::now() < oom_window_end : exit_status.code == 128 + SIGKILL;
 
     // Before the leftovers are signalled, since a trainer among them takes that for a preemption.
-    news.catch_up();
+    trainer.refresh();
     const bool is_stopping = !processes_.sleep(0);
     if (const std::size_t count =
             processes_.end_leftovers(is_stopping ? stopping_grace_seconds : leftover_grace_seconds))
-      say("cleanup",
-          fmt::format("ended {} process{} that the command had left", count, count == 1 ? "" : "es"));
-    if (is_stopping) news.catch_up();
+      report("cleanup",
+             fmt::format("ended {} process{} that the command had left", count, count == 1 ? "" : "es"));
+    if (is_stopping) trainer.refresh();
     log_gpus(fmt::format("after exit {}", attempt_));
 
-    if (ending.code == 0) return 0;
-    if (ending.code == exit_preempted || news.preempted) {
+    if (exit_status.code == 0) return 0;
+    if (exit_status.code == exit_preempted || trainer.preempted) {
       alert("preempted", "the trainer was preempted; " + name_last_good());
       return exit_preempted;
     }
-    if (is_stopping) return ending.code;
+    if (is_stopping) return exit_status.code;
     const std::string how =
-        ending.signal ? fmt::format("was killed by signal {} ({})", ending.signal, strsignal(ending.signal))
-                      : fmt::format("exited with {}", ending.code);
-    if (!was_oom_killed && !news.out_of_memory) {
+        exit_status.signal
+            ? fmt::format("was killed by signal {} ({})", exit_status.signal, strsignal(exit_status.signal))
+            : fmt::format("exited with {}", exit_status.code);
+    if (!was_oom_killed && !trainer.out_of_memory) {
       alert("crash", "the command " + how);
       return std::nullopt;
     }
@@ -138,17 +140,17 @@ class Supervisor {
     return std::nullopt;
   }
 
-  void reclaim(GpuLedger& ledger) {
-    GpuLedger::Readings gpus = read_health(context_.directory).gpus;
-    for (const std::string& line : ledger.held(gpus)) context_.log.info("waiting: {}", line);
+  void reclaim(GpuMemoryTracker& tracker) {
+    GpuMemoryTracker::Readings gpus = read_health(context_.directory).gpus;
+    for (const std::string& line : tracker.held(gpus)) context_.log.info("waiting: {}", line);
     const auto end =
         std::chrono::steady_clock::now() + std::chrono::duration<double>(settings_.reclaim_timeout_seconds);
-    while (!ledger.held(gpus).empty() && std::chrono::steady_clock::now() < end) {
+    while (!tracker.held(gpus).empty() && std::chrono::steady_clock::now() < end) {
       if (!processes_.sleep(reclaim_poll_seconds)) return;
       gpus = read_health(context_.directory).gpus;
     }
-    for (const std::string& line : ledger.held(gpus)) alert("held", line);
-    for (const std::string& line : ledger.leaks(gpus)) alert("leak", "a leak: " + line);
+    for (const std::string& line : tracker.held(gpus)) alert("held", line);
+    for (const std::string& line : tracker.leaks(gpus)) alert("leak", "a leak: " + line);
   }
 
   std::string name_last_good() const {

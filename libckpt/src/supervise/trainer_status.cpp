@@ -1,10 +1,10 @@
-#include "supervise/store_news.hpp"
+#include "supervise/trainer_status.hpp"
 
 #include "store/catalog.hpp"
 
 namespace ckpt::internal {
 
-void TrainerNews::catch_up() {
+void TrainerStatus::refresh() {
   try {
     for (const Json& event : events_.next()) {
       const std::string name = text_in(event, "event");

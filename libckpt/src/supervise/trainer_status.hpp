@@ -7,10 +7,10 @@
 namespace ckpt::internal {
 
 // Of the last trainer that has written since this was made.
-class TrainerNews {
+class TrainerStatus {
  public:
-  explicit TrainerNews(const Context& context) : events_(context, 0) {}
-  void catch_up();
+  explicit TrainerStatus(const Context& context) : events_(context, 0) {}
+  void refresh();
 
   bool preempted = false;
   bool out_of_memory = false;

@@ -1,4 +1,4 @@
-#include "supervise/gpu_ledger.hpp"
+#include "supervise/gpu_memory_tracker.hpp"
 
 #include <fmt/ranges.h>
 
@@ -13,9 +13,9 @@ namespace {
 
 // One rise may be a neighbour that has started, and the driver's own use moves by a few MiB.
 constexpr int rises_of_a_leak = 2;
-constexpr std::uint64_t smallest_rise = std::uint64_t{16} << 20;
+constexpr std::uint64_t min_rise_bytes = std::uint64_t{16} << 20;
 
-const GpuReading* reading_of(const GpuLedger::Readings& readings, int index) {
+const GpuReading* reading_of(const GpuMemoryTracker::Readings& readings, int index) {
   const auto found = std::ranges::find(readings, index, &GpuReading::index);
   return found == readings.end() || !found->memory_used ? nullptr : &*found;
 }
@@ -31,13 +31,14 @@ std::string holders_of(const GpuReading& gpu) {
 
 }  // namespace
 
-GpuLedger::GpuLedger(const Readings& baseline, std::uint64_t tolerance) : tolerance_(tolerance) {
+GpuMemoryTracker::GpuMemoryTracker(const Readings& baseline, std::uint64_t tolerance)
+    : tolerance_(tolerance) {
   for (const GpuReading& gpu : baseline) {
-    if (gpu.memory_used) accounts_.push_back({gpu.index, *gpu.memory_used, *gpu.memory_used});
+    if (gpu.memory_used) usages_.push_back({gpu.index, *gpu.memory_used, *gpu.memory_used});
   }
 }
 
-std::string GpuLedger::describe(const Readings& now) {
+std::string GpuMemoryTracker::describe(const Readings& now) {
   std::vector<std::string> parts;
   for (const GpuReading& gpu : now)
     parts.push_back(
@@ -45,29 +46,29 @@ std::string GpuLedger::describe(const Readings& now) {
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
-std::vector<std::string> GpuLedger::held(const Readings& now) const {
+std::vector<std::string> GpuMemoryTracker::held(const Readings& now) const {
   std::vector<std::string> lines;
-  for (const Account& account : accounts_) {
-    const GpuReading* gpu = reading_of(now, account.index);
-    if (!gpu || *gpu->memory_used <= account.baseline || *gpu->memory_used - account.baseline <= tolerance_)
+  for (const Usage& usage : usages_) {
+    const GpuReading* gpu = reading_of(now, usage.index);
+    if (!gpu || *gpu->memory_used <= usage.baseline || *gpu->memory_used - usage.baseline <= tolerance_)
       continue;
-    lines.push_back(fmt::format("GPU {} is still {} over its baseline; {}", account.index,
-                                format_size(*gpu->memory_used - account.baseline), holders_of(*gpu)));
+    lines.push_back(fmt::format("GPU {} is still {} over its baseline; {}", usage.index,
+                                format_size(*gpu->memory_used - usage.baseline), holders_of(*gpu)));
   }
   return lines;
 }
 
-std::vector<std::string> GpuLedger::leaks(const Readings& now) {
+std::vector<std::string> GpuMemoryTracker::leaks(const Readings& now) {
   std::vector<std::string> lines;
-  for (Account& account : accounts_) {
-    const GpuReading* gpu = reading_of(now, account.index);
+  for (Usage& usage : usages_) {
+    const GpuReading* gpu = reading_of(now, usage.index);
     if (!gpu) continue;
     const std::uint64_t used = *gpu->memory_used;
-    account.rises = used >= std::exchange(account.last, used) + smallest_rise ? account.rises + 1 : 0;
-    if (account.rises < rises_of_a_leak || used <= account.baseline) continue;
+    usage.rises = used >= std::exchange(usage.last, used) + min_rise_bytes ? usage.rises + 1 : 0;
+    if (usage.rises < rises_of_a_leak || used <= usage.baseline) continue;
     lines.push_back(
         fmt::format("GPU {} has kept more after each of the last {} exits, and is {} over its baseline; {}",
-                    account.index, account.rises, format_size(used - account.baseline), holders_of(*gpu)));
+                    usage.index, usage.rises, format_size(used - usage.baseline), holders_of(*gpu)));
   }
   return lines;
 }

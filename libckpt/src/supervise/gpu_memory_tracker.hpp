@@ -8,11 +8,11 @@
 namespace ckpt::internal {
 
 // Compares each GPU's memory with what it was before the first start. A shared card never gets back to zero.
-class GpuLedger {
+class GpuMemoryTracker {
  public:
   using Readings = std::vector<GpuReading>;
 
-  GpuLedger(const Readings& baseline, std::uint64_t tolerance);
+  GpuMemoryTracker(const Readings& baseline, std::uint64_t tolerance);
 
   static std::string describe(const Readings& now);
 
@@ -23,14 +23,14 @@ class GpuLedger {
   std::vector<std::string> leaks(const Readings& now);
 
  private:
-  struct Account {
+  struct Usage {
     int index;
     std::uint64_t baseline;
     std::uint64_t last;
     int rises = 0;  // in a row
   };
 
-  std::vector<Account> accounts_;
+  std::vector<Usage> usages_;
   std::uint64_t tolerance_;
 };
 
