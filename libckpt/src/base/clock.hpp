@@ -11,7 +11,7 @@ inline Timestamp system_time() {
   return std::chrono::floor<std::chrono::microseconds>(std::chrono::system_clock::now());
 }
 
-// Seconds on a clock that never goes back.
+// Returns the time in seconds on a clock that never goes back.
 inline double steady_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }

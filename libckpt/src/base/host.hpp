@@ -4,8 +4,8 @@
 
 namespace ckpt::internal {
 
-// Identifies one boot of one machine. A file lock proves something only to processes on the same running
-// kernel.
+// Identifies one boot of one machine. A file lock can be trusted to show whether its holder is alive only if
+// the holder ran on the same boot.
 struct Host {
   std::string name;
   std::string boot;

@@ -10,7 +10,8 @@
 
 namespace ckpt::internal {
 
-// Passes messages to the user's Logger, one at a time. Never throws.
+// Passes messages to the user's Logger, one at a time, and ignores any exception from it. Without a Logger,
+// warnings and errors go to stderr.
 class Log {
  public:
   explicit Log(Logger logger = {}) : logger_(std::move(logger)) {}

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view tuning_backup_stem = "before_tuning";
 
-// Takes "<prefix><digits>" off the front.
+// Removes "<prefix><digits>" from the front of `name`, and returns the number.
 std::optional<std::int64_t> take_numbered(std::string_view& name, std::string_view prefix) {
   if (!name.starts_with(prefix)) return std::nullopt;
   std::int64_t number = 0;

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-// What things in a store are called.
+// The names of the files and folders in a store.
 namespace ckpt::internal {
 
 inline constexpr std::string_view policy_name = "ckpt.toml";
@@ -16,23 +16,26 @@ inline constexpr std::string_view events_name = "events.jsonl";
 inline constexpr std::string_view writer_lock_name = ".writer.lock";
 inline constexpr std::string_view store_lock_name = ".store.lock";
 
-// Set by `ckpt run` for its command.
+// `ckpt run` sets this environment variable for its command. It holds the number of the start, from 1.
 inline constexpr const char* attempt_variable = "CKPT_ATTEMPT";
 
-// step-00000100, then step-00000100-2 for another save at that step.
+// Returns step-00000100 for the first attempt to save at step 100, step-00000100-2 for the second, and so on.
 std::string folder_name(std::int64_t step, int attempt);
 std::optional<std::int64_t> step_in_name(std::string_view name);
 
-// For the state that a rank sets aside while it tunes. The next writer clears it, if need be.
+// Returns a new name for the file in which a rank backs up its state while it tunes the batch size. If the
+// file is left behind, the next writer deletes it.
 std::string tuning_backup_name();
 
-// Marks a directory as a store.
+// Returns whether a file of this name marks its directory as a store.
 bool is_store_file(std::string_view name);
 
-// What a process leaves at the top of a store if it dies while replacing a file there.
+// Returns whether this is a temporary file that a process leaves at the top of a store if it dies while it
+// replaces a file or tunes.
 bool is_stale_temporary(std::string_view name);
 
-// Within a checkpoint's folder: a file that we write. Nothing else there is ever deleted.
+// Returns whether libckpt writes a file of this name into a checkpoint's folder. No other file there is ever
+// deleted.
 bool is_checkpoint_file(std::string_view name);
 
 }  // namespace ckpt::internal

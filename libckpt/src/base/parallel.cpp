@@ -39,7 +39,7 @@ void parallel_for(std::size_t count, std::size_t workers,
       for (std::size_t worker = 1; worker < std::min(workers, count); ++worker)
         threads.emplace_back(work, worker);
     } catch (const std::system_error&) {
-      // Ignored: short of memory, fewer threads will do.
+      // Ignored: if no more threads can be started, those that exist do all the jobs.
     }
     work(0);
   }

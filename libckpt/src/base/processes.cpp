@@ -17,7 +17,7 @@
 namespace ckpt::internal {
 namespace {
 
-// A process that hangs in a driver does not end even then.
+// The wait after SIGKILL is limited, because a process that hangs in a driver does not end even then.
 constexpr double seconds_after_kill = 10;
 
 class Deadline {
@@ -45,7 +45,8 @@ std::set<pid_t> own_children() {
   return children;
 }
 
-// Also reaps the orphans that have come to us.
+// Reaps ended children, adopted orphans among them, until it finds `child`. Returns the status of `child`, or
+// nothing if it has not ended.
 std::optional<ExitStatus> reap_children(pid_t child) {
   int status = 0;
   for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
@@ -72,7 +73,8 @@ Processes::Processes() {
   for (const int signal : {SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
     struct sigaction current{};
     sigaction(signal, nullptr, &current);
-    if (current.sa_handler != SIG_IGN) sigaddset(&watched_, signal);  // as under nohup
+    // A signal that is ignored, as under nohup, stays ignored.
+    if (current.sa_handler != SIG_IGN) sigaddset(&watched_, signal);
   }
   pthread_sigmask(SIG_BLOCK, &watched_, &mask_before_);
 }
@@ -119,7 +121,8 @@ pid_t Processes::start(const std::vector<std::string>& command, const Variables&
   return child;
 }
 
-// As a subreaper we inherit the command's orphans, also those in sessions of their own, as torchrun's are.
+// As a subreaper, this process adopts the command's orphans. That includes those in sessions of their own,
+// such as torchrun's workers.
 ExitStatus Processes::run(const std::vector<std::string>& command, const Variables& variables,
                           const std::function<void()>& tick) {
   earlier_children_ = own_children();
@@ -127,7 +130,8 @@ ExitStatus Processes::run(const std::vector<std::string>& command, const Variabl
   const pid_t child = start(command, variables, false);
   while (true) {
     const auto signal = next_signal(1);
-    // What the terminal sends has reached the command already.
+    // A signal that the terminal sent has already reached the command, so it is not forwarded. SIGHUP is the
+    // exception, because a hangup may reach only the session's leader.
     if (signal && signal->si_signo != SIGCHLD && (signal->si_code != SI_KERNEL || signal->si_signo == SIGHUP))
       kill(child, signal->si_signo);
     tick();
@@ -135,8 +139,8 @@ ExitStatus Processes::run(const std::vector<std::string>& command, const Variabl
   }
 }
 
-// Only direct children are signalled, since their numbers can't pass to another process before we reap
-// them. Their own children become ours in turn.
+// Only direct children are signalled, because their ids can't be reused before this process reaps them. When
+// one ends, this process adopts its children and signals them in turn.
 std::size_t Processes::end_leftovers(double grace_seconds) {
   std::set<pid_t> signalled;
   for (const Deadline grace(grace_seconds); grace.left() > -seconds_after_kill; next_signal(0.05)) {

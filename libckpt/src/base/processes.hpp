@@ -15,12 +15,13 @@ namespace ckpt::internal {
 using Variables = std::map<std::string, std::string>;
 
 struct ExitStatus {
-  int code = 0;  // 128 + the signal, if one ended it
+  int code = 0;  // 128 plus the signal's number, if a signal ended the process.
   int signal = 0;
 };
 
-// Starts commands, passes signals on to them, and ends what they leave behind. While it lives, this process
-// takes signals only through it; so make it before any thread.
+// Starts commands, forwards signals to them, and ends the processes that they leave behind. While this object
+// exists, the signals that it handles are blocked and are received only through it. Construct it before
+// starting any thread, so that every thread inherits that mask.
 class Processes {
  public:
   Processes();
@@ -28,18 +29,20 @@ class Processes {
   Processes& operator=(const Processes&) = delete;
   ~Processes();
 
-  // Calls `tick` about once a second until the command has ended. Follow it with end_leftovers().
+  // Runs the command, and calls `tick` about once a second until it has ended. The caller must then call
+  // end_leftovers().
   ExitStatus run(const std::vector<std::string>& command, const Variables& variables,
                  const std::function<void()>& tick);
 
-  // Of the last run(), wherever they have moved to, and no others: SIGTERM, then SIGKILL. Returns how many.
+  // Ends the processes that the last run() left behind, even those in another process group or session, and
+  // no others. They get SIGTERM, and SIGKILL after `grace_seconds`. Returns how many there were.
   std::size_t end_leftovers(double grace_seconds);
 
-  // A line for the shell. Nothing if it had to be killed for taking longer.
+  // Runs `line` in a shell. Returns nothing if it ran past `limit_seconds` and was killed.
   std::optional<ExitStatus> run_hook(const std::string& line, const Variables& variables,
                                      double limit_seconds);
 
-  // False, and at once, if a signal has asked to stop.
+  // Returns false, without waiting any longer, if a signal has asked this process to stop.
   bool sleep(double seconds);
   int stop_signal() const { return stop_signal_; }
 
@@ -49,14 +52,15 @@ class Processes {
 
   sigset_t watched_{};
   sigset_t mask_before_{};
-  std::set<pid_t> earlier_children_;  // children that we had before the command
+  std::set<pid_t> earlier_children_;  // These existed before the command, so they are not its leftovers.
   int stop_signal_ = 0;
 };
 
-// "1234 (python)"
+// Returns the id and the name of a process, as in "1234 (python)".
 std::string describe_process(std::int64_t pid);
 
-// How many processes the kernel has killed for memory since it started; nothing if it does not say.
+// Returns how many processes the kernel's OOM killer has killed since boot, or nothing if the kernel does not
+// report that.
 std::optional<std::uint64_t> oom_kill_count();
 
 }  // namespace ckpt::internal

@@ -10,6 +10,8 @@
 
 namespace ckpt::internal {
 
+// Owns an open file descriptor, which programs that this process starts do not inherit. If the file can't be
+// opened, the constructor throws a SystemError that names `action`.
 class Descriptor {
  public:
   Descriptor(const Path& path, int flags, std::string_view action) {
@@ -24,13 +26,14 @@ class Descriptor {
 
   int number() const { return number_; }
 
-  // False, with errno set, on failure. The descriptor is gone either way.
+  // Returns false and sets errno on failure. The descriptor is closed either way.
   bool close() { return number_ < 0 || ::close(std::exchange(number_, -1)) == 0; }
 
  private:
   int number_ = -1;
 };
 
+// Implements FileSystem::try_lock() with flock(2).
 std::unique_ptr<FileLock> try_flock(const Path& path, LockMode mode, bool create);
 
 }  // namespace ckpt::internal

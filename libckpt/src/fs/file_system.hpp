@@ -12,11 +12,13 @@
 #include "ckpt/metadata.hpp"
 #include "formats/native/hash.hpp"
 
-// The one seam for all I/O. Each call is about one system call, and throws SystemError.
+// All local I/O goes through these interfaces, so that tests can replace it. Each call makes about one system
+// call, and throws SystemError if that fails.
 namespace ckpt::internal {
 
 using Path = std::filesystem::path;
 
+// Reports a failed system call. number() is its errno.
 class SystemError : public Error {
  public:
   SystemError(int number, std::string_view action, const Path& path);
@@ -28,48 +30,53 @@ class SystemError : public Error {
 
 enum class FileType : std::uint8_t { regular, directory, other };
 
-// Of the target, if `is_symlink`.
+// Describes a directory entry. For a symbolic link, the fields other than `is_symlink` describe its target.
 struct FileStatus {
   FileType type = FileType::regular;
   std::uint64_t size = 0;
   std::uint64_t links = 1;
   bool is_symlink = false;
-  Timestamp modified{};  // only other tools' checkpoints go by it
+  Timestamp modified{};  // Only other tools' checkpoints are dated by this.
   std::uint64_t inode = 0;
   std::uint64_t device = 0;
 };
 
-// Written front to back. Destroying it without close() reports nothing.
+// A new file that is written from front to back. If it is destroyed without close(), no error is reported.
 class WritableFile {
  public:
   virtual ~WritableFile() = default;
   virtual std::size_t write_some(ByteSpan bytes) = 0;
 
-  // Asks that writes of whole, aligned pages skip the page cache. False where that is not known to pay.
+  // Asks that writes of whole, aligned pages skip the page cache. Returns false, and changes nothing, on file
+  // systems where that is not known to be faster.
   virtual bool bypass_cache() { return false; }
 
-  // Lets the disk work while we encode. Promises nothing.
+  // Starts writing the range to disk, so that the disk works while the caller encodes more data. It does not
+  // make the range durable.
   virtual void start_writeback(std::uint64_t /*offset*/, std::uint64_t /*size*/) {}
 
-  // Waits for the disk and frees the page cache, which a cgroup would otherwise be charged for.
+  // Waits until the range is written and drops it from the page cache, which counts against a cgroup's limit.
   virtual void evict(std::uint64_t /*offset*/, std::uint64_t /*size*/) {}
 
   virtual void sync() = 0;
   virtual void close() = 0;
 };
 
-// Safe for many threads.
+// An open regular file. Several threads may read it at once.
 class ReadableFile {
  public:
   virtual ~ReadableFile() = default;
   virtual std::uint64_t size() const = 0;
-  virtual std::size_t read_some(std::uint64_t offset, std::span<std::byte> buffer) = 0;  // 0 at the end
-  virtual void sync() {}  // what someone else wrote
+  // Returns 0 at the end of the file.
+  virtual std::size_t read_some(std::uint64_t offset, std::span<std::byte> buffer) = 0;
+  // Makes durable what was written to the file through another descriptor.
+  virtual void sync() {}
   virtual void prefetch(std::uint64_t /*offset*/, std::uint64_t /*size*/) {}
-  virtual void evict() {}  // so that the next reads come from the disk
+  // Drops the file from the page cache, so that the next reads come from the disk.
+  virtual void evict() {}
 };
 
-// Held until it is destroyed or its process ends. A forked child does not hold it.
+// A lock that is held until this object is destroyed or its process ends. A forked child does not hold it.
 class FileLock {
  public:
   virtual ~FileLock() = default;
@@ -77,24 +84,29 @@ class FileLock {
 
 enum class LockMode : std::uint8_t { shared, exclusive };
 
+// The operations on files and directories that the core uses.
 class FileSystem {
  public:
   virtual ~FileSystem() = default;
 
-  virtual std::unique_ptr<WritableFile> create(const Path& path) = 0;  // EEXIST if it is there
-  virtual std::unique_ptr<ReadableFile> open(const Path& path) = 0;    // regular files only
-  // Not durable. Ends a torn last line first, and returns the file's size.
+  virtual std::unique_ptr<WritableFile> create(const Path& path) = 0;  // Throws EEXIST if it exists.
+  virtual std::unique_ptr<ReadableFile> open(const Path& path) = 0;    // Accepts only regular files.
+  // Appends `text` without syncing it, and returns the file's new size. If the file's last line was left
+  // incomplete, a newline is added first.
   virtual std::uint64_t append_lines(const Path& path, std::string_view text) = 0;
-  virtual void rename(const Path& from, const Path& to) = 0;  // replaces `to`; a store renames only files
-  virtual void link(const Path& from, const Path& to) = 0;    // a hard link; EEXIST if `to` is there
+  // Replaces `to` if it exists. A store renames only files, never directories.
+  virtual void rename(const Path& from, const Path& to) = 0;
+  // Makes a hard link. Throws EEXIST if `to` exists.
+  virtual void link(const Path& from, const Path& to) = 0;
   virtual void remove_file(const Path& path) = 0;
 
-  virtual void create_directory(const Path& path) = 0;  // EEXIST if it is there
-  virtual void remove_directory(const Path& path) = 0;  // only if empty
+  virtual void create_directory(const Path& path) = 0;  // Throws EEXIST if it exists.
+  virtual void remove_directory(const Path& path) = 0;  // The directory must be empty.
   virtual void sync_directory(const Path& path) = 0;
   virtual std::vector<std::string> list(const Path& path) = 0;
 
-  virtual std::optional<FileStatus> status(const Path& path) = 0;  // nothing if it is not there
+  // Returns nothing if the path does not exist.
+  virtual std::optional<FileStatus> status(const Path& path) = 0;
   virtual std::uint64_t free_bytes(const Path& path) = 0;
 
   // These two return an empty path instead of throwing. resolve() follows symbolic links as far as the path
@@ -102,7 +114,7 @@ class FileSystem {
   virtual Path read_link(const Path& path) = 0;
   virtual Path resolve(const Path& path) = 0;
 
-  // Does not wait: null if someone else has it.
+  // Does not wait for the lock. Returns null if someone else holds it.
   virtual std::unique_ptr<FileLock> try_lock(const Path& path, LockMode mode, bool create) = 0;
 };
 

@@ -107,7 +107,8 @@ void create_directories(FileSystem& fs, const Path& path) {
   try {
     fs.create_directory(path);
   } catch (const SystemError& error) {
-    if (error.number() != EEXIST) throw;  // runs that start together share parents
+    // Runs that start together may race to create the same parent.
+    if (error.number() != EEXIST) throw;
   }
   sync_directory(fs, path.parent_path());
 }
@@ -151,7 +152,7 @@ void PendingFile::discard() noexcept {
   try {
     if (!temporary_.empty()) fs_.remove_file(temporary_);
   } catch (const std::exception&) {
-    // Ignored: the next writer clears it.
+    // Ignored: the next writer deletes the temporary file.
   }
 }
 
@@ -162,7 +163,8 @@ void PendingFile::publish() {
     if (is_unsupported(error)) {
       fail(ErrorCode::unsupported, "{}; a store needs a file system that can rename files", error.what());
     }
-    // NFS repeats a request whose answer was lost, and then reports that the source is gone.
+    // NFS repeats a rename whose reply was lost, and then reports that the source is gone although the rename
+    // succeeded.
     if (error.number() != ENOENT || fs_.status(temporary_) || !fs_.status(path_)) throw;
   }
   temporary_.clear();

@@ -5,7 +5,7 @@
 #include "formats/foreign/byte_source.hpp"
 #include "fs/file_system.hpp"
 
-// Whole operations, made of the seam's single calls.
+// Complete file operations, built from the single calls of FileSystem.
 namespace ckpt::internal {
 
 void write_all(WritableFile& file, ByteSpan bytes);
@@ -15,21 +15,22 @@ std::size_t read_all(ReadableFile& file, std::uint64_t offset, std::span<std::by
 
 Source open_source(FileSystem& fs, const Path& path);
 
-// Nothing if it is not there. A file over the limit is damaged.
+// Returns nothing if the file does not exist. Throws ErrorCode::damaged if it is larger than `limit`.
 std::optional<std::string> read_file(FileSystem& fs, const Path& path, std::uint64_t limit);
 
-// A new file with durable content. Its name is durable only once its directory is synced.
+// Creates a file and syncs its content. Its name is durable only once its directory is synced.
 void write_file(FileSystem& fs, const Path& path, std::string_view content);
 
 // Does nothing where the file system can't sync directories.
 void sync_directory(FileSystem& fs, const Path& path);
 
-// With any missing parents, durably.
+// Creates the directory and any missing parents, and makes their names durable.
 void create_directories(FileSystem& fs, const Path& path);
 
 void remove_file_if_there(FileSystem& fs, const Path& path);
 
-// A file that appears whole or not at all. It is written at once under a temporary name.
+// A file that appears complete or not at all. The constructor writes and syncs it under a temporary name, and
+// the destructor deletes it unless it was published.
 class PendingFile {
  public:
   PendingFile(FileSystem& fs, Path path, std::string_view content);
@@ -38,7 +39,7 @@ class PendingFile {
   PendingFile& operator=(const PendingFile&) = delete;
   ~PendingFile();
 
-  // Durably gives it its name.
+  // Renames the file to its final name, and makes that name durable.
   void publish();
 
  private:
@@ -53,19 +54,23 @@ inline void replace_file(FileSystem& fs, const Path& path, std::string_view cont
   PendingFile(fs, path, content).publish();
 }
 
-// Whether `name` is what a PendingFile for `final_name` leaves behind when its process dies.
+// Returns whether `name` is a temporary name of a PendingFile for `final_name`. Such a file is left behind
+// when its process dies.
 bool is_temporary_of(std::string_view name, std::string_view final_name);
 
+// The result of take_lock(). It converts to true if the caller may go ahead.
 struct Lock {
   std::unique_ptr<FileLock> held;
-  bool unsupported = false;  // the file system has no locks, so holding nothing is the best there is
+  bool unsupported = false;  // The file system has no locks, so the caller goes ahead without one.
 
   explicit operator bool() const { return held || unsupported; }
 };
 
+// Tries to take the lock until `timeout` has passed, and at least once.
 Lock take_lock(FileSystem& fs, const Path& path, LockMode mode, bool create,
                std::chrono::milliseconds timeout = {});
 
-std::string random_hex();  // 16 digits
+// Returns 16 random hexadecimal digits.
+std::string random_hex();
 
 }  // namespace ckpt::internal

@@ -9,7 +9,7 @@
 namespace ckpt::internal {
 namespace {
 
-// A forked child shares its parent's locks, so a data loader's worker would keep a dead trainer's store
+// A forked child inherits its parent's locks, so a data loader's worker would keep a dead trainer's store
 // locked. Each child therefore closes the descriptors that hold locks.
 struct HeldLocks {
   std::mutex mutex;
@@ -23,7 +23,8 @@ HeldLocks& held_locks() {
       held_locks().mutex.unlock();
     };
     pthread_atfork([] { held_locks().mutex.lock(); }, [] { held_locks().mutex.unlock(); }, close_in_child);
-    return new HeldLocks;  // never freed: a static Manager may outlive other statics
+    // This is never freed, because a static Manager may outlive other statics.
+    return new HeldLocks;
   }();
   return *held;
 }
@@ -37,13 +38,14 @@ class Flock final : public FileLock {
 
   ~Flock() override {
     const std::scoped_lock guard(held_locks().mutex);
-    // posix_spawn runs no fork handlers, and its child has the descriptor until it calls exec.
+    // Closing is not enough to unlock: posix_spawn runs no fork handlers, so its child keeps a copy of the
+    // descriptor until it calls exec.
     ::flock(descriptor_->number(), LOCK_UN);
     held_locks().descriptors.erase(&*descriptor_);
     descriptor_.reset();
   }
 
-  // 0, or the error number.
+  // Returns 0 on success, or else the error number.
   int take(LockMode mode) {
     const int operation = (mode == LockMode::shared ? LOCK_SH : LOCK_EX) | LOCK_NB;
     return ::flock(descriptor_->number(), operation) == 0 ? 0 : errno;
@@ -58,7 +60,7 @@ class Flock final : public FileLock {
 std::unique_ptr<FileLock> try_flock(const Path& path, LockMode mode, bool create) {
   auto lock = std::make_unique<Flock>(path, O_RDONLY | (create ? O_CREAT | O_NOFOLLOW : 0));
   int error = lock->take(mode);
-  if (error == EBADF) {  // NFS wants a writable descriptor for an exclusive lock
+  if (error == EBADF) {  // NFS needs a writable descriptor for an exclusive lock.
     lock = std::make_unique<Flock>(path, O_RDWR);
     error = lock->take(mode);
   }

@@ -5,7 +5,7 @@
 
 #include "fs/file_system.hpp"
 
-// Files under /proc and /sys. They report no size, and may vanish at any time.
+// Reads and writes files under /proc and /sys. Those files report no size, and may vanish at any time.
 namespace ckpt::internal {
 
 // Returns the whole text, or an empty string if the file can't be read.

@@ -4,7 +4,7 @@
 
 #include "fs/file_system.hpp"
 
-// Paths as users type them.
+// Helpers for paths that come from users.
 namespace ckpt::internal {
 
 // Makes the path absolute, so that a later chdir changes nothing, and drops a trailing slash.
@@ -13,7 +13,7 @@ Path normalized(const Path& path);
 // Returns nothing if the path is missing, is a dangling link, or can't be examined.
 std::optional<FileStatus> try_status(FileSystem& fs, const Path& path);
 
-// Whether both paths lead to one file or directory.
+// Returns whether both paths lead to the same file or directory.
 bool is_same_file(FileSystem& fs, const Path& first, const Path& second);
 
 }  // namespace ckpt::internal

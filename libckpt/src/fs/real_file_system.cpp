@@ -13,7 +13,7 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::int64_t last_second = 253'402'300'799;  // of the year 9999
+constexpr std::int64_t last_second = 253'402'300'799;  // The end of the year 9999.
 
 ErrorCode code_for(int number) {
   if (number == ENOSPC || number == EDQUOT) return ErrorCode::no_space;
@@ -28,8 +28,8 @@ void check(const boost::system::error_code& error, std::string_view action, cons
   if (error) throw SystemError(error.value(), action, path);
 }
 
-// There, filling the page cache costs as much as the codec. Network file systems need it to hide their
-// latency.
+// Direct I/O pays on a local disk, where filling the page cache costs as much as compressing the data.
+// Network file systems need the cache to hide their latency.
 bool is_on_local_disk(const Descriptor& file) {
   struct statfs system{};
   return ::fstatfs(file.number(), &system) == 0 &&
@@ -43,8 +43,8 @@ class RealWritableFile final : public WritableFile {
 
   std::size_t write_some(ByteSpan bytes) override {
     ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
-    // A file's last bytes are not whole pages, and some memory, such as a driver's, can't be written
-    // directly.
+    // Direct I/O fails for a file's last bytes, which are not whole pages, and for some memory, such as a
+    // driver's. The write is then repeated through the page cache.
     if (written < 0 && (errno == EINVAL || errno == EFAULT) && is_direct_ && set_direct(false))
       written = ::write(file_.number(), bytes.data(), bytes.size());
     check(written >= 0, "write", path_);
@@ -88,7 +88,7 @@ class RealWritableFile final : public WritableFile {
 
 class RealReadableFile final : public ReadableFile {
  public:
-  // O_NONBLOCK, so that a named pipe in a file's place can't hang us.
+  // O_NONBLOCK keeps the open from hanging if the path is a named pipe.
   explicit RealReadableFile(const Path& path) : path_(path), file_(path, O_RDONLY | O_NONBLOCK, "open") {
     struct stat status{};
     check(::fstat(file_.number(), &status) == 0, "examine", path);
@@ -151,7 +151,7 @@ class RealFileSystem final : public FileSystem {
     check(error, "link to", from);
   }
 
-  // Boost's remove() takes either kind of entry; these two must each take only their own.
+  // Boost's remove() deletes both files and directories, but each of these two must refuse the other kind.
   void remove_file(const Path& path) override { check(::unlink(path.c_str()) == 0, "delete", path); }
   void remove_directory(const Path& path) override { check(::rmdir(path.c_str()) == 0, "delete", path); }
 
@@ -178,7 +178,7 @@ class RealFileSystem final : public FileSystem {
     return names;
   }
 
-  // One call where Boost needs three, which counts when listing thousands of checkpoints.
+  // This takes one system call where Boost needs three, which matters when listing thousands of checkpoints.
   std::optional<FileStatus> status(const Path& path) override {
     struct stat status{};
     if (::lstat(path.c_str(), &status) != 0) {
@@ -230,7 +230,8 @@ SystemError::SystemError(int number, std::string_view action, const Path& path)
       number_(number) {}
 
 FileSystem& real_file_system() {
-  static FileSystem* const real = new RealFileSystem;  // never freed: a static Manager may outlive it
+  // This is never freed, because a static Manager may outlive other statics.
+  static FileSystem* const real = new RealFileSystem;
   return *real;
 }
 
