@@ -34,7 +34,8 @@ std::uint64_t AppendFile::append(ByteSpan bytes) {
     filled_[block % filled_.size()] += size;
     offset += size;
     bytes = bytes.subspan(size);
-    // Not sooner, if there is room: the rest of these bytes would hold up the next block.
+    // While the ring has room, all of the bytes are copied before anything is written. Otherwise the next
+    // block would have to wait for the rest of them until the write was done.
     if (bytes.empty() || offset / block_bytes >= blocks_written_ + filled_.size()) write_full_blocks(guard);
   }
   return start;

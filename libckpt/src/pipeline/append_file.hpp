@@ -10,14 +10,16 @@
 
 namespace ckpt::internal {
 
-// A new file that many threads append to. The bytes gather in a ring of blocks, and go out front to back
-// in large aligned writes. The thread that completes the oldest block writes, while the others go on.
+// A new file that many threads append to. The bytes gather in a ring of blocks, and are written from front to
+// back in large, aligned writes. The thread that fills the oldest block writes it, while the others go on
+// appending.
+// Invariant: at most one thread writes at a time, and a block of the ring is not reused until it is written.
 class AppendFile {
  public:
-  // `low_memory` uses little of the ring, and next to no page cache.
+  // With `low_memory`, the ring is small and almost no page cache is used.
   AppendFile(FileSystem& fs, const Path& path, HostBuffer& ring, bool low_memory);
 
-  // Returns where in the file they will be.
+  // Returns the offset in the file at which the bytes will be stored.
   std::uint64_t append(ByteSpan bytes);
 
   // Makes the file durable, and returns its size.
@@ -28,7 +30,7 @@ class AppendFile {
   void write(std::uint64_t first_block, std::size_t size);
 
   bool low_memory_;
-  std::vector<std::size_t> filled_;  // of each block of the ring
+  std::vector<std::size_t> filled_;  // The bytes filled in each block of the ring.
   std::byte* ring_;
   std::unique_ptr<WritableFile> file_;
   std::optional<bool> is_direct_;

@@ -8,15 +8,17 @@
 
 namespace ckpt::internal {
 
-// A checkpoint's index and data files, checked in all but the chunks' content.
+// A checkpoint's index and data files. open_files() checks them, but does not read the chunks' content.
 struct CheckpointFiles {
   Index index;
-  std::unique_ptr<DataFiles> data;  // in the order of index.files
+  std::unique_ptr<DataFiles> data;  // In the order of `index.files`.
 };
 
 CheckpointFiles open_files(FileSystem& fs, const Path& folder, const Manifest& manifest);
 
-// So every stored byte is under one checksum, and no chunk reaches outside its file.
+// Throws ErrorCode::damaged unless the chunks cover each file after its header with no gap or overlap. That
+// puts every stored byte under exactly one checksum, and keeps every chunk inside its file. For `stale`, see
+// Written::stale.
 void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std::vector<FileEntry>& files,
                              const std::vector<TensorRecord>& stale = {});
 

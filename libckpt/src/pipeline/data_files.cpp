@@ -32,7 +32,7 @@ std::shared_ptr<ReadableFile> DataFiles::open(std::size_t number) {
   const std::string problem = size_problem(entry, fs_.status(folder_ / entry.name));
   if (!problem.empty()) throw Error(ErrorCode::damaged, problem);
   const std::shared_ptr<ReadableFile> file = fs_.open(folder_ / entry.name);
-  // The manifest has settled the version, so any other header is damage.
+  // The manifest has already given the format's version, so any other header means damage.
   std::string header(file_header_bytes, '\0');
   read_all(*file, 0, std::as_writable_bytes(std::span(header)));
   if (header != file_header(data_magic)) fail(ErrorCode::damaged, "{} has a damaged header", entry.name);

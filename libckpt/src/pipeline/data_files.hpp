@@ -10,16 +10,18 @@
 
 namespace ckpt::internal {
 
-// Why a file that the manifest lists is not as listed; empty if it is.
+// Returns a message if a file that the manifest lists is missing or has the wrong size, or else an empty
+// string.
 std::string size_problem(const FileEntry& file, const std::optional<FileStatus>& status);
 
-// A checkpoint's data files. A thousand ranks write more of them than a process may have open, and a rank
-// needs few of them, so beyond some dozens they are opened as they are read. Safe for many threads.
+// Opens a checkpoint's data files. A thousand ranks write more files than a process may have open, and each
+// rank needs only a few. So if there are more than a few dozen, each is opened when it is read, and the
+// oldest is closed. Several threads may use this class at once.
 class DataFiles {
  public:
   DataFiles(FileSystem& fs, Path folder, std::vector<FileEntry> entries);
 
-  // Throws ErrorCode::damaged if its size or its header is wrong.
+  // Throws ErrorCode::damaged if the file is missing, or if its size or its header is wrong.
   std::shared_ptr<ReadableFile> open(std::size_t number);
 
   const std::vector<FileEntry>& entries() const { return entries_; }
@@ -30,7 +32,7 @@ class DataFiles {
   std::vector<FileEntry> entries_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<ReadableFile>> files_;
-  std::deque<std::size_t> opened_;  // oldest first
+  std::deque<std::size_t> opened_;  // The numbers of the open files, oldest first.
 };
 
 }  // namespace ckpt::internal

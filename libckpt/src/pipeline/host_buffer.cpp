@@ -11,7 +11,8 @@ std::shared_ptr<void> map_memory(std::size_t size) {
   void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
   madvise(memory, size, MADV_HUGEPAGE);
-  // Or each forked loader worker would make the next snapshot copy every page twice.
+  // Without this, forking a data loader's worker would make the pages copy-on-write, and the next snapshot
+  // would copy every page twice.
   madvise(memory, size, MADV_WIPEONFORK);
   return {memory, [size](void* it) { munmap(it, size); }};
 }

@@ -10,7 +10,8 @@ namespace ckpt::internal {
 // Uninitialized host memory that goes back to the system when it is released.
 class HostBuffer {
  public:
-  // Makes it at least `size` bytes, pinned if there is a device and it can pin. Old content is lost.
+  // Returns at least `size` bytes, which are pinned if `device` is given and can pin memory. The old content
+  // may be lost.
   std::byte* reserve(std::size_t size, Device* device);
 
   std::size_t size() const { return size_; }

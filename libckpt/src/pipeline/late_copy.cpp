@@ -26,7 +26,7 @@ LateCopy::LateCopy(Snapshot& snapshot, Staging& staging, Transfer& transfer, std
   std::vector<Slice> at_once, on_device;
   for (const Slice& slice : snapshot.chunks) {
     const TensorView& tensor = *slice.tensor;
-    // A strided tensor on a device takes this thread's work, piece by piece.
+    // A strided tensor on a device is copied at once, because this thread has to fetch it piece by piece.
     const bool is_late = tensor.steady && (!tensor.device || is_row_major(tensor));
     if (!is_late) {
       at_once.push_back(slice);
@@ -42,7 +42,7 @@ LateCopy::LateCopy(Snapshot& snapshot, Staging& staging, Transfer& transfer, std
   transfer.copy(at_once, Direction::out_of_tensor, workers);
   devices_ = devices_of(on_device);
   start_copies_aside(on_device);
-  // One core is left to the trainer. Without a thread to be had, finish() does the copy.
+  // One core is left for the trainer. If no thread can be started, finish() does the copy.
   host_copy_ = std::async(std::launch::async | std::launch::deferred, [this, workers] {
     Transfer().copy(on_host_, Direction::out_of_tensor, std::max<std::size_t>(workers - 1, 1));
   });

@@ -7,18 +7,19 @@
 
 namespace ckpt::internal {
 
-// Stages a snapshot's steady tensors while training goes on, and the others at once.
+// Copies a snapshot's steady tensors (see TensorView::steady) into staging memory while training goes on. The
+// constructor copies the other tensors before it returns.
 class LateCopy {
  public:
   LateCopy(Snapshot& snapshot, Staging& staging, Transfer& transfer, std::size_t workers);
 
-  // Waits for the copy, and lets go of the live tensors. Returns the path of one that is seen to have
-  // changed.
+  // Waits for the copy, and releases the live tensors. If a tensor is found to have changed during the copy,
+  // returns its path.
   std::optional<std::string> finish();
 
  private:
-  // The last bytes of a tensor in host memory, as they were at the start. They give away most writes that
-  // no version counter shows.
+  // The checksum of a host tensor's last bytes when the copy began. It detects most of the writes that a
+  // framework's version counter misses.
   struct Sample {
     const Slice* slice;
     std::uint64_t checksum;

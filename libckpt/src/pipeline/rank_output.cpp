@@ -10,7 +10,8 @@
 namespace ckpt::internal {
 namespace {
 
-// Copies the tensors that `tree` refers to into `to`, each once, and returns the tree with their new places.
+// Copies the records of the tensors that `tree` refers to into `to`, each once. Returns the tree with their
+// new positions.
 Value copy_records(const Value& tree, const std::vector<TensorRecord>& from, std::vector<TensorRecord>& to) {
   std::unordered_map<std::size_t, std::size_t> places;
   return map_leaves(tree, "", [&](const std::string& /*path*/, const Value& leaf) -> Value {
@@ -71,7 +72,7 @@ void MergedOutputs::add(const Map& output) {
   }
 }
 
-// What a reader would refuse must never be committed.
+// This repeats a reader's checks, so that a checkpoint that a reader would refuse is never committed.
 MergedOutputs::MergedOutputs(const List& outputs) {
   for (const Value& output : outputs) add(output.as<Map>());
   if (written.files.size() > limits::files ||

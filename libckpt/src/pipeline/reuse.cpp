@@ -22,7 +22,7 @@ void for_each_piece(const Written& written, const Visit& visit) {
   }
 }
 
-// The link is checked, not its source, which a pruner may take at any time.
+// This checks the new link and not its source, because a pruner may delete the source at any time.
 void check_linked_file(FileSystem& fs, const Path& path, std::uint64_t size,
                        std::vector<TensorRecord> tensors, std::size_t workers) {
   const std::vector<FileEntry> files{{path.filename(), size}};

@@ -4,33 +4,38 @@
 
 #include "pipeline/written.hpp"
 
-// Tensors that an earlier checkpoint holds are not written again: its data files are linked, whole.
+// A tensor that an earlier checkpoint holds need not be written again. Instead, the new checkpoint gets a
+// hard link to the whole data file that holds it.
 namespace ckpt::internal {
 
-// Less is not worth a file that two checkpoints depend on.
+// Saving fewer bytes than this is not worth making two checkpoints depend on one file.
 inline constexpr std::uint64_t least_shared_bytes = std::uint64_t{1} << 20;
 
+// The checkpoint whose files the next save may link to.
 struct EarlierSave {
   Path folder;
   Written written;
 
-  // Finding out takes a pass over the state, so it is left out for as long as the writes show no gain.
+  // Whether the next save looks for unchanged tensors. Looking takes an extra pass over the state, so it is
+  // skipped while the last save shows too little that was unchanged.
   bool may_match = true;
 
-  bool is_damaged = false;  // set when a check has found that
+  bool is_damaged = false;  // Set if one of its files failed the check after linking.
 };
 
-// Compares by content. The tensors have their hashes, and at most one piece each.
+// Finds the tensors that are unchanged since an earlier save, by their content hashes. Each of `tensors` must
+// already have its hash, and at most one piece.
 class Reuse {
  public:
   Reuse(const Written& earlier, const std::vector<TensorRecord>& tensors);
 
-  // Whether enough is unchanged, apart from what has been linked, to get a file of its own.
+  // Returns whether the unchanged tensors that have not been linked are large enough to get a file of their
+  // own.
   bool is_worth_a_file() const;
   bool is_unchanged(std::size_t tensor) const { return sources_[tensor] != nullptr; }
 
-  // Links each file that is nearly all unchanged, reads it back from the disk, and enters it in `now`. A file
-  // that can't be linked, or is not whole, is left out.
+  // Links each earlier file that is nearly all unchanged, verifies it by reading it back from the disk, and
+  // adds it to `now`. A file that can't be linked or is damaged is skipped.
   void link_files(FileSystem& fs, EarlierSave& earlier, const std::function<Path()>& next_path, Written& now,
                   std::size_t workers);
 
@@ -38,8 +43,10 @@ class Reuse {
   bool is_worth_sharing(std::uint64_t bytes) const;
   std::vector<TensorRecord> tensors_in(const Written& earlier, std::size_t file, bool only_unused) const;
 
-  std::vector<const Piece*> sources_;  // by tensor; null if it has changed, or has been linked
-  std::vector<const Piece*> used_;     // the same as they were at first, sorted
+  // For each tensor, the earlier piece with the same content. It is null if the tensor has changed or has
+  // been linked.
+  std::vector<const Piece*> sources_;
+  std::vector<const Piece*> used_;  // Every earlier piece that matched, linked or not, sorted.
   std::vector<std::uint64_t> sizes_;
   std::uint64_t changed_bytes_ = 0;
 };

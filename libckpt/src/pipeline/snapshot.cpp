@@ -15,7 +15,8 @@
 namespace ckpt::internal {
 namespace {
 
-// Pinned allocators round up to a power of two, so one large buffer could waste as much again.
+// Staging memory comes in slabs, because pinned allocators round sizes up to a power of two. One large buffer
+// could therefore take twice the memory that it needs.
 constexpr std::size_t slab_bytes = std::size_t{64} << 20;
 constexpr std::size_t cache_line = 64;
 
@@ -36,7 +37,9 @@ std::vector<std::size_t> slab_sizes(std::span<const Slice> slices) {
   return lay_out(slices, [](std::size_t, std::size_t, std::size_t) {});
 }
 
-// Every rank comes to the same division: the largest replicated tensor goes to the least loaded rank.
+// Returns, for each tensor, whether this rank writes it. Every rank computes the same assignment. Replicated
+// tensors go, largest first, to the least loaded rank. Among the ranks that hold the same shard, a hash of
+// its name picks one.
 std::vector<bool> assign_writes(const Snapshot& snapshot) {
   std::vector<bool> is_ours(snapshot.tensors.size(), true);
   std::vector<std::tuple<std::uint64_t, std::string_view, std::size_t>> replicated;
@@ -106,7 +109,8 @@ Snapshot::Snapshot(const Map& live_state, const Value& run_config, Partition own
     tensors.push_back(*view);
     if (partition.world_size > 1) {
       std::string& name = names.emplace_back(path);
-      while (!taken_names.insert(name).second) name += "'";  // the keys 1 and "1" have one path
+      // Paths can collide: the keys 1 and "1" give the same one.
+      while (!taken_names.insert(name).second) name += "'";
     }
     return SavedTensor{.id = id};
   };

@@ -9,11 +9,12 @@
 
 namespace ckpt::internal {
 
-// Memory for a copy of the whole state, kept from one save to the next.
+// Owns the host memory for a copy of the whole state, and keeps it from one save to the next.
 class Staging {
  public:
-  // What `place` would have to allocate.
+  // Returns how many more bytes place() would have to allocate.
   std::uint64_t missing_bytes(std::span<const Slice> slices) const;
+  // Points each slice's `packed` into the staging memory, and allocates more if needed.
   void place(std::span<Slice> slices);
   void release() { slabs_.clear(); }
 
@@ -21,25 +22,27 @@ class Staging {
   std::vector<HostBuffer> slabs_;
 };
 
-// A state tree taken apart for writing. It points into the live tensors until it is staged.
+// A state tree that is split into tensors and chunks for writing. It points into the live tensors until it is
+// staged, and only into staging memory after that.
 struct Snapshot {
-  // Throws ErrorCode::invalid_argument, with the path, for what can't be stored.
+  // Throws ErrorCode::invalid_argument for a value that can't be stored, and names its path.
   Snapshot(const Map& live_state, const Value& run_config, Partition own_partition = {});
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
 
-  // Copies the tensors and lets go of them.
+  // Copies the tensors into staging memory, and then releases them.
   void stage(Staging& staging, Transfer& transfer, std::size_t workers);
+  // Drops the references to the live tensors, and marks the snapshot as staged. The copy must be complete.
   void release_tensors();
 
   Partition partition;
-  Map state;  // its tensors are SavedTensor nodes that hold only their place in `tensors`
+  Map state;  // Its tensors are SavedTensor nodes that hold only their position in `tensors`.
   Value config;
-  std::string trees;                // those two, encoded
-  std::vector<TensorView> tensors;  // tied ones once
-  std::vector<bool> is_written;     // by this rank
-  std::vector<std::string> names;   // by which ranks speak of a tensor; empty for a rank that is alone
-  std::vector<Slice> chunks;        // of those that are written, in the order of `tensors`
+  std::string trees;                // The encoding of `state` and `config`.
+  std::vector<TensorView> tensors;  // Tied tensors appear once.
+  std::vector<bool> is_written;     // Whether this rank writes each tensor.
+  std::vector<std::string> names;   // Each tensor's name on all ranks. Empty if there is only one rank.
+  std::vector<Slice> chunks;        // The chunks that this rank writes, in the order of `tensors`.
   std::uint64_t bytes = 0;
   bool staged = false;
 };

@@ -15,12 +15,13 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t max_streaming_workers = 8;  // keeps a streamed save under 64 MiB
+constexpr std::size_t max_streaming_workers = 8;  // This keeps a streamed save under 64 MiB.
 constexpr std::size_t low_memory_workers = 2;
 
 }  // namespace
 
-// One snapshot on its way into files. A piece has no chunks until it is in one.
+// Holds the state of writing one snapshot.
+// Invariant: a piece in `written` has chunks only once it is stored in a file.
 class SnapshotWriter::Pass {
  public:
   Pass(SnapshotWriter& writer, const Snapshot& snapshot, FileSystem& fs, bool low_memory)
@@ -29,7 +30,7 @@ class SnapshotWriter::Pass {
         fs_(fs),
         low_memory_(low_memory),
         hashes_(snapshot.chunks.size()) {
-    // One more, for the one that is waiting for the disk.
+    // One worker is added, because one is usually waiting for the disk.
     workers = writer.workers_ > 1 ? writer.workers_ + 1 : 1;
     writer.scratch_.resize(workers);
     if (!snapshot.staged) workers = std::min(workers, max_streaming_workers);
@@ -45,6 +46,7 @@ class SnapshotWriter::Pass {
     }
   }
 
+  // Hashes every chunk and looks for NaN, without writing anything.
   void inspect_all() {
     for_each_job(snapshot_.chunks, [&](std::span<const Slice> slices, std::size_t first, Scratch&) {
       for (const Slice& slice : slices) inspect(slice, first++);
@@ -64,7 +66,9 @@ class SnapshotWriter::Pass {
     for_each_job(slices, [&](std::span<const Slice> own, std::size_t first, Scratch& scratch) {
       std::size_t used = 0, next = first;
       for (const Slice& slice : own) {
-        if (!is_inspected_) inspect(slice, next);  // then this file takes all chunks, in their order
+        // If inspect_all() has not run, this file holds every chunk in order, so `next` is also the chunk's
+        // position in the snapshot.
+        if (!is_inspected_) inspect(slice, next);
         std::byte* out = scratch.encoded.data() + used;
         const auto [encoding, size] =
             scratch.encoder.encode(slice.tensor->dtype, {slice.packed, slice.size}, out);
@@ -150,7 +154,7 @@ Written SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& fi
     pass.inspect_all();
     Reuse reuse(earlier->written, pass.written.tensors);
     reuse.link_files(fs, *earlier, next_path, pass.written, pass.workers);
-    // Apart from what changes, so that the next checkpoint can link to it.
+    // Unchanged tensors get a file apart from those that change, so that the next checkpoint can link to it.
     if (reuse.is_worth_a_file())
       pass.write_file(next_path(), pass.written.files.size(),
                       [&](std::size_t id) { return reuse.is_unchanged(id); });

@@ -7,8 +7,8 @@
 
 namespace ckpt::internal {
 
-// Encodes and writes snapshots, one at a time. Its buffers are kept, so that a save under memory pressure
-// has little to allocate.
+// Encodes and writes snapshots, one at a time. It keeps its buffers between saves, so that a save under
+// memory pressure has little to allocate.
 class SnapshotWriter {
  public:
   explicit SnapshotWriter(std::size_t workers) : workers_(workers) {}
@@ -18,9 +18,9 @@ class SnapshotWriter {
     return std::make_unique<LateCopy>(snapshot, staging, transfer_, workers_);
   }
 
-  // Writes a data file durably. A snapshot that is not staged is streamed from the live tensors. `low_memory`
-  // uses few threads and next to no page cache. What is unchanged since `earlier` goes into further files
-  // beside `file`, which are links where they can be.
+  // Writes a data file durably. A snapshot that is not staged is streamed from the live tensors. With
+  // `low_memory`, the write uses few threads and almost no page cache. Tensors that are unchanged since
+  // `earlier` go into more files next to `file`, which are hard links where possible.
   Written write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool low_memory,
                 EarlierSave* earlier = nullptr);
 

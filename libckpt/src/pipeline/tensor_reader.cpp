@@ -31,7 +31,8 @@ TensorView packed_view(std::byte* data, DType dtype, const Shape& whole, const B
 
 }  // namespace
 
-// The vectors have one element per chunk.
+// Lists the chunks that one call reads, and tracks how far they have been prefetched. The vectors have one
+// element per chunk.
 struct TensorReader::Plan {
   struct Source {
     std::size_t id;
@@ -75,7 +76,8 @@ void TensorReader::add_to_plan(Plan& plan, std::size_t id, const TensorView& tar
   plan.hashes.resize(plan.slices.size());
 }
 
-// Threads read out of order, which defeats the kernel's own read-ahead.
+// Chunks are prefetched explicitly, because the threads read out of order, which defeats the kernel's own
+// read-ahead.
 void TensorReader::prefetch(Plan& plan, std::size_t chunk) {
   std::unique_lock guard(plan.mutex);
   const std::size_t first = plan.prefetched;
@@ -104,7 +106,7 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch) {
   ByteSpan buffered;
   for (std::size_t next = job.first; next < job.end; ++next) {
     const auto [id, piece, chunk] = plan.sources[next];
-    if (buffered.empty()) {  // small neighbours are read in one call
+    if (buffered.empty()) {  // Small chunks that are adjacent in the file are read in one call.
       std::size_t size = chunk->size;
       for (std::size_t last = next + 1;
            last < job.end && plan.sources[last - 1].is_followed_by(plan.sources[last]) &&
@@ -143,7 +145,8 @@ void TensorReader::decode(Plan& plan, std::size_t first, std::size_t count) {
   });
 }
 
-// The checksums vouch for the disk. This vouches for the way there and back.
+// The checksums show only that the stored bytes are intact. The content hashes also show that decoding gave
+// back the bytes that were encoded.
 void TensorReader::check_hashes(const Plan& plan) const {
   for (std::size_t next = 0; next < plan.sources.size(); next += plan.sources[next].piece->chunks.size()) {
     const Piece& piece = *plan.sources[next].piece;
@@ -193,7 +196,7 @@ void TensorReader::read_chunks(std::size_t id, const Piece& piece, std::uint64_t
   decode(plan, 0, plan.slices.size());
 }
 
-// Decodes the chunks that hold the wanted elements, a few at a time, and picks those out.
+// Decodes the chunks that hold the wanted elements, a few at a time, and copies those elements into `target`.
 void TensorReader::read_part(std::size_t id, const Piece& piece, const Box& wanted,
                              const TensorView& target) {
   const std::size_t element = size_of(target.dtype);
@@ -242,7 +245,8 @@ void TensorReader::read_range(std::size_t id, std::uint64_t first_byte, std::spa
 }
 
 void TensorReader::plan_all(Plan& plan) {
-  for (std::size_t file = 0; file < index().files.size(); ++file) files_.data->open(file);  // also empty ones
+  // Opening a file checks it, so files that hold no chunks are opened too.
+  for (std::size_t file = 0; file < index().files.size(); ++file) files_.data->open(file);
   for (std::size_t id = 0; id < index().tensors.size(); ++id)
     add_to_plan(plan, id, {.dtype = index().tensors[id].dtype, .shape = index().tensors[id].shape});
 }

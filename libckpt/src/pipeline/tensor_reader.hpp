@@ -12,7 +12,8 @@ namespace ckpt::internal {
 
 using TensorReads = std::vector<std::pair<SavedTensor, TensorView>>;
 
-// A copy of `saved` with its tensors in new host memory, which `read` fills. Tied tensors share theirs.
+// Returns a copy of `saved` whose tensors are in new host memory, which `read` fills. Tied tensors share
+// their memory.
 Value load_tensors(const Value& saved, const std::function<void(const TensorReads&)>& read);
 
 // Reads and decodes tensors in parallel. A bad checksum throws ErrorCode::damaged and names the tensor.
@@ -22,15 +23,17 @@ class TensorReader {
 
   const Index& index() const { return files_.index; }
 
-  // A target that is a shard gets its own box, however the tensor was cut when it was saved.
+  // Fills each target from its saved tensor. A target that is a shard gets its own region, however the tensor
+  // was sharded when it was saved.
   void read(const TensorReads& reads);
 
-  // Whole chunks of a tensor's bytes, in row-major order.
+  // Reads a range of a tensor's bytes, in row-major order. The range must consist of whole chunks.
   void read_range(std::size_t id, std::uint64_t first_byte, std::span<std::byte> packed);
 
+  // Decodes every tensor, and checks the chunks' checksums and the content hashes.
   void verify();
 
-  // Only the stored bytes' checksums, which takes no decoding.
+  // Checks only the checksums of the stored bytes, which needs no decoding.
   void check_stored();
 
  private:
@@ -42,11 +45,12 @@ class TensorReader {
   };
 
   void plan_all(Plan& plan);
-  // A piece that is wanted only in part is read at once.
+  // Adds the pieces that `target` needs in full to the plan. A piece that it needs only in part is read at
+  // once.
   void add_to_plan(Plan& plan, std::size_t id, const TensorView& target);
   void read_chunks(std::size_t id, const Piece& piece, std::uint64_t first_byte, std::span<std::byte> packed);
   void read_part(std::size_t id, const Piece& piece, const Box& wanted, const TensorView& target);
-  // A chunk whose slice has no place is only checked.
+  // Decodes `count` chunks from `first` on. A chunk whose slice has no `packed` memory is only checked.
   void decode(Plan& plan, std::size_t first, std::size_t count);
   void decode_job(Plan& plan, Job job, Scratch& scratch);
   void prefetch(Plan& plan, std::size_t chunk);

@@ -157,8 +157,8 @@ std::size_t Transfer::place_in_window(std::span<Slice> slices) {
   return count;
 }
 
-// A framework would pack a strided tensor on the device, which takes device memory. We fetch the whole
-// stretch that holds the elements instead, and pick them out on the host.
+// A framework would pack a strided tensor on the device, which takes device memory. This fetches the whole
+// range that holds the elements instead, and packs them on the host.
 void Transfer::copy_on_device(const Slice& slice, Direction direction) {
   Device& device = *slice.tensor->device;
   if (is_row_major(*slice.tensor)) {
@@ -196,7 +196,8 @@ void Transfer::copy(std::span<const Slice> slices, Direction direction, std::siz
     }
   }
   const Devices devices = devices_of(on_device);
-  for (const auto& device : devices) device->synchronize();  // the trainer may have used other streams
+  // The trainer may have queued work on other streams, which must finish before the copies start.
+  for (const auto& device : devices) device->synchronize();
   for (const Slice& slice : on_device) copy_on_device(slice, direction);
 
   const std::vector<Job> jobs = jobs_for(on_host);

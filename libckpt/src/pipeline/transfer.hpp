@@ -10,29 +10,32 @@
 // Moves bytes between tensors of any layout, on any device, and packed host memory.
 namespace ckpt::internal {
 
-// How much of a state passes through memory at a time when it is not staged whole.
+// When a state is not staged whole, this much of it passes through host memory at a time.
 inline constexpr std::size_t window_bytes = std::size_t{16} << 20;
 
-// A run of a tensor's bytes, counted in row-major order, and its place in host memory.
+// A range of a tensor's bytes, counted in row-major order, and the host memory that holds its packed copy.
 struct Slice {
   const TensorView* tensor = nullptr;
   std::uint64_t offset = 0;
   std::size_t size = 0;
   std::byte* packed = nullptr;
-  std::size_t buffer = 0;  // a device copy must not cross from one pinned buffer into the next
+  // Identifies the buffer that `packed` points into. One device copy must not span two pinned buffers.
+  std::size_t buffer = 0;
 };
 
 enum class Direction : std::uint8_t { out_of_tensor, into_tensor };
 
-// Throws ErrorCode::invalid_argument for a view that can't be walked.
+// Throws ErrorCode::invalid_argument if the view's shape, strides, shard or pointer is invalid.
 void validate(const TensorView& view);
 
-// Equal for tied tensors, and for no others. Empty for a tensor without elements, which is tied to nothing.
+// Returns a key that is equal for tied tensors and for no others. It is empty for a tensor without elements,
+// which is tied to nothing.
 std::string tie_key(const TensorView& view);
 
-// The devices that hold these slices, each once, in the order of first use.
+// Returns the devices that hold these slices, each once, in the order of first use.
 Devices devices_of(std::span<const Slice> slices);
 
+// A range of consecutive slices that one worker handles.
 struct Job {
   std::size_t first;
   std::size_t end;
@@ -41,16 +44,19 @@ struct Job {
 // Groups consecutive slices into jobs of up to one chunk's bytes, so that small tensors cost little.
 std::vector<Job> jobs_for(std::span<const Slice> slices);
 
-// For row-major tensors on devices. The copies run beside the trainer's work, until Device::synchronize().
+// Starts copies to the host that run concurrently with the trainer's work. Device::synchronize() waits for
+// them. The slices must belong to row-major tensors on devices.
 void start_copies_aside(std::span<const Slice> slices);
 
+// Copies slices out of and into their tensors, and keeps the host buffers for that between calls.
 class Transfer {
  public:
-  // Done on return. Allocates nothing on a device. Slices that point into their own tensor are skipped.
+  // The copies are complete when this returns. It allocates nothing on a device, and skips slices whose
+  // `packed` points into their own tensor.
   void copy(std::span<const Slice> slices, Direction direction, std::size_t workers);
 
-  // Gives `packed` a value for as many slices as possible, and returns how many: row-major host tensors
-  // stand for themselves, and the rest share one fixed buffer.
+  // Sets `packed` for as many leading slices as possible, and returns how many. A slice of a row-major host
+  // tensor points into that tensor. The others get room in one buffer of `window_bytes`.
   std::size_t place_in_window(std::span<Slice> slices);
 
  private:

@@ -8,13 +8,14 @@
 
 namespace ckpt::internal {
 
-// Data files, and what is in them.
+// Describes the data files that a save has written or linked, and the tensors in them.
 struct Written {
   std::vector<FileEntry> files{};
   std::vector<TensorRecord> tensors{};
   bool has_nan = false;
 
-  // What a linked file holds besides. No tree names these, but every stored byte needs its checksum.
+  // Tensors that a linked file holds but this checkpoint does not use. No tree refers to them. They are
+  // listed because every stored byte needs a checksum.
   std::vector<TensorRecord> stale{};
 };
 
