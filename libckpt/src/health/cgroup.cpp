@@ -31,7 +31,7 @@ std::optional<Path> own_path(std::string_view cgroups, bool is_v2) {
 
 std::vector<Path> folders_of(const Path& own, const Path& mount_root, const Path& mount_point) {
   std::vector<Path> folders{mount_point};
-  // A container may see only its own cgroup, at the mount point, whatever its path is said to be.
+  // A container may see only its own cgroup, at the mount point, whatever path /proc/self/cgroup gives.
   const Path below = own.lexically_relative(mount_root);
   if (below.empty() || *below.begin() == "..") return folders;
   for (const Path& part : below) {
@@ -43,12 +43,13 @@ std::vector<Path> folders_of(const Path& own, const Path& mount_root, const Path
 }  // namespace
 
 CgroupFolders find_memory_cgroup(std::string_view cgroups, std::string_view mounts) {
-  // Where both are mounted, the memory controller is version 1's if that has it at all.
+  // Version 1 is tried first: if both versions are mounted and it lists the memory controller, version 2
+  // can't have it.
   for (const bool is_v2 : {false, true}) {
     const auto own = own_path(cgroups, is_v2);
     if (!own) continue;
     for (const std::string_view line : split(mounts, '\n')) {
-      // id parent device root mount-point ... - type source options
+      // The fields are: id parent device root mount-point ... - type source options
       const std::vector<std::string_view> fields = split(line, ' ');
       const auto dash = std::ranges::find(fields, "-");
       if (dash - fields.begin() < 5 || fields.end() - dash < 4) continue;

@@ -9,10 +9,11 @@ namespace ckpt::internal {
 
 struct CgroupFolders {
   bool is_v2 = false;
-  std::vector<Path> folders;  // this process's own, then its ancestors up to the mount
+  std::vector<Path> folders;  // This process's own cgroup, then its ancestors up to the mount point.
 };
 
-// From the text of /proc/self/cgroup and /proc/self/mountinfo. Empty if no memory controller is mounted.
+// Finds this process's memory cgroup, given the text of /proc/self/cgroup and /proc/self/mountinfo. The
+// result has no folders if no memory controller is mounted.
 CgroupFolders find_memory_cgroup(std::string_view cgroups, std::string_view mounts);
 
 }  // namespace ckpt::internal

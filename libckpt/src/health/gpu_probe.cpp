@@ -27,7 +27,7 @@ std::optional<std::vector<GpuProcess>> query_processes(const nvml::Functions& ap
   auto count = static_cast<unsigned>(found.size());
   nvml::Result result = api.processes(handle, &count, found.data());
   if (result == nvml::insufficient_size) {
-    found.resize(count *= 2);  // more may start in between
+    found.resize(count *= 2);  // More processes may start between the two calls.
     result = api.processes(handle, &count, found.data());
   }
   if (result != nvml::success) return std::nullopt;
@@ -43,7 +43,7 @@ std::optional<std::vector<GpuProcess>> query_processes(const nvml::Functions& ap
 }  // namespace
 
 GpuProbe::GpuProbe() {
-  // Never closed: the driver's library does not like to be unloaded.
+  // The library is never closed, because unloading it is not safe.
   void* library = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_LOCAL);
   if (!library) {
     problem_ = "NVIDIA's driver library, libnvidia-ml.so.1, is not installed";

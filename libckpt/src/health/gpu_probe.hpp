@@ -9,7 +9,8 @@
 
 namespace ckpt::internal {
 
-// NVML, if this machine has it. Safe for many threads. A query that fails gives "unknown".
+// Reads GPUs through NVML, if this machine has it. A query that fails leaves its reading unknown. Several
+// threads may use a probe at once.
 class GpuProbe {
  public:
   GpuProbe();
@@ -17,10 +18,10 @@ class GpuProbe {
   GpuProbe& operator=(const GpuProbe&) = delete;
   ~GpuProbe();
 
-  // Why there are no GPUs to read; empty if there are.
+  // Says why there are no GPUs to read. It is empty if there are some.
   const std::string& problem() const { return problem_; }
 
-  // By NVML's index.
+  // These three identify a GPU by NVML's index.
   const std::vector<std::optional<std::string>>& uuids() const { return uuids_; }
   GpuReading read(int index) const;
   std::optional<nvml::Memory> memory(int index) const;

@@ -20,7 +20,8 @@ std::vector<std::string> GpuRules::observe_errors(const std::vector<GpuReading>&
   std::vector<std::string> warnings;
   for (const GpuReading& gpu : gpus) {
     if (!gpu.ecc_errors) continue;
-    // Errors from before this run say nothing about its state.
+    // The first reading only sets the baseline, because errors from before this run say nothing about its
+    // state.
     const std::uint64_t before =
         std::exchange(ecc_errors_.try_emplace(gpu.index, *gpu.ecc_errors).first->second, *gpu.ecc_errors);
     if (*gpu.ecc_errors <= before) continue;

@@ -8,15 +8,16 @@
 
 namespace ckpt::internal {
 
-// What heat and memory errors call for. Pure: it is given one check's readings at a time.
+// Decides how long training pauses for heat, and whether ECC errors make checkpoints suspect. It does no I/O:
+// the caller gives it the readings of one check at a time.
 class GpuRules {
  public:
   explicit GpuRules(const HealthOptions& options) : options_(options) {}
 
-  // Returns what is news, for the log.
+  // Returns a warning for each problem that is new since the last call.
   std::vector<std::string> observe(const std::vector<GpuReading>& gpus);
 
-  // Only the part about memory errors, for a look between checks.
+  // Does the same for ECC errors only. It may be called between checks, because it leaves the pause as it is.
   std::vector<std::string> observe_errors(const std::vector<GpuReading>& gpus);
 
   double pause_seconds() const;

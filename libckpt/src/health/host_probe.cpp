@@ -14,7 +14,8 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::uint64_t no_limit = std::uint64_t{1} << 60;  // version 1 writes "none" as a huge number
+// Version 1 of cgroups reports the absence of a limit as a huge number.
+constexpr std::uint64_t no_limit = std::uint64_t{1} << 60;
 constexpr std::uint64_t kibibyte = 1024;
 
 std::optional<std::uint64_t> first_number(std::string_view text) {
@@ -24,7 +25,7 @@ std::optional<std::uint64_t> first_number(std::string_view text) {
   return number;
 }
 
-// From lines of "name value". `name` ends in its separator.
+// Returns a value from lines of the form "name value", multiplied by `unit`. `name` includes its separator.
 std::optional<std::uint64_t> field(std::string_view text, std::string_view name, std::uint64_t unit = 1) {
   for (std::size_t at = text.find(name); at != std::string_view::npos; at = text.find(name, at + 1)) {
     if (at > 0 && text[at - 1] != '\n') continue;
@@ -52,7 +53,7 @@ std::unique_ptr<ReadableFile> HostProbe::open(const Path& path) const {
   }
 }
 
-// Valid until the next call. Empty if the file can't be read.
+// Returns the file's text, which is valid until the next call. It is empty if the file can't be read.
 std::string_view HostProbe::text_of(const std::unique_ptr<ReadableFile>& file) {
   try {
     while (file) {
@@ -73,7 +74,8 @@ void HostProbe::rediscover() {
   cgroups_.clear();
   for (const Path& folder : found.folders) {
     auto limit = first_number(text_of(open(folder / (is_v2_ ? "memory.max" : "memory.limit_in_bytes"))));
-    // Version 1 also tells of limits above the mount, which a container can't see.
+    // Version 1 also reports the limits of cgroups above the mount point, whose folders a container can't
+    // see.
     if (!is_v2_ && folder == found.folders.back()) {
       limit = field(text_of(open(folder / "memory.stat")), "hierarchical_memory_limit ")
                   .value_or(limit.value_or(no_limit));
@@ -117,7 +119,8 @@ std::optional<std::uint64_t> HostProbe::own_size() {
 
 void HostProbe::reset_kernel_peak() const { write_kernel_file(root_ / "proc/self/clear_refs", "5"); }
 
-// The kernel's high-water mark is the user's too, so it is left as it is, and counts once it has risen.
+// The user's code may read the kernel's high-water mark too, so this does not reset it. Instead, the mark is
+// ignored until it rises above its first reading after reset_peak().
 std::uint64_t HostProbe::peak_above_now() {
   const std::string_view status = text_of(status_);
   const auto peak = field(status, "VmHWM:", kibibyte);

@@ -9,25 +9,28 @@
 
 namespace ckpt::internal {
 
-// Reads the host's memory from files that it keeps open. For one thread.
+// Reads the host's memory use from files under /proc and /sys, which it keeps open. Only one thread may use
+// it.
 class HostProbe {
  public:
   // `root` is put in front of /proc and /sys.
   explicit HostProbe(Path root = "/");
 
-  // Finds the cgroup again: a process can be moved, and a limit set, at any time.
+  // Finds the cgroup and its limits again, because a process can be moved, and a limit set, at any time.
   void rediscover();
 
-  HostReading read();  // all but the disk
+  // Fills in everything except the free disk space.
+  HostReading read();
 
-  // This process's resident size: a tenth of the cost of read().
+  // Returns this process's resident size. It costs about a tenth as much as read().
   std::optional<std::uint64_t> own_size();
 
-  // By how much this process's memory has been above its present size, since the last reset_peak().
+  // Returns how far this process's peak size since the last reset_peak() lies above its present size.
   std::uint64_t peak_above_now();
   void reset_peak() { peak_at_reset_.reset(); }
 
-  // Without this, a peak that is lower than an earlier one can't be seen. It shows in getrusage, too.
+  // Resets the kernel's high-water mark for this process. Without that, a peak that is lower than an earlier
+  // one can't be seen. The reset also changes what getrusage reports.
   void reset_kernel_peak() const;
 
  private:

@@ -5,7 +5,7 @@
 
 #include "ckpt/health.hpp"
 
-// Judges one report from outside a trainer.
+// Checks a single health report against fixed limits, for use outside a trainer.
 namespace ckpt::internal {
 
 struct HealthLimits {
@@ -14,9 +14,11 @@ struct HealthLimits {
   std::uint64_t disk_free = 0;
 };
 
+// Returns a message for each limit that the report exceeds.
 std::vector<std::string> limits_passed(const HealthReport& report, const HealthLimits& limits);
 
-// The readings that could not be judged, which is not the same as healthy.
+// Returns a message for each reading that is unknown. Such a reading exceeds no limit, but may not be
+// healthy.
 std::vector<std::string> limits_unchecked(const HealthReport& report);
 
 }  // namespace ckpt::internal

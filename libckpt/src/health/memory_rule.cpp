@@ -20,7 +20,8 @@ HealthOptions trend_only(HealthOptions options) {
 
 Alarm MemoryRule::observe(const Moment& now, const MemoryReading& reading) {
   const auto capacity = static_cast<double>(reading.capacity);
-  if (!history_.empty() && history_.back().step >= now.step) history_.clear();  // resumed from earlier
+  // A step that has not advanced means that the run resumed from an earlier checkpoint.
+  if (!history_.empty() && history_.back().step >= now.step) history_.clear();
   const Point point{now.step, capacity - static_cast<double>(reading.level),
                     capacity - static_cast<double>(reading.peak)};
   history_.push_back(point);
@@ -54,8 +55,9 @@ Alarm MemoryRule::cause(const Moment& now, const MemoryReading& reading, double 
   return trend_reaches_limit(now, margin) ? Alarm::trend : Alarm::none;
 }
 
-// A rise is believed only as far ahead as it has lasted, and at the pace of its slower half. So warming up
-// and single jumps raise no alarm, while a fast leak needs only three readings.
+// A rise is extrapolated no further than it has been observed: 20 steps of growth predict 20 steps ahead. Its
+// rate is that of the slower half of those steps. So warming up and single jumps raise no alarm, while a fast
+// leak is caught after three readings.
 bool MemoryRule::trend_reaches_limit(const Moment& now, double margin) const {
   const auto pace = [](const Point& from, const Point& to) {
     return (from.free - to.free) / static_cast<double>(to.step - from.step);
@@ -72,7 +74,8 @@ bool MemoryRule::trend_reaches_limit(const Moment& now, double margin) const {
   return false;
 }
 
-// When as much again as was used up since the last snapshot would reach the limit. The gaps so halve.
+// Another snapshot is due when the memory used up since the last one, if used up again, would reach the
+// limit. Under a steady leak, each gap between snapshots is therefore half of the one before.
 bool MemoryRule::needs_another_snapshot(const Point& last, double margin) const {
   const Point& now = history_.back();
   const double used_up = std::max(last.free - now.free, last.headroom - now.headroom);
@@ -82,7 +85,7 @@ bool MemoryRule::needs_another_snapshot(const Point& last, double margin) const 
   return steps >= static_cast<double>(options_.cooldown_steps) || next_steps_may_fail;
 }
 
-// The margin is negative, so that a few bytes per step, which small blocks absorb, count for nothing.
+// The margin is negative so that the rule ignores growth of a few bytes per step, which small blocks absorb.
 FragmentationRule::FragmentationRule(const HealthOptions& options)
     : rule_(trend_only(options), [](double capacity) { return -0.0005 * capacity; }) {}
 

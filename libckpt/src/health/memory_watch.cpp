@@ -12,11 +12,12 @@ namespace {
 
 constexpr double rediscover_seconds = 1;
 
-// Our own staging memory stays this far under the threshold, so that it can't be what raises an alarm.
+// Staging memory keeps the host's use this far under the threshold, so that it can't itself raise an alarm.
 constexpr double staging_clearance = 0.10;
 
-// Far from the limits, a step reads only this process's size. The rest is read when that has grown by a
-// small share of the room, and often enough to notice other processes.
+// While the host's use is `fast_path_clearance` or more under the threshold, a step reads only this process's
+// size. The full reading is taken when that size has grown by a small fraction of the remaining room, and
+// often enough to notice what other processes use.
 constexpr double fast_path_clearance = 0.25;
 constexpr std::uint64_t fast_path_room_divisor = 64;
 constexpr double fast_path_seconds = 0.25;
@@ -31,10 +32,10 @@ std::uint64_t room_under(double fraction, std::initializer_list<std::optional<Me
   return room;
 }
 
-// The kernel needs some page cache to run at all, and its counters lag.
+// The host keeps a margin because the kernel needs some page cache to run at all, and its counters lag.
 double host_margin(double capacity) { return std::min(32.0 * (1 << 20), 0.05 * capacity); }
 
-// Fragmentation makes an allocation fail before the last byte is used.
+// A device keeps a margin because fragmentation makes an allocation fail before the last byte is used.
 double device_margin(double capacity) { return 0.01 * capacity; }
 
 std::string explain(Alarm alarm, const std::string& pool, const MemoryReading& reading) {
@@ -64,7 +65,7 @@ std::optional<std::vector<int>> MemoryWatch::watch(const Devices& devices) {
               .rule = {options_, device_margin},
               .fragmentation = FragmentationRule(options_),
               .device = device};
-    if (!options_.enabled) {  // relieve() still needs it
+    if (!options_.enabled) {  // The device is listed anyway, because relieve() needs it.
       devices_.push_back(std::move(pool));
       continue;
     }
@@ -76,7 +77,7 @@ std::optional<std::vector<int>> MemoryWatch::watch(const Devices& devices) {
                   gpu_probe_->problem().empty() ? "NVML does not know it" : gpu_probe_->problem());
       }
     }
-    // A high mark from before the run is no news about its steps, and would hide theirs.
+    // A high peak from before the run says nothing about its steps, and would hide their peaks.
     if (const auto reading = read_device(pool); reading && reading->pressure() > options_.memory_threshold)
       device->reset_peak();
     devices_.push_back(std::move(pool));
@@ -96,7 +97,7 @@ std::optional<MemoryReading> MemoryWatch::read_device(const Pool& pool) const {
     const auto card = pool.nvml_index ? gpu_probe_->memory(*pool.nvml_index) : std::nullopt;
     if (!card) return std::nullopt;
     if (!allocator) return MemoryReading{card->used, card->used, card->total};
-    free = minus(card->total, card->used);  // under WSL, use can exceed the total
+    free = minus(card->total, card->used);  // Under WSL, the use can exceed the total.
   }
   if (!allocator || allocator->reserved + *free == 0) return std::nullopt;
   MemoryReading reading{allocator->allocated, std::max(allocator->peak, allocator->allocated),

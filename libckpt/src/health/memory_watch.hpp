@@ -18,29 +18,32 @@ struct MemoryAlarm {
   bool shrink = false;
 };
 
-// Feeds the readings of each pool of memory to its rule. For the training thread.
+// Reads each pool of memory, and feeds the reading to that pool's rules. Only the training thread may use it.
 class MemoryWatch {
  public:
   MemoryWatch(const HealthOptions& options, Log log, Path system_root);
 
-  // Returns the NVML indices of the devices if there are new ones among them.
+  // Starts to watch those of `devices` that are new. If there are any, returns the NVML indices of all
+  // watched devices.
   std::optional<std::vector<int>> watch(const Devices& devices);
   const std::shared_ptr<const GpuProbe>& gpu_probe() const { return gpu_probe_; }
 
   std::optional<MemoryAlarm> check(const Moment& now, bool already_reduced);
 
-  // After the snapshot: empties the allocators' caches, and starts the high-water marks afresh.
+  // Empties the allocators' caches and resets the high-water marks. It is called after an alarm's snapshot,
+  // or after memory has run out.
   void relieve();
 
-  // For the tuner: the highest pressure where a step's activations are, since forget_peaks(). That is
-  // relieve(), and also resets the high-water mark that the kernel keeps for this process.
+  // The tuner uses these two. step_pressure() returns the highest pressure since forget_peaks() among the
+  // pools that hold a step's activations. forget_peaks() does what relieve() does, and also resets the
+  // high-water mark that the kernel keeps for this process.
   double step_pressure();
   void forget_peaks();
 
   bool is_raised() const;
   bool is_host_raised() const { return ram_.rule.is_raised() || cgroup_.rule.is_raised(); }
 
-  // What can be allocated on the host without coming near an alarm.
+  // Returns how much can be allocated on the host without coming near an alarm.
   std::uint64_t spare_host_bytes();
 
  private:
@@ -67,7 +70,8 @@ class MemoryWatch {
   std::optional<double> last_check_;
   double last_discovery_ = 0;
 
-  // While the host is far from its limits, its full reading can wait until one of these is passed.
+  // While the host is far from its limits, check() skips the full reading until this time has come or the
+  // process has grown to this size.
   double next_host_read_seconds_ = 0;
   std::uint64_t next_host_read_size_ = 0;
 };

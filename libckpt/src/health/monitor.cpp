@@ -3,7 +3,8 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr int checks_near_limit = 10;  // for each ordinary one
+// Near a limit, checks are this many times as frequent.
+constexpr int checks_near_limit = 10;
 
 }  // namespace
 

@@ -13,20 +13,22 @@
 
 namespace ckpt::internal {
 
-// Runs the slow probes on a thread of its own.
+// Runs the slow checks, of the GPUs and the store, on a thread of its own.
 class Monitor {
  public:
-  // `on_alarm` is told of each new GPU problem, from any thread. `check_store` runs with each check, and
-  // returns whether the disk is near its limit.
+  // `on_alarm` is called for each new GPU problem, from any thread. `check_store` runs with each check, and
+  // returns whether the disk is nearly full.
   Monitor(Log log, const HealthOptions& options, std::function<void(const std::string&)> on_alarm,
           std::function<bool()> check_store);
 
-  // By NVML's index. Checks at once, so that errors from here on count as new.
+  // Sets the GPUs to watch, by NVML's index. It reads them at once, so that ECC errors from here on count as
+  // new.
   void watch(std::shared_ptr<const GpuProbe> probe, std::vector<int> gpus);
 
   double pause_seconds() const { return pause_seconds_; }
 
-  // Asks the GPUs now, so that no checkpoint between two checks escapes the mark. Empty if all is well.
+  // Returns why checkpoints are suspect, or an empty string if all is well. It reads the GPUs now, so that a
+  // checkpoint that is saved between two checks is marked too.
   std::string suspect();
 
  private:
@@ -44,7 +46,7 @@ class Monitor {
   std::shared_ptr<const GpuProbe> probe_;
   std::vector<int> gpus_;
   GpuRules rules_;
-  std::jthread thread_;  // last, so that it stops before the rest goes
+  std::jthread thread_;  // This is last, so that it stops before the other fields are destroyed.
 };
 
 }  // namespace ckpt::internal

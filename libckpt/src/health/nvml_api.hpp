@@ -2,8 +2,8 @@
 
 #include <type_traits>
 
-// The part of NVML's C interface that we call. It is declared here so that building needs no CUDA; a test
-// checks every line against NVIDIA's own header.
+// The part of NVML's C interface that libckpt calls. It is declared here so that the build needs no CUDA. A
+// test checks every line against NVIDIA's own header.
 namespace ckpt::internal::nvml {
 
 using Result = int;
@@ -14,7 +14,8 @@ inline constexpr Result insufficient_size = 7;
 inline constexpr int gpu_sensor = 0;
 inline constexpr int uncorrected = 1;
 inline constexpr int since_driver_load = 0;
-inline constexpr unsigned long long thermal_slowdown_bits = 0x20 | 0x40;  // by software, by hardware
+// Slowed by software or by hardware.
+inline constexpr unsigned long long thermal_slowdown_bits = 0x20 | 0x40;
 inline constexpr unsigned long long not_available = ~0ULL;
 inline constexpr unsigned text_size = 96;
 
@@ -52,7 +53,7 @@ struct Process {
   X(ecc_errors, nvmlDeviceGetTotalEccErrors, Result(Handle, int, int, unsigned long long*))   \
   X(processes, nvmlDeviceGetComputeRunningProcesses_v3, Result(Handle, unsigned*, Process*))
 
-// An old driver may lack any of them.
+// Pointers to NVML's functions. Any of them may be null, because an old driver may lack it.
 struct Functions {
 #define CKPT_DECLARE(member, symbol, ...) std::add_pointer_t<__VA_ARGS__> member = nullptr;
   CKPT_NVML_FUNCTIONS(CKPT_DECLARE)

@@ -13,6 +13,7 @@
 namespace ckpt::internal {
 namespace {
 
+// The state of one signal, for all watches in the process.
 struct Slot {
   std::atomic<unsigned> count = 0;
   std::atomic<pid_t> owner = 0;
@@ -32,7 +33,8 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   const struct sigaction& earlier = slot.earlier;
   if (earlier.sa_handler == SIG_IGN) return;
   if (earlier.sa_handler != SIG_DFL) {
-    if (slot.chaining.exchange(true)) return;  // the earlier handler was once after ours, and calls it
+    // The earlier handler may itself have been installed over this one and call it, which would loop forever.
+    if (slot.chaining.exchange(true)) return;
     if (earlier.sa_flags & SA_SIGINFO) {
       earlier.sa_sigaction(signal, info, context);
     } else {
@@ -40,7 +42,8 @@ void on_signal(int signal, siginfo_t* info, void* context) {
     }
     slot.chaining = false;
   } else if (slot.owner != getpid()) {
-    // Nobody will act on it here: this is a forked loader worker, or the watch is over.
+    // No watch will act on the signal, because this is a forked worker or the last watch has ended. The
+    // signal therefore gets its default action.
     sigaction(signal, &earlier, nullptr);
     raise(signal);
   }
@@ -107,7 +110,7 @@ SignalWatch::~SignalWatch() {
     slot.owner = 0;
     struct sigaction current{};
     sigaction(signal, nullptr, &current);
-    // A handler that came after ours stays, and may go on calling ours.
+    // A handler that was installed after this one stays in place, and may go on calling this one.
     if (current.sa_sigaction == on_signal) sigaction(signal, &slot.earlier, nullptr);
   }
 }

@@ -8,8 +8,8 @@
 
 namespace ckpt::internal {
 
-// Notes signals while it lives. Its handler only counts, and calls the handler that was there before.
-// Several may live at once, and each sees every signal.
+// Records signals for as long as it exists. Its handler only counts them, and calls the handler that was
+// installed before. Several watches may exist at once, and each sees every signal.
 class SignalWatch {
  public:
   explicit SignalWatch(const std::vector<int>& signals);
@@ -17,15 +17,15 @@ class SignalWatch {
   SignalWatch& operator=(const SignalWatch&) = delete;
   ~SignalWatch();
 
-  // A signal that has come since the last call.
+  // Returns a signal that has arrived since the last call, if there is one.
   std::optional<int> take();
 
  private:
   std::map<int, unsigned> seen_;
 };
 
-// For a loader's worker. A scheduler signals every process of a job, and a worker that died of it would
-// end the trainer before its snapshot. From now on these signals count only if the trainer sends them.
+// Makes a data loader's worker ignore these signals unless the trainer sends them. A job scheduler signals
+// every process of a job, and a worker that died of the signal would end the trainer before its snapshot.
 void leave_signals_to(pid_t trainer, const std::vector<int>& signals);
 
 }  // namespace ckpt::internal

@@ -9,18 +9,23 @@ namespace ckpt::internal {
 namespace {
 
 constexpr std::size_t min_history = 20;
-constexpr std::int64_t longest_spike = 1000;  // after so many steps, the loss has a new level
+// A loss that stays high for more steps than this has reached a new level.
+constexpr std::int64_t longest_spike = 1000;
 
-// In standard deviations, as they would be if the noise were normal.
+// These four are distances from the median, in the standard deviations that normally distributed noise would
+// have.
 constexpr double deviations_to_90th = 1.28;
 constexpr double raised = 2.5;
 constexpr double high = 5;
 constexpr double extreme = 15;
 constexpr int high_steps = 3;
 
-constexpr double min_deviation = 0.02;  // of the usual loss, so that a smooth curve may wobble
+// The standard deviation counts as at least this fraction of the usual loss, so that a small wobble in a
+// smooth curve is no spike.
+constexpr double min_deviation = 0.02;
 
-// Positive losses go by their logarithm, since their noise has a long upper tail.
+// Returns how many standard deviations `loss` lies above the usual loss. Positive losses are compared by
+// their logarithms, because their noise has a long upper tail.
 double deviations(double loss, const Spike& baseline) {
   if (!std::isfinite(loss)) return std::numeric_limits<double>::infinity();
   if (!(loss > baseline.usual)) return 0;
@@ -28,14 +33,16 @@ double deviations(double loss, const Spike& baseline) {
     const double deviation = std::log1p(baseline.spread / baseline.usual) / deviations_to_90th;
     return std::log(loss / baseline.usual) / std::max(deviation, min_deviation);
   }
-  if (baseline.usual == 0) return 0;  // as of a hinge loss, whose rare values say nothing of their spread
+  // A loss that is usually zero, such as a hinge loss, has too few other values to show their spread.
+  if (baseline.usual == 0) return 0;
   return (loss - baseline.usual) /
          std::max(baseline.spread / deviations_to_90th, -min_deviation * baseline.usual);
 }
 
 }  // namespace
 
-// A small lasting shift, as with new data, must not keep later spikes from being seen.
+// A small lasting shift, such as new data causes, counts as recovered. Otherwise the spike would stay open
+// and hide later ones.
 bool is_back(double loss, const Spike& spike) {
   return deviations(loss, spike) < high ||
          (std::isfinite(loss) && loss - spike.usual < std::abs(spike.usual) / 2);
@@ -76,7 +83,9 @@ std::optional<Spike> SpikeRule::observe(std::int64_t step, double loss) {
   raised_since_ = score < raised ? std::nullopt : std::optional(raised_since_.value_or(step));
   high_in_a_row_ = score < high ? 0 : high_in_a_row_ + 1;
   if (score < extreme && high_in_a_row_ < high_steps) {
-    if (score < high) remember(loss);  // or a ragged rise would widen the spread until it hid itself
+    // High losses are left out of the history. Otherwise an uneven rise would widen the spread until it went
+    // unnoticed.
+    if (score < high) remember(loss);
     return std::nullopt;
   }
   spike.step = raised_since_.value_or(step);

@@ -7,27 +7,29 @@
 namespace ckpt::internal {
 
 struct Spike {
-  std::int64_t step = 0;  // the first whose loss was high
-  double loss = 0;        // the one that gave it away
-  double usual = 0;       // the median before it; NaN if too few were seen
-  double spread = 0;      // from the median to the 90th percentile
+  std::int64_t step = 0;  // The first step whose loss was raised.
+  double loss = 0;        // The loss at which the spike was detected.
+  double usual = 0;       // The median loss before the spike, or NaN if too few losses were seen.
+  double spread = 0;      // The distance from that median to the 90th percentile.
 };
 
-// A step's loss comes from the weights of the step before, so those are already bad.
+// Returns the last step whose weights predate the spike. A step's loss comes from the weights of the step
+// before it, so that step's weights are already bad.
 inline std::int64_t last_step_before(const Spike& spike) { return spike.step - 2; }
 
-// Whether the loss is near enough to what it was before the spike for that to count as over.
+// Returns whether `loss` is close enough to the loss before the spike to count as recovered.
 bool is_back(double loss, const Spike& spike);
 
-// Finds spikes in a run's losses, by quantiles of the recent ones. Pure.
+// Finds spikes in a run's losses by comparing each with quantiles of the recent ones. It does no I/O.
 class SpikeRule {
  public:
-  static constexpr std::size_t window = 100;  // How many recent losses it goes by.
+  static constexpr std::size_t window = 100;  // How many recent losses the quantiles are taken from.
 
-  // One spike lasts until the loss is back, however it rises and falls on the way.
+  // Returns a spike once, when it is detected. A spike lasts until the loss has recovered, however the loss
+  // rises and falls on the way.
   std::optional<Spike> observe(std::int64_t step, double loss);
 
-  // For a restart in the middle of one.
+  // Tells the rule that the run has restarted in the middle of `spike`.
   void continue_in(const Spike& spike) { open_ = spike; }
 
  private:

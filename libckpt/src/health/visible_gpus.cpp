@@ -14,7 +14,7 @@
 namespace ckpt::internal {
 namespace {
 
-// An index, or enough of a UUID to tell it from the others.
+// Returns the NVML index for `name`, which is an index or a prefix of exactly one UUID.
 std::optional<int> gpu_named(std::string_view name, const Uuids& uuids) {
   if (name.starts_with("MIG-GPU-")) name = name.substr(4, name.find('/') - 4);
   if (!name.starts_with("GPU-")) {
@@ -49,7 +49,7 @@ std::optional<std::string> uuid_from_driver(int cuda_index) {
 
 std::vector<int> visible_gpus(const char* variable, const Uuids& uuids) {
   std::vector<int> indices;
-  // A MIG instance's own UUID does not say which card it is on.
+  // A MIG instance's own UUID does not say which card it is on, so all cards count as visible.
   if (!variable || (std::string_view(variable).starts_with("MIG-") &&
                     !std::string_view(variable).starts_with("MIG-GPU-"))) {
     indices.resize(uuids.size());

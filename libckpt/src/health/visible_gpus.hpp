@@ -4,16 +4,19 @@
 #include <string>
 #include <vector>
 
-// NVML counts every GPU in the machine. CUDA counts only the visible ones, and in another order.
+// Maps CUDA's device numbers to NVML's. NVML counts every GPU in the machine, while CUDA counts only the
+// visible ones, and may order them differently.
 namespace ckpt::internal {
 
 using Uuids = std::vector<std::optional<std::string>>;
 
-// NVML's indices in CUDA's order. `variable` is CUDA_VISIBLE_DEVICES, or null if that is not set.
+// Returns the NVML indices of the visible GPUs, in CUDA's order. `variable` is the value of
+// CUDA_VISIBLE_DEVICES, or null if that is not set.
 std::vector<int> visible_gpus(const char* variable, const Uuids& uuids);
 std::vector<int> visible_gpus(const Uuids& uuids);
 
-// Asks the CUDA driver for the UUID if this process has it loaded, since only it knows its own order.
+// Returns the NVML index of a CUDA device. If this process has loaded the CUDA driver, it is asked for the
+// device's UUID, because only the driver knows its own order for certain.
 std::optional<int> nvml_index_of(int cuda_index, const Uuids& uuids);
 
 }  // namespace ckpt::internal
