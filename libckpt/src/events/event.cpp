@@ -22,7 +22,7 @@ std::optional<double> number_in(const Json& event, const char* field) {
   try {
     if (event.contains(field) && !event[field].is_null()) return number_from_json(event[field]);
   } catch (const std::exception&) {
-    // Ignored: it is something else.
+    // Ignored: the field is not a number.
   }
   return std::nullopt;
 }

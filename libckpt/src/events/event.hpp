@@ -7,7 +7,7 @@
 #include "ckpt/metadata.hpp"
 #include "formats/native/sealed_json.hpp"
 
-// One line of events.jsonl. Users may edit that file, so no field is trusted to be there or well formed.
+// An event is one line of events.jsonl. Users may edit that file, so any field may be missing or malformed.
 namespace ckpt::internal {
 
 Json new_event(std::string_view name, Timestamp time);

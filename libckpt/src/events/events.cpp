@@ -23,7 +23,8 @@ std::string text_between(ReadableFile& file, std::uint64_t first, std::uint64_t 
 void thin_file(FileSystem& fs, const Path& path) {
   const Lock lock = take_lock(fs, path, LockMode::exclusive, false);
   const auto old = fs.open(path);
-  if (!lock || old->size() <= most_event_bytes) return;  // someone else is at it, or has been
+  // Another process may be thinning the file, or may have just done so.
+  if (!lock || old->size() <= most_event_bytes) return;
   replace_file(fs, path, thinned(text_between(*old, 0, old->size())));
   const std::string meanwhile = text_between(*old, old->size(), old->size() + (1 << 20));
   if (!meanwhile.empty()) fs.append_lines(path, meanwhile);
@@ -38,7 +39,7 @@ void append_events(const Context& context, const std::vector<Json>& events) noex
     const Path path = context.directory / events_name;
     if (context.fs->append_lines(path, text) > most_event_bytes) thin_file(*context.fs, path);
   } catch (...) {
-    // Ignored: events block nothing.
+    // Ignored: a failure to log an event must not stop a save or training.
   }
 }
 
@@ -51,7 +52,7 @@ void note_event(const Context& context, std::string_view event, std::string_view
     if (!detail.empty()) line["detail"] = detail;
     append_events(context, std::vector<Json>(1, line));
   } catch (...) {
-    // Ignored: events block nothing.
+    // Ignored: a failure to log an event must not stop a save or training.
   }
 }
 
@@ -61,7 +62,7 @@ EventReader::EventReader(Context context, std::uint64_t backlog) : context_(std:
     offset_ = file->size() - std::min(file->size(), backlog);
     last_read_ = text_between(*file, offset_ - std::min(offset_, bookmark_bytes), offset_);
   } catch (const Error&) {
-    // Ignored: next() will tell.
+    // Ignored: next() opens the file again, and reports any error other than a missing file.
   }
 }
 
@@ -80,7 +81,8 @@ std::string EventReader::unread_text() {
     const std::size_t found = text.rfind(last_read_);
     start = found == std::string::npos ? 0 : found + start;
   }
-  const std::size_t end = std::max(start, text.rfind('\n') + 1);  // the rest is still being written
+  // Text after the last newline is still being written, so it is left for the next call.
+  const std::size_t end = std::max(start, text.rfind('\n') + 1);
   offset_ = file->size() - (text.size() - end);
   last_read_ = text.substr(end - std::min(end, bookmark_bytes), std::min(end, bookmark_bytes));
   return text.substr(start, end - start);
@@ -96,7 +98,7 @@ std::vector<Json> EventReader::next() {
     if (parse_timestamp(text_in(event, "time"))) time = text_in(event, "time");
     timed.emplace_back(time, std::move(event));
   }
-  // Steps are written in batches, and so after events that followed them.
+  // Step events are written in batches, so they can stand in the file after events that happened later.
   std::ranges::stable_sort(timed, {}, &std::pair<std::string, Json>::first);
   std::vector<Json> events;
   events.reserve(timed.size());

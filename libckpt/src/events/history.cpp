@@ -12,7 +12,8 @@ void add_point(std::vector<Point>& points, std::int64_t step, const Json& event,
 
 }  // namespace
 
-// Where the line that saved it has been thinned out, it is taken to be from the last attempt that passed it.
+// Finds the attempt and the step of the checkpoint that `event` names. If its "saved" event has been thinned
+// out, the checkpoint is attributed to the last attempt that started before its step.
 std::optional<History::Place> History::place_of(const Json& event) const {
   const auto step = step_in(event);
   if (!step) return std::nullopt;

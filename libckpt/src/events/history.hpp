@@ -11,20 +11,20 @@ struct Point {
   double value;
 };
 
-// What one start of a trainer logged.
+// The measurements that one start of a trainer logged.
 struct Attempt {
   std::int64_t from_step = 0;
-  std::int64_t live_until = -1;  // its later steps were lost in a crash, or rolled back
+  std::int64_t live_until = -1;  // Steps after this one were lost in a crash or rolled back.
   double run_seconds = 0;
   double saving_seconds = 0;
   std::vector<Point> loss{};
   std::vector<Point> step_seconds{};
   std::map<std::string, std::vector<Point>> metrics{};
-  std::map<std::string, std::vector<Point>> memory{};  // in bytes, by "RAM" or "GPU 0"
+  std::map<std::string, std::vector<Point>> memory{};  // In bytes, keyed by names such as "RAM" or "GPU 0".
   std::map<std::string, std::vector<Point>> temperature{};
 };
 
-// A run as its events tell it.
+// Reconstructs a run from its events: the attempts, and which of their steps led to the present state.
 class History {
  public:
   void add(const std::vector<Json>& events);
@@ -43,9 +43,9 @@ class History {
   std::optional<Place> place_of(const Json& event) const;
 
   std::vector<Attempt> attempts_;
-  std::vector<std::optional<Place>> parents_;  // of each attempt
-  std::map<std::string, std::size_t> savers_;  // the attempt that saved each id
-  std::optional<Place> rolled_back_to_;        // since the last start
+  std::vector<std::optional<Place>> parents_;  // Where each attempt resumed from.
+  std::map<std::string, std::size_t> savers_;  // The attempt that saved each checkpoint, by id.
+  std::optional<Place> rolled_back_to_;        // The target of a rollback, until training goes on.
 };
 
 }  // namespace ckpt::internal

@@ -10,10 +10,13 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t budget_unit = most_event_bytes / 32;  // of what is left
+// The thinned log has 16 of these units: 4 for the newest lines, 3 for rare events, and 9 for the frequent
+// events in `budgets`.
+constexpr std::size_t budget_unit = most_event_bytes / 32;
 constexpr std::size_t newest_bytes = 4 * budget_unit;
 constexpr std::size_t rare_bytes = 3 * budget_unit;
 
+// How many bytes the older lines of one frequent event may take after thinning.
 struct EventBudget {
   std::string_view event;
   std::size_t bytes;
@@ -26,7 +29,7 @@ constexpr std::array<EventBudget, 5> budgets{{{"step", 5 * budget_unit},
 
 struct EventLine {
   std::string_view text;
-  std::size_t kind = 0;  // in `routines`, or past them
+  std::size_t kind = 0;  // The position in `budgets`, or its size for a rare event.
   std::uint64_t step = 0;
   double loss = 0;
   bool stays = false;
@@ -43,8 +46,9 @@ EventLine classify(std::string_view text) {
   return line;
 }
 
-// One line for each stretch of steps: that with the highest loss, so that no spike goes. The stretches
-// double, so that earlier thinnings line up with this one.
+// Groups the lines of one kind into buckets of steps, and keeps the line with the highest loss in each, so
+// that no spike is lost. The bucket size doubles until the lines fit their budget. Powers of two make the
+// buckets line up with those of earlier thinnings.
 void downsample(std::vector<EventLine>& lines, std::size_t kind) {
   for (int shift = 0; shift <= 64; ++shift) {
     std::size_t bytes = 0;

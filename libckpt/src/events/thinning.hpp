@@ -8,8 +8,8 @@ namespace ckpt::internal {
 
 inline constexpr std::uint64_t most_event_bytes = std::uint64_t{8} << 20;
 
-// At most half of that. The newest lines stay whole, and routine ones before them are spread evenly over the
-// steps, so that the whole run can still be drawn.
+// Shortens the text of the event log to at most half of `most_event_bytes`. The newest lines all stay. Older
+// lines of frequent events are sampled evenly over the steps, so that the whole run can still be plotted.
 std::string thinned(std::string_view events);
 
 }  // namespace ckpt::internal

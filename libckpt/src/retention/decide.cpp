@@ -34,6 +34,9 @@ bool has_policy(const Retention& policy) {
 bool is_sound_and_live(const Candidate& it) { return it.sound && !it.abandoned_at; }
 bool is_emergency(const Candidate& it) { return it.kind == Kind::emergency; }
 
+// Computes one Verdict. Each candidate starts with the reason that it has on its own, and each rule that
+// keeps it may replace that with an earlier Reason. Only the size budget, which comes last, turns a keep into
+// a delete.
 class Decision {
  public:
   Decision(std::span<const Candidate> candidates, const Retention& policy, Timestamp now)
@@ -126,7 +129,7 @@ class Decision {
     keep_newest(1, Reason::newest_good, [](const Candidate& it) { return is_sound_and_live(it) && it.good; });
     keep_newest(1, Reason::newest_good,
                 [](const Candidate& it) { return is_sound_and_live(it) && it.good && !it.first_rank_only; });
-    // With no alarm raised, this is the newest sound checkpoint again.
+    // If no alarm was raised, this picks the newest sound checkpoint again and keeps nothing more.
     keep_newest(1, Reason::before_alarm,
                 [](const Candidate& it) { return is_sound_and_live(it) && !is_emergency(it) && !it.alarm; });
     const auto is_held = [&](const Candidate& it) {
@@ -137,7 +140,8 @@ class Decision {
     keep_newest(spikes, Reason::before_spike,
                 [&](const Candidate& it) { return is_held(it) && it.is_rewind_target; });
     keep_newest(2, Reason::for_diagnosis, [](const Candidate& it) { return !it.sound; });
-    // When nothing on the line is good, what was rolled back may be all that is left of the run.
+    // If no checkpoint on the live line is good, those that were rolled back may be all that is left of the
+    // run.
     if (std::ranges::none_of(all_, [](const Candidate& it) { return is_sound_and_live(it) && it.good; })) {
       keep_newest(1, Reason::newest_good, [](const Candidate& it) { return it.sound && it.good; });
     }
@@ -195,8 +199,8 @@ std::vector<std::size_t> rank(std::span<const Candidate> candidates, const Reten
 }
 
 std::optional<std::size_t> sole_survivor(std::span<const Candidate> candidates, const Verdict& verdict) {
-  // A good checkpoint is what a resume needs. Without a sole good one, a sole sound one is still worth
-  // checking.
+  // A resume needs a good checkpoint, so those are tried first. If there is no sole good one, a sole sound
+  // one is still worth checking.
   for (const auto usable : {&Candidate::good, &Candidate::sound}) {
     std::vector<std::size_t> survivors;
     bool deletes_any = false;

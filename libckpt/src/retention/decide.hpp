@@ -10,12 +10,13 @@
 #include "ckpt/retention.hpp"
 #include "retention/disk_use.hpp"
 
-// Retention as a pure function.
+// Decides which checkpoints a policy keeps. These functions do no I/O.
 namespace ckpt::internal {
 
 inline constexpr std::chrono::days spike_hold{7};
 
-// A committed checkpoint of this store.
+// What retention needs to know about one committed checkpoint. A checkpoint is sound if it is not known to be
+// damaged. It is good if it is also finite and not suspect.
 struct Candidate {
   std::int64_t step = 0;
   Kind kind = Kind::minor;
@@ -26,15 +27,16 @@ struct Candidate {
   bool alarm = false;
   bool first_rank_only = false;
   bool pinned = false;
-  std::optional<Timestamp> abandoned_at{};  // empty on the live line
-  std::optional<double> score{};            // by the policy's metric
+  std::optional<Timestamp> abandoned_at{};  // When it was rolled back. Empty on the live line.
+  std::optional<double> score{};            // The value of the policy's metric.
   bool score_unreadable = false;
-  std::span<const SharedFile> shared{};  // among its bytes
-  std::optional<Timestamp> spike_at{};   // it is the last good one before a loss spike
+  std::span<const SharedFile> shared{};  // The hard-linked files that `bytes` includes.
+  std::optional<Timestamp> spike_at{};   // Set if it is the last good one before a loss spike.
   bool is_rewind_target = false;
 };
 
-// Where several rules keep a checkpoint, the first of these is given.
+// Says why a checkpoint is kept or deleted. The order matters: if several rules keep a checkpoint, the first
+// reason in this list is reported.
 enum class Reason : std::uint8_t {
   no_policy,
   pinned,
@@ -46,13 +48,13 @@ enum class Reason : std::uint8_t {
   before_spike,
   for_diagnosis,
   awaits_score,
-  // max_bytes may give these up:
+  // These keep a checkpoint, unless it must go to meet max_bytes.
   last,
   emergency,
   within,
   no_window,
   recently_abandoned,
-  // Deleted:
+  // These delete a checkpoint.
   outside_window,
   old_major,
   old_emergency,
@@ -65,9 +67,10 @@ inline bool keeps(Reason reason) { return reason < Reason::outside_window; }
 std::string explain(Reason reason, const Retention& policy);
 
 struct Verdict {
-  std::vector<Reason> reasons;  // one per candidate
+  std::vector<Reason> reasons;  // One for each candidate.
 
-  // Those that fill a counted slot, newest first. Were one damaged, another would stay in its place.
+  // The positions of the kept checkpoints that count toward a limit such as keep_last, newest first. If one
+  // of them were damaged, another checkpoint would be kept in its place.
   std::vector<std::size_t> relied_on;
 
   std::uint64_t bytes_over_budget = 0;
@@ -77,12 +80,13 @@ struct Verdict {
 // `candidates` are in the order in which they were written.
 Verdict decide(std::span<const Candidate> candidates, const Retention& policy, Timestamp now);
 
-// Best first. Only good live checkpoints with a score that is not NaN.
+// Returns the positions of the good checkpoints on the live line, best first. Those whose score is missing or
+// NaN are left out.
 std::vector<std::size_t> rank(std::span<const Candidate> candidates, const Retention& policy);
 
 // Returns the position of the one checkpoint that the verdict leaves to resume from, if it leaves only one
-// and deletes others. Sizes can't show a flipped bit, so that one is read in full before the others are
-// deleted.
+// and deletes others. File sizes can't show a flipped bit, so the caller reads that checkpoint in full before
+// it deletes the others.
 std::optional<std::size_t> sole_survivor(std::span<const Candidate> candidates, const Verdict& verdict);
 
 // Returns the value of the policy's metric, if the checkpoint has it.

@@ -13,17 +13,17 @@ struct SharedFile {
   std::uint64_t links = 0;
 };
 
-// Counts each shared file once.
+// Tracks the hard-linked files of a set of checkpoints, so that a total can count each file once.
 class DiskUse {
  public:
-  // Returns the bytes of those that are counted already.
+  // Adds one checkpoint's files, and returns the size of those that were already counted.
   std::uint64_t add(std::span<const SharedFile> files) {
     std::uint64_t bytes = 0;
     for (const SharedFile& file : files) bytes += holders_[file.inode]++ > 0 ? file.size : 0;
     return bytes;
   }
 
-  // Returns the bytes of those that others still hold.
+  // Removes one checkpoint's files, and returns the size of those that other checkpoints still hold.
   std::uint64_t remove(std::span<const SharedFile> files) {
     std::uint64_t bytes = 0;
     for (const SharedFile& file : files) bytes += --holders_[file.inode] > 0 ? file.size : 0;

@@ -30,7 +30,7 @@ std::string text_of(const toml::node& node) {
   fail(ErrorCode::invalid_argument, "it needs a number or quoted text");
 }
 
-// With their line ends.
+// Splits the text into lines, which keep their line endings.
 std::vector<std::string> lines_of(std::string_view text) {
   std::vector<std::string> lines;
   while (!text.empty()) {
@@ -41,11 +41,12 @@ std::vector<std::string> lines_of(std::string_view text) {
   return lines;
 }
 
-// What is wrong with a line, going by its characters outside quotes and comments; empty if nothing is.
+// Checks a line's characters outside quotes and comments. Returns the problem, or an empty string if there is
+// none.
 std::string_view line_problem(std::string_view line) {
   char quote = 0;
   bool in_value = false;
-  std::size_t start = 0;  // of the key, or of the value
+  std::size_t start = 0;  // Where the key starts, or the value once `in_value` is set.
   for (std::size_t at = 0; at < line.size() && (quote || line[at] != '#'); ++at) {
     const char character = line[at];
     if (quote) {
@@ -67,8 +68,8 @@ std::string_view line_problem(std::string_view line) {
   return {};
 }
 
-// A policy is flat. Refusing the rest here keeps the parser's recursion shallow, and keeps it from some
-// characters on which toml++ 3.3 has undefined behaviour.
+// A policy has no tables or arrays. Refusing them before parsing keeps the parser's recursion shallow. The
+// check also keeps out some characters on which toml++ 3.3 has undefined behaviour.
 void check_lines(std::string_view text) {
   if (text.find('\0') != std::string_view::npos) {
     fail(ErrorCode::invalid_argument, "line 1: this is not UTF-8 text, perhaps UTF-16; save it as UTF-8");
@@ -118,7 +119,7 @@ std::string assignment(const Setting& setting, const std::string& value) {
   return fmt::format("{} = \"{}\"", setting.name, escaped);
 }
 
-// The line from a column on. Columns count characters, from 1.
+// Returns the rest of the line from `column` on. Columns count UTF-8 characters, starting at 1.
 std::string tail_of(const std::string& line, std::size_t column) {
   std::size_t position = 0;
   for (; position < line.size(); ++position) {

@@ -5,16 +5,17 @@
 
 #include "retention/settings.hpp"
 
-// The text of ckpt.toml.
+// Parses and edits the text of ckpt.toml.
 namespace ckpt::internal {
 
-// Throws ErrorCode::invalid_argument, naming the line.
+// Throws ErrorCode::invalid_argument for text that is not a valid policy, and names the line.
 Retention parse_policy(std::string_view text);
 
-// Changes only the lines whose settings differ from `policy`, so comments and line ends stay.
+// Returns `text` edited to express `policy`. Only the lines of settings that differ are changed, so comments
+// and line endings stay.
 std::string rewrite_policy(std::string_view text, const Retention& policy);
 
-// What a new file starts with.
+// Returns the comment that a new file starts with.
 std::string policy_preamble();
 
 }  // namespace ckpt::internal

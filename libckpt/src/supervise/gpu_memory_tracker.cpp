@@ -11,7 +11,8 @@
 namespace ckpt::internal {
 namespace {
 
-// One rise may be a neighbour that has started, and the driver's own use moves by a few MiB.
+// A leak takes two rises of some size. One rise may be another job that has started, and the driver's own use
+// varies by a few MiB.
 constexpr int rises_of_a_leak = 2;
 constexpr std::uint64_t min_rise_bytes = std::uint64_t{16} << 20;
 

@@ -7,7 +7,8 @@
 
 namespace ckpt::internal {
 
-// Compares each GPU's memory with what it was before the first start. A shared card never gets back to zero.
+// Compares each GPU's memory use with its baseline, which is the use before the first start. A card that
+// other jobs also use never gets back to zero.
 class GpuMemoryTracker {
  public:
   using Readings = std::vector<GpuReading>;
@@ -16,10 +17,12 @@ class GpuMemoryTracker {
 
   static std::string describe(const Readings& now);
 
-  // A line for each GPU that is over its baseline, with the processes on it.
+  // Returns a message for each GPU that is over its baseline by more than the tolerance. The message names
+  // the processes on that GPU.
   std::vector<std::string> held(const Readings& now) const;
 
-  // Once before each restart. A line for each GPU on which what stays behind keeps growing.
+  // Returns a message for each GPU on which the memory that is left after an exit keeps growing. It must be
+  // called once before each restart.
   std::vector<std::string> leaks(const Readings& now);
 
  private:
@@ -27,7 +30,7 @@ class GpuMemoryTracker {
     int index;
     std::uint64_t baseline;
     std::uint64_t last;
-    int rises = 0;  // in a row
+    int rises = 0;  // How many exits in a row have left more memory in use.
   };
 
   std::vector<Usage> usages_;

@@ -16,14 +16,17 @@ namespace {
 
 constexpr int max_idle_attempts = 3;
 constexpr double leftover_grace_seconds = 10;
-constexpr double stopping_grace_seconds = 600;  // a leftover may be the trainer itself, saving
+// After a stop signal the grace period is long, because a leftover process may be the trainer, still saving.
+constexpr double stopping_grace_seconds = 600;
 constexpr double hook_seconds = 60;
 constexpr double reclaim_poll_seconds = 0.25;
 
-// The kernel counts kills for the whole machine, so only one shortly before the end is taken for ours.
-// torchrun gives the surviving ranks 30 s.
+// The kernel counts OOM kills for the whole machine, so only a kill shortly before the command ends is
+// attributed to it. The window covers the 30 s that torchrun gives the surviving ranks.
 constexpr std::chrono::seconds oom_kill_window{45};
 
+// Runs the restart loop of `ckpt run`. Between attempts it ends leftover processes, waits for their GPU
+// memory to be freed, and reports what happened.
 class Supervisor {
  public:
   Supervisor(const Context& context, const Supervision& settings) : context_(context), settings_(settings) {}
@@ -36,7 +39,7 @@ class Supervisor {
       const BatchSizes sizes = read_batch_sizes(context_);
       if (const auto code = run_attempt()) return *code;
 
-      // Ruling out a batch size is progress, too.
+      // An attempt that only ruled out a batch size does not count toward `max_idle_attempts`.
       const BatchSizes now = read_batch_sizes(context_);
       const bool has_learned =
           now.too_large != sizes.too_large || (now.on_trial != sizes.on_trial && now.fits > 0);
@@ -90,13 +93,15 @@ class Supervisor {
 
   Variables command_variables() const {
     Variables variables{{attempt_variable, std::to_string(attempt_)}};
-    // torchrun reads this, and would otherwise die of SIGUSR1 without passing it on.
+    // torchrun forwards the signals in this variable. Without it, torchrun would die of SIGUSR1 and not pass
+    // it on.
     constexpr const char* torchrun_signals = "PET_SIGNALS_TO_HANDLE";
     if (!std::getenv(torchrun_signals)) variables[torchrun_signals] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1";
     return variables;
   }
 
-  // The exit code, unless a restart is called for.
+  // Runs the command once. Returns the exit code for `ckpt run`, or nothing if the command should be
+  // restarted.
   std::optional<int> run_attempt() {
     TrainerStatus trainer(context_);
     std::optional<std::uint64_t> kills = oom_kill_count();
@@ -108,7 +113,8 @@ class Supervisor {
     const bool was_oom_killed =
         kills ? std::chrono::steady_clock::now() < oom_window_end : exit_status.code == 128 + SIGKILL;
 
-    // Before the leftovers are signalled, since a trainer among them takes that for a preemption.
+    // The events are read before the leftovers are signalled, because a trainer among them would log that
+    // signal as a preemption.
     trainer.refresh();
     const bool is_stopping = !processes_.sleep(0);
     if (const std::size_t count =

@@ -7,6 +7,7 @@
 
 namespace ckpt::internal {
 
+// The command and the options of `ckpt run`.
 struct Supervision {
   std::vector<std::string> command{};
   std::optional<std::int64_t> max_restarts{};
@@ -16,7 +17,8 @@ struct Supervision {
   std::string on_event{};
 };
 
-// Runs the command until it succeeds, is preempted or gets nowhere. Returns the exit code for `ckpt run`.
+// Runs and restarts the command until it succeeds, is preempted, stops making progress or reaches
+// `max_restarts`. Returns the exit code for `ckpt run`.
 int supervise(const Context& context, const Supervision& settings);
 
 }  // namespace ckpt::internal

@@ -13,7 +13,7 @@ void TrainerStatus::refresh() {
       out_of_memory |= name == "out of memory";
     }
   } catch (const Error&) {
-    // Ignored: then the exit code is all there is to go by.
+    // Ignored: the supervisor then relies on the exit code alone.
   }
 }
 

@@ -3,10 +3,12 @@
 #include "ckpt/store.hpp"
 #include "events/events.hpp"
 
-// What a store tells of a trainer whose exit code does not: torchrun turns every code into 1.
+// Learns from the store how a trainer ended. The exit code is not enough, because torchrun turns the code of
+// every failure into 1.
 namespace ckpt::internal {
 
-// Of the last trainer that has written since this was made.
+// Follows the events that are logged after its construction. After refresh(), the flags describe the last
+// trainer that logged any.
 class TrainerStatus {
  public:
   explicit TrainerStatus(const Context& context) : events_(context, 0) {}
