@@ -1,5 +1,7 @@
 #include "base/log.hpp"
 
+#include <cstdio>
+
 #include "formats/text/escape.hpp"
 
 namespace ckpt::internal {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <cstddef>
 
 #include "formats/native/manifest.hpp"
 #include "fs/files.hpp"

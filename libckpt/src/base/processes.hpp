@@ -3,6 +3,8 @@
 #include <sys/types.h>
 
 #include <csignal>
+#include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <optional>

@@ -1,5 +1,7 @@
 #include "events/event.hpp"
 
+#include <exception>
+
 #include "formats/native/limits.hpp"
 #include "formats/text/time.hpp"
 

@@ -2,11 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
+#include <memory>
+#include <span>
 #include <sstream>
+#include <utility>
 
 #include "base/names.hpp"
+#include "ckpt/error.hpp"
 #include "events/thinning.hpp"
 #include "formats/text/time.hpp"
+#include "fs/file_system.hpp"
+#include "fs/files.hpp"
 
 namespace ckpt::internal {
 namespace {

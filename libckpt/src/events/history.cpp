@@ -1,7 +1,12 @@
 #include "events/history.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <iterator>
 #include <limits>
+
+#include "events/event.hpp"
 
 namespace ckpt::internal {
 namespace {

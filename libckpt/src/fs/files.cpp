@@ -2,8 +2,18 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
 #include <random>
+#include <span>
+#include <string>
+#include <string_view>
 #include <thread>
+#include <utility>
 
 #include "formats/fail.hpp"
 

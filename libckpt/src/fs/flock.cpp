@@ -1,7 +1,10 @@
 #include <pthread.h>
 #include <sys/file.h>
 
+#include <cerrno>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 
 #include "fs/descriptor.hpp"

@@ -1,8 +1,11 @@
 #include "fs/kernel_files.hpp"
 
 #include <array>
+#include <cstddef>
+#include <span>
 #include <tuple>
 
+#include "ckpt/error.hpp"
 #include "fs/descriptor.hpp"
 #include "fs/files.hpp"
 

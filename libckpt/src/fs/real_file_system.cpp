@@ -2,13 +2,26 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include <algorithm>
 #include <boost/filesystem/directory.hpp>
 #include <boost/filesystem/operations.hpp>
+#include <cerrno>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <cstdio>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
 #include <system_error>
+#include <tuple>
+#include <vector>
 
 #include "formats/fail.hpp"
 #include "fs/descriptor.hpp"
+#include "fs/file_system.hpp"
 
 namespace ckpt::internal {
 namespace {

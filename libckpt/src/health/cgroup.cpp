@@ -1,6 +1,7 @@
 #include "health/cgroup.hpp"
 
 #include <algorithm>
+#include <cstddef>
 #include <optional>
 
 namespace ckpt::internal {

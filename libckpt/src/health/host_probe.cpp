@@ -4,7 +4,14 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
 
+#include "ckpt/error.hpp"
 #include "formats/text/units.hpp"
 #include "fs/files.hpp"
 #include "fs/kernel_files.hpp"

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <optional>
+#include <string_view>
+
 #include "formats/text/units.hpp"
 
 namespace ckpt::internal {

@@ -1,6 +1,7 @@
 #include "health/memory_rule.hpp"
 
 #include <algorithm>
+#include <cstddef>
 
 namespace ckpt::internal {
 namespace {

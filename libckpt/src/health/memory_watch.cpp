@@ -1,7 +1,12 @@
 #include "health/memory_watch.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <cstddef>
+#include <initializer_list>
 #include <limits>
+#include <string_view>
 #include <utility>
 
 #include "formats/text/units.hpp"

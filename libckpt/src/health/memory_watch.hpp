@@ -1,12 +1,15 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/log.hpp"
 #include "ckpt/device.hpp"
+#include "ckpt/health.hpp"
 #include "health/gpu_probe.hpp"
 #include "health/host_probe.hpp"
 #include "health/memory_rule.hpp"

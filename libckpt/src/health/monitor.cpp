@@ -1,5 +1,9 @@
 #include "health/monitor.hpp"
 
+#include <chrono>
+#include <exception>
+#include <utility>
+
 namespace ckpt::internal {
 namespace {
 

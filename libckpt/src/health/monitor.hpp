@@ -5,9 +5,13 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <stop_token>
+#include <string>
 #include <thread>
+#include <vector>
 
 #include "base/log.hpp"
+#include "ckpt/health.hpp"
 #include "health/gpu_probe.hpp"
 #include "health/gpu_rules.hpp"
 

@@ -1,9 +1,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
 
+#include "ckpt/error.hpp"
 #include "ckpt/health.hpp"
 #include "formats/text/units.hpp"
+#include "fs/file_system.hpp"
 #include "health/gpu_probe.hpp"
 #include "health/host_probe.hpp"
 #include "health/visible_gpus.hpp"

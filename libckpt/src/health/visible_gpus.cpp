@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstddef>
 #include <cstdlib>
 #include <numeric>
+#include <string_view>
 
 #include "formats/text/units.hpp"
 

@@ -1,7 +1,11 @@
 #include "pipeline/append_file.hpp"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <span>
+#include <utility>
 
 #include "fs/files.hpp"
 

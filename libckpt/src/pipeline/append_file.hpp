@@ -1,8 +1,12 @@
 #pragma once
 
 #include <condition_variable>
+#include <cstddef>
+#include <cstdint>
 #include <exception>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "fs/file_system.hpp"

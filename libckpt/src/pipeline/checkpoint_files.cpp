@@ -1,9 +1,14 @@
 #include "pipeline/checkpoint_files.hpp"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
 
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
+#include "formats/native/manifest.hpp"
 #include "formats/native/wire.hpp"
 #include "fs/files.hpp"
 

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "formats/native/index.hpp"
+#include "formats/native/manifest.hpp"
+#include "fs/file_system.hpp"
 #include "pipeline/data_files.hpp"
 
 namespace ckpt::internal {

@@ -1,5 +1,8 @@
 #include "pipeline/data_files.hpp"
 
+#include <span>
+#include <utility>
+
 #include "formats/fail.hpp"
 #include "formats/native/index.hpp"
 #include "formats/native/wire.hpp"

@@ -1,9 +1,14 @@
 #include "pipeline/late_copy.hpp"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
 
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
+#include "pipeline/transfer.hpp"
 
 namespace ckpt::internal {
 namespace {

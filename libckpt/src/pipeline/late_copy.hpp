@@ -1,9 +1,14 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <future>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "pipeline/snapshot.hpp"
+#include "pipeline/transfer.hpp"
 
 namespace ckpt::internal {
 

@@ -1,12 +1,19 @@
 #include "pipeline/per_rank_state.hpp"
 
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
 #include <deque>
+#include <functional>
+#include <string>
+#include <vector>
 
 #include "formats/fail.hpp"
 #include "formats/native/tree_codec.hpp"
 #include "formats/native/wire.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
+#include "pipeline/transfer.hpp"
 
 namespace ckpt::internal {
 namespace {

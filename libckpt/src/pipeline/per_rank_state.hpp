@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "pipeline/snapshot.hpp"
 
 // Finds where a rank's state differs from rank 0's when saving, and puts those values back when resuming.

@@ -1,11 +1,17 @@
 #include "pipeline/rank_output.hpp"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <string_view>
+#include <utility>
 
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
 #include "formats/tree/walk.hpp"
 #include "pipeline/checkpoint_files.hpp"
+#include "pipeline/written.hpp"
 
 namespace ckpt::internal {
 namespace {

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "pipeline/snapshot_writer.hpp"
+#include "pipeline/written.hpp"
 
 // Each rank describes what it has written, and the leader merges the descriptions into the checkpoint's
 // index.

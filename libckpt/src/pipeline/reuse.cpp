@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
+#include <utility>
 
+#include "ckpt/error.hpp"
 #include "formats/native/limits.hpp"
 #include "formats/tree/layout.hpp"
 #include "fs/files.hpp"
+#include "pipeline/checkpoint_files.hpp"
 #include "pipeline/tensor_reader.hpp"
 
 namespace ckpt::internal {

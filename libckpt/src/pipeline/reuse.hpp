@@ -1,7 +1,11 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <functional>
+#include <vector>
 
+#include "fs/file_system.hpp"
 #include "pipeline/written.hpp"
 
 // A tensor that an earlier checkpoint holds need not be written again. Instead, the new checkpoint gets a

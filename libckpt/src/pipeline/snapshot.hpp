@@ -1,9 +1,13 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "formats/native/index.hpp"
+#include "pipeline/host_buffer.hpp"
 #include "pipeline/partition.hpp"
 #include "pipeline/transfer.hpp"
 

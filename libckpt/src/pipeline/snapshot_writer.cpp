@@ -4,13 +4,23 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <utility>
 
 #include "base/parallel.hpp"
 #include "formats/native/wire.hpp"
 #include "formats/tree/box.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/numbers.hpp"
+#include "fs/file_system.hpp"
 #include "pipeline/append_file.hpp"
+#include "pipeline/snapshot.hpp"
+#include "pipeline/transfer.hpp"
+#include "pipeline/written.hpp"
 
 namespace ckpt::internal {
 namespace {

@@ -1,9 +1,17 @@
 #pragma once
 
+#include <cstddef>
+#include <memory>
 #include <vector>
 
+#include "formats/native/chunk_codec.hpp"
+#include "fs/file_system.hpp"
+#include "pipeline/host_buffer.hpp"
 #include "pipeline/late_copy.hpp"
 #include "pipeline/reuse.hpp"
+#include "pipeline/snapshot.hpp"
+#include "pipeline/transfer.hpp"
+#include "pipeline/written.hpp"
 
 namespace ckpt::internal {
 

@@ -1,10 +1,16 @@
 #include "pipeline/tensor_reader.hpp"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <string>
 #include <unordered_set>
+#include <utility>
 
 #include "base/parallel.hpp"
 #include "formats/fail.hpp"

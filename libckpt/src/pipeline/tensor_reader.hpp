@@ -1,9 +1,15 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
+#include "formats/native/chunk_codec.hpp"
 #include "formats/tree/box.hpp"
 #include "pipeline/checkpoint_files.hpp"
 #include "pipeline/transfer.hpp"

@@ -1,7 +1,10 @@
 #include "pipeline/transfer.hpp"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
+#include <functional>
+#include <string>
 #include <utility>
 
 #include "base/parallel.hpp"

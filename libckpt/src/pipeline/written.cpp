@@ -1,5 +1,7 @@
 #include "pipeline/written.hpp"
 
+#include <string>
+
 #include "formats/tree/layout.hpp"
 #include "fs/files.hpp"
 

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <utility>
 
 #include "formats/fail.hpp"
 #include "formats/text/escape.hpp"

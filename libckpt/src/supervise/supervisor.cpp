@@ -1,12 +1,26 @@
 #include "supervise/supervisor.hpp"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
 #include <cmath>
+#include <csignal>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
 #include <cstring>
+#include <optional>
+#include <string_view>
+#include <utility>
 
 #include "base/names.hpp"
 #include "base/processes.hpp"
+#include "ckpt/error.hpp"
+#include "ckpt/health.hpp"
 #include "ckpt/manager.hpp"
 #include "events/events.hpp"
+#include "fs/files.hpp"
 #include "store/batch_sizes.hpp"
 #include "supervise/gpu_memory_tracker.hpp"
 #include "supervise/trainer_status.hpp"

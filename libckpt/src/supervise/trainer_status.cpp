@@ -1,5 +1,9 @@
 #include "supervise/trainer_status.hpp"
 
+#include <string>
+
+#include "ckpt/error.hpp"
+#include "events/event.hpp"
 #include "store/catalog.hpp"
 
 namespace ckpt::internal {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "base/context.hpp"
 #include "ckpt/store.hpp"
 #include "events/events.hpp"
 
