@@ -39,7 +39,7 @@ std::string count_text(const CheckpointInfo& info, std::string_view field, std::
   return is_known ? std::to_string(count) : "-";
 }
 
-std::string standing(const CheckpointInfo& info) {
+std::string status_text(const CheckpointInfo& info) {
   std::string text(name_of(info.status));
   if (info.metadata && !info.metadata->finite) text += ", not finite";
   if (info.metadata && !info.metadata->suspect.empty()) text += ", suspect";

@@ -25,6 +25,6 @@ bool is_measurement(const internal::Json& event);
 std::string count_text(const CheckpointInfo& info, std::string_view field, std::int64_t count);
 
 // Such as "ok, pinned" or "damaged, rolled back".
-std::string standing(const CheckpointInfo& info);
+std::string status_text(const CheckpointInfo& info);
 
 }  // namespace ckpt::cli

@@ -81,13 +81,13 @@ void print_health(const HealthReport& report) {
   print_line(report.summary());
 }
 
-double parse_share(std::string_view text) {
+double parse_fraction(std::string_view text) {
   const bool has_sign = text.ends_with('%');
   const double number = parse_number(text.substr(0, text.size() - (has_sign ? 1 : 0)));
-  const double share = has_sign || number > 1 ? number / 100 : number;
-  if (!(share >= 0 && share <= 1))
+  const double fraction = has_sign || number > 1 ? number / 100 : number;
+  if (!(fraction >= 0 && fraction <= 1))
     fail(ErrorCode::invalid_argument, "'{}' is not a share such as 90% or 0.9", text);
-  return share;
+  return fraction;
 }
 
 class HealthCommand final : public Command {
@@ -97,7 +97,7 @@ class HealthCommand final : public Command {
     arguments.flag("--check", check_,
                    "Exit 5 past a limit, or if a card is slowed by heat or has ECC errors");
     arguments.option("--max-memory", "SHARE", "The limit for each GPU, the cgroup and RAM (default 90%)",
-                     [this](const std::string& text) { limits_.memory = parse_share(text); });
+                     [this](const std::string& text) { limits_.memory = parse_fraction(text); });
     arguments.option(
         "--max-temperature", "CELSIUS", "The limit for each GPU (default 85)",
         [this](const std::string& text) { limits_.temperature = static_cast<double>(parse_count(text)); });

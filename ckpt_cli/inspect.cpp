@@ -92,7 +92,7 @@ void print_metadata(const Checkpoint& checkpoint) {
   if (is_ours) table.add({"kind", fmt::format("{} ({})", name_of(metadata.kind), metadata.reason)});
   if (metadata.micro_batch_size > 0) table.add({"micro-batch", std::to_string(metadata.micro_batch_size)});
   if (!info.parent.empty()) table.add({"parent", info.parent});
-  table.add({"status", standing(info)});
+  table.add({"status", status_text(info)});
   for (const std::string& note : {info.problem, metadata.suspect}) {
     if (!note.empty()) table.add({"", note});
   }

@@ -16,7 +16,7 @@ void print_table(const std::vector<CheckpointInfo>& infos) {
     table.add({info.id, count_text(info, "step", info.step), count_text(info, "epoch", metadata.at.epoch),
                count_text(info, "batch_index", metadata.at.batch_index),
                metadata.loss ? fmt::format("{:#.5g}", *metadata.loss) : "-", known(name_of(metadata.kind)),
-               format_size(info.bytes), known(short_time(metadata.timestamp)), standing(info)});
+               format_size(info.bytes), known(short_time(metadata.timestamp)), status_text(info)});
   }
   if (!infos.empty()) table.print();
   print_line(

@@ -29,8 +29,8 @@ std::string sparkline(const std::vector<internal::Point>& points) {
   }
   std::string line;
   for (const double peak : peaks) {
-    const double share = highest > lowest ? (peak - lowest) / (highest - lowest) : 0;
-    line += std::isfinite(peak) ? bars.at(static_cast<std::size_t>(std::lround(7 * share))) : "×";
+    const double fraction = highest > lowest ? (peak - lowest) / (highest - lowest) : 0;
+    line += std::isfinite(peak) ? bars.at(static_cast<std::size_t>(std::lround(7 * fraction))) : "×";
   }
   return line;
 }

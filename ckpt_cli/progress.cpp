@@ -29,9 +29,9 @@ ProgressReport ProgressBar::report() {
     if (!is_terminal || now < next_drawing_ || total == 0) return;
     next_drawing_ = now + std::chrono::milliseconds(100);
     constexpr int width = 30;
-    const double share = static_cast<double>(done) / static_cast<double>(total);
-    const std::string filled(static_cast<std::size_t>(share * width), '#');
-    std::fputs(fmt::format("\r{} [{:<{}}] {:3.0f}%", label_, filled, width, 100 * share).c_str(), stderr);
+    const double fraction = static_cast<double>(done) / static_cast<double>(total);
+    const std::string filled(static_cast<std::size_t>(fraction * width), '#');
+    std::fputs(fmt::format("\r{} [{:<{}}] {:3.0f}%", label_, filled, width, 100 * fraction).c_str(), stderr);
     is_drawn_ = true;
   };
 }

@@ -48,16 +48,16 @@ class PruneCommand final : public Command {
       }
     }
     if (json_) print_json(reports);
-    if (reports.empty() && is_talkative()) print_line("no folder with a ckpt.toml was found");
+    if (reports.empty() && prints_text()) print_line("no folder with a ckpt.toml was found");
     return exit_;
   }
 
  private:
-  bool is_talkative() const { return !quiet_ && !json_; }
+  bool prints_text() const { return !quiet_ && !json_; }
 
   Json prune(const std::filesystem::path& path) {
     const PruneReport report = Store(path, {}, run_.pattern).prune(options_);
-    if (is_talkative()) print_report(path, report);
+    if (prints_text()) print_report(path, report);
     for (const std::string& warning : report.warnings)
       print_warning(fmt::format("{}: {}", path.native(), warning));
     for (const std::string& error : report.errors) print_error(fmt::format("{}: {}", path.native(), error));

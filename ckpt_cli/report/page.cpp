@@ -105,7 +105,7 @@ std::string checkpoints_section(const RunRecord& run) {
     const Metadata metadata = info.metadata.value_or(Metadata{});
     rows.push_back({info.id, info.metadata ? std::string(name_of(metadata.kind)) : "-",
                     metadata.loss ? fmt::format("{:.5g}", *metadata.loss) : "-",
-                    internal::format_size(info.bytes), standing(info),
+                    internal::format_size(info.bytes), status_text(info),
                     info.problem.empty() ? metadata.reason : info.problem});
   }
   return table_section("Checkpoints", {"Id", "Kind", "Loss", "Size", "Status", "Reason"}, rows);

@@ -48,13 +48,14 @@ void mark_checkpoints(const RunRecord& run, Chart& chart) {
   std::set<std::string> there;
   for (const CheckpointInfo& info : run.checkpoints) there.insert(info.id);
   std::set<std::pair<std::string, int>> taken;
-  const auto mark = [&](std::int64_t step, const std::string& kind, const std::string& standing,
+  const auto mark = [&](std::int64_t step, const std::string& kind, const std::string& state,
                         const std::string& id) {
-    const double share = static_cast<double>(step - chart.first_step) /
-                         static_cast<double>(std::max<std::int64_t>(chart.last_step - chart.first_step, 1));
-    if (taken.emplace(kind + standing, static_cast<int>(share * chart.width / 4)).second)
+    const double fraction =
+        static_cast<double>(step - chart.first_step) /
+        static_cast<double>(std::max<std::int64_t>(chart.last_step - chart.first_step, 1));
+    if (taken.emplace(kind + state, static_cast<int>(fraction * chart.width / 4)).second)
       chart.marks.push_back(
-          {step, kind + " " + standing, symbol_for(kind), fmt::format("{}: {}, {}", id, kind, standing)});
+          {step, kind + " " + state, symbol_for(kind), fmt::format("{}: {}, {}", id, kind, state)});
   };
   for (const internal::Json& event : run.events) {
     const std::string id = internal::text_in(event, "id"), detail = internal::text_in(event, "detail");

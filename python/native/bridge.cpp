@@ -15,11 +15,11 @@ constexpr std::array<std::string_view, 11> code_names{
 
 }  // namespace
 
-Held hold(nb::object object) {
-  return {new nb::object(std::move(object)), [](nb::object* held) {
+ObjectRef make_ref(nb::object object) {
+  return {new nb::object(std::move(object)), [](nb::object* owned) {
             if (!nb::is_alive()) return;
             const nb::gil_scoped_acquire gil;
-            delete held;
+            delete owned;
           }};
 }
 
@@ -79,14 +79,14 @@ void rethrow_for_core(nb::python_error& error) {
   throw std::move(error);
 }
 
-Logger Mailbox::logger() {
+Logger LogBuffer::logger() {
   return [messages = messages_](LogLevel level, std::string_view message) {
     const std::scoped_lock guard(messages->mutex);
     messages->waiting.emplace_back(level, internal::escape_for_terminal(message));
   };
 }
 
-void Mailbox::deliver() {
+void LogBuffer::flush() {
   std::unique_lock guard(messages_->mutex);
   const auto waiting = std::exchange(messages_->waiting, {});
   guard.unlock();

@@ -22,8 +22,8 @@ namespace ckpt::python {
 namespace nb = nanobind;
 
 // A Python object that C++ may copy and drop without the GIL.
-using Held = std::shared_ptr<nb::object>;
-Held hold(nb::object object);
+using ObjectRef = std::shared_ptr<nb::object>;
+ObjectRef make_ref(nb::object object);
 
 // Any bytes survive the way to str and back.
 nb::str to_str(std::string_view text);
@@ -50,10 +50,10 @@ auto call_python(Action action) {
 }
 
 // Keeps the core's messages until a call returns, so that no thread of ours needs the interpreter.
-class Mailbox {
+class LogBuffer {
  public:
   Logger logger();
-  void deliver();
+  void flush();
 
   // Runs `action` without the GIL.
   template <typename Action>
@@ -63,10 +63,10 @@ class Mailbox {
       const nb::gil_scoped_release no_gil;
       result.emplace(action());
     } catch (...) {
-      deliver();
+      flush();
       throw;
     }
-    deliver();
+    flush();
     return std::move(*result);
   }
 
@@ -82,8 +82,8 @@ using Counts = std::array<std::int64_t, 7>;  // a Progress, in the order of its 
 inline Progress to_progress(const Counts& it) { return {it[0], it[1], it[2], it[3], it[4], it[5], it[6]}; }
 
 // options.cpp
-using Measures = std::pair<std::optional<double>, Metrics>;
-Options to_options(const nb::dict& settings, Mailbox& mailbox);
+using LossAndMetrics = std::pair<std::optional<double>, Metrics>;
+Options to_options(const nb::dict& settings, LogBuffer& log_buffer);
 
 // store.cpp
 using SettingTexts = std::map<std::string, std::string>;

@@ -18,7 +18,8 @@ nb::object reading_of(const GpuReading& gpu) {
 }
 
 nb::object read_health(const nb::bytes& directory) {
-  const HealthReport report = Mailbox().call([path = to_path(directory)] { return ckpt::read_health(path); });
+  const HealthReport report =
+      LogBuffer().call([path = to_path(directory)] { return ckpt::read_health(path); });
   nb::list gpus;
   for (const GpuReading& gpu : report.gpus) gpus.append(reading_of(gpu));
   const HostReading& it = report.host;

@@ -9,7 +9,7 @@ namespace {
 
 class Hooks {
  public:
-  explicit Hooks(nb::object object) : object_(hold(std::move(object))) {}
+  explicit Hooks(nb::object object) : object_(make_ref(std::move(object))) {}
 
   const nb::object& object() const { return *object_; }
 
@@ -24,7 +24,7 @@ class Hooks {
   }
 
  private:
-  Held object_;
+  ObjectRef object_;
 };
 
 std::uintptr_t address_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
@@ -55,7 +55,7 @@ class PythonDevice final : public Device, public Hooks {
     return call_python([&]() -> std::shared_ptr<void> {
       const nb::object buffer = object().attr("allocate_pinned")(bytes);
       if (buffer.is_none()) return nullptr;
-      return {hold(buffer), to_pointer(nb::cast<std::uintptr_t>(buffer.attr("address")))};
+      return {make_ref(buffer), to_pointer(nb::cast<std::uintptr_t>(buffer.attr("address")))};
     });
   }
 

@@ -9,28 +9,28 @@ namespace ckpt::python {
 namespace {
 
 // A Manager that Python can't misuse: from two threads, from within its own callbacks, or in a forked child.
-class Trainer {
+class ManagerHandle {
  public:
-  Trainer(const nb::bytes& directory, const nb::dict& settings) {
-    const Options options = to_options(settings, mailbox_);
+  ManagerHandle(const nb::bytes& directory, const nb::dict& settings) {
+    const Options options = to_options(settings, log_buffer_);
     signals = options.health.signals;
-    manager_ = mailbox_.call([&, path = to_path(directory)] { return Manager(path, options); });
+    manager_ = log_buffer_.call([&, path = to_path(directory)] { return Manager(path, options); });
   }
 
   template <typename Action>
-  auto ask(Action action) {
+  auto call(Action action) {
     if (getpid() != pid_)
       throw Error(ErrorCode::invalid_state, "a Manager can't be used in a forked process");
     if (!manager_) throw Error(ErrorCode::invalid_state, "this Manager is closed");
     if (std::exchange(busy_, true))
       throw Error(ErrorCode::invalid_state, "this Manager is in the middle of another call");
     const internal::ScopeExit end_call([this] { busy_ = false; });
-    return mailbox_.call([&] { return action(*manager_); });
+    return log_buffer_.call([&] { return action(*manager_); });
   }
 
   template <typename Action>
   void tell(Action action) {
-    ask([&](Manager& manager) { return action(manager), true; });
+    call([&](Manager& manager) { return action(manager), true; });
   }
 
   bool is_open() const { return manager_ && getpid() == pid_; }
@@ -47,36 +47,36 @@ class Trainer {
 
   std::int64_t micro_batch_size() {
     if (busy_) return manager_ ? manager_->micro_batch_size() : 0;
-    return ask([](Manager& manager) { return manager.micro_batch_size(); });
+    return call([](Manager& manager) { return manager.micro_batch_size(); });
   }
 
   std::vector<int> signals;
 
  private:
-  Mailbox mailbox_;
+  LogBuffer log_buffer_;
   std::optional<Manager> manager_;
   pid_t pid_ = getpid();
   bool busy_ = false;  // guarded by the GIL
 };
 
-nb::object after_step(Trainer& trainer, const Counts& at, nb::object measure) {
-  const StepInfo info{.complete = [measure = hold(std::move(measure))](StepInfo& it) {
-    std::tie(it.loss, it.metrics) = call_python([&] { return nb::cast<Measures>((*measure)()); });
+nb::object after_step(ManagerHandle& self, const Counts& at, nb::object measure) {
+  const StepInfo info{.complete = [measure = make_ref(std::move(measure))](StepInfo& it) {
+    std::tie(it.loss, it.metrics) = call_python([&] { return nb::cast<LossAndMetrics>((*measure)()); });
   }};
-  const Advice advice = trainer.ask([&](Manager& it) { return it.after_step(to_progress(at), info); });
+  const Advice advice = self.call([&](Manager& it) { return it.after_step(to_progress(at), info); });
   return nb::make_tuple(advice.stop, advice.saved, advice.micro_batch_size);
 }
 
-Counts resume(Trainer& trainer, bool required, const nb::bytes& init_from, std::vector<std::string> only,
+Counts resume(ManagerHandle& self, bool required, const nb::bytes& init_from, std::vector<std::string> only,
               std::vector<std::string> skip, bool accept_unhealthy) {
   const ResumeOptions options{required, to_path(init_from), std::move(only), std::move(skip),
                               accept_unhealthy};
-  const Progress at = trainer.ask([&](Manager& it) { return it.resume(options); });
+  const Progress at = self.call([&](Manager& it) { return it.resume(options); });
   return {at.step, at.epoch, at.batch_index, at.samples, at.epoch_samples, at.world_size, at.rank};
 }
 
-void run_micro_batches(Trainer& trainer, const Counts& at, std::int64_t batch_size, nb::handle pass) {
-  trainer.tell([&](Manager& it) {
+void run_micro_batches(ManagerHandle& self, const Counts& at, std::int64_t batch_size, nb::handle pass) {
+  self.tell([&](Manager& it) {
     it.run_micro_batches(to_progress(at), batch_size, [&](const MicroBatch& part) {
       call_python([&] { pass(part.begin, part.size, part.weight); });
       return 0.0;  // the package sums the losses, which may be on a device
@@ -84,10 +84,10 @@ void run_micro_batches(Trainer& trainer, const Counts& at, std::int64_t batch_si
   });
 }
 
-std::int64_t tune_batch_size(Trainer& trainer, nb::handle step, const std::array<std::int64_t, 3>& counts,
+std::int64_t tune_batch_size(ManagerHandle& self, nb::handle step, const std::array<std::int64_t, 3>& counts,
                              const std::array<double, 3>& limits, bool again) {
   const TuneOptions options{counts[0], counts[1], counts[2], limits[0], limits[1], limits[2], again};
-  return trainer.ask([&](Manager& it) {
+  return self.call([&](Manager& it) {
     return it.tune_batch_size([&](std::int64_t size) { call_python([&] { step(size); }); }, options);
   });
 }
@@ -95,49 +95,50 @@ std::int64_t tune_batch_size(Trainer& trainer, nb::handle step, const std::array
 }  // namespace
 
 void bind_manager(nb::module_& module) {
-  nb::class_<Trainer>(module, "Manager")
+  nb::class_<ManagerHandle>(module, "Manager")
       .def(nb::init<const nb::bytes&, const nb::dict&>())
-      .def_ro("signals", &Trainer::signals)
-      .def("is_open", &Trainer::is_open)
-      .def("release", &Trainer::release)
-      .def("micro_batch_size", &Trainer::micro_batch_size)
-      .def("before_update", &Trainer::before_update)
+      .def_ro("signals", &ManagerHandle::signals)
+      .def("is_open", &ManagerHandle::is_open)
+      .def("release", &ManagerHandle::release)
+      .def("micro_batch_size", &ManagerHandle::micro_batch_size)
+      .def("before_update", &ManagerHandle::before_update)
       .def("resume", &resume)
       .def("after_step", &after_step)
       .def("run_micro_batches", &run_micro_batches)
       .def("tune_batch_size", &tune_batch_size)
       .def("note_out_of_memory",
-           [](Trainer& trainer, const std::string& cause) {
-             trainer.tell([&](Manager& it) { internal::Access::note_out_of_memory(it, cause); });
+           [](ManagerHandle& self, const std::string& cause) {
+             self.tell([&](Manager& it) { internal::Access::note_out_of_memory(it, cause); });
            })
       .def("track",
-           [](Trainer& trainer, const std::string& name, nb::object hooks, bool per_rank) {
+           [](ManagerHandle& self, const std::string& name, nb::object hooks, bool per_rank) {
              const auto state = stateful_of(std::move(hooks));
-             trainer.tell(
+             self.tell(
                  [&](Manager& it) { it.track(name, state, per_rank ? Scope::per_rank : Scope::replicated); });
            })
       .def("stored_config",
-           [](Trainer& trainer) {
-             return to_python(trainer.ask([](Manager& it) { return it.stored_config(); }));
+           [](ManagerHandle& self) {
+             return to_python(self.call([](Manager& it) { return it.stored_config(); }));
            })
       .def("start_epoch",
-           [](Trainer& trainer, const Counts& at) {
-             trainer.tell([&](Manager& it) { it.start_epoch(to_progress(at)); });
+           [](ManagerHandle& self, const Counts& at) {
+             self.tell([&](Manager& it) { it.start_epoch(to_progress(at)); });
            })
       .def("save",
-           [](Trainer& trainer, const Counts& at, bool major, const Measures& measures) {
-             trainer.tell(
-                 [&](Manager& it) { it.save(to_progress(at), {major, measures.first, measures.second}); });
+           [](ManagerHandle& self, const Counts& at, bool major, const LossAndMetrics& loss_and_metrics) {
+             self.tell([&](Manager& it) {
+               it.save(to_progress(at), {major, loss_and_metrics.first, loss_and_metrics.second});
+             });
            })
       .def("record",
-           [](Trainer& trainer, const Counts& at, const Metrics& metrics) {
-             trainer.tell([&](Manager& it) { it.record(to_progress(at), metrics); });
+           [](ManagerHandle& self, const Counts& at, const Metrics& metrics) {
+             self.tell([&](Manager& it) { it.record(to_progress(at), metrics); });
            })
-      .def("wait", [](Trainer& trainer) { trainer.tell([](Manager& it) { it.wait(); }); })
+      .def("wait", [](ManagerHandle& self) { self.tell([](Manager& it) { it.wait(); }); })
       .def(
           "close",
-          [](Trainer& trainer, const std::optional<Counts>& at) {
-            trainer.tell([&](Manager& it) { at ? it.close(to_progress(*at)) : it.close(); });
+          [](ManagerHandle& self, const std::optional<Counts>& at) {
+            self.tell([&](Manager& it) { at ? it.close(to_progress(*at)) : it.close(); });
           },
           nb::arg("at").none());
 }

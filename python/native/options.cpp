@@ -3,8 +3,8 @@
 
 namespace ckpt::python {
 
-Options to_options(const nb::dict& settings, Mailbox& mailbox) {
-  Options options{.log = mailbox.logger()};
+Options to_options(const nb::dict& settings, LogBuffer& log_buffer) {
+  Options options{.log = log_buffer.logger()};
   const auto take = [&]<typename T>(const char* name, T& field) {
     if (settings.contains(name) && !nb::try_cast(settings[name], field)) {
       throw Error(ErrorCode::invalid_argument,

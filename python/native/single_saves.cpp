@@ -4,45 +4,45 @@
 namespace ckpt::python {
 namespace {
 
-Metadata manual_save(const Counts& at, bool major, const Measures& measures) {
+Metadata manual_save(const Counts& at, bool major, const LossAndMetrics& loss_and_metrics) {
   return {.at = to_progress(at),
-          .loss = measures.first,
-          .metrics = measures.second,
+          .loss = loss_and_metrics.first,
+          .metrics = loss_and_metrics.second,
           .kind = major ? Kind::major : Kind::minor,
           .reason = "manual"};
 }
 
 nb::object save_once(const nb::bytes& directory, nb::handle state, const Counts& at, bool major,
-                     const Measures& measures, const nb::dict& settings) {
-  Mailbox mailbox;
-  const Options options = to_options(settings, mailbox);
+                     const LossAndMetrics& loss_and_metrics, const nb::dict& settings) {
+  LogBuffer log_buffer;
+  const Options options = to_options(settings, log_buffer);
   const Value tree = to_value(state);
-  return to_python(mailbox.call([&, path = to_path(directory)] {
+  return to_python(log_buffer.call([&, path = to_path(directory)] {
     return internal::save_once(internal::context_for(path, options.log), options, tree.as<Map>(),
-                               manual_save(at, major, measures));
+                               manual_save(at, major, loss_and_metrics));
   }));
 }
 
 class OpenSave {
  public:
-  OpenSave(const nb::bytes& directory, const Counts& at, bool major, const Measures& measures,
+  OpenSave(const nb::bytes& directory, const Counts& at, bool major, const LossAndMetrics& loss_and_metrics,
            const nb::dict& settings) {
-    const Options options = to_options(settings, mailbox_);
-    save_ = mailbox_.call([&, path = to_path(directory)] {
+    const Options options = to_options(settings, log_buffer_);
+    save_ = log_buffer_.call([&, path = to_path(directory)] {
       return std::make_unique<internal::PlannedSave>(internal::context_for(path, options.log), options,
-                                                     manual_save(at, major, measures));
+                                                     manual_save(at, major, loss_and_metrics));
     });
     folder = from_path(save_->folder());
   }
 
-  nb::object commit(nb::handle outline, const std::vector<nb::bytes>& shares) {
+  nb::object commit(nb::handle outline, const std::vector<nb::bytes>& rank_messages) {
     if (!save_) throw Error(ErrorCode::invalid_state, "this save is over");
     const Value tree = to_value(outline);
     std::vector<std::string> messages;
-    messages.reserve(shares.size());
-    for (const nb::bytes& share : shares) messages.emplace_back(share.c_str(), share.size());
+    messages.reserve(rank_messages.size());
+    for (const nb::bytes& message : rank_messages) messages.emplace_back(message.c_str(), message.size());
     return to_python(
-        mailbox_.call([&] { return std::exchange(save_, nullptr)->commit(tree.as<Map>(), messages); }));
+        log_buffer_.call([&] { return std::exchange(save_, nullptr)->commit(tree.as<Map>(), messages); }));
   }
 
   void give_up() { save_.reset(); }
@@ -50,27 +50,27 @@ class OpenSave {
   nb::object folder;
 
  private:
-  Mailbox mailbox_;
+  LogBuffer log_buffer_;
   std::unique_ptr<internal::PlannedSave> save_;
 };
 
-nb::bytes write_share(const nb::bytes& folder, int rank, nb::handle boxes, nb::handle values) {
-  const Value box_list = to_value(boxes);
+nb::bytes write_rank(const nb::bytes& folder, int rank, nb::handle shards, nb::handle values) {
+  const Value shard_list = to_value(shards);
   const Value value_map = to_value(values);
-  const std::string share = Mailbox().call([&, path = to_path(folder)] {
-    return internal::PlannedSave::write_rank(internal::context_for(path), rank, box_list.as<List>(),
+  const std::string message = LogBuffer().call([&, path = to_path(folder)] {
+    return internal::PlannedSave::write_rank(internal::context_for(path), rank, shard_list.as<List>(),
                                              value_map.as<Map>());
   });
-  return nb::bytes(share.data(), share.size());
+  return nb::bytes(message.data(), message.size());
 }
 
 }  // namespace
 
 void bind_single_saves(nb::module_& module) {
   module.def("save_once", &save_once);
-  module.def("write_share", &write_share);
+  module.def("write_rank", &write_rank);
   nb::class_<OpenSave>(module, "OpenSave")
-      .def(nb::init<const nb::bytes&, const Counts&, bool, const Measures&, const nb::dict&>())
+      .def(nb::init<const nb::bytes&, const Counts&, bool, const LossAndMetrics&, const nb::dict&>())
       .def_ro("folder", &OpenSave::folder)
       .def("commit", &OpenSave::commit)
       .def("give_up", &OpenSave::give_up);

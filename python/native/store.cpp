@@ -7,17 +7,17 @@ namespace {
 
 using namespace nb::literals;
 
-struct Operator {
-  Operator(const nb::bytes& path, const std::string& pattern)
-      : store(mailbox.call(
-            [&, directory = to_path(path)] { return Store(directory, mailbox.logger(), pattern); })) {}
+struct StoreHandle {
+  StoreHandle(const nb::bytes& path, const std::string& pattern)
+      : store(log_buffer.call(
+            [&, directory = to_path(path)] { return Store(directory, log_buffer.logger(), pattern); })) {}
 
   template <typename Action>
-  auto ask(Action action) {
-    return mailbox.call([&] { return action(store); });
+  auto call(Action action) {
+    return log_buffer.call([&] { return action(store); });
   }
 
-  Mailbox mailbox;
+  LogBuffer log_buffer;
   Store store;
 };
 
@@ -92,8 +92,8 @@ void bind_checkpoint(nb::module_& module) {
 // A method of Store, with its result as the package's types.
 template <typename... Args, typename Method>
 auto forward(Method method) {
-  return [method](Operator& self, Args... args) {
-    return result_of(self.ask([&](Store& store) { return std::invoke(method, store, args...); }));
+  return [method](StoreHandle& self, Args... args) {
+    return result_of(self.call([&](Store& store) { return std::invoke(method, store, args...); }));
   };
 }
 
@@ -145,11 +145,11 @@ void bind_store(nb::module_& module) {
                              const std::vector<std::string>& unset) {
     return store.set_policy(to_retention(changes), unset);
   };
-  nb::class_<Operator>(module, "Store")
+  nb::class_<StoreHandle>(module, "Store")
       .def(nb::init<const nb::bytes&, const std::string&>())
-      .def("directory", [](const Operator& self) { return from_path(self.store.directory()); })
-      .def("open",
-           [](Operator& self, Ref ref) { return self.ask([&](Store& store) { return store.open(ref); }); })
+      .def("directory", [](const StoreHandle& self) { return from_path(self.store.directory()); })
+      .def("open", [](StoreHandle& self,
+                      Ref ref) { return self.call([&](Store& store) { return store.open(ref); }); })
       .def("list", forward<bool>(&Store::list))
       .def("find", forward<Ref>(&Store::find))
       .def("verify", forward<const std::optional<std::string>&>(&Store::verify), nb::arg("ref").none())

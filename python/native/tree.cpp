@@ -13,7 +13,7 @@ struct OwnedView {
 
 class ToValue {
  public:
-  explicit ToValue(nb::handle root) : root_(hold(nb::borrow(root))) {}
+  explicit ToValue(nb::handle root) : root_(make_ref(nb::borrow(root))) {}
 
   Value operator()(nb::handle node) const {
     if (nb::isinstance<OwnedView>(node)) {
@@ -54,7 +54,7 @@ class ToValue {
     return map;
   }
 
-  Held root_;
+  ObjectRef root_;
 };
 
 nb::object list_of(const List& items) {

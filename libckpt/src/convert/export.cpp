@@ -25,9 +25,9 @@ using namespace internal;
 namespace {
 
 // Gives tensors another dtype in the tree, and casts them as they are read.
-class Casting {
+class Caster {
  public:
-  Casting(Contents& contents, std::optional<DType> dtype) : contents_(contents), dtype_(dtype) {
+  Caster(Contents& contents, std::optional<DType> dtype) : contents_(contents), dtype_(dtype) {
     if (dtype && !can_cast(*dtype))
       fail(ErrorCode::invalid_argument,
            "tensors can be cast to float16, bfloat16, float32 or float64, not to {}", name_of(*dtype));
@@ -170,7 +170,7 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
 
   const Log log(options.log);
   Contents& contents = Contents::of(source);
-  Casting casting(contents, options.dtype);
+  Caster caster(contents, options.dtype);
   UsualLayout layout = usual_layout(contents);
   if (layout.metadata.timestamp == Timestamp{})
     layout.metadata.timestamp = source.info().metadata.value_or(Metadata{}).timestamp;
@@ -179,7 +179,7 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
   const bool is_safetensors = extension == extensions.back();
   Map parts;
   for (const auto& [name, part] : select_parts(layout.state, options.only, source.info().id)) {
-    if (!ranks_in(part) || !options.only.empty()) parts.set(name, casting.apply(part));
+    if (!ranks_in(part) || !options.only.empty()) parts.set(name, caster.apply(part));
   }
   std::set<std::string> replaced;
   const Value tree = with_plain_types(is_safetensors ? parts : dictionary_for_torch(layout, parts), replaced);
@@ -193,7 +193,7 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
   with_context(source.info().id, [&] { contents.check(tick); });
   const ReadTensor read = [&](const SavedTensor& tensor, std::uint64_t first_byte,
                               std::span<std::byte> packed) {
-    with_context(source.info().id, [&] { casting.read(tensor, first_byte, packed); });
+    with_context(source.info().id, [&] { caster.read(tensor, first_byte, packed); });
     tick(packed.size());
   };
   create_directories(fs, target.parent_path());
@@ -205,7 +205,7 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
   });
   check_target(fs, target, options.force);
   pending.publish();
-  if (casting.has_overflowed)
+  if (caster.has_overflowed)
     log.warn("some numbers are too large for {}, and became infinite", name_of(*options.dtype));
   return size;
 }

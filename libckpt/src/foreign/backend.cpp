@@ -31,7 +31,7 @@ class ForeignBackend final : public Backend {
 
   CheckpointInfo find(std::string_view ref) const override { return run_.resolve(ref).info; }
   Checkpoint open(std::string_view ref) const override {
-    return Contents::held(run_.open(run_.resolve(ref)));
+    return Contents::to_checkpoint(run_.open(run_.resolve(ref)));
   }
 
   RunStatus status() const override {
@@ -96,7 +96,7 @@ bool is_ours(FileSystem& fs, const Path& folder) {
 }
 
 bool is_foreign_run(FileSystem& fs, const Path& folder, const std::string& pattern) {
-  if (pattern.empty()) return has_foreign_names(fs, folder) || fs.status(folder / asides_name);
+  if (pattern.empty()) return has_foreign_names(fs, folder) || fs.status(folder / rollbacks_folder_name);
   for (const std::string& name : fs.list(folder)) {
     const auto status = match_pattern(name, pattern) ? fs.status(folder / name) : std::nullopt;
     if (status && status->type == FileType::regular) return true;

@@ -34,7 +34,7 @@ void require_marker(FileSystem& fs, const ForeignItem& item) {
     fail(ErrorCode::damaged, "it has no {}", trainer_state_name);
 }
 
-void take_trainer_facts(const Value& config, ForeignItem& item) {
+void read_hugging_face_scores(const Value& config, ForeignItem& item) {
   if (item.layout != Layout::hugging_face || config.is_none()) return;
   const Map& facts = config.as<Map>();
   if (const auto* best = facts.at("best").get_if<std::string>())
@@ -44,7 +44,7 @@ void take_trainer_facts(const Value& config, ForeignItem& item) {
 }
 
 // ModelCheckpoint keeps its score and its choice among the states of the callbacks.
-void take_lightnings_facts(Contents& contents, ForeignItem& item) {
+void read_lightning_scores(Contents& contents, ForeignItem& item) {
   const Value* callbacks = contents.state().find("callbacks");
   for (const auto& [name, callback] : callbacks&& entries_in(*callbacks) ? *entries_in(*callbacks) : Map{}) {
     const auto text_at = [&, state = entries_in(callback)](const char* key) {
@@ -92,8 +92,8 @@ void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>&
     metadata = std::move(layout.metadata);
     known = std::move(layout.known);
     item.has_optimizer = layout.state.find("optimizer") != nullptr;
-    take_trainer_facts(contents->config(), item);
-    take_lightnings_facts(*contents, item);
+    read_hugging_face_scores(contents->config(), item);
+    read_lightning_scores(*contents, item);
   } catch (const Error& error) {
     item.problem_code = error.code() == ErrorCode::mismatch ? ErrorCode::damaged : error.code();
     info.status = item.problem_code == ErrorCode::damaged ? Status::incomplete : Status::unreadable;

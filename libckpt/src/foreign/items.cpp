@@ -102,18 +102,18 @@ std::optional<SeriesName> ForeignRun::recognize(std::string_view name) const {
 
 std::vector<ForeignItem> ForeignRun::items() const {
   std::vector<ForeignItem> items = scan_folder(*this, context.directory);
-  for (const Aside& aside : asides()) {
+  for (const RollbackRecord& record : rollbacks()) {
     std::vector<ForeignItem> moved =
-        scan_folder(aside.pattern.empty() ? *this : ForeignRun{context, aside.pattern}, aside.folder);
-    for (const std::string& name : aside.names) {
+        scan_folder(record.pattern.empty() ? *this : ForeignRun{context, record.pattern}, record.folder);
+    for (const std::string& name : record.names) {
       const auto status =
-          is_latest_of(name, aside.series) ? context.fs->status(aside.folder / name) : std::nullopt;
+          is_latest_of(name, record.series) ? context.fs->status(record.folder / name) : std::nullopt;
       if (!status || status->is_symlink) continue;
-      ForeignItem& latest = moved.emplace_back(unexamined_item(context.directory, aside.folder, name));
-      latest.info.series = aside.series;
+      ForeignItem& latest = moved.emplace_back(unexamined_item(context.directory, record.folder, name));
+      latest.info.series = record.series;
       examine(*context.fs, latest, std::nullopt);
     }
-    for (ForeignItem& item : moved) items.emplace_back(std::move(item)).abandoned_at = aside.time;
+    for (ForeignItem& item : moved) items.emplace_back(std::move(item)).abandoned_at = record.time;
   }
   keep_link_targets(context, items);
   keep_trainers_best(items);

@@ -38,7 +38,7 @@ inline bool may_be_written(const ForeignItem& item, Timestamp now) {
 }
 
 // A rollback's folder, with this record of it in the file `aside_record_name`.
-struct Aside {
+struct RollbackRecord {
   Path folder{};
   Timestamp time{};
   std::string series{};
@@ -46,11 +46,11 @@ struct Aside {
   Place place{};  // of the checkpoint that stayed
   std::vector<std::string> names{};
   bool is_undo = false;
-  bool is_coming_back = false;  // an undo has made room for it, and has begun to move it
+  bool is_being_undone = false;  // an undo has made room for it, and has begun to move it
 };
 
-inline constexpr std::string_view asides_name = ".ckpt-rollback";
-inline constexpr std::string_view aside_record_name = "rollback.json";
+inline constexpr std::string_view rollbacks_folder_name = ".ckpt-rollback";
+inline constexpr std::string_view rollback_record_name = "rollback.json";
 
 struct ForeignRun {
   Context context;
@@ -64,8 +64,8 @@ struct ForeignRun {
   // Also for a name that is in no series.
   ForeignItem item_named(const std::string& name) const;
 
-  std::vector<Aside> asides() const;  // oldest first
-  void store(const Aside& aside) const;
+  std::vector<RollbackRecord> rollbacks() const;  // oldest first
+  void store(const RollbackRecord& record) const;
 
   // Throws what is wrong with it.
   std::shared_ptr<Contents> open(const ForeignItem& item) const;

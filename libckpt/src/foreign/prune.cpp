@@ -61,19 +61,21 @@ void try_to_remove(FileSystem& fs, const ForeignItem& item, bool dry_run, PruneD
   }
 }
 
-void remove_empty_asides(const ForeignRun& run) {
+void remove_empty_rollback_folders(const ForeignRun& run) {
   FileSystem& fs = *run.context.fs;
-  for (const Aside& aside : run.asides()) {
-    const auto is_link_or_record = [&](const std::string& name) {
-      return name == aside_record_name || fs.status(aside.folder / name).value_or(FileStatus{}).is_symlink;
+  for (const RollbackRecord& record : run.rollbacks()) {
+    const auto is_link_or_record_file = [&](const std::string& name) {
+      return name == rollback_record_name ||
+             fs.status(record.folder / name).value_or(FileStatus{}).is_symlink;
     };
     const bool has_lost_checkpoints = std::ranges::any_of(
-        aside.names, [&](const std::string& it) { return !fs.status(aside.folder / it); });
-    const std::vector<std::string> names = fs.list(aside.folder);
-    if (aside.is_coming_back || !has_lost_checkpoints || !std::ranges::all_of(names, is_link_or_record))
+        record.names, [&](const std::string& it) { return !fs.status(record.folder / it); });
+    const std::vector<std::string> names = fs.list(record.folder);
+    if (record.is_being_undone || !has_lost_checkpoints ||
+        !std::ranges::all_of(names, is_link_or_record_file))
       continue;
-    for (const std::string& name : names) fs.remove_file(aside.folder / name);
-    fs.remove_directory(aside.folder);
+    for (const std::string& name : names) fs.remove_file(record.folder / name);
+    fs.remove_directory(record.folder);
   }
 }
 
@@ -100,7 +102,7 @@ PruneReport prune_foreign(const ForeignRun& run, const PruneOptions& options) {
       PruneDecision& decision = report.decisions[position];
       if (!decision.keep) try_to_remove(*context.fs, plan.items[position], options.dry_run, decision, report);
     }
-    if (may_delete) remove_empty_asides(run);
+    if (may_delete) remove_empty_rollback_folders(run);
     return report;
   };
   return remove_safely(context, may_delete ? Locking::store : Locking::none, hold, check_again, remove);

@@ -42,7 +42,7 @@ void keep_whole_sets(const AllSeries& all) {
 }
 
 // Why the names may not be those of one run. Empty if there is no such sign.
-std::string doubt_about(const std::string& name, const AllSeries& all) {
+std::string sign_of_several_runs(const std::string& name, const AllSeries& all) {
   const Series& series = all.at(name);
   const auto twin = std::ranges::adjacent_find(series, [](const ForeignItem* a, const ForeignItem* b) {
     return b->info.live && a->place == b->place;
@@ -69,7 +69,7 @@ class Planner {
       if (item.info.status == Status::ok) all_series[item.info.series].push_back(&item);
     }
     keep_whole_sets(all_series);
-    for (auto& [name, series] : all_series) plan_series(name, series, doubt_about(name, all_series));
+    for (auto& [name, series] : all_series) plan_series(name, series, sign_of_several_runs(name, all_series));
     return std::move(plan_);
   }
 
@@ -127,11 +127,11 @@ class Planner {
     }
   }
 
-  void plan_series(const std::string& name, Series& series, const std::string& doubt) {
-    if (!doubt.empty() && policy_ != Retention{}) {
+  void plan_series(const std::string& name, Series& series, const std::string& ambiguity) {
+    if (!ambiguity.empty() && policy_ != Retention{}) {
       plan_.warnings.push_back(
           fmt::format("{} is not pruned, since it may be of several runs: {}; --pattern can tell them apart",
-                      name, doubt));
+                      name, ambiguity));
       return keep_all(series, "may be of several runs");
     }
     const Verdict verdict = decide_series(series);

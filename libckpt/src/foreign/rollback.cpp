@@ -52,18 +52,18 @@ void move_name(FileSystem& fs, const Path& from, const Path& to, const std::stri
 }
 
 // The record comes first, so that an undo finds whatever was moved before a crash.
-void set_aside(const ForeignRun& run, Aside aside) {
-  if (aside.names.empty()) return;
-  const std::vector<Aside> earlier = run.asides();
+void set_aside(const ForeignRun& run, RollbackRecord record) {
+  if (record.names.empty()) return;
+  const std::vector<RollbackRecord> earlier = run.rollbacks();
   std::int64_t number = earlier.empty() ? 0 : parse_count(earlier.back().folder.filename().native());
   do {
-    aside.folder = run.context.directory / asides_name / fmt::format("{:06}", ++number);
-  } while (run.context.fs->status(aside.folder));
-  aside.time = run.context.now();
-  aside.pattern = run.pattern;
-  run.store(aside);
-  for (const std::string& name : aside.names)
-    move_name(*run.context.fs, run.context.directory, aside.folder, name);
+    record.folder = run.context.directory / rollbacks_folder_name / fmt::format("{:06}", ++number);
+  } while (run.context.fs->status(record.folder));
+  record.time = run.context.now();
+  record.pattern = run.pattern;
+  run.store(record);
+  for (const std::string& name : record.names)
+    move_name(*run.context.fs, run.context.directory, record.folder, name);
 }
 
 // A copy, since the tool would write through a link and destroy the target.
@@ -75,43 +75,43 @@ void copy_file(FileSystem& fs, const Path& from, const Path& to) {
   }).publish();
 }
 
-Aside last_rollback(const ForeignRun& run) {
-  std::vector<Aside> asides = run.asides();
-  std::erase_if(asides, [](const Aside& it) { return it.is_undo; });
-  if (asides.empty())
+RollbackRecord last_rollback(const ForeignRun& run) {
+  std::vector<RollbackRecord> rollbacks = run.rollbacks();
+  std::erase_if(rollbacks, [](const RollbackRecord& it) { return it.is_undo; });
+  if (rollbacks.empty())
     fail(ErrorCode::invalid_state, "{} has no rollback to undo, or what it set aside has been pruned",
          run.context.directory.native());
-  return asides.back();
+  return rollbacks.back();
 }
 
-RollbackReport bring_back(const ForeignRun& run, Aside aside, bool dry_run) {
+RollbackReport bring_back(const ForeignRun& run, RollbackRecord record, bool dry_run) {
   FileSystem& fs = *run.context.fs;
   const std::vector<ForeignItem> items = run.items();
   // A rollback that was cut short has left some of its names where they were. They are no newer branch.
-  const auto is_aside = [&](const std::string& name) { return fs.status(aside.folder / name).has_value(); };
+  const auto was_moved = [&](const std::string& name) { return fs.status(record.folder / name).has_value(); };
   const auto has_stayed = [&](const std::string& name) {
-    const auto status = std::ranges::count(aside.names, name) > 0 && !is_aside(name)
+    const auto status = std::ranges::count(record.names, name) > 0 && !was_moved(name)
                             ? fs.status(run.context.directory / name)
                             : std::nullopt;
-    return status && (aside.is_coming_back || status->modified <= aside.time);
+    return status && (record.is_being_undone || status->modified <= record.time);
   };
-  for (const std::string& name : aside.names) {
-    if (!is_aside(name) && !has_stayed(name))
+  for (const std::string& name : record.names) {
+    if (!was_moved(name) && !has_stayed(name))
       fail(ErrorCode::invalid_state, "the rollback can't be undone: {} has been pruned", name);
   }
-  Branch newer = aside.is_coming_back ? Branch() : branch_after(run, items, aside.series, aside.place);
+  Branch newer = record.is_being_undone ? Branch() : branch_after(run, items, record.series, record.place);
   std::erase_if(newer.names, has_stayed);
   std::erase_if(newer.infos, [&](const CheckpointInfo& it) { return has_stayed(it.id); });
-  for (const std::string& name : aside.names) {
-    if (is_aside(name) && fs.status(run.context.directory / name) &&
+  for (const std::string& name : record.names) {
+    if (was_moved(name) && fs.status(run.context.directory / name) &&
         std::ranges::count(newer.names, name) == 0)
       fail(ErrorCode::invalid_state, "the rollback can't be undone: {} is in the way", name);
   }
   RollbackReport report{.abandoned = newer.infos};
   for (CheckpointInfo& info : report.abandoned) info.live = false;
   for (const ForeignItem& item : items) {
-    const bool comes_back = item.folder == aside.folder && !is_latest_of(item.names[0], aside.series);
-    const bool stays = item.info.live && item.info.series == aside.series && item.place <= aside.place;
+    const bool comes_back = item.folder == record.folder && !is_latest_of(item.names[0], record.series);
+    const bool stays = item.info.live && item.info.series == record.series && item.place <= record.place;
     if (!comes_back && !stays) continue;
     CheckpointInfo info = item.info;
     info.id = info.path.filename();
@@ -121,15 +121,15 @@ RollbackReport bring_back(const ForeignRun& run, Aside aside, bool dry_run) {
     if (comes_back) report.revived.push_back(std::move(info));
   }
   if (dry_run) return report;
-  set_aside(run, {.series = aside.series, .place = aside.place, .names = newer.names, .is_undo = true});
-  aside.is_coming_back = true;
-  run.store(aside);
-  for (auto name = aside.names.rbegin(); name != aside.names.rend(); ++name) {
-    if (is_aside(*name)) move_name(fs, aside.folder, run.context.directory, *name);
+  set_aside(run, {.series = record.series, .place = record.place, .names = newer.names, .is_undo = true});
+  record.is_being_undone = true;
+  run.store(record);
+  for (auto name = record.names.rbegin(); name != record.names.rend(); ++name) {
+    if (was_moved(*name)) move_name(fs, record.folder, run.context.directory, *name);
   }
-  fs.remove_file(aside.folder / aside_record_name);
-  sync_directory(fs, aside.folder);
-  if (fs.list(aside.folder).empty()) fs.remove_directory(aside.folder);
+  fs.remove_file(record.folder / rollback_record_name);
+  sync_directory(fs, record.folder);
+  if (fs.list(record.folder).empty()) fs.remove_directory(record.folder);
   return report;
 }
 
@@ -166,9 +166,9 @@ void check_still_there(const ForeignRun& run, const ForeignItem& target) {
 
 RollbackReport go_back_to(const ForeignRun& run, ForeignItem target, bool dry_run) {
   RollbackReport report;
-  for (const Aside& aside : run.asides()) {
-    if (aside.folder != target.folder) continue;
-    report = bring_back(run, aside, dry_run);
+  for (const RollbackRecord& record : run.rollbacks()) {
+    if (record.folder != target.folder) continue;
+    report = bring_back(run, record, dry_run);
     std::erase_if(report.revived, [&](const CheckpointInfo& it) { return it.step > target.info.step; });
     report.latest = target.info;
     if (dry_run) return report;
@@ -204,8 +204,8 @@ RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, boo
 RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run) {
   last_rollback(run);  // a refusal must not even leave a lock file
   const RemovalLocks locks(run.context, dry_run ? Locking::none : Locking::store);
-  const Aside aside = last_rollback(run);
-  return bring_back({run.context, aside.pattern}, aside, dry_run);
+  const RollbackRecord record = last_rollback(run);
+  return bring_back({run.context, record.pattern}, record, dry_run);
 }
 
 }  // namespace ckpt::internal

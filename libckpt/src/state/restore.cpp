@@ -22,9 +22,9 @@ bool is_within(const std::string& path, const std::string& prefix) {
 }
 
 // One restore, as each Stateful sees it.
-class Restoration final : public Check, public Loader {
+class Restorer final : public Check, public Loader {
  public:
-  Restoration(TensorReader& reader, const Selection& selection, const Log& log)
+  Restorer(TensorReader& reader, const Selection& selection, const Log& log)
       : reader_(reader), selection_(selection), log_(log) {}
 
   // Makes `name` the part that keys are within. False if none of it is wanted.
@@ -103,15 +103,15 @@ class Restoration final : public Check, public Loader {
   TensorReads queue_;
 };
 
-void check_part(Restoration& restoration, Stateful& state, const Value* saved) {
+void check_part(Restorer& restorer, Stateful& state, const Value* saved) {
   if (!saved) {
-    restoration.mismatch("", "is not in the checkpoint; to start it afresh, put it in `skip`");
+    restorer.mismatch("", "is not in the checkpoint; to start it afresh, put it in `skip`");
     return;
   }
   try {
-    state.check(*saved, restoration);
+    state.check(*saved, restorer);
   } catch (const Error& error) {
-    restoration.mismatch("", fmt::format("does not fit: {}", error.what()));
+    restorer.mismatch("", fmt::format("does not fit: {}", error.what()));
   }
 }
 
@@ -120,13 +120,13 @@ void check_part(Restoration& restoration, Stateful& state, const Value* saved) {
 void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log,
              bool& changed) {
   const Map saved = state_of_rank(reader.index().state.as<Map>(), selection.rank);
-  Restoration restoration(reader, selection, log);
+  Restorer restorer(reader, selection, log);
   std::vector<const Tracked::Part*> parts;
   for (const Tracked::Part& part : tracked.parts()) {
-    if (!restoration.enter(part.name) || (selection.is_added_rank && part.scope == Scope::per_rank)) continue;
+    if (!restorer.enter(part.name) || (selection.is_added_rank && part.scope == Scope::per_rank)) continue;
     if (selection.weights_only && selection.only.empty() && !part.state->holds_weights()) continue;
     parts.push_back(&part);
-    check_part(restoration, *part.state, saved.find(part.name));
+    check_part(restorer, *part.state, saved.find(part.name));
   }
   if (selection.weights_only && parts.empty())
     fail(ErrorCode::invalid_argument, "no weights are tracked; name what to take in `only`");
@@ -135,20 +135,20 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& selection,
     const std::string name = to_string(key);
     const bool is_tracked =
         name == rng_name || std::ranges::count(tracked.parts(), name, &Tracked::Part::name) > 0;
-    if (is_tracked || is_imported_metadata(value) || !restoration.enter(name)) continue;
-    if (!selection.only.empty()) restoration.mismatch("", "is in `only`, but is not tracked");
+    if (is_tracked || is_imported_metadata(value) || !restorer.enter(name)) continue;
+    if (!selection.only.empty()) restorer.mismatch("", "is in `only`, but is not tracked");
     if (!selection.weights_only) untracked.push_back(name);
   }
-  const bool with_rng = restoration.enter(rng_name) && tracked.runtime() &&
-                        (!selection.weights_only || !selection.only.empty());
-  restoration.throw_mismatches();
+  const bool with_rng =
+      restorer.enter(rng_name) && tracked.runtime() && (!selection.weights_only || !selection.only.empty());
+  restorer.throw_mismatches();
 
   changed = true;
   for (const Tracked::Part* part : parts) {
-    restoration.enter(part->name);
-    part->state->restore(saved.at(part->name), restoration);
+    restorer.enter(part->name);
+    part->state->restore(saved.at(part->name), restorer);
   }
-  restoration.wait();
+  restorer.wait();
   for (const std::string& name : untracked)
     log.warn("the checkpoint holds '{}', which is not tracked; later ones will lack it", name);
   tracked.find_devices();

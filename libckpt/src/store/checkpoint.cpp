@@ -15,7 +15,7 @@ using namespace internal;
 
 namespace {
 
-struct Tally {
+struct PartialStats {
   double min = std::numeric_limits<double>::infinity();
   double max = -std::numeric_limits<double>::infinity();
   long double sum = 0;
@@ -23,7 +23,7 @@ struct Tally {
   std::uint64_t nans = 0;
   std::uint64_t infinities = 0;
 
-  void add(const Tally& other) {
+  void add(const PartialStats& other) {
     min = std::min(min, other.min);
     max = std::max(max, other.max);
     sum += other.sum;
@@ -33,18 +33,18 @@ struct Tally {
   }
 };
 
-Tally tally_of(DType dtype, ByteSpan bytes) {
-  Tally tally;
+PartialStats partial_stats_of(DType dtype, ByteSpan bytes) {
+  PartialStats partial;
   const std::size_t width = number_width(dtype);
   for (std::size_t offset = 0; offset < bytes.size(); offset += width) {
     const double number = read_number(dtype, bytes.data() + offset);
     if (std::isfinite(number)) {
-      tally.add({number, number, number, 1});
+      partial.add({number, number, number, 1});
     } else {
-      ++(std::isnan(number) ? tally.nans : tally.infinities);
+      ++(std::isnan(number) ? partial.nans : partial.infinities);
     }
   }
-  return tally;
+  return partial;
 }
 
 }  // namespace
@@ -73,20 +73,20 @@ void Checkpoint::read_into(const TensorReads& reads) const {
 std::optional<TensorStats> Checkpoint::stats(const SavedTensor& saved) const {
   if (!is_numeric(saved.dtype)) return std::nullopt;
   // Summed in the order of the chunks, so that the mean does not depend on the threads.
-  std::vector<Tally> tallies;
-  const auto add_tallies = [&](ByteSpan bytes) {
-    const std::size_t first = tallies.size();
-    tallies.resize(first + chunk_count(bytes.size()));
-    parallel_for(tallies.size() - first, worker_count(), [&](std::size_t chunk, std::size_t /*worker*/) {
+  std::vector<PartialStats> partials;
+  const auto add_partials = [&](ByteSpan bytes) {
+    const std::size_t first = partials.size();
+    partials.resize(first + chunk_count(bytes.size()));
+    parallel_for(partials.size() - first, worker_count(), [&](std::size_t chunk, std::size_t /*worker*/) {
       const ByteSpan rest = bytes.subspan(chunk * chunk_bytes);
-      tallies[first + chunk] = tally_of(saved.dtype, rest.first(std::min(rest.size(), chunk_bytes)));
+      partials[first + chunk] = partial_stats_of(saved.dtype, rest.first(std::min(rest.size(), chunk_bytes)));
     });
   };
   Bytes buffer;
   with_context(info().id,
-               [&] { stream_tensor(saved, std::bind_front(&Contents::read, open_), buffer, add_tallies); });
-  Tally total;
-  for (const Tally& tally : tallies) total.add(tally);
+               [&] { stream_tensor(saved, std::bind_front(&Contents::read, open_), buffer, add_partials); });
+  PartialStats total;
+  for (const PartialStats& partial : partials) total.add(partial);
   if (total.finite == 0) return TensorStats{.nans = total.nans, .infinities = total.infinities};
   return TensorStats{total.min, total.max, static_cast<double>(total.sum / total.finite), total.nans,
                      total.infinities};

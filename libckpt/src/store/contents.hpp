@@ -26,7 +26,9 @@ class Contents {
   virtual std::uint64_t bytes_to_check() const { return 0; }
 
   static Contents& of(const Checkpoint& checkpoint) { return *checkpoint.open_; }
-  static Checkpoint held(std::shared_ptr<Contents> contents) { return Checkpoint(std::move(contents)); }
+  static Checkpoint to_checkpoint(std::shared_ptr<Contents> contents) {
+    return Checkpoint(std::move(contents));
+  }
 
   CheckpointInfo info;
 };

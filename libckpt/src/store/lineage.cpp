@@ -9,14 +9,14 @@ Line::Line(const std::vector<Move>& moves, std::size_t count) {
   std::int64_t newest = std::numeric_limits<std::int64_t>::max();
   while (count-- > 0) {
     if (moves[count].first > newest) continue;  // a branch that this line does not pass through
-    stretches_.emplace_back(moves[count].first, newest);
+    ranges_.emplace_back(moves[count].first, newest);
     newest = moves[count].parent;
   }
-  stretches_.emplace_back(0, newest);
+  ranges_.emplace_back(0, newest);
 }
 
 bool Line::contains(std::int64_t sequence) const {
-  return std::ranges::any_of(stretches_,
+  return std::ranges::any_of(ranges_,
                              [&](const auto& it) { return it.first <= sequence && sequence <= it.second; });
 }
 

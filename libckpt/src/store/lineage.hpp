@@ -14,7 +14,7 @@ namespace ckpt::internal {
 struct Move {
   std::int64_t first = 0;
   std::int64_t parent = 0;
-  std::int64_t left = 0;  // what was latest
+  std::int64_t previous_latest = 0;  // what was latest
   bool undo = false;
   Timestamp time{};
 
@@ -30,7 +30,7 @@ class Line {
   bool contains(std::int64_t sequence) const;
 
  private:
-  std::vector<std::pair<std::int64_t, std::int64_t>> stretches_;  // inclusive, newest first
+  std::vector<std::pair<std::int64_t, std::int64_t>> ranges_;  // inclusive, newest first
 };
 
 // For a checkpoint off the live line: when it last left it.

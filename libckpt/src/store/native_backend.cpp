@@ -63,7 +63,7 @@ class NativeBackend final : public Backend {
   Checkpoint open(std::string_view ref) const override {
     return retry_if_pruned(context, ref, [](const Catalog& catalog, const Item& item) {
       return with_context(item.name(), [&] {
-        return Contents::held(std::make_shared<OpenCheckpoint>(catalog, item, worker_count()));
+        return Contents::to_checkpoint(std::make_shared<OpenCheckpoint>(catalog, item, worker_count()));
       });
     });
   }

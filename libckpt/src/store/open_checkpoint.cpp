@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::chrono::seconds deletion_timeout{60};
 
-Lock hold(const Context& context, const Entry& entry) {
+Lock lock_for_reading(const Context& context, const Entry& entry) {
   if (entry.status == Status::incomplete)
     fail(ErrorCode::invalid_state, "it is incomplete: {}", entry.problem);
   if (entry.status == Status::unreadable) throw Error(entry.unreadable_code, entry.problem);
@@ -18,7 +18,7 @@ Lock hold(const Context& context, const Entry& entry) {
   return lock;
 }
 
-CheckpointFiles open_held(const Context& context, const Entry& entry) {
+CheckpointFiles open_locked(const Context& context, const Entry& entry) {
   // It may have been deleted, and its name even used again, before we got the lock.
   const auto check_still_there = [&] {
     const auto now = load_entry(context, entry.name);
@@ -40,7 +40,7 @@ CheckpointFiles open_held(const Context& context, const Entry& entry) {
 
 OpenCheckpoint::OpenCheckpoint(const Catalog& catalog, const Item& item, std::size_t workers)
     : Contents(catalog.info(item)),
-      lock(hold(catalog.context(), item.entry)),
-      reader(open_held(catalog.context(), item.entry), workers) {}
+      lock(lock_for_reading(catalog.context(), item.entry)),
+      reader(open_locked(catalog.context(), item.entry), workers) {}
 
 }  // namespace ckpt::internal

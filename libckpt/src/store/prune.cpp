@@ -17,9 +17,9 @@ namespace ckpt::internal {
 namespace {
 
 // A commit waits for the store lock, so a long prune lets go of it every so often.
-constexpr std::size_t deletions_per_turn = 100;
-constexpr std::chrono::milliseconds longest_turn{500};
-constexpr std::chrono::milliseconds pause_between_turns{5};
+constexpr std::size_t deletions_per_batch = 100;
+constexpr std::chrono::milliseconds batch_time_limit{500};
+constexpr std::chrono::milliseconds pause_between_batches{5};
 constexpr std::size_t window_checks = 16;
 
 class Pruner {
@@ -39,8 +39,8 @@ class Pruner {
       for (const Item* item : plan.to_delete()) note_deleted(*item, plan);
     } else {
       for (bool first = true; !next_batch(current_plan()).empty(); first = false) {
-        if (!first) std::this_thread::sleep_for(pause_between_turns);
-        take_turn();
+        if (!first) std::this_thread::sleep_for(pause_between_batches);
+        prune_one_batch();
       }
     }
     finish_report();
@@ -64,8 +64,8 @@ class Pruner {
   std::vector<const Item*> next_batch(const PrunePlan& plan) const {
     std::vector<const Item*> batch;
     for (const Item* item : plan.to_delete()) {
-      if (batch.size() == deletions_per_turn) break;
-      if (!passed_over_.contains(item->name())) batch.push_back(item);
+      if (batch.size() == deletions_per_batch) break;
+      if (!skipped_.contains(item->name())) batch.push_back(item);
     }
     return batch;
   }
@@ -126,7 +126,7 @@ class Pruner {
   }
 
   // The trainer has just written its newest checkpoint, so it does not read that back.
-  void take_turn() {
+  void prune_one_batch() {
     const auto hold = [&] { return is_writer_ || is_sole_survivor_whole(); };
     const auto check_again = [&](bool is_whole) { return is_whole ? fresh_plan() : std::nullopt; };
     const auto remove = [&](const std::optional<PrunePlan>& plan) {
@@ -148,7 +148,7 @@ class Pruner {
     const std::vector<const Item*> batch = next_batch(plan);
     if (batch.empty()) return;
     sync_before_deleting();
-    const auto deadline = std::chrono::steady_clock::now() + longest_turn;
+    const auto deadline = std::chrono::steady_clock::now() + batch_time_limit;
     std::vector<std::string> removed;
     for (const Item* item : batch) {
       if (remove(*item)) {
@@ -166,12 +166,12 @@ class Pruner {
       if (item.leftover) {
         remove_leftover(context_, item.name());
       } else if (!remove_checkpoint(context_, item.name())) {
-        passed_over_[item.name()] = "open in a reader";
+        skipped_[item.name()] = "open in a reader";
         return false;
       }
       return true;
     } catch (const Error& error) {
-      passed_over_[item.name()] = "could not be deleted";
+      skipped_[item.name()] = "could not be deleted";
       report_.errors.emplace_back(error.what());
       return false;
     }
@@ -195,8 +195,8 @@ class Pruner {
       if (deleted_.contains(item.name())) continue;
       if (item.status == Status::unreadable)
         report_.errors.push_back(item.name() + ": " + item.entry.problem);
-      const auto passed = passed_over_.find(item.name());
-      const std::string reason = passed == passed_over_.end() ? plan.reason(item) : passed->second;
+      const auto skipped = skipped_.find(item.name());
+      const std::string reason = skipped == skipped_.end() ? plan.reason(item) : skipped->second;
       decisions_.insert({item.sequence, {catalog_.info(item), true, reason}});
     }
     report_.decisions.reserve(decisions_.size());
@@ -210,7 +210,7 @@ class Pruner {
   bool writer_gone_ = false;
   Retention policy_;
   std::set<std::string> verified_;
-  std::map<std::string, std::string> passed_over_;
+  std::map<std::string, std::string> skipped_;
   std::set<std::string> deleted_;
   std::map<std::uint64_t, std::uint64_t> links_left_;     // by inode
   std::multimap<std::int64_t, PruneDecision> decisions_;  // by sequence

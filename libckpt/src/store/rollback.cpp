@@ -86,7 +86,8 @@ RollbackReport undo_rollback(const Context& context, bool dry_run) {
         before.contains(item.sequence))
       head = &item;
   }
-  const bool is_gone = !head || (after.contains(head->sequence) && head->sequence != moves[*position].left);
+  const bool is_gone =
+      !head || (after.contains(head->sequence) && head->sequence != moves[*position].previous_latest);
   if (is_gone)
     fail(ErrorCode::not_found, "the rollback can't be undone: the checkpoints that it set aside are gone");
   return move_line(catalog, *head, true, dry_run);

@@ -9,7 +9,7 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t most_spikes = 100;
+constexpr std::size_t max_spikes = 100;
 
 const Item* last_good_before(const Catalog& catalog, const Spike& spike) {
   const auto found = std::find_if(catalog.items().rbegin(), catalog.items().rend(), [&](const Item& it) {
@@ -50,7 +50,7 @@ std::string record_spike(Catalog& catalog, const Spike& spike) {
   const Item* good = last_good_before(catalog, spike);
   StoreState state = catalog.state();
   state.spikes.push_back({spike, catalog.context().now(), good ? good->sequence : 0});
-  if (state.spikes.size() > most_spikes)
+  if (state.spikes.size() > max_spikes)
     state.spikes.erase(state.spikes.begin() + (spike_to_rewind(state.spikes) == state.spikes.data() ? 1 : 0));
   catalog.store_state(std::move(state));
   const Item* target = last_good_before(catalog, spike_to_rewind(catalog.state().spikes)->spike);

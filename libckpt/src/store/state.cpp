@@ -49,7 +49,7 @@ std::string encode_state(const StoreState& state) {
   for (const Move& move : state.moves) {
     json["moves"].push_back({{"first", move.first},
                              {"parent", move.parent},
-                             {"left", move.left},
+                             {"left", move.previous_latest},
                              {"undo", move.undo},
                              {"time", format_timestamp(move.time)}});
   }

@@ -31,9 +31,9 @@ bool holds_tensor(const Value& value) {
 
 bool is_optimizer(const Value& value) { return entries_in(value) && entries_in(value)->find("param_groups"); }
 
-class Rearrangement {
+class LayoutConverter {
  public:
-  Rearrangement(Contents& contents, std::optional<std::int64_t> step)
+  LayoutConverter(Contents& contents, std::optional<std::int64_t> step)
       : contents_(contents), step_(step), root_(contents.state()) {}
 
   UsualLayout run() && {
@@ -145,7 +145,7 @@ class Rearrangement {
       if (const auto* text = time->get_if<std::string>())
         metadata.timestamp = parse_loose_timestamp(*text).value_or(Timestamp{});
     }
-    take_place_from_lightning();
+    take_position_from_lightning();
     take_exported_metadata();
   }
 
@@ -160,7 +160,7 @@ class Rearrangement {
   }
 
   // Its `epoch` is the one that it was in, where ours is that of the next batch.
-  void take_place_from_lightning() {
+  void take_position_from_lightning() {
     const Value* done = at_path({"loops", "fit_loop", "epoch_loop.batch_progress", "current", "processed"});
     const Value* was_last = at_path({"loops", "fit_loop", "epoch_loop.batch_progress", "is_last_batch"});
     const Value* started = at_path({"loops", "fit_loop", "epoch_progress", "current", "started"});
@@ -235,7 +235,7 @@ std::uint64_t tensor_bytes_in(const Value& tree) {
 }
 
 UsualLayout usual_layout(Contents& contents, std::optional<std::int64_t> step) {
-  if (contents.info.format != CheckpointInfo().format) return Rearrangement(contents, step).run();
+  if (contents.info.format != CheckpointInfo().format) return LayoutConverter(contents, step).run();
   return {contents.state(),
           contents.config(),
           contents.info.metadata.value_or(Metadata{}),

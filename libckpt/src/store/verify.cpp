@@ -57,15 +57,15 @@ CheckpointInfo verify_and_record(Catalog& catalog, const Item& item) {
 }
 
 std::vector<CheckpointInfo> verify_with_sharers(Catalog& catalog, const Item& item) {
-  std::vector<Item> sharers;  // copies, since a record changes the catalog
+  std::vector<Item> linked;  // copies, since a record changes the catalog
   for (const Item& other : catalog.items()) {
     DiskUse use;
     use.add(item.entry.shared);
-    if (&other != &item && use.add(other.entry.shared) > 0) sharers.push_back(other);
+    if (&other != &item && use.add(other.entry.shared) > 0) linked.push_back(other);
   }
   std::vector<CheckpointInfo> infos{verify_and_record(catalog, item)};
   if (infos[0].status != Status::damaged) return infos;
-  for (const Item& other : sharers) {
+  for (const Item& other : linked) {
     try {
       CheckpointInfo info = verify_and_record(catalog, other);
       if (info.status == Status::damaged) infos.push_back(std::move(info));

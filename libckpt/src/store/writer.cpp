@@ -132,8 +132,8 @@ void StoreWriter::continue_from(const Item& item) {
 }
 
 // This writer, and what its resume found, must be in state.json before a checkpoint builds on them.
-void StoreWriter::settle_line() {
-  if (entered_ && !branch_from_ && catalog_->is_state_stored()) return;
+void StoreWriter::register_writer_and_branch() {
+  if (registered_ && !branch_from_ && catalog_->is_state_stored()) return;
   const Lock lock = lock_store(context_);
   check_not_superseded();
   catalog_->reload_state();
@@ -144,13 +144,13 @@ void StoreWriter::settle_line() {
     warn_once(error.what());  // a typo in ckpt.toml must not cost a checkpoint
   }
   StoreState state = catalog_->state();
-  if (!entered_) state.writers[catalog_->next_sequence()] = record_.token;
+  if (!registered_) state.writers[catalog_->next_sequence()] = record_.token;
   if (branch_from_) state.moves.push_back(catalog_->move_to(*branch_from_, false));
   known_moves_ = state.moves.size();  // first, since a write that reports failure may have happened
   catalog_->store_state(std::move(state));
   if (branch_from_) note_event(context_, "rolled back", parent_, "resume passed over what followed it");
   branch_from_.reset();
-  entered_ = true;
+  registered_ = true;
 }
 
 // Where locks do not reach across hosts, this is what keeps two writers from mixing their lines.
@@ -231,7 +231,7 @@ void StoreWriter::discard(const std::string& name) {
   }
 }
 
-void StoreWriter::take_note_of(const std::string& name) {
+void StoreWriter::reload_in_catalog(const std::string& name) {
   try {
     catalog_->reload({name});
   } catch (const Error& error) {
@@ -241,11 +241,11 @@ void StoreWriter::take_note_of(const std::string& name) {
 
 void StoreWriter::give_up(const Manifest& manifest) {
   discard(manifest.identity.id);
-  take_note_of(manifest.identity.id);
+  reload_in_catalog(manifest.identity.id);
 }
 
 Manifest StoreWriter::begin(const Metadata& metadata) {
-  settle_line();
+  register_writer_and_branch();
   // A failed attempt's number is not used again while this writer lives: a pruner may have seen it.
   last_sequence_ = std::max(last_sequence_ + 1, catalog_->next_sequence());
   Manifest manifest{
@@ -272,7 +272,7 @@ void StoreWriter::commit(const Manifest& manifest) {
     give_up(manifest);
     throw;
   }
-  take_note_of(name);
+  reload_in_catalog(name);
   parent_ = name;
   note_event(context_, "saved", name,
              fmt::format("{}: {}", name_of(manifest.metadata.kind), manifest.metadata.reason));

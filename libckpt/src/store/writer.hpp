@@ -45,11 +45,11 @@ class StoreWriter {
   void announce();
   void clear_leftovers();
   void check_not_superseded();
-  void settle_line();
+  void register_writer_and_branch();
   std::string create_folder(std::int64_t step);
   void write_origin(Manifest& manifest);
   void publish(const Manifest& manifest);
-  void take_note_of(const std::string& name);
+  void reload_in_catalog(const std::string& name);
   void discard(const std::string& name);
   void warn_once(const std::string& message);
 
@@ -58,7 +58,7 @@ class StoreWriter {
   WriterRecord record_;
   std::optional<Settings> wanted_;  // until it is in ckpt.toml
   bool announced_ = false;
-  bool entered_ = false;  // in state.json's list of writers
+  bool registered_ = false;  // in state.json's list of writers
   std::optional<Catalog> catalog_;
   Retention policy_;
   std::size_t known_moves_ = 0;

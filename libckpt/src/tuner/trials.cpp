@@ -54,7 +54,7 @@ StepResult take_own_step(const Trials& trials, std::int64_t size) {
 
 StepResult take_step(const Trials& trials, std::int64_t size) {
   const StepResult own = take_own_step(trials, size);
-  const auto end_attempt = [size](const std::string& cause) {
+  const auto fail_in_collective = [size](const std::string& cause) {
     fail(ErrorCode::out_of_memory,
          "tuning ran out of memory at size {} while other ranks were in a collective; start the job again, "
          "and it will stay under that size. {}",
@@ -69,9 +69,9 @@ StepResult take_step(const Trials& trials, std::int64_t size) {
     all = StepResult::decode(trials.team.all_reduce(round, [&] { return own.encode(); }, worst_of));
   } catch (const Error&) {
     if (own.out_of_memory.empty()) throw;
-    end_attempt(own.out_of_memory);
+    fail_in_collective(own.out_of_memory);
   }
-  if (!all.out_of_memory.empty() && all.collectives < 0) end_attempt(all.out_of_memory);
+  if (!all.out_of_memory.empty() && all.collectives < 0) fail_in_collective(all.out_of_memory);
   return all;
 }
 
