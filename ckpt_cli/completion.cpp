@@ -83,8 +83,8 @@ class CompletionCommand final : public Command {
                      shell_);
     if (shell == "zsh")
       std::puts(
-          "(( $+functions[compdef] )) || { autoload -U compinit && compinit; }\nautoload -U bashcompinit && "
-          "bashcompinit");
+          "(( $+functions[compdef] )) || { autoload -U compinit && compinit; }\n"
+          "autoload -U bashcompinit && bashcompinit");
     std::fputs((shell == "fish" ? for_fish(reference_) : for_bash(reference_)).c_str(), stdout);
     return Exit::done;
   }

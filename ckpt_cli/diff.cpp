@@ -55,7 +55,11 @@ class DiffCommand final : public Command {
     options_.progress = bar.report();
     const std::vector<Difference> differences = diff(first, second, options_);
     bar.erase();
-    json_ ? print_as_json(first, second, differences) : print_as_text(first, second, differences);
+    if (json_) {
+      print_as_json(first, second, differences);
+    } else {
+      print_as_text(first, second, differences);
+    }
     return differences.empty() ? Exit::done : Exit::check_failed;
   }
 

@@ -44,8 +44,11 @@ class ExportCommand final : public Command {
     options_.progress = bar.report();
     const std::uint64_t bytes = export_checkpoint(source, file_, options_);
     bar.erase();
-    json_ ? print_json({{"id", source.info().id}, {"path", file_}, {"bytes", bytes}})
-          : print_line(fmt::format("exported {} to {}, {}", source.info().id, file_, format_size(bytes)));
+    if (json_) {
+      print_json({{"id", source.info().id}, {"path", file_}, {"bytes", bytes}});
+    } else {
+      print_line(fmt::format("exported {} to {}, {}", source.info().id, file_, format_size(bytes)));
+    }
     return Exit::done;
   }
 

@@ -77,7 +77,11 @@ void print_health(const HealthReport& report) {
                shown(gpu.ecc_errors, [](std::uint64_t count) { return std::to_string(count); }),
                gpu.uuid.value_or("unknown"), shown(gpu.processes, process_list)});
   }
-  report.gpus.empty() ? print_line("no GPU: " + report.no_gpu_reason) : table.print();
+  if (report.gpus.empty()) {
+    print_line("no GPU: " + report.no_gpu_reason);
+  } else {
+    table.print();
+  }
   print_line(report.summary());
 }
 
@@ -121,9 +125,10 @@ class HealthCommand final : public Command {
       const std::vector<std::string> problems = limits_passed(report, limits_);
       if (json_) {
         print_json(health_json(report, problems), watch_ ? -1 : 2);
+      } else if (watch_) {
+        print_line(format_timestamp(system_time()).substr(11, 8) + "  " + report.summary());
       } else {
-        watch_ ? print_line(format_timestamp(system_time()).substr(11, 8) + "  " + report.summary())
-               : print_health(report);
+        print_health(report);
       }
       flush_output();
       if (check_) {

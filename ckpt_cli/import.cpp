@@ -39,9 +39,11 @@ class ImportCommand final : public Command {
     options_.progress = bar.report();
     const CheckpointInfo info = import_checkpoint(source, directory_, options_);
     bar.erase();
-    json_ ? print_json(to_json(info))
-          : print_line(
-                fmt::format("imported {} as {}, {}", source.info().id, info.id, format_size(info.bytes)));
+    if (json_) {
+      print_json(to_json(info));
+    } else {
+      print_line(fmt::format("imported {} as {}, {}", source.info().id, info.id, format_size(info.bytes)));
+    }
     return Exit::done;
   }
 

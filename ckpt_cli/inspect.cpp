@@ -52,8 +52,11 @@ Json tree_json(const Value& value) {
   if (value.is_none()) return nullptr;
   Json json = value.get_if<Map>() ? Json::object() : Json::array();
   for_each_child(value, [&](const std::string& key, const Value& child) {
-    json.is_array() ? json.push_back(tree_json(child))
-                    : static_cast<void>(json.get_ref<Json::object_t&>().emplace_back(key, tree_json(child)));
+    if (json.is_array()) {
+      json.push_back(tree_json(child));
+    } else {
+      json.get_ref<Json::object_t&>().emplace_back(key, tree_json(child));
+    }
   });
   return json;
 }
@@ -164,7 +167,11 @@ class InspectCommand final : public Command {
     for (TensorRow& row : rows) {
       if (stats_) row.stats = checkpoint.stats(row.tensor);
     }
-    json_ ? print_as_json(checkpoint, state, rows) : print_as_text(checkpoint, rows);
+    if (json_) {
+      print_as_json(checkpoint, state, rows);
+    } else {
+      print_as_text(checkpoint, rows);
+    }
     return checkpoint.info().status == Status::damaged ? Exit::damaged : Exit::done;
   }
 

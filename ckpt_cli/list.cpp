@@ -58,7 +58,11 @@ class ListCommand final : public Command {
   Exit run() override {
     const Store store = run_.store();
     const std::vector<CheckpointInfo> infos = store.list(all_);
-    json_ ? print_json(to_json(infos)) : print_table(infos);
+    if (json_) {
+      print_json(to_json(infos));
+    } else {
+      print_table(infos);
+    }
     return max_age_ ? check_age(store, *max_age_) : Exit::done;
   }
 

@@ -60,7 +60,8 @@ class LogCommand final : public Command {
     constexpr std::chrono::milliseconds poll_interval{250};
     internal::EventReader reader = internal::read_events(Store(directory_));
     show(reader.next());
-    for (last_.reset(); follow_; std::this_thread::sleep_for(poll_interval)) {
+    last_.reset();  // --last limits only the events that were already there.
+    for (; follow_; std::this_thread::sleep_for(poll_interval)) {
       if (std::vector<Json> events = reader.next(); !events.empty()) show(std::move(events));
     }
     return Exit::done;
@@ -73,7 +74,13 @@ class LogCommand final : public Command {
     if (!steps_) std::erase_if(events, is_measurement);
     if (last_ && *last_ < std::ssize(events)) events.erase(events.begin(), events.end() - *last_);
     if (json_ && !follow_) return print_json(events);
-    for (const Json& event : events) json_ ? print_json(event, -1) : print_event(event);
+    for (const Json& event : events) {
+      if (json_) {
+        print_json(event, -1);
+      } else {
+        print_event(event);
+      }
+    }
     if (!json_ && has_steps) print_loss(history_.live_loss());
     flush_output();
   }

@@ -151,7 +151,10 @@ Exit run(int argc, char** argv) {
   for (std::size_t position = 0; position < commands.size(); ++position) {
     if (parsers[position]->parsed()) return commands[position]->run();
   }
-  if (wants_man_page) return std::fputs(man_page(reference).c_str(), stdout), Exit::done;
+  if (wants_man_page) {
+    std::fputs(man_page(reference).c_str(), stdout);
+    return Exit::done;
+  }
   std::fputs(app.help().c_str(), stderr);
   return Exit::usage;
 }

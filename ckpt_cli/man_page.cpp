@@ -37,8 +37,8 @@ std::string man_page(const Reference& reference) {
   std::string page = fmt::format(
       ".TH CKPT 1 \"\" \"libckpt {}\"\n.SH NAME\nckpt \\- manage the checkpoints of training runs\n"
       ".SH SYNOPSIS\n.B ckpt\n.I COMMAND DIR\n.RI [ REF ]\n.RI [ OPTIONS ]\n.SH DESCRIPTION\n{}\n"
-      "DIR is a run's directory. REF is a step, an id, latest or best. A checkpoint's folder can stand for "
-      "both.\n"
+      "DIR is a run's directory. REF is a step, an id, latest or best. "
+      "A checkpoint's folder can stand for both.\n"
       ".SH COMMANDS\n",
       CKPT_VERSION, summary);
   for (const CommandReference& command : reference) page += section_for(command);

@@ -23,7 +23,11 @@ class PinCommand final : public Command {
     Store store(directory_);
     const std::string ref = ref_.value_or("latest");
     const CheckpointInfo info = pin_ ? store.pin(ref) : store.unpin(ref);
-    json_ ? print_json(to_json(info)) : print_line(info.id + (pin_ ? " is pinned" : " is not pinned"));
+    if (json_) {
+      print_json(to_json(info));
+    } else {
+      print_line(info.id + (pin_ ? " is pinned" : " is not pinned"));
+    }
     return Exit::done;
   }
 

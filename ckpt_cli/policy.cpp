@@ -45,7 +45,11 @@ class PolicyCommand final : public Command {
     Store store(directory_);
     const bool only_show = changes_ == Retention{} && unset_.empty();
     const Retention policy = only_show ? store.policy() : store.set_policy(changes_, unset_);
-    json_ ? print_json(policy_json(policy)) : print_policy(policy);
+    if (json_) {
+      print_json(policy_json(policy));
+    } else {
+      print_policy(policy);
+    }
     return Exit::done;
   }
 

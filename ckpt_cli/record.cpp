@@ -32,8 +32,11 @@ class RecordCommand final : public Command {
     }
     if (metrics.empty()) fail(ErrorCode::invalid_argument, "give at least one NAME=NUMBER");
     const CheckpointInfo info = Store(directory_).record(has_ref ? words_.front() : "latest", metrics);
-    json_ ? print_json(to_json(info))
-          : print_line(fmt::format("recorded {} on {}", counted(metrics.size(), "metric"), info.id));
+    if (json_) {
+      print_json(to_json(info));
+    } else {
+      print_line(fmt::format("recorded {} on {}", counted(metrics.size(), "metric"), info.id));
+    }
     return Exit::done;
   }
 

@@ -30,8 +30,11 @@ class ReportCommand final : public Command {
     std::erase_if(run.events, is_measurement);
     const std::string page = report_page(run);
     internal::write_output_file(file, page);
-    json_ ? print_json({{"path", file.native()}, {"bytes", page.size()}})
-          : print_line(fmt::format("wrote {} ({})", file_, format_size(page.size())));
+    if (json_) {
+      print_json({{"path", file.native()}, {"bytes", page.size()}});
+    } else {
+      print_line(fmt::format("wrote {} ({})", file_, format_size(page.size())));
+    }
     return Exit::done;
   }
 

@@ -45,7 +45,11 @@ class RunCommand final : public Command {
       fail(ErrorCode::invalid_argument,
            "the command is missing; it goes after --, as in `ckpt run DIR -- python train.py`");
     const Logger log = [](LogLevel level, std::string_view message) {
-      level == LogLevel::info ? print_note(message) : print_warning(message);
+      if (level == LogLevel::info) {
+        print_note(message);
+      } else {
+        print_warning(message);
+      }
     };
     return static_cast<Exit>(supervise(directory_, log, settings_));
   }

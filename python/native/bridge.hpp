@@ -58,19 +58,28 @@ class LogBuffer {
   // Runs `action` without the GIL.
   template <typename Action>
   auto call(const Action& action) {
-    std::optional<decltype(action())> result;
+    if constexpr (std::is_void_v<decltype(action())>) {
+      run_and_flush(action);
+    } else {
+      std::optional<decltype(action())> result;
+      run_and_flush([&] { result.emplace(action()); });
+      return std::move(*result);
+    }
+  }
+
+ private:
+  template <typename Action>
+  void run_and_flush(const Action& action) {
     try {
       const nb::gil_scoped_release no_gil;
-      result.emplace(action());
+      action();
     } catch (...) {
       flush();
       throw;
     }
     flush();
-    return std::move(*result);
   }
 
- private:
   struct Messages {
     std::mutex mutex;
     std::vector<std::pair<LogLevel, std::string>> waiting;

@@ -28,21 +28,16 @@ class ManagerHandle {
     return log_buffer_.call([&] { return action(*manager_); });
   }
 
-  template <typename Action>
-  void tell(Action action) {
-    call([&](Manager& manager) { return action(manager), true; });
-  }
-
   bool is_open() const { return manager_ && getpid() == pid_; }
 
   // Waits for the save under way, takes none, and lets go of the store.
   void release() {
-    if (is_open() && !busy_) tell([&](Manager& /*manager*/) { manager_.reset(); });
+    if (is_open() && !busy_) call([&](Manager& /*manager*/) { manager_.reset(); });
   }
 
   // Any optimizer's step calls this, also from within the tuner, or after close().
   void before_update() {
-    if (is_open() && !busy_) tell([](Manager& manager) { manager.before_update(); });
+    if (is_open() && !busy_) call([](Manager& manager) { manager.before_update(); });
   }
 
   std::int64_t micro_batch_size() {
@@ -76,7 +71,7 @@ Counts resume(ManagerHandle& self, bool required, const nb::bytes& init_from, st
 }
 
 void run_micro_batches(ManagerHandle& self, const Counts& at, std::int64_t batch_size, nb::handle pass) {
-  self.tell([&](Manager& it) {
+  self.call([&](Manager& it) {
     it.run_micro_batches(to_progress(at), batch_size, [&](const MicroBatch& part) {
       call_python([&] { pass(part.begin, part.size, part.weight); });
       return 0.0;  // the package sums the losses, which may be on a device
@@ -108,12 +103,12 @@ void bind_manager(nb::module_& module) {
       .def("tune_batch_size", &tune_batch_size)
       .def("note_out_of_memory",
            [](ManagerHandle& self, const std::string& cause) {
-             self.tell([&](Manager& it) { internal::Access::note_out_of_memory(it, cause); });
+             self.call([&](Manager& it) { internal::Access::note_out_of_memory(it, cause); });
            })
       .def("track",
            [](ManagerHandle& self, const std::string& name, nb::object hooks, bool per_rank) {
              const auto state = stateful_of(std::move(hooks));
-             self.tell(
+             self.call(
                  [&](Manager& it) { it.track(name, state, per_rank ? Scope::per_rank : Scope::replicated); });
            })
       .def("stored_config",
@@ -122,23 +117,29 @@ void bind_manager(nb::module_& module) {
            })
       .def("start_epoch",
            [](ManagerHandle& self, const Counts& at) {
-             self.tell([&](Manager& it) { it.start_epoch(to_progress(at)); });
+             self.call([&](Manager& it) { it.start_epoch(to_progress(at)); });
            })
       .def("save",
            [](ManagerHandle& self, const Counts& at, bool major, const LossAndMetrics& loss_and_metrics) {
-             self.tell([&](Manager& it) {
+             self.call([&](Manager& it) {
                it.save(to_progress(at), {major, loss_and_metrics.first, loss_and_metrics.second});
              });
            })
       .def("record",
            [](ManagerHandle& self, const Counts& at, const Metrics& metrics) {
-             self.tell([&](Manager& it) { it.record(to_progress(at), metrics); });
+             self.call([&](Manager& it) { it.record(to_progress(at), metrics); });
            })
-      .def("wait", [](ManagerHandle& self) { self.tell([](Manager& it) { it.wait(); }); })
+      .def("wait", [](ManagerHandle& self) { self.call([](Manager& it) { it.wait(); }); })
       .def(
           "close",
           [](ManagerHandle& self, const std::optional<Counts>& at) {
-            self.tell([&](Manager& it) { at ? it.close(to_progress(*at)) : it.close(); });
+            self.call([&](Manager& it) {
+              if (at) {
+                it.close(to_progress(*at));
+              } else {
+                it.close();
+              }
+            });
           },
           nb::arg("at").none());
 }

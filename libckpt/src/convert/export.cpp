@@ -105,8 +105,10 @@ void collect_tensors(const Value& value, const std::string& path, NamedTensors& 
            tagged->tag());
     return collect_tensors(tagged->value(), path, tensors, others);
   }
-  if (const auto* tensor = value.get_if<SavedTensor>())
-    return static_cast<void>(tensors.emplace_back(path, *tensor));
+  if (const auto* tensor = value.get_if<SavedTensor>()) {
+    tensors.emplace_back(path, *tensor);
+    return;
+  }
   const auto visit = [&](const std::string& key, const Value& child) {
     collect_tensors(child, child_path(path, key), tensors, others);
   };
@@ -199,9 +201,15 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
   create_directories(fs, target.parent_path());
   std::uint64_t size = 0;
   PendingFile pending(fs, target, [&](const Sink& sink) {
-    const Sink counted = [&](ByteSpan bytes) { sink(bytes), size += bytes.size(); };
-    is_safetensors ? write_safetensors(tensors, metadata_for_safetensors(layout), read, counted)
-                   : write_pt(tree, read, counted);
+    const Sink counted = [&](ByteSpan bytes) {
+      sink(bytes);
+      size += bytes.size();
+    };
+    if (is_safetensors) {
+      write_safetensors(tensors, metadata_for_safetensors(layout), read, counted);
+    } else {
+      write_pt(tree, read, counted);
+    }
   });
   check_target(fs, target, options.force);
   pending.publish();

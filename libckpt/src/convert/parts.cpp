@@ -16,7 +16,10 @@ Map select_within(const Map& entries, const std::string& prefix, const std::vect
     const std::string path = prefix + to_string(key) + ".";
     bool is_chosen = false, holds_choice = false;
     for (const std::string& name : only) {
-      if (path.starts_with(name + ".")) is_chosen = true, used.insert(name);
+      if (path.starts_with(name + ".")) {
+        is_chosen = true;
+        used.insert(name);
+      }
       holds_choice |= name.starts_with(path);
     }
     if (is_chosen) {

@@ -46,7 +46,8 @@ void read_hugging_face_scores(const Value& config, ForeignItem& item) {
 // ModelCheckpoint keeps its score and its choice among the states of the callbacks.
 void read_lightning_scores(Contents& contents, ForeignItem& item) {
   const Value* callbacks = contents.state().find("callbacks");
-  for (const auto& [name, callback] : callbacks&& entries_in(*callbacks) ? *entries_in(*callbacks) : Map{}) {
+  if (!callbacks || !entries_in(*callbacks)) return;
+  for (const auto& [name, callback] : *entries_in(*callbacks)) {
     const auto text_at = [&, state = entries_in(callback)](const char* key) {
       return state && state->find(key) ? state->at(key).get_if<std::string>() : nullptr;
     };

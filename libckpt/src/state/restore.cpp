@@ -181,9 +181,8 @@ std::string world_size_change(const Tracked& tracked, const Metadata& saved, int
     if (!own.empty()) loss += fmt::format(", and no saved state for {}", fmt::join(own, ", "));
   }
   return fmt::format(
-      "the checkpoint is of {} rank{} and this job has {}. Replicated and sharded state is restored in full, "
-      "but "
-      "{}; the run will not repeat bit for bit",
+      "the checkpoint is of {} rank{} and this job has {}. "
+      "Replicated and sharded state is restored in full, but {}; the run will not repeat bit for bit",
       before, before == 1 ? "" : "s", ranks, loss);
 }
 

@@ -40,8 +40,10 @@ PartialStats partial_stats_of(DType dtype, ByteSpan bytes) {
     const double number = read_number(dtype, bytes.data() + offset);
     if (std::isfinite(number)) {
       partial.add({number, number, number, 1});
+    } else if (std::isnan(number)) {
+      ++partial.nans;
     } else {
-      ++(std::isnan(number) ? partial.nans : partial.infinities);
+      ++partial.infinities;
     }
   }
   return partial;

@@ -56,8 +56,8 @@ class Pruner {
   void require_state_file() const {
     if (is_writer_ || catalog_.has_state_file() || !context_.fs->status(context_.directory / writer_name))
       return;
-    throw Error(ErrorCode::damaged, fmt::format("{} is missing, and with it pins and rollbacks; restore it, "
-                                                "or set them again, or start the trainer",
+    throw Error(ErrorCode::damaged, fmt::format("{} is missing, and with it pins and rollbacks; "
+                                                "restore it, or set them again, or start the trainer",
                                                 (context_.directory / state_name).native()));
   }
 

@@ -24,7 +24,8 @@ RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool d
   report.latest.live = true;
   for (const Item& item : catalog.items()) {
     if (!item.ours || !item.entry.is_committed() || item.live == line.contains(item.sequence)) continue;
-    (item.live ? report.abandoned : report.revived).emplace_back(catalog.info(item)).live = !item.live;
+    std::vector<CheckpointInfo>& changed = item.live ? report.abandoned : report.revived;
+    changed.emplace_back(catalog.info(item)).live = !item.live;
   }
   if (dry_run) return report;
   // Written even if nothing moves: this may be the retry of a call whose fsync failed.

@@ -56,8 +56,8 @@ StepResult take_step(const Trials& trials, std::int64_t size) {
   const StepResult own = take_own_step(trials, size);
   const auto fail_in_collective = [size](const std::string& cause) {
     fail(ErrorCode::out_of_memory,
-         "tuning ran out of memory at size {} while other ranks were in a collective; start the job again, "
-         "and it will stay under that size. {}",
+         "tuning ran out of memory at size {} while other ranks were in a collective; "
+         "start the job again, and it will stay under that size. {}",
          size, cause);
   };
   Round round = trials.team.next_round("trial", size, fmt::format("to try the batch size {}", size));
