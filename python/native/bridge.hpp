@@ -87,26 +87,4 @@ class LogBuffer {
   std::shared_ptr<Messages> messages_ = std::make_shared<Messages>();
 };
 
-using Counts = std::array<std::int64_t, 7>;  // a Progress, in the order of its fields
-inline Progress to_progress(const Counts& it) { return {it[0], it[1], it[2], it[3], it[4], it[5], it[6]}; }
-
-// options.cpp
-using LossAndMetrics = std::pair<std::optional<double>, Metrics>;
-Options to_options(const nb::dict& settings, LogBuffer& log_buffer);
-
-// store.cpp
-using SettingTexts = std::map<std::string, std::string>;
-Retention to_retention(const SettingTexts& texts);
-nb::object to_python(const CheckpointInfo& info);
-
-// health.cpp
-HealthOptions to_health_options(const nb::dict& settings);
-
-void bind_tree(nb::module_& module);
-void bind_hooks(nb::module_& module);
-void bind_manager(nb::module_& module);
-void bind_single_saves(nb::module_& module);
-void bind_store(nb::module_& module);
-void bind_health(nb::module_& module);
-
 }  // namespace ckpt::python

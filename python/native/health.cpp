@@ -1,6 +1,7 @@
+#include "health.hpp"
+
 #include "api/health.hpp"
 #include "api/text.hpp"
-#include "bridge.hpp"
 
 namespace ckpt::python {
 namespace {

@@ -9,4 +9,6 @@ std::shared_ptr<Stateful> stateful_of(nb::object hooks);
 std::shared_ptr<Runtime> runtime_of(nb::object hooks);
 std::shared_ptr<Ranks> ranks_of(nb::object hooks);
 
+void bind_hooks(nb::module_& module);
+
 }  // namespace ckpt::python

@@ -1,8 +1,11 @@
+#include "manager.hpp"
+
 #include <unistd.h>
 
 #include "api/access.hpp"
 #include "api/base.hpp"
 #include "hooks.hpp"
+#include "options.hpp"
 #include "tree.hpp"
 
 namespace ckpt::python {

@@ -1,5 +1,11 @@
 #include "api/text.hpp"
 #include "bridge.hpp"
+#include "health.hpp"
+#include "hooks.hpp"
+#include "manager.hpp"
+#include "single_saves.hpp"
+#include "store.hpp"
+#include "tree.hpp"
 
 NB_MODULE(_core, module) {
   using namespace ckpt::python;

@@ -1,4 +1,8 @@
+#include "options.hpp"
+
+#include "health.hpp"
 #include "hooks.hpp"
+#include "store.hpp"
 #include "tree.hpp"
 
 namespace ckpt::python {

@@ -1,4 +1,8 @@
+#include "single_saves.hpp"
+
 #include "api/saves.hpp"
+#include "options.hpp"
+#include "store.hpp"
 #include "tree.hpp"
 
 namespace ckpt::python {

@@ -1,4 +1,7 @@
+#include "store.hpp"
+
 #include "api/events.hpp"
+#include "api/json.hpp"
 #include "api/settings.hpp"
 #include "tree.hpp"
 

@@ -21,4 +21,6 @@ nb::object to_python(const Value& value);
 
 inline TensorView to_view(nb::handle view) { return to_value(view).as<TensorView>(); }
 
+void bind_tree(nb::module_& module);
+
 }  // namespace ckpt::python
