@@ -7,7 +7,8 @@
 namespace ckpt::internal {
 namespace {
 
-// Under the store lock, so that it stays.
+// Reads the checkpoint again, and throws unless it is committed and readable. The caller holds the store
+// lock, so that no pruner can delete the checkpoint afterwards.
 const Item& still_there(Catalog& catalog, const std::string& name) {
   catalog.reload_state();
   catalog.reload({name});
@@ -26,7 +27,8 @@ CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned
   const Item& item = still_there(catalog, name);
   if (!item.ours)
     fail(ErrorCode::invalid_state, "{} is not this run's own, so it is never pruned and takes no pin", name);
-  // Written even if nothing changes: this may be the retry of a call whose fsync failed.
+  // state.json is written even if nothing changes, because this may be the retry of a call whose fsync
+  // failed.
   StoreState state = catalog.state();
   state.pins.erase(item.sequence);
   if (pinned) state.pins.insert(item.sequence);

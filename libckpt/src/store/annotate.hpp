@@ -4,7 +4,7 @@
 
 #include "store/catalog.hpp"
 
-// What can be added to a checkpoint after its commit.
+// Pins and metrics, which can be added to a checkpoint after its commit.
 namespace ckpt::internal {
 
 CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned);

@@ -5,7 +5,8 @@
 
 namespace ckpt::internal {
 
-// What of a Store differs between our own runs and other tools'. The methods are described there.
+// The operations of a Store that differ between our own runs and other tools' folders. ckpt/store.hpp
+// describes them.
 class Backend {
  public:
   explicit Backend(Context located) : context(std::move(located)) {}

@@ -6,15 +6,19 @@
 
 namespace ckpt::internal {
 
-// batch_size.json: what one start of a trainer has learned about memory, for the next. 0 is unknown.
+// The contents of batch_size.json, in which one start of a trainer tells the next what it has learned about
+// memory. A size of 0 means unknown.
 struct BatchSizes {
-  std::string trainer{};  // what it had asked for; with other options, the next two are void
+  // `in_use` and `too_large` apply only to a trainer with the options that this text describes.
+  std::string trainer{};
   std::int64_t in_use = 0;
   std::int64_t too_large = 0;
 
-  std::string tuning{};  // the same for the next three
+  // `tuned`, `on_trial` and `fits` apply only to a search with the options that this text describes.
+  std::string tuning{};
   std::int64_t tuned = 0;
-  std::int64_t on_trial = 0;  // if the next start finds it set, that trial ended the last one
+  // If a start finds this set, the previous start died while it tried this size.
+  std::int64_t on_trial = 0;
   std::int64_t fits = 0;
 
   void note_out_of_memory(std::int64_t size) {
@@ -27,7 +31,7 @@ struct BatchSizes {
 std::string encode_batch_sizes(const BatchSizes& sizes);
 BatchSizes parse_batch_sizes(std::string_view text);
 
-// These only warn of a file that can't be read or written: no checkpoint depends on it.
+// These two only warn if the file can't be read or written, because no checkpoint depends on it.
 BatchSizes read_batch_sizes(const Context& context);
 void update_batch_sizes(const Context& context, const std::function<void(BatchSizes&)>& change);
 

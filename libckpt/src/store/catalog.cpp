@@ -20,7 +20,8 @@ constexpr std::size_t folders_per_thread = 256;
 Catalog::Catalog(const Context& context) : context_(context) { rescan(); }
 
 void Catalog::rescan() {
-  stored_state_ = read_state(context_);  // first, so that an error leaves the catalog as it was
+  // The state is read first, so that an error in it leaves the catalog as it was.
+  stored_state_ = read_state(context_);
   scan();
   derive();
 }
@@ -30,8 +31,9 @@ Catalog::Catalog(const Context& context, WithoutState) : context_(context) {
   derive();
 }
 
-// A trainer may commit one checkpoint and delete another while we look, and we could miss both. So if any
-// folder was in flux, we look again at those, and for new ones, until nothing has changed.
+// A trainer may commit one checkpoint and delete another during a scan, which could then miss both. So if any
+// folder was incomplete or vanished, the scan looks again at those folders, and for new ones, until nothing
+// has changed.
 void Catalog::scan() {
   constexpr int max_passes = 20;
   std::vector<Item> items;
@@ -110,8 +112,9 @@ void Catalog::remember_damage(const std::string& name, const std::string& proble
   derive();
 }
 
+  // Computes each item's place in the store from its entry and the state, and sorts the items.
 void Catalog::derive() {
-  // If state.json has gone missing under a trainer, what we knew of it still holds.
+  // If state.json has gone missing under a running trainer, the state that was last read still applies.
   if (stored_state_) state_ = *stored_state_;
   adopt_copies(items_, state_);
   const Line line(state_.moves);
@@ -122,17 +125,18 @@ void Catalog::derive() {
     item.ours = belongs_to(state_, entry);
     item.sequence = item.ours ? identity->sequence : 0;
     const bool on_line = item.ours && line.contains(item.sequence);
-    // One that is too damaged to say whose it is may well have been the latest.
+    // A checkpoint that is too damaged to name its store counts as live, because it may have been the latest.
     item.live = entry.is_committed() && (on_line || !identity);
     item.pinned = item.ours && state_.pins.contains(item.sequence);
-    // If it had a parent and nothing committed is left, manifests have been lost, and the data may be all
-    // there is.
+    // A folder with data is no leftover if nothing committed is left and it had a parent. Manifests have then
+    // been lost, and this data may be all that remains of the run.
     item.leftover = !entry.is_committed() && item.is_removable() && !item.pinned &&
                     (any_committed || !entry.has_data || (entry.origin && entry.origin->parent.empty()));
     item.abandoned_at.reset();
     if (item.ours && !on_line) item.abandoned_at = time_abandoned(state_.moves, item.sequence);
     item.status = entry.status == Status::ok && known_damage(item) ? Status::damaged : entry.status;
   }
+  // A folder that is not ours has no sequence number in this store, so it is placed by its step.
   std::map<std::int64_t, std::int64_t> sequence_at_step;
   for (Item& item : items_) {
     if (item.ours) continue;
@@ -172,7 +176,8 @@ const Item* Catalog::latest() const {
   return found == items_.rend() ? nullptr : &*found;
 }
 
-// Above any number that state.json speaks of, so that no old pin or damage can stick to a new checkpoint.
+// The result is above every number in state.json, so that no old pin or damage record can apply to a new
+// checkpoint.
 std::int64_t Catalog::next_sequence() const {
   std::int64_t highest = items_.empty() ? 0 : items_.back().sequence;
   if (!state_.moves.empty()) highest = std::max(highest, state_.moves.back().first - 1);

@@ -11,15 +11,15 @@
 
 namespace ckpt::internal {
 
-// An entry, and its standing in this store.
+// One folder of a store, together with what the store's state says about it.
 struct Item {
   Entry entry;
-  Status status = Status::ok;  // counts the damage on record too
-  std::int64_t sequence = 0;   // a guess if it is not ours
+  Status status = Status::ok;  // Unlike entry.status, this includes recorded damage.
+  std::int64_t sequence = 0;   // This is only a guess if the folder is not ours.
   bool ours = false;
   bool live = false;
   bool pinned = false;
-  bool leftover = false;  // ours, and never committed or half deleted
+  bool leftover = false;  // The folder is ours, and was never committed or is half deleted.
   std::optional<Timestamp> abandoned_at{};
 
   const std::string& name() const { return entry.name; }
@@ -27,25 +27,29 @@ struct Item {
   bool is_sound() const { return status == Status::ok; }
   bool is_good() const { return is_sound() && metadata()->finite && metadata()->suspect.empty(); }
 
-  // Someone who renames or links a checkpoint means to keep it.
+  // A checkpoint that a user has renamed or linked in is never removed, because the user means to keep it.
   bool is_removable() const { return ours && !entry.is_symlink && entry.identity()->id == entry.name; }
 
   // Spike holds are left out, because only the catalog knows them.
   Candidate to_candidate(const Retention& policy) const;
 };
 
-// A store's checkpoints at one time. It can be brought up to date a part at a time, so that a trainer
-// does not read every manifest at every save. Any change makes earlier pointers to items invalid.
+// A view of a store's folders and its state.json as they were last read. It can be brought up to date one
+// part at a time, so that a trainer does not read every manifest at every save.
+//
+// Invariant: the items are sorted by sequence number, and their fields agree with state(). Other processes
+// may have changed the disk since, so code that deletes must reload under the store lock first. Any change to
+// the catalog invalidates pointers to its items.
 class Catalog {
  public:
   explicit Catalog(const Context& context);
 
-  // For looking only, when state.json can't be read: every checkpoint counts as live.
+  // This constructor is for read-only use when state.json is damaged. It knows of no pins or rollbacks.
   struct WithoutState {};
   Catalog(const Context& context, WithoutState);
 
   const Context& context() const { return context_; }
-  const std::vector<Item>& items() const { return items_; }  // oldest first
+  const std::vector<Item>& items() const { return items_; }  // Oldest first.
   const Item* named(std::string_view name) const;
   const Item* latest() const;
   std::int64_t next_sequence() const;
@@ -62,16 +66,17 @@ class Catalog {
   void forget(const std::vector<std::string>& names);
   void forget_vanished();
 
-  // Under the store lock, after reload_state().
+  // Writes state.json. The caller holds the store lock and has reloaded the state under it, so that no other
+  // process's change is lost.
   void store_state(StoreState state);
 
-  // Holds for this catalog even if state.json can't be written.
+  // Marks a checkpoint as damaged in memory, which works even if state.json can't be written.
   void remember_damage(const std::string& name, const std::string& problem);
 
   std::string problem_of(const Item& item) const;
   CheckpointInfo info(const Item& item) const;
 
-  // What retention decides on, and the item that each stands for.
+  // Returns the checkpoints that retention decides on, and appends the item behind each of them to `items`.
   std::vector<Candidate> candidates(const Retention& policy, std::vector<const Item*>& items) const;
 
  private:

@@ -15,6 +15,7 @@ using namespace internal;
 
 namespace {
 
+// Statistics of one part of a tensor. `min`, `max` and `sum` cover only its finite numbers.
 struct PartialStats {
   double min = std::numeric_limits<double>::infinity();
   double max = -std::numeric_limits<double>::infinity();
@@ -74,7 +75,7 @@ void Checkpoint::read_into(const TensorReads& reads) const {
 
 std::optional<TensorStats> Checkpoint::stats(const SavedTensor& saved) const {
   if (!is_numeric(saved.dtype)) return std::nullopt;
-  // Summed in the order of the chunks, so that the mean does not depend on the threads.
+  // The chunks are summed in order, so that the mean does not depend on the number of threads.
   std::vector<PartialStats> partials;
   const auto add_partials = [&](ByteSpan bytes) {
     const std::size_t first = partials.size();

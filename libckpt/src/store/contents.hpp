@@ -6,7 +6,7 @@
 
 namespace ckpt::internal {
 
-// What a Checkpoint holds open, in any format. For one thread at a time.
+// The open files behind a Checkpoint, in any format. Only one thread may use them at a time.
 class Contents {
  public:
   explicit Contents(CheckpointInfo checkpoint) : info(std::move(checkpoint)) {}
@@ -17,11 +17,11 @@ class Contents {
 
   virtual void read_into(const TensorReads& reads) = 0;
 
-  // A run of the tensor's bytes in row-major order. It starts at a multiple of 1 MiB, and ends at one or
-  // at the tensor's end.
+  // Reads a range of the tensor's bytes in row-major order. The range must start at a multiple of 1 MiB, and
+  // end at such a multiple or at the tensor's end.
   virtual void read(const SavedTensor& tensor, std::uint64_t first_byte, std::span<std::byte> packed) = 0;
 
-  // What reading does not check by itself, which for our own format is nothing.
+  // Runs the checks that reading does not make by itself. Our own format needs none.
   virtual void check(const Tick& /*tick*/) {}
   virtual std::uint64_t bytes_to_check() const { return 0; }
 

@@ -50,7 +50,7 @@ void read_committed(const Context& context, Entry& entry, const std::string& tex
   add_recorded_metrics(context, entry, manifest.metadata.metrics);
 }
 
-// False if the folder is gone.
+// Returns false if the folder is gone, or if neither an origin file nor its name marks it as a checkpoint's.
 bool read_without_manifest(const Context& context, Entry& entry) {
   const Path folder = context.directory / entry.name;
   try {
@@ -58,7 +58,7 @@ bool read_without_manifest(const Context& context, Entry& entry) {
       entry.origin = parse_origin(*text);
     }
   } catch (const Error&) {
-    // Ignored: then nothing proves whose it is.
+    // Ignored: without a readable origin, the folder counts as not ours.
   }
   if (!entry.origin && !step_in_name(entry.name)) return false;
   if (entry.origin) entry.step = step_in_name(entry.origin->identity.id).value_or(entry.step);
@@ -98,7 +98,8 @@ std::optional<Entry> load_entry(const Context& context, const std::string& name)
   try {
     const auto text = read_file(*context.fs, folder / manifest_name, limits::json_bytes);
     if (text) read_committed(context, entry, *text);
-    // A file that is missing along with the manifest is no damage: someone is deleting the checkpoint.
+    // A missing file is not damage if the manifest has gone too, because someone is then deleting the
+    // checkpoint.
     if (!text || (entry.status != Status::ok && !context.fs->status(folder / manifest_name))) {
       entry = blank;
       entry.status = Status::incomplete;

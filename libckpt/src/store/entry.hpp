@@ -10,7 +10,7 @@
 
 namespace ckpt::internal {
 
-// What a look at one folder shows, without reading tensor data.
+// What one folder shows about its checkpoint, without reading tensor data.
 struct Entry {
   std::string name;
   std::int64_t step = 0;
@@ -18,24 +18,24 @@ struct Entry {
   std::string problem{};
   ErrorCode unreadable_code = ErrorCode::io;
 
-  std::optional<Manifest> manifest{};  // its metrics include those recorded later
-  std::optional<Origin> origin{};      // read only where there is no manifest to go by
+  std::optional<Manifest> manifest{};  // Its metrics include those that were recorded after the commit.
+  std::optional<Origin> origin{};      // This is read only if there is no readable manifest.
   std::string metrics_problem{};
 
   std::uint64_t bytes = 0;
-  std::uint64_t unshared_bytes = 0;  // what deleting it is sure to free
+  std::uint64_t unshared_bytes = 0;  // Deleting the folder is sure to free this much.
   std::vector<SharedFile> shared{};
   bool is_symlink = false;
-  bool has_data = false;  // of an incomplete one: more of our files than the origin
+  bool has_data = false;  // A folder without a readable manifest holds more of our files than the origin.
 
   const Identity* identity() const;
   bool is_committed() const { return status != Status::incomplete; }
 };
 
-// Nothing if it is gone, or is no checkpoint's folder.
+// Returns nothing if the folder is gone, or is not a checkpoint's.
 std::optional<Entry> load_entry(const Context& context, const std::string& name);
 
-// What metrics.json holds; empty if there is none.
+// Returns the metrics in the checkpoint's metrics.json, or none if it has no such file.
 Metrics read_recorded_metrics(const Context& context, const std::string& name);
 
 }  // namespace ckpt::internal

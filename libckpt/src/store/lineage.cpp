@@ -8,7 +8,7 @@ namespace ckpt::internal {
 Line::Line(const std::vector<Move>& moves, std::size_t count) {
   std::int64_t newest = std::numeric_limits<std::int64_t>::max();
   while (count-- > 0) {
-    if (moves[count].first > newest) continue;  // a branch that this line does not pass through
+    if (moves[count].first > newest) continue;  // The line does not pass through this branch.
     ranges_.emplace_back(moves[count].first, newest);
     newest = moves[count].parent;
   }

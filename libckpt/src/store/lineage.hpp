@@ -7,36 +7,39 @@
 
 #include "ckpt/metadata.hpp"
 
-// The live line, as pure arithmetic on sequence numbers.
+// The live line is the chain of checkpoints that a run resumes from, without the branches that rollbacks have
+// abandoned. This file computes it from sequence numbers alone, with no I/O.
 namespace ckpt::internal {
 
-// Checkpoints from number `first` on continue from number `parent`, not from what was latest.
+// A rollback or its undo. Checkpoints from number `first` on continue from number `parent`, and not from the
+// one that was the latest.
 struct Move {
   std::int64_t first = 0;
   std::int64_t parent = 0;
-  std::int64_t previous_latest = 0;  // what was latest
+  std::int64_t previous_latest = 0;
   bool undo = false;
   Timestamp time{};
 
   bool operator==(const Move&) const = default;
 };
 
+// The set of sequence numbers on a live line.
 class Line {
  public:
-  // The line after the first `count` moves.
+  // Builds the line as it was after the first `count` moves.
   Line(const std::vector<Move>& moves, std::size_t count);
   explicit Line(const std::vector<Move>& moves) : Line(moves, moves.size()) {}
 
   bool contains(std::int64_t sequence) const;
 
  private:
-  std::vector<std::pair<std::int64_t, std::int64_t>> ranges_;  // inclusive, newest first
+  std::vector<std::pair<std::int64_t, std::int64_t>> ranges_;  // Inclusive, newest first.
 };
 
-// For a checkpoint off the live line: when it last left it.
+// Returns when a checkpoint that is off the live line last left it.
 Timestamp time_abandoned(const std::vector<Move>& moves, std::int64_t sequence);
 
-// The position of the newest rollback that has not been undone.
+// Returns the position in `moves` of the newest rollback that has not been undone.
 std::optional<std::size_t> rollback_to_undo(const std::vector<Move>& moves);
 
 }  // namespace ckpt::internal

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::chrono::seconds store_lock_timeout{60};
 
-// Without locks, the record is all there is to go by.
+// On a file system without locks, writer.json is the only evidence of a running trainer.
 bool seems_to_run(const Context& context, const WriterRecord& writer) {
   if (writer.phase != WriterRecord::Phase::running || writer.host != context.host) return false;
   return writer.pid > 0 && (kill(static_cast<pid_t>(writer.pid), 0) == 0 || errno == EPERM);

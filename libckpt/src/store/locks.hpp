@@ -4,15 +4,16 @@
 
 namespace ckpt::internal {
 
-// The short lock that commits, deletions and changes to state.json and ckpt.toml share. Waits for it, and
-// throws ErrorCode::busy only if its holder hangs.
+// Takes the store lock, which is held briefly for a commit, a deletion, or a change to state.json or
+// ckpt.toml. It waits for the lock, and throws ErrorCode::busy only if the holder hangs.
 Lock lock_store(const Context& context);
 
-// The lock that a trainer holds for as long as it runs. Throws ErrorCode::busy, naming the holder. Call it
-// under the store lock, so that a brief probe is never taken for a trainer.
+// Takes the writer lock, which a trainer holds for as long as it runs. Throws ErrorCode::busy, and names the
+// holder. Call it under the store lock, so that another process's brief probe is never taken for a trainer.
 Lock lock_writer(const Context& context, bool create = true);
 
-// True only if a lock proves that no trainer on this host has the store. Under the store lock, too.
+// Returns true only if the writer lock proves that no trainer on this host has the store. Call this under the
+// store lock too.
 bool is_writer_gone(const Context& context);
 
 }  // namespace ckpt::internal

@@ -9,18 +9,19 @@ namespace {
 bool is_native(const StoreState& state, const Entry& entry) {
   const Identity* identity = entry.identity();
   if (!identity || identity->store != state.store || identity->id != entry.name) return false;
-  // A copy of the whole store has its id too, but other trainers.
+  // The writer must match too, because a copy of the whole store has the same store id but other trainers.
   const auto next_writer = state.writers.upper_bound(identity->sequence);
   return next_writer != state.writers.begin() && std::prev(next_writer)->second == identity->writer;
 }
 
-// Copies that may become the start of a store: all of one line. Empty if they are not.
+// Returns the copied-in checkpoints by folder if they all belong to one line, so that a store can start from
+// them. Otherwise the result is empty.
 std::map<std::string, Identity> one_line_of(const std::vector<Item>& items) {
   std::vector<const Entry*> copies;
   for (const Item& item : items) {
     if (item.entry.is_committed() && item.entry.identity()) copies.push_back(&item.entry);
   }
-  // Newest first. Of two with one identity, the one under its own name stands for both.
+  // The newest comes first. If two folders have the same identity, the one with the original name is used.
   std::ranges::sort(copies, {}, [](const Entry* it) {
     return std::tuple(-it->identity()->sequence, it->is_symlink, it->identity()->id != it->name);
   });
@@ -57,7 +58,8 @@ void adopt_copies(const std::vector<Item>& items, StoreState& state) {
   if (line.empty()) return;
   std::set<std::string> known{state.store};
   for (const auto& [folder, identity] : state.adopted) known.insert(identity.store);
-  // Pins, rollbacks and damage go by sequence number, which means nothing on another line.
+  // Pins, rollbacks and damage records are dropped for copies from an unrelated store, because they refer to
+  // sequence numbers, which mean nothing on another line.
   if (std::ranges::none_of(line, [&](const auto& it) { return known.contains(it.second.store); })) {
     state = {.store = state.store, .writers = state.writers, .trainer_policy = state.trainer_policy};
   }

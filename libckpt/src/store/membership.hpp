@@ -4,7 +4,7 @@
 
 #include "store/catalog.hpp"
 
-// Which folders are a store's own, and which were copied in.
+// Decides which folders are a store's own, and which were copied in.
 namespace ckpt::internal {
 
 bool belongs_to(const StoreState& state, const Entry& entry);

@@ -13,7 +13,7 @@
 namespace ckpt::internal {
 namespace {
 
-// Checkpoints can be listed and read whatever has happened to state.json.
+// A damaged state.json only causes a warning here, so that checkpoints can still be listed and read.
 Catalog catalog_for_reading(const Context& context) {
   try {
     return Catalog(context);
@@ -24,7 +24,8 @@ Catalog catalog_for_reading(const Context& context) {
   }
 }
 
-// "latest" and "best" move on while a trainer runs, so one that was pruned just now is looked up again.
+// "latest" and "best" change while a trainer runs, so the reference is resolved again if its checkpoint has
+// just been pruned.
 template <typename Action>
 auto retry_if_pruned(const Context& context, std::string_view ref, Action action) {
   constexpr int attempts = 10;
@@ -93,7 +94,7 @@ class NativeBackend final : public Backend {
       try {
         infos.push_back(verify_and_record(catalog, item));
       } catch (const Error& error) {
-        if (error.code() != ErrorCode::not_found) throw;  // pruned since we looked
+        if (error.code() != ErrorCode::not_found) throw;  // It was pruned after the scan.
       }
     }
     try {
@@ -129,7 +130,7 @@ class NativeBackend final : public Backend {
     });
   }
 
-  // No second try here: a score belongs to the checkpoint that it was measured on.
+  // This does not retry with another checkpoint, because a score belongs to the one that it was measured on.
   CheckpointInfo record(std::string_view ref, const Metrics& metrics) const override {
     Catalog catalog(context);
     return record_metrics(catalog, std::string(resolve(catalog, ref).name()), metrics);

@@ -13,7 +13,7 @@ std::string health_problem(const Metadata& metadata) {
   return metadata.suspect.empty() ? "" : "is marked suspect: " + metadata.suspect;
 }
 
-// Newest first.
+// Returns the names newest first, and warns of newer folders that can't be resumed from.
 std::vector<std::string> names_to_try(const Catalog& catalog, const Log& log) {
   const std::string& only = catalog.context().only;
   if (!only.empty()) return {only};
@@ -28,7 +28,7 @@ std::vector<std::string> names_to_try(const Catalog& catalog, const Log& log) {
   return names;
 }
 
-// Only a checkpoint of all ranks resumes exactly, so the others are a last resort.
+// Only a checkpoint that all ranks saved resumes exactly, so those that rank 0 saved alone are tried last.
 void prefer_all_ranks(const Catalog& catalog, const Log& log, std::vector<std::string>& names) {
   const auto has_all = [&](const std::string& name) {
     const Item* item = catalog.named(name);
@@ -39,7 +39,8 @@ void prefer_all_ranks(const Catalog& catalog, const Log& log, std::vector<std::s
   if (names.front() != newest) log.warn("passing over {}, which rank 0 saved alone", newest);
 }
 
-// Starting from zero is right only where there is nothing at all to lose.
+// Throws if the store holds any saved data, because a run may start from zero only when it has nothing to
+// lose.
 void refuse_to_start_over(const Catalog& catalog) {
   for (const Item& item : catalog.items()) {
     if (!item.entry.is_committed() && (item.leftover || !item.entry.has_data)) continue;

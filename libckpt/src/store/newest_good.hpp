@@ -10,13 +10,14 @@ namespace ckpt::internal {
 struct Search {
   std::size_t workers = 1;
   bool accept_unhealthy = false;
-  bool is_writer = false;  // only a store's writer puts damage on record
+  bool is_writer = false;  // Only a store's writer records damage in state.json.
   Log log{};
 };
 
-// Hands `use` the newest good checkpoint, and the next older one whenever it throws ErrorCode::damaged.
-// Warns of each that is passed over. Returns the id, or nothing for a store without checkpoints; throws if
-// there are some and none will do. Any other error ends the search: it may pass, and work would be lost.
+// Calls `use` with the newest good checkpoint, and with the next older one whenever it throws
+// ErrorCode::damaged. Warns of each checkpoint that it skips. Returns the id, or nothing for a store without
+// checkpoints, and throws if there are checkpoints but none is usable. Any other error ends the search: it
+// may be temporary, and going back further would lose work.
 std::optional<std::string> use_newest_good(Catalog& catalog, const Search& search,
                                            const std::function<void(OpenCheckpoint&)>& use);
 

@@ -19,7 +19,7 @@ Lock lock_for_reading(const Context& context, const Entry& entry) {
 }
 
 CheckpointFiles open_locked(const Context& context, const Entry& entry) {
-  // It may have been deleted, and its name even used again, before we got the lock.
+  // The checkpoint may have been deleted, and its name even used again, before the lock was taken.
   const auto check_still_there = [&] {
     const auto now = load_entry(context, entry.name);
     if (now && now->status == Status::unreadable) throw Error(now->unreadable_code, now->problem);
@@ -31,7 +31,7 @@ CheckpointFiles open_locked(const Context& context, const Entry& entry) {
   try {
     return open_files(*context.fs, context.directory / entry.name, entry.manifest.value_or(Manifest{}));
   } catch (const Error&) {
-    check_still_there();  // for file systems without locks
+    check_still_there();  // On a file system without locks, a pruner may have deleted it meanwhile.
     throw;
   }
 }

@@ -7,10 +7,12 @@
 
 namespace ckpt::internal {
 
-// Holds a shared lock on the manifest, which keeps pruners away.
+// One of our own checkpoints, open for reading. It holds a shared lock on the manifest for as long as it
+// lives, so that no pruner deletes the checkpoint.
 class OpenCheckpoint final : public Contents {
  public:
-  // Goes by the files, not by damage on record. Throws ErrorCode::not_found if it has just been deleted.
+  // Only the files decide whether the checkpoint opens, and recorded damage is ignored. Throws
+  // ErrorCode::not_found if it has just been deleted.
   OpenCheckpoint(const Catalog& catalog, const Item& item, std::size_t workers);
 
   const Map& state() const override { return reader.index().state.as<Map>(); }

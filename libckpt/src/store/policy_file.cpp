@@ -45,7 +45,8 @@ Retention merge_trainer_policy(const Context& context, const Settings& wanted,
     const std::string in_code = value_in(wanted, setting.name);
     const std::string in_file = value_in(merged, setting.name);
     if (in_code == in_file) continue;
-    // With no record of the code's last wishes, what the file names is taken as the operator's.
+    // The file wins if the trainer's option is the same as last time. With no record of last time, any
+    // setting in the file is taken to be the operator's, and wins too.
     if (last_time ? in_code == value_in(*last_time, setting.name) : !in_file.empty()) {
       context.log.write(
           in_code.empty() ? LogLevel::info : LogLevel::warning,

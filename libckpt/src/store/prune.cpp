@@ -16,12 +16,18 @@
 namespace ckpt::internal {
 namespace {
 
-// A commit waits for the store lock, so a long prune lets go of it every so often.
+// A commit waits for the store lock, so a long prune deletes in batches and releases the lock between them.
 constexpr std::size_t deletions_per_batch = 100;
 constexpr std::chrono::milliseconds batch_time_limit{500};
 constexpr std::chrono::milliseconds pause_between_batches{5};
+// Of a long keep_last or keep_major window, only about this many checkpoints are checked before a deletion.
 constexpr std::size_t window_checks = 16;
 
+// Carries out one prune of one of our own runs, and reports on it.
+//
+// Invariant: a folder is deleted only under the store lock, and by a plan that was made under that lock after
+// the policy, state.json and the folders that the plan relies on were read again. Unless the pruner is the
+// store's writer, a sole survivor is read in full before the others are deleted.
 class Pruner {
  public:
   Pruner(Catalog& catalog, const PruneOptions& options, bool is_writer)
@@ -52,7 +58,8 @@ class Pruner {
   bool has_leftovers() const { return std::ranges::any_of(catalog_.items(), &Item::leftover); }
   void probe_writer() { writer_gone_ = is_writer_ || is_writer_gone(context_); }
 
-  // A directory of copies never had one. Where a trainer has been, pins and rollbacks went with it.
+  // Refuses to prune if state.json has been lost, because the pins and rollbacks were lost with it. A
+  // directory of copies, where no trainer has run, never had the file.
   void require_state_file() const {
     if (is_writer_ || catalog_.has_state_file() || !context_.fs->status(context_.directory / writer_name))
       return;
@@ -93,7 +100,8 @@ class Pruner {
     return false;
   }
 
-  // Looks again at all that the next deletions rest on, until the plan rests on nothing stale.
+  // Reloads everything that the next deletions rely on. That can change the plan, so it repeats until the
+  // plan relies on nothing stale.
   void refresh() {
     policy_ = overridden(read_policy(context_), options_.overrides);
     catalog_.reload_state();
@@ -114,8 +122,8 @@ class Pruner {
     }
   }
 
-  // A process that was killed just before its last fsync leaves a commit or a rollback that we can see, but
-  // that a power cut would take back.
+  // A process that was killed just before its last fsync leaves a commit or a rollback that is visible, but
+  // that a power cut would undo. It must be durable before anything is deleted because of it.
   void sync_before_deleting() {
     if (is_writer_) return;
     sync_directory(*context_.fs, context_.directory);
@@ -135,7 +143,7 @@ class Pruner {
     remove_safely(context_, Locking::store, hold, check_again, remove);
   }
 
-  // Returns nothing if the new plan leaves a sole survivor that has not been read. The next turn reads it.
+  // Returns nothing if the new plan leaves a sole survivor that has not been read. The next batch reads it.
   std::optional<PrunePlan> fresh_plan() {
     refresh();
     PrunePlan plan = current_plan();
@@ -212,8 +220,8 @@ class Pruner {
   std::set<std::string> verified_;
   std::map<std::string, std::string> skipped_;
   std::set<std::string> deleted_;
-  std::map<std::uint64_t, std::uint64_t> links_left_;     // by inode
-  std::multimap<std::int64_t, PruneDecision> decisions_;  // by sequence
+  std::map<std::uint64_t, std::uint64_t> links_left_;     // By inode.
+  std::multimap<std::int64_t, PruneDecision> decisions_;  // By sequence number.
   PruneReport report_;
 };
 

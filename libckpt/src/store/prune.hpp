@@ -4,15 +4,17 @@
 
 namespace ckpt::internal {
 
-// For anyone: reads the policy, and reports on every folder.
+// Prunes by the stored policy and the overrides in `options`, and reports on every folder. Any process may
+// call it.
 PruneReport prune(Catalog& catalog, const PruneOptions& options);
 
 struct WriterPrune {
   Retention policy;
-  PruneReport report;  // without decisions
+  PruneReport report;  // Its `decisions` are empty.
 };
 
-// For the trainer, whose newest checkpoint is fresh from its hands. Its I/O does not grow with the store.
+// Prunes for the trainer, which has just written the newest checkpoint and so does not read it back. The I/O
+// does not grow with the size of the store.
 WriterPrune prune_as_writer(Catalog& catalog);
 
 }  // namespace ckpt::internal

@@ -25,7 +25,8 @@ PrunePlan::PrunePlan(const Catalog& catalog, Retention policy, bool writer_gone)
   }
 }
 
-// A store has one attempt under way at a time, so a later commit proves from any host that this one is over.
+// A store has only one save under way at a time, so a later commit or rollback proves that the leftover's
+// save is over, whichever host it ran on.
 bool PrunePlan::is_writer_dead(const Item& leftover) const {
   if (leftover.sequence < newest_sequence_) return true;
   const auto& origin = leftover.entry.origin;
@@ -35,7 +36,8 @@ bool PrunePlan::is_writer_dead(const Item& leftover) const {
 std::vector<const Item*> PrunePlan::relied_on(std::size_t at_most) const {
   std::vector<const Item*> items;
   for (const std::size_t position : verdict_.relied_on) {
-    // A long window is checked at its young end only. The few that other rules keep are all checked.
+    // Only the newest checkpoints of a long window are checked. The few that other rules keep are all
+    // checked.
     const Reason reason = verdict_.reasons[position];
     if (items.size() < at_most || (reason != Reason::last && reason != Reason::major))
       items.push_back(candidates_[position]);

@@ -7,19 +7,19 @@
 
 namespace ckpt::internal {
 
-// Retention's verdict, and the rules for folders that retention has no say in. Valid until the catalog
-// changes.
+// What a prune would delete and keep, and why. It combines retention's verdict with the rules for folders
+// that retention does not judge, such as leftovers. It is valid until the catalog changes.
 class PrunePlan {
  public:
-  // `writer_gone`: a lock has proven that no trainer on this host has the store.
+  // `writer_gone` means that a lock has proven that no trainer on this host has the store.
   PrunePlan(const Catalog& catalog, Retention policy, bool writer_gone);
 
-  const std::vector<const Item*>& to_delete() const { return to_delete_; }  // oldest first
-  std::vector<const Item*> relied_on(std::size_t at_most) const;            // newest first
+  const std::vector<const Item*>& to_delete() const { return to_delete_; }  // Leftovers, then oldest first.
+  std::vector<const Item*> relied_on(std::size_t at_most) const;            // Newest first.
   std::string reason(const Item& item) const;
   std::vector<std::string> warnings() const;
 
-  // Null if there is none. The rule is in retention/decide.hpp.
+  // Returns null if there is none. retention/decide.hpp defines the term.
   const Item* sole_survivor() const { return sole_survivor_; }
 
  private:

@@ -11,7 +11,7 @@ void remove_leftover(const Context& context, const std::string& name) {
   FileSystem& fs = *context.fs;
   const Path folder = context.directory / name;
   try {
-    // Whoever removed the manifest may not have lived to make that durable.
+    // The process that removed the manifest may have died before it made the removal durable.
     sync_directory(fs, folder);
     for (const std::string& file : fs.list(folder)) {
       if (file != origin_name && file != manifest_name && is_checkpoint_file(file))
@@ -21,7 +21,7 @@ void remove_leftover(const Context& context, const std::string& name) {
     remove_file_if_there(fs, folder / origin_name);
     fs.remove_directory(folder);
   } catch (const SystemError& error) {
-    // Files that a user put there keep their folder.
+    // The folder may be gone already. It stays if a user has put files of their own into it.
     if (error.number() != ENOENT && error.number() != ENOTEMPTY && error.number() != EEXIST) throw;
   }
 }

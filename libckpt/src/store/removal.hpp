@@ -4,14 +4,15 @@
 
 #include "base/context.hpp"
 
-// Deleting, under the store lock. It needs no free space, and takes only files that we write.
+// Deletes checkpoints. The caller holds the store lock. Deleting needs no free space, and removes only the
+// files that libckpt writes.
 namespace ckpt::internal {
 
-// The manifest goes first and the origin last, so that a crash leaves a leftover that is provably ours.
-// False, with nothing done, if someone has the checkpoint open.
+// The manifest is removed first and the origin last, so that a crash leaves a leftover that is provably ours.
+// Returns false, and does nothing, if a reader has the checkpoint open.
 bool remove_checkpoint(const Context& context, const std::string& name);
 
-// The same for a folder that has no manifest.
+// Removes a folder that has no manifest, again with the origin last.
 void remove_leftover(const Context& context, const std::string& name);
 
 }  // namespace ckpt::internal

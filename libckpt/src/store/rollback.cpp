@@ -28,7 +28,7 @@ RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool d
     changed.emplace_back(catalog.info(item)).live = !item.live;
   }
   if (dry_run) return report;
-  // Written even if nothing moves: this may be the retry of a call whose fsync failed.
+  // state.json is written even if nothing moves, because this may be the retry of a call whose fsync failed.
   if (report.abandoned.empty() && report.revived.empty() && !undo) state.moves.pop_back();
   catalog.store_state(std::move(state));
   note_event(context, undo ? "rollback undone" : "rolled back", report.latest.id,

@@ -28,12 +28,10 @@ class RemovalLocks {
 // The one sequence by which a prune or a rollback takes checkpoints away, in our runs and in other tools'.
 //
 // 1. `hold` reads and checks what will stay. That is slow, so it runs without a lock. What it returns, such
-// as an
-//    open checkpoint, lives until the end.
+//    as an open checkpoint, lives until the end.
 // 2. The locks are taken.
 // 3. `check_again` gets that result, looks at the directory again, and returns a plan. Whatever was seen
-// before
-//    the lock may have changed.
+//    before the lock may have changed.
 // 4. `remove` carries out the plan.
 template <typename Hold, typename CheckAgain, typename Remove>
 auto remove_safely(const Context& context, Locking locking, Hold hold, CheckAgain check_again,

@@ -46,7 +46,7 @@ const SpikeRecord* spike_to_rewind(const std::vector<SpikeRecord>& spikes) {
 
 std::string record_spike(Catalog& catalog, const Spike& spike) {
   const Lock lock = lock_store(catalog.context());
-  catalog.rescan();  // someone else may have pruned
+  catalog.rescan();  // Another process may have pruned since the last scan.
   const Item* good = last_good_before(catalog, spike);
   StoreState state = catalog.state();
   state.spikes.push_back({spike, catalog.context().now(), good ? good->sequence : 0});

@@ -2,20 +2,21 @@
 
 #include "store/catalog.hpp"
 
-// Loss spikes on record in state.json, and the checkpoints before them.
+// Records loss spikes in state.json, and finds the last good checkpoint before them.
 namespace ckpt::internal {
 
 std::string describe_spike(const Spike& spike);
 
-// The newest on the run's way, or an earlier one from which the loss had never come back. Null if there is
-// none.
+// Returns the newest spike that has not been rolled back, or an earlier one from which the loss had never
+// recovered. Returns null if there is none.
 const SpikeRecord* spike_to_rewind(const std::vector<SpikeRecord>& spikes);
 
-// Puts it on record, so that retention holds the last good checkpoint before it. Returns the id that a
-// rollback would now go to, or "".
+// Records the spike, so that retention keeps the last good checkpoint before it. Returns the id that a
+// rollback would now go to, or an empty string.
 std::string record_spike(Catalog& catalog, const Spike& spike);
 
-// For a trainer that goes on from `step`: later spikes are no longer on its way. Returns the newest that is.
+// Marks the spikes after `step` as rolled back, for a trainer that resumes there. Returns the newest spike
+// that is not rolled back.
 std::optional<Spike> leave_spikes_after(Catalog& catalog, std::int64_t step);
 
 struct RollbackTarget {
@@ -23,7 +24,8 @@ struct RollbackTarget {
   std::string reason;
 };
 
-// Throws ErrorCode::not_found.
+// Finds the last good checkpoint before spike_to_rewind(). Throws ErrorCode::not_found if there is no such
+// spike or checkpoint.
 RollbackTarget before_newest_spike(const Catalog& catalog);
 
 }  // namespace ckpt::internal

@@ -12,31 +12,32 @@
 #include "retention/settings.hpp"
 #include "store/lineage.hpp"
 
-// The two JSON files at the top of a store.
+// Reads and encodes state.json and writer.json, which lie at the top of a store.
 namespace ckpt::internal {
 
 struct SpikeRecord {
   Spike spike;
   Timestamp time{};
-  std::int64_t held = 0;     // the last good checkpoint before it, if there was one
-  bool rolled_back = false;  // a trainer has since gone on from before it
+  std::int64_t held = 0;     // The sequence number of the last good checkpoint before the spike, or 0.
+  bool rolled_back = false;  // A trainer has since resumed from before the spike.
 
-  // Not by the loss, which may be NaN.
+  // The losses are not compared, because they may be NaN.
   bool operator==(const SpikeRecord& other) const {
     return spike.step == other.spike.step && time == other.time && held == other.held &&
            rolled_back == other.rolled_back;
   }
 };
 
-// state.json. Checkpoints are named by sequence number, since a folder's name can come back.
+// The contents of state.json. It refers to checkpoints by sequence number, because a folder's name can be
+// used again.
 struct StoreState {
   std::string store{};
-  std::map<std::string, Identity> adopted{};      // copies that this store started from, by folder
-  std::map<std::int64_t, std::string> writers{};  // who wrote the checkpoints from each number on
+  std::map<std::string, Identity> adopted{};      // The copies that this store started from, by folder.
+  std::map<std::int64_t, std::string> writers{};  // Each writer's token, by its first sequence number.
   std::vector<Move> moves{};
   std::set<std::int64_t> pins{};
   std::map<std::int64_t, std::string> damage{};
-  std::optional<Settings> trainer_policy{};  // what the code asked for last time
+  std::optional<Settings> trainer_policy{};  // The trainer's retention options at its last start.
   std::vector<SpikeRecord> spikes{};
 
   bool operator==(const StoreState&) const = default;
@@ -46,7 +47,7 @@ std::string encode_state(const StoreState& state);
 StoreState parse_state(std::string_view text);
 std::optional<StoreState> read_state(const Context& context);
 
-// writer.json: the trainer that opened the store last.
+// The contents of writer.json, which describes the trainer that opened the store last.
 struct WriterRecord {
   enum class Phase : std::uint8_t { running, stopped, finished };
 
@@ -60,7 +61,7 @@ struct WriterRecord {
 std::string encode_writer(const WriterRecord& writer);
 WriterRecord parse_writer(std::string_view text);
 
-// Nothing if it is missing or damaged: it only describes, and no checkpoint depends on it.
+// Returns nothing if the file is missing or damaged. That is no error, because no checkpoint depends on it.
 std::optional<WriterRecord> read_writer(const Context& context);
 
 }  // namespace ckpt::internal

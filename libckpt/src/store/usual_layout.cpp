@@ -31,6 +31,8 @@ bool holds_tensor(const Value& value) {
 
 bool is_optimizer(const Value& value) { return entries_in(value) && entries_in(value)->find("param_groups"); }
 
+// Finds the model, the optimizer and the counts in another tool's checkpoint, under the keys that trainers
+// commonly use, and gives them our names. Entries that it does not recognize are kept.
 class LayoutConverter {
  public:
   LayoutConverter(Contents& contents, std::optional<std::int64_t> step)
@@ -56,7 +58,7 @@ class LayoutConverter {
     layout_.state.set(std::move(key), std::move(value));
   }
 
-  // A file with nothing but weights, or nothing but an optimizer.
+  // Handles a file that holds only weights, or only an optimizer. Returns false for any other file.
   bool take_bare_part() {
     const Value whole = root_.size() == 1 && root_.find("value") ? as_state_dict(root_.at("value")) : root_;
     const Map* entries = whole.get_if<Map>();
@@ -72,7 +74,8 @@ class LayoutConverter {
     return layout_.state.size() > 0;
   }
 
-  // Lightning has lists of optimizers and schedulers.
+  // Takes the first of `keys` whose value fits. A list becomes several numbered parts, because Lightning
+  // stores lists of optimizers and schedulers.
   void take_part(const std::string& name, KeyNames keys, bool (*fits)(const Value&)) {
     for (const char* key : keys) {
       const Value* found = root_.find(key);
@@ -115,7 +118,8 @@ class LayoutConverter {
       count = static_cast<std::int64_t>(*number);
   }
 
-  // A second name for the same count is taken too; with another number it means something else.
+  // A second key with the same number is taken as another name for the count. With a different number it
+  // means something else, and is left alone.
   void take_count(const std::string& name, std::int64_t& count, KeyNames keys) {
     for (const char* key : keys) {
       if (layout_.known.contains(name) &&
@@ -159,7 +163,7 @@ class LayoutConverter {
     return value;
   }
 
-  // Its `epoch` is the one that it was in, where ours is that of the next batch.
+  // Lightning's `epoch` is the one that it was in, while ours is the epoch of the next batch.
   void take_position_from_lightning() {
     const Value* done = at_path({"loops", "fit_loop", "epoch_loop.batch_progress", "current", "processed"});
     const Value* was_last = at_path({"loops", "fit_loop", "epoch_loop.batch_progress", "is_last_batch"});

@@ -10,7 +10,8 @@ namespace ckpt::internal {
 void record_damage(Catalog& catalog, const std::string& name, const std::string& problem) {
   const Context& context = catalog.context();
   const Item* item = catalog.named(name);
-  if (!item || item->entry.status != Status::ok) return;  // what a look at the files shows needs no record
+  // Damage that every scan finds, such as a missing file, needs no record.
+  if (!item || item->entry.status != Status::ok) return;
   const bool ours = item->ours;
   const std::int64_t sequence = item->sequence;
   const bool on_record = catalog.state().damage.contains(sequence);
@@ -48,7 +49,8 @@ CheckpointInfo verify_and_record(Catalog& catalog, const Item& item) {
   CheckpointInfo info = verify_item(catalog, item);
   const std::string metrics_problem = item.entry.metrics_problem;
   if (info.status != Status::unreadable) record_damage(catalog, info.id, info.problem);
-  // Reported, but not put on record: the state itself is whole, and resume needs nothing else.
+  // Damaged metrics are reported but not recorded, because the saved state is whole and a resume needs
+  // nothing else.
   if (info.status == Status::ok && !metrics_problem.empty()) {
     info.status = Status::damaged;
     info.problem = metrics_problem;
@@ -57,7 +59,7 @@ CheckpointInfo verify_and_record(Catalog& catalog, const Item& item) {
 }
 
 std::vector<CheckpointInfo> verify_with_sharers(Catalog& catalog, const Item& item) {
-  std::vector<Item> linked;  // copies, since a record changes the catalog
+  std::vector<Item> linked;  // These are copies, because recording damage changes the catalog.
   for (const Item& other : catalog.items()) {
     DiskUse use;
     use.add(item.entry.shared);
@@ -70,7 +72,7 @@ std::vector<CheckpointInfo> verify_with_sharers(Catalog& catalog, const Item& it
       CheckpointInfo info = verify_and_record(catalog, other);
       if (info.status == Status::damaged) infos.push_back(std::move(info));
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::not_found) throw;  // pruned since we looked
+      if (error.code() != ErrorCode::not_found) throw;  // It was pruned after the scan.
     }
   }
   return infos;

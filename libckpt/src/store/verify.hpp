@@ -4,16 +4,17 @@
 
 namespace ckpt::internal {
 
-// Notes damage in state.json, or with an empty `problem` takes the note away. Only warns if it can't.
+// Records damage in state.json, or removes the record if `problem` is empty. It only warns if that fails.
 void record_damage(Catalog& catalog, const std::string& name, const std::string& problem);
 
 // Reads every byte, and returns the checkpoint's info with what was found.
 CheckpointInfo verify_item(const Catalog& catalog, const Item& item);
 
-// The same, and puts it on record.
+// Does the same as verify_item(), and records the result in state.json.
 CheckpointInfo verify_and_record(Catalog& catalog, const Item& item);
 
-// The same. If it is damaged, so may be those that share a file with it; the ones that are follow it.
+// Verifies and records `item`. If it is damaged, the checkpoints that share a hard-linked file with it are
+// verified too, and the damaged ones follow it in the result.
 std::vector<CheckpointInfo> verify_with_sharers(Catalog& catalog, const Item& item);
 
 }  // namespace ckpt::internal

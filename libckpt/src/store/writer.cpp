@@ -47,7 +47,8 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted)
   catalog_.emplace(context_);
   clear_leftovers();
   policy_ = read_policy(context_);
-  // In a store with checkpoints this waits for a resume, so that a mistyped path changes no run's policy.
+  // In a store with checkpoints the policy is applied only after a resume, so that a mistyped path does not
+  // change another run's policy.
   if (!catalog_->has_checkpoints()) apply_wanted_policy();
   known_moves_ = catalog_->state().moves.size();
   announce();
@@ -65,7 +66,8 @@ StoreWriter::~StoreWriter() {
   }
 }
 
-// This also shows at once whether the file system can rename. A full disk must not stop a resume, though.
+// Writes writer.json, which also shows at once whether the file system can rename. A full disk only causes a
+// warning, because it must not stop a resume.
 void StoreWriter::announce() {
   try {
     replace_file(*context_.fs, context_.directory / writer_name, encode_writer(record_));
@@ -102,7 +104,7 @@ void StoreWriter::clear_leftovers() {
   }
 }
 
-// Under the store lock.
+// The caller holds the store lock.
 void StoreWriter::apply_wanted_policy() {
   if (!wanted_) return;
   policy_ = merge_trainer_policy(context_, *wanted_, catalog_->state().trainer_policy);
@@ -127,11 +129,12 @@ void StoreWriter::continue_from(const Item& item) {
     catalog_->reload_state();
     apply_wanted_policy();
   } catch (const Error& error) {
-    warn_once(error.what());  // the first save tries again
+    warn_once(error.what());  // The first save tries again.
   }
 }
 
-// This writer, and what its resume found, must be in state.json before a checkpoint builds on them.
+// Records in state.json this writer's token, and the rollback if the resume skipped newer checkpoints. Both
+// must be there before a new checkpoint relies on them.
 void StoreWriter::register_writer_and_branch() {
   if (registered_ && !branch_from_ && catalog_->is_state_stored()) return;
   const Lock lock = lock_store(context_);
@@ -141,19 +144,21 @@ void StoreWriter::register_writer_and_branch() {
     apply_wanted_policy();
   } catch (const Error& error) {
     if (error.code() != ErrorCode::invalid_argument) throw;
-    warn_once(error.what());  // a typo in ckpt.toml must not cost a checkpoint
+    warn_once(error.what());  // A typo in ckpt.toml must not prevent a checkpoint.
   }
   StoreState state = catalog_->state();
   if (!registered_) state.writers[catalog_->next_sequence()] = record_.token;
   if (branch_from_) state.moves.push_back(catalog_->move_to(*branch_from_, false));
-  known_moves_ = state.moves.size();  // first, since a write that reports failure may have happened
+  // The count is updated first, because a write that reports failure may still have happened.
+  known_moves_ = state.moves.size();
   catalog_->store_state(std::move(state));
   if (branch_from_) note_event(context_, "rolled back", parent_, "resume passed over what followed it");
   branch_from_.reset();
   registered_ = true;
 }
 
-// Where locks do not reach across hosts, this is what keeps two writers from mixing their lines.
+// Throws ErrorCode::busy if another host has taken the store over or rolled it back. Where locks do not reach
+// across hosts, only this check keeps two writers from mixing their lines.
 void StoreWriter::check_not_superseded() {
   try {
     const auto writer = announced_ ? read_writer(context_) : std::nullopt;
@@ -168,7 +173,7 @@ void StoreWriter::check_not_superseded() {
     }
   } catch (const Error& error) {
     if (error.code() == ErrorCode::busy) throw;
-    warn_once(error.what());  // no reason to give up a checkpoint
+    warn_once(error.what());  // An unreadable record is no reason to give up a checkpoint.
   }
 }
 
@@ -190,7 +195,8 @@ void StoreWriter::write_origin(Manifest& manifest) {
   const std::string origin =
       encode_origin({manifest.identity, context_.host.name, context_.host.boot, parent_});
   write_file(fs, folder / origin_name, origin);
-  sync_directory(fs, folder);  // or a power cut could leave data that nothing proves to be ours
+  // Without this sync, a power cut could leave data with no origin to prove that it is ours.
+  sync_directory(fs, folder);
   manifest.files.push_back({std::string(origin_name), origin.size(), checksum_of(bytes_of(origin))});
 }
 
@@ -205,7 +211,8 @@ void StoreWriter::publish(const Manifest& manifest) {
   try {
     lock = lock_store(context_);
   } catch (const Error& error) {
-    warn_once(error.what());  // adding a checkpoint harms nobody, so a hung pruner must not prevent it
+    // The commit goes on without the lock. Adding a checkpoint is safe, so a hung pruner must not prevent it.
+    warn_once(error.what());
   }
   check_not_superseded();
   for (const FileEntry& file : manifest.files) {
@@ -218,7 +225,8 @@ void StoreWriter::publish(const Manifest& manifest) {
   try {
     pending.publish();
   } catch (...) {
-    discard(manifest.identity.id);  // still under the lock, or a pruner could count on it
+    // The folder is removed while the lock is still held, so that no pruner relies on it.
+    discard(manifest.identity.id);
     throw;
   }
 }
@@ -246,7 +254,7 @@ void StoreWriter::give_up(const Manifest& manifest) {
 
 Manifest StoreWriter::begin(const Metadata& metadata) {
   register_writer_and_branch();
-  // A failed attempt's number is not used again while this writer lives: a pruner may have seen it.
+  // This writer never reuses the number of a failed save, because a pruner may have seen it.
   last_sequence_ = std::max(last_sequence_ + 1, catalog_->next_sequence());
   Manifest manifest{
       .identity = {create_folder(metadata.at.step), catalog_->state().store, last_sequence_, record_.token},
@@ -279,7 +287,8 @@ void StoreWriter::commit(const Manifest& manifest) {
 }
 
 void StoreWriter::warn_once(const std::string& message) {
-  // Numbers change from save to save; the complaint stays the same.
+  // Messages are compared without their digits, because the numbers in the same warning change with each
+  // save.
   std::string kind = message;
   std::erase_if(kind, [](char character) { return character >= '0' && character <= '9'; });
   if (warned_.insert(kind).second) context_.log.warn("{}", message);

@@ -8,7 +8,11 @@
 
 namespace ckpt::internal {
 
-// The one writer of a store. Not for two threads at once.
+// Adds checkpoints to a store and prunes it, on behalf of a trainer. Only one thread may use it at a time.
+//
+// Invariant: it holds the writer lock for as long as it lives, so a store has one writer where the file
+// system has locks. A folder gets its origin before any data, and its manifest only after all data is
+// durable. A crash therefore leaves either a whole checkpoint or a leftover that the next writer can clear.
 class StoreWriter {
  public:
   // Creates the store if need be, takes the writer lock and clears what earlier writers left.
@@ -20,7 +24,8 @@ class StoreWriter {
   Catalog& catalog() { return *catalog_; }
   const Retention& policy() const { return policy_; }
 
-  // After a resume. Sound checkpoints that follow `item` leave the line with the next commit.
+  // Makes `item` the parent of the next checkpoint, after a resume. Sound checkpoints that follow it leave
+  // the live line when the next save begins.
   void continue_from(const Item& item);
 
   // A save is begin(), then the caller's own durable writes into the new folder, then commit() or give_up().
@@ -31,10 +36,11 @@ class StoreWriter {
   void commit(const Manifest& manifest);
   void give_up(const Manifest& manifest);
 
-  // Empty until writer.json has it.
+  // Returns this writer's token, or an empty string if writer.json could not be written.
   std::string announced_token() const { return announced_ ? record_.token : ""; }
 
-  // These only warn, and once about each thing: a run must not end because cleaning up failed.
+  // These two only warn of a failure, and once for each problem, because a run must not end when cleaning up
+  // fails.
   void prune();
   void reload_policy();
 
@@ -56,9 +62,10 @@ class StoreWriter {
   const Context& context_;
   Lock lock_;
   WriterRecord record_;
-  std::optional<Settings> wanted_;  // until it is in ckpt.toml
+  std::optional<Settings> wanted_;  // The trainer's policy, until it has been merged into ckpt.toml.
+  // `announced_` means that writer.json names this writer, and `registered_` that state.json lists it.
   bool announced_ = false;
-  bool registered_ = false;  // in state.json's list of writers
+  bool registered_ = false;
   std::optional<Catalog> catalog_;
   Retention policy_;
   std::size_t known_moves_ = 0;
