@@ -1,6 +1,6 @@
 #pragma once
 
-// The clock and the scope guard of the core.
+// Gives the command and the Python extension the core's clock and scope guard.
 
 #include "base/clock.hpp"
 #include "base/scope_exit.hpp"

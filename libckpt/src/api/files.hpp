@@ -6,7 +6,7 @@
 #include "fs/paths.hpp"
 #include "store/find_runs.hpp"
 
-// What the command needs of the real file system, apart from the runs themselves.
+// The file operations that the command needs outside a Store. They use the real file system.
 namespace ckpt::internal {
 
 // These three answer false for a path that can't be examined.

@@ -28,7 +28,8 @@ Manager& Manager::operator=(Manager&& other) noexcept {
   return *this;
 }
 
-// A forked child has none of the threads to wait for, and no say over the store.
+// A forked child leaks the Run on purpose. It has none of the threads that the destructor would wait for, and
+// it must not change the store.
 Manager::~Manager() {
   if (run_ && run_->is_in_forked_child()) std::ignore = run_.release();
 }

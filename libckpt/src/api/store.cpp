@@ -72,7 +72,8 @@ Retention Store::set_policy(const Retention& changes, const std::vector<std::str
     for (const std::string& name : unset) settings.erase(std::string(setting_named(name).name));
     return overridden(from_settings(settings), changes);
   };
-  changed_policy();  // a bad name or value must not even leave a lock file
+  // This first call throws for a bad name or value before the lock is taken, so that no lock file is left.
+  changed_policy();
   const Lock lock = lock_store(backend_->context);
   const Retention policy = changed_policy();
   write_policy(backend_->context, policy);

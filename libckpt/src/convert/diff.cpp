@@ -18,6 +18,7 @@ using namespace internal;
 
 namespace {
 
+// One of the two checkpoints that are compared, with its leaves by path.
 struct Side {
   Side(const Checkpoint& checkpoint, const std::vector<std::string>& only)
       : contents(Contents::of(checkpoint)) {
@@ -28,7 +29,7 @@ struct Side {
                     [&](const std::string& path, const Value& leaf) {
                       std::string name = path;
                       while (!leaves.emplace(name, leaf).second)
-                        name += "'";  // the keys 1 and "1" have one path
+                        name += "'";  // The keys 1 and "1" have the same path.
                       names.push_back(std::move(name));
                     });
     }
@@ -59,7 +60,8 @@ double largest_change_in(DType first_type, ByteSpan first, DType second_type, By
   return largest;
 }
 
-// Returns whether they differ.
+// Returns whether the tensors differ. If it compares their numbers, it puts the largest change in
+// `difference`.
 bool compare_tensors(Side& first, const SavedTensor& a, Side& second, const SavedTensor& b, const Tick& tick,
                      Difference& difference) {
   constexpr std::size_t per_read = std::size_t{1} << 20;

@@ -33,7 +33,8 @@ class Caster {
            "tensors can be cast to float16, bfloat16, float32 or float64, not to {}", name_of(*dtype));
   }
 
-  // Neither an optimizer's step count nor the parts of a sparse or quantized tensor are weights.
+  // An optimizer's step count and the parts of a sparse or quantized tensor are not cast, because they are
+  // not weights.
   Value apply(const Value& value) {
     if (!dtype_) return value;
     if (const Map* entries = entries_in(value)) {
@@ -44,7 +45,7 @@ class Caster {
     const auto* tensor = value.get_if<SavedTensor>();
     if (!tensor) return map_children(value, [this](const Value& child) { return apply(child); });
     if (!can_cast(tensor->dtype) || tensor->dtype == *dtype_) return value;
-    // An id of its own, since the same tensor may also be somewhere that is not cast.
+    // The cast tensor gets its own id, because the same tensor may also appear where it is not cast.
     const SavedTensor cast{~tensor->id, *dtype_, tensor->shape};
     originals_.emplace(cast.id, *tensor);
     return cast;
@@ -72,7 +73,7 @@ class Caster {
   Bytes buffer_;
 };
 
-// An imported file's own values go over ours, and tracked state goes over both.
+// If keys collide, an imported file's own values replace our metadata, and tracked state replaces both.
 Map dictionary_for_torch(const UsualLayout& layout, const Map& parts) {
   const Metadata& metadata = layout.metadata;
   Map dictionary{{"epoch", metadata.at.epoch}, {"batch_index", metadata.at.batch_index}};
@@ -115,7 +116,7 @@ void collect_tensors(const Value& value, const std::string& path, NamedTensors& 
   if (!for_each_child(value, visit) && !value.is_none()) ++others;
 }
 
-// Where one part has all the tensors, its name is left out, as from_pretrained needs it.
+// If one part holds all the tensors, its name is left out of theirs, because from_pretrained expects that.
 NamedTensors tensors_for_safetensors(const Map& parts, const Log& log) {
   NamedTensors tensors;
   std::vector<std::string> holders, lossy;

@@ -16,7 +16,8 @@ using namespace internal;
 
 namespace {
 
-// Saved tensors as the memory of a device, so that a save streams them as it would from a GPU.
+// Presents saved tensors as the memory of a device, so that a save streams them as it would from a GPU. The
+// addresses are made up, and only identify a tensor and an offset in it.
 class FileDevice final : public Device, public std::enable_shared_from_this<FileDevice> {
  public:
   Value views_of(const Value& tree, Contents& contents) {

@@ -7,7 +7,8 @@
 
 namespace ckpt::internal {
 
-// Throws ErrorCode::not_found for a name that chooses nothing. With no names, all is chosen.
+// Returns the parts of `state` that `only` names, or all of it if `only` is empty. Throws
+// ErrorCode::not_found for a name that selects nothing.
 Map select_parts(const Map& state, const std::vector<std::string>& only, const std::string& id);
 
 }  // namespace ckpt::internal

@@ -49,7 +49,8 @@ class ForeignBackend final : public Backend {
     for (const ForeignItem& item :
          is_one ? std::vector{run_.resolve(ref.value_or("latest"))} : run_.items()) {
       CheckpointInfo& info = infos.emplace_back(run_.verify(item));
-      // Nobody asks after one that is being written, and nobody is writing one that has been still for long.
+      // An incomplete checkpoint counts as damaged if the user asked for it by itself, or if its files have
+      // been unchanged for so long that nobody can still be writing them.
       if (info.status == Status::incomplete &&
           (is_one || (info.bytes > 0 && !may_be_written(item, context.now()))))
         info.status = Status::damaged;
@@ -72,14 +73,15 @@ class ForeignBackend final : public Backend {
     fail(ErrorCode::unsupported, "metrics can't be recorded on another tool's checkpoint; import it first");
   }
 
-  // The tool may have a file of that name.
+  // No event log is kept in another tool's folder, because the tool may have its own events.jsonl.
   bool keeps_events() const override { return false; }
 
  private:
   ForeignRun run_;
 };
 
-// A folder's file, such as its manifest, is ours if the folder is.
+// Returns whether libckpt wrote this folder, as a run or as one checkpoint. It checks the start of our JSON
+// files, because another tool may use the same file names.
 bool is_ours(FileSystem& fs, const Path& folder) {
   for (const std::string_view name : {state_name, writer_name, origin_name, manifest_name}) {
     const auto status = fs.status(folder / name);
@@ -89,7 +91,7 @@ bool is_ours(FileSystem& fs, const Path& folder) {
       if (file->text(0, std::min<std::uint64_t>(file->size(), 64)).find("\"libckpt ") != std::string::npos)
         return true;
     } catch (const Error&) {
-      return true;  // and it is reported as such
+      return true;  // The native backend then reports the file as unreadable.
     }
   }
   return false;
@@ -107,6 +109,7 @@ bool is_foreign_run(FileSystem& fs, const Path& folder, const std::string& patte
 }  // namespace
 
 std::shared_ptr<Backend> foreign_backend(Context context, const std::string& pattern) {
+  // Matching an empty name throws if the pattern is invalid.
   if (!pattern.empty()) match_pattern("", pattern);
   FileSystem& fs = *context.fs;
   const Path path = context.directory = normalized(context.directory);

@@ -62,7 +62,8 @@ class ForeignContents final : public Contents {
   Map state_;
 };
 
-// In a file that should have a known form, a value of another type is damage.
+// Runs `action`, and names the file in its errors. A missing file or a value of the wrong type counts as
+// damage, because the file should have a known form.
 template <typename Action>
 auto within_file(const Path& path, Action action) {
   try {
@@ -158,7 +159,8 @@ ForeignFile open_model_folder(FileSystem& fs, const Path& folder) {
     if (const Path path = folder / (name + ".pt"); fs.status(path))
       root.set(name, whole.absorb(open_named(fs, path, open_single)));
   }
-  // Not taken over, but the Trainer can't resume without them.
+  // The random states are not imported. They are still checked, because the Trainer can't resume without
+  // them.
   for (const std::string& name : fs.list(folder)) {
     if (!name.starts_with("rng_state") || !is_trainer_file(name)) continue;
     ForeignFile generators = open_named(fs, folder / name, open_single);

@@ -25,7 +25,8 @@ void measure(FileSystem& fs, const Path& path, ForeignItem& item, bool is_inside
   if (status->links == 1 && !status->is_symlink) item.unshared_bytes += status->size;
 }
 
-// Both tools write these last.
+// Throws unless the checkpoint has the file that its tool writes last: DONE_N for llm.c, and
+// trainer_state.json for Hugging Face's Trainer.
 void require_marker(FileSystem& fs, const ForeignItem& item) {
   if (item.layout == Layout::llmc && (!item.names[0].starts_with("DONE_") || item.names.size() < 3))
     fail(ErrorCode::damaged, "it lacks its DONE file, its model or its state");
@@ -43,7 +44,8 @@ void read_hugging_face_scores(const Value& config, ForeignItem& item) {
     item.info.metadata->metrics[to_string(name)] = value.as<double>();
 }
 
-// ModelCheckpoint keeps its score and its choice among the states of the callbacks.
+// Lightning's ModelCheckpoint stores its score and the path of its best checkpoint among the states of the
+// callbacks.
 void read_lightning_scores(Contents& contents, ForeignItem& item) {
   const Value* callbacks = contents.state().find("callbacks");
   if (!callbacks || !entries_in(*callbacks)) return;
@@ -54,7 +56,7 @@ void read_lightning_scores(Contents& contents, ForeignItem& item) {
     if (!text_at("monitor") || !text_at("best_model_path")) continue;
     item.best = Path(*text_at("best_model_path")).filename();
     const Value* score = entries_in(callback)->find("current_score");
-    // It is this file's own score only if this callback has written it.
+    // The score belongs to this file only if this callback wrote the file, and so lists it in best_k_models.
     const Value* ranked = entries_in(callback)->find("best_k_models");
     const auto is_this_file = [&](const Map::Entry& it) {
       return Path(to_string(it.first)).filename() == item.names[0];

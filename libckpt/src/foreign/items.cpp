@@ -18,12 +18,13 @@ ForeignItem unexamined_item(const Path& root, const Path& folder, const std::str
   return item;
 }
 
-// Only those with `only` among their names, if that is given.
+// Returns the checkpoints in `folder`. If `only` is given, it returns just those that have a file of that
+// name.
 std::vector<ForeignItem> scan_folder(const ForeignRun& run, const Path& folder,
                                      const std::string& only = "") {
   FileSystem& fs = *run.context.fs;
   std::vector<std::string> names = fs.list(folder);
-  std::ranges::sort(names);  // which puts DONE before model and state
+  std::ranges::sort(names);  // This puts llm.c's DONE file before its model and state files.
   std::map<std::tuple<std::string, std::int64_t, std::int64_t, std::string>,
            std::pair<ForeignItem, SeriesName>>
       found;
@@ -54,7 +55,8 @@ std::vector<ForeignItem> scan_folder(const ForeignRun& run, const Path& folder,
   return items;
 }
 
-// A link that a rollback has left dangling still counts, by the name in it.
+// Keeps each checkpoint that a symbolic link in the run's folder points to. Links are matched by the name of
+// their target, so a link that a rollback has left dangling still counts.
 void keep_link_targets(const Context& context, std::vector<ForeignItem>& items) {
   FileSystem& fs = *context.fs;
   const Path root = fs.resolve(context.directory);
@@ -72,7 +74,7 @@ void keep_link_targets(const Context& context, std::vector<ForeignItem>& items) 
 }
 
 void keep_trainers_best(std::vector<ForeignItem>& items) {
-  std::map<Path, std::string> best;  // as the newest in each folder has it
+  std::map<Path, std::string> best;  // For each folder, the best that its newest checkpoint names.
   for (const ForeignItem& item : items) {
     if (!item.best.empty()) best[item.folder] = item.best;
   }
@@ -126,7 +128,7 @@ ForeignItem ForeignRun::item_named(const std::string& name) const {
       recognize(name) ? scan_folder(*this, context.directory, name) : std::vector<ForeignItem>();
   const bool is_whole = !found.empty() && found[0].info.status == Status::ok;
   if (is_whole || (!found.empty() && found[0].layout == Layout::file)) return std::move(found[0]);
-  // What is there of an unfinished one can still be read by itself.
+  // The finished files of an unfinished checkpoint can still be read one by one.
   ForeignItem item = unexamined_item(context.directory, context.directory, name);
   const auto status = context.fs->status(item.info.path);
   if (status && status->type == FileType::directory) item.layout = Layout::hugging_face;
@@ -148,7 +150,7 @@ CheckpointInfo ForeignRun::verify(const ForeignItem& item) const {
   try {
     const auto contents = open(item);
     contents->check([](std::uint64_t) {});
-    // With no checksums, all that can be shown is that the disk gives every byte.
+    // If checksums do not cover the tensors, reading them at least shows that the disk returns every byte.
     Bytes buffer;
     for_each_leaf(contents->bytes_to_check() < info.tensor_bytes ? contents->state() : Map{}, "",
                   [&](const std::string& /*path*/, const Value& leaf) {

@@ -8,23 +8,26 @@
 #include "retention/decide.hpp"
 #include "store/contents.hpp"
 
-// The checkpoints in a folder that another tool writes.
+// Finds and opens the checkpoints in a folder that another tool writes.
 namespace ckpt::internal {
 
-// Epoch, then step, as the name has them: some trainers count steps from 0 in each epoch.
+// A checkpoint's place in its series: the epoch and then the step, as its name gives them. The epoch comes
+// first because some trainers count steps from 0 in each epoch.
 using Place = std::pair<std::int64_t, std::int64_t>;
 
+// One checkpoint of another tool, which may be a file, several files or a folder.
 struct ForeignItem {
   CheckpointInfo info{};
   Layout layout = Layout::file;
   Place place{};
-  Path folder{};                     // the run's, or one of those that rollbacks made
-  std::vector<std::string> names{};  // in that folder; first the one whose absence makes it incomplete
+  Path folder{};  // The run's folder, or one that a rollback made.
+  // The checkpoint's entries in `folder`. The first is the one whose absence makes it incomplete.
+  std::vector<std::string> names{};
   Timestamp modified{};
   std::uint64_t unshared_bytes = 0;
   std::optional<Timestamp> abandoned_at{};
-  std::string kept_because{};  // whatever the policy says
-  std::string best{};          // the one that it names as its run's best
+  std::string kept_because{};  // Why it is kept whatever the policy says, or empty.
+  std::string best{};          // The checkpoint that this one names as its run's best.
   bool is_trainers_best = false;
   bool has_optimizer = false;
   ErrorCode problem_code = ErrorCode::damaged;
@@ -32,55 +35,58 @@ struct ForeignItem {
   Candidate to_candidate(const Retention& policy) const;
 };
 
-// No lock tells us of another tool's writing.
+// Another tool takes no lock while it writes, so a recent change is the only sign that it may still be
+// writing.
 inline bool may_be_written(const ForeignItem& item, Timestamp now) {
   return now - item.modified < std::chrono::minutes(2);
 }
 
-// A rollback's folder, with this record of it in the file `aside_record_name`.
+// A rollback moves the newer checkpoints into a folder of its own, and stores this record there so that it
+// can be undone.
 struct RollbackRecord {
   Path folder{};
   Timestamp time{};
   std::string series{};
   std::string pattern{};
-  Place place{};  // of the checkpoint that stayed
+  Place place{};  // The place of the rollback's target.
   std::vector<std::string> names{};
   bool is_undo = false;
-  bool is_being_undone = false;  // an undo has made room for it, and has begun to move it
+  bool is_being_undone = false;  // An undo has made room for these files, and has begun to move them back.
 };
 
 inline constexpr std::string_view rollbacks_folder_name = ".ckpt-rollback";
 inline constexpr std::string_view rollback_record_name = "rollback.json";
 
+// Another tool's folder of checkpoints. It caches nothing, so every call reads the folder again.
 struct ForeignRun {
   Context context;
   std::string pattern;
 
   std::optional<SeriesName> recognize(std::string_view name) const;
 
-  // By series, and in it by number; those that were rolled back come last.
+  // Returns the checkpoints by series, and within a series by number. Those that were rolled back come last.
   std::vector<ForeignItem> items() const;
 
-  // Also for a name that is in no series.
+  // This also works for a name that belongs to no series.
   ForeignItem item_named(const std::string& name) const;
 
-  std::vector<RollbackRecord> rollbacks() const;  // oldest first
+  std::vector<RollbackRecord> rollbacks() const;  // Oldest first.
   void store(const RollbackRecord& record) const;
 
-  // Throws what is wrong with it.
+  // Throws the item's problem if its status is not ok.
   std::shared_ptr<Contents> open(const ForeignItem& item) const;
   CheckpointInfo verify(const ForeignItem& item) const;
 
-  // A step, an id, "latest" or "best", which must mean one checkpoint.
+  // Resolves a step, an id, "latest" or "best". Throws unless it selects exactly one checkpoint.
   ForeignItem resolve(std::string_view text) const;
 };
 
-// examine.cpp: parses its files, and reads no tensor but a score. What is cut short may still be being
-// written.
+// Fills in `item` by parsing its files, and reads no tensor except single numbers such as a score. A
+// truncated checkpoint counts as incomplete and not as damaged, because it may still be being written.
 void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>& named);
 ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item);
 
-// By names alone.
+// Returns whether any name in the folder looks like another tool's checkpoint. It opens no file.
 bool has_foreign_names(FileSystem& fs, const Path& folder);
 
 }  // namespace ckpt::internal

@@ -11,7 +11,8 @@
 namespace ckpt::internal {
 namespace {
 
-// The marker goes first, and durably, so that the tool never takes what is left for a whole checkpoint.
+// The file that marks the checkpoint as complete is removed first, and durably, so that the tool never
+// mistakes the rest for a whole checkpoint.
 void remove_item(FileSystem& fs, const ForeignItem& item, PruneReport& report) {
   const bool is_folder = item.layout == Layout::hugging_face;
   const Path folder = is_folder ? item.info.path : item.folder;

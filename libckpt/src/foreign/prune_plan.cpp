@@ -17,7 +17,8 @@ const ForeignItem* newest_live(const Series& series) {
   return found == series.rend() ? nullptr : *found;
 }
 
-// The newest of a series may not be one that a trainer can resume from.
+// A trainer may be unable to resume from the newest checkpoint of a series. So this also keeps the newest
+// that has an optimizer, and the newest that has its companion file in another series.
 void keep_whole_sets(const AllSeries& all) {
   const auto keep = [](ForeignItem& item, const std::string& reason) {
     if (item.kept_because.empty()) item.kept_because = reason;
@@ -41,7 +42,7 @@ void keep_whole_sets(const AllSeries& all) {
   }
 }
 
-// Why the names may not be those of one run. Empty if there is no such sign.
+// Returns why the series may mix the checkpoints of several runs, or an empty string if nothing suggests it.
 std::string sign_of_several_runs(const std::string& name, const AllSeries& all) {
   const Series& series = all.at(name);
   const auto twin = std::ranges::adjacent_find(series, [](const ForeignItem* a, const ForeignItem* b) {
@@ -56,6 +57,7 @@ std::string sign_of_several_runs(const std::string& name, const AllSeries& all) 
   return {};
 }
 
+// Makes one ForeignPlan. A checkpoint that is faulty, or whose series can't be judged safely, is kept.
 class Planner {
  public:
   Planner(const ForeignRun& run, const Retention& policy, Verified* verified)

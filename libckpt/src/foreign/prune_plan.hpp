@@ -8,8 +8,8 @@
 
 namespace ckpt::internal {
 
-// What reading a checkpoint in full has shown, by its path, time and size. A second plan reads only what has
-// changed since the first.
+// The results of reading checkpoints in full, by path, modification time and size. With them, a second plan
+// reads only what has changed since the first.
 using Verified = std::map<std::tuple<Path, Timestamp, std::uint64_t>, CheckpointInfo>;
 
 // What a prune would do in another tool's folder. Each series is decided by itself.

@@ -10,11 +10,12 @@
 namespace ckpt::internal {
 namespace {
 
-// What lies in the way of the tool's own resume.
+// The checkpoints and files that a rollback must move away, because the tool would otherwise resume from
+// them.
 struct Branch {
   std::vector<CheckpointInfo> infos;
-  std::vector<std::string> names;   // in the order in which they go
-  std::vector<std::string> latest;  // of those, the likes of last.ckpt
+  std::vector<std::string> names;   // In the order in which they are moved.
+  std::vector<std::string> latest;  // Those of `names` that stand for the newest, such as last.ckpt.
 };
 
 Branch branch_after(const ForeignRun& run, const std::vector<ForeignItem>& items, const std::string& series,
@@ -51,7 +52,7 @@ void move_name(FileSystem& fs, const Path& from, const Path& to, const std::stri
   sync_directory(fs, from);
 }
 
-// The record comes first, so that an undo finds whatever was moved before a crash.
+// The record is stored first, so that an undo finds whatever was moved before a crash.
 void set_aside(const ForeignRun& run, RollbackRecord record) {
   if (record.names.empty()) return;
   const std::vector<RollbackRecord> earlier = run.rollbacks();
@@ -66,7 +67,8 @@ void set_aside(const ForeignRun& run, RollbackRecord record) {
     move_name(*run.context.fs, run.context.directory, record.folder, name);
 }
 
-// A copy, since the tool would write through a link and destroy the target.
+// A file such as last.ckpt must be a copy, because the tool would write through a link and destroy its
+// target.
 void copy_file(FileSystem& fs, const Path& from, const Path& to) {
   const Source source = open_source(fs, from);
   PendingFile(fs, to, [&](const Sink& sink) {
@@ -87,7 +89,8 @@ RollbackRecord last_rollback(const ForeignRun& run) {
 RollbackReport bring_back(const ForeignRun& run, RollbackRecord record, bool dry_run) {
   FileSystem& fs = *run.context.fs;
   const std::vector<ForeignItem> items = run.items();
-  // A rollback that was cut short has left some of its names where they were. They are no newer branch.
+  // An interrupted rollback has left some of its files where they were. They must not be taken for a newer
+  // branch.
   const auto was_moved = [&](const std::string& name) { return fs.status(record.folder / name).has_value(); };
   const auto has_stayed = [&](const std::string& name) {
     const auto status = std::ranges::count(record.names, name) > 0 && !was_moved(name)
@@ -202,7 +205,7 @@ RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, boo
 }
 
 RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run) {
-  last_rollback(run);  // a refusal must not even leave a lock file
+  last_rollback(run);  // This throws before the lock is taken, so that a refusal leaves no lock file.
   const RemovalLocks locks(run.context, dry_run ? Locking::none : Locking::store);
   const RollbackRecord record = last_rollback(run);
   return bring_back({run.context, record.pattern}, record, dry_run);

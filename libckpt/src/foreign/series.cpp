@@ -26,7 +26,7 @@ std::size_t end_of_digits(std::string_view text, std::size_t from) {
   return std::min(text.find_first_not_of(digits, from), text.size());
 }
 
-// Takes the digits off the front.
+// Parses the digits at the start of `text`, and removes them from it.
 std::optional<std::int64_t> take_count(std::string_view& text) {
   const std::size_t length = end_of_digits(text, 0);
   std::int64_t count = 0;
@@ -80,7 +80,8 @@ std::optional<SeriesName> recognize_tool(std::string_view name) {
   return std::nullopt;
 }
 
-// Lightning writes "val_loss=0.12", and others "loss0.12" or "acc_91.5". "lr=0.01" tells two runs apart.
+// Returns the metric that the text before a number names. Lightning writes "val_loss=0.12", and others write
+// "loss0.12" or "acc_91.5". A setting such as "lr=0.01" is no metric, because it tells two runs apart.
 std::optional<std::string> metric_named(std::string_view key) {
   key = without_separators(key);
   key.remove_prefix(key.rfind('-') + 1);
@@ -94,7 +95,8 @@ std::optional<std::string> metric_named(std::string_view key) {
                                                               : std::nullopt;
 }
 
-// With `is_loose`, a number behind "checkpoint" or "model" is the step too.
+// Finds the step, the epoch and the metrics in a file's name. With `is_loose`, a number after a word such as
+// "checkpoint" or "model" also counts as the step.
 std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
   const std::string lower = lowercase(stem);
   SeriesName found;
@@ -142,7 +144,8 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
   return found;
 }
 
-// "{step}", or "{step:06d}" as in the trainer's own format string. Takes it off the front.
+// Removes a field such as "{step}" from the start of `pattern`, and returns whether it was there.
+// "{step:06d}" is accepted too, so that users can pass the trainer's own format string.
 bool take_field(std::string_view& pattern, std::string_view field) {
   const std::size_t end = pattern.find('}');
   if (!pattern.starts_with('{') || end == std::string_view::npos ||
@@ -236,7 +239,7 @@ bool is_companion(std::string_view series) {
 }
 
 bool is_trainer_file(std::string_view name) {
-  std::string shape;  // with one # for each number
+  std::string shape;  // The name, with one # in place of each number.
   for (const char character : name) {
     const bool is_digit = digits.find(character) != std::string_view::npos;
     if (!is_digit || !shape.ends_with('#')) shape += is_digit ? '#' : character;

@@ -6,7 +6,8 @@
 
 #include "ckpt/metadata.hpp"
 
-// What the names of other tools' checkpoints say. Pure.
+// Parses the names of other tools' checkpoints, with no I/O. A series is the set of checkpoints whose names
+// differ only in the step, the epoch and the metrics.
 namespace ckpt::internal {
 
 enum class Layout : std::uint8_t {
@@ -17,28 +18,32 @@ enum class Layout : std::uint8_t {
 
 struct SeriesName {
   Layout layout = Layout::file;
-  std::string series{};   // the name with {step}, {epoch} and * for what changes
-  std::int64_t step = 0;  // the epoch, if the name has no step
+  std::string series{};   // The name, with {step}, {epoch} and * for the parts that change.
+  std::int64_t step = 0;  // This is the epoch if the name has no step.
   std::optional<std::int64_t> epoch{};
   Metrics metrics{};
 };
 
-// A number counts only behind a word such as "epoch", so resnet18.pt and resnet50.pt are no series.
+// A number counts only after a word such as "epoch", so resnet18.pt and resnet50.pt do not form a series.
 std::optional<SeriesName> recognize_name(std::string_view name);
 
-// `pattern` has {step} or {epoch}, and * for any text. Throws ErrorCode::invalid_argument if it has not.
+// `pattern` must contain {step} or {epoch}, and may use * for any text. Throws ErrorCode::invalid_argument
+// for an invalid pattern.
 std::optional<SeriesName> match_pattern(std::string_view name, std::string_view pattern);
 
-// Such as last.ckpt or model_latest.pt: the copy of this series' newest that a trainer resumes from.
+// Returns whether `name` is the copy of this series' newest checkpoint that a trainer resumes from, such as
+// last.ckpt or model_latest.pt.
 bool is_latest_of(std::string_view name, std::string_view series);
 
-// Less the "-v1" that Lightning adds to a name that is taken.
+// Returns the series without the "-v1" that Lightning adds to a name that is already taken.
 std::string without_version(std::string_view series);
 
-// Such as optimizer_{step}.pt, which is of use only with another series' file of the same step.
+// Returns whether the series is of use only together with another series' file of the same step, as
+// optimizer_{step}.pt is.
 bool is_companion(std::string_view series);
 
-// Within checkpoint-N: what the Trainer writes. Nothing else there is ever deleted.
+// Returns whether Hugging Face's Trainer writes a file of this name into checkpoint-N. A prune deletes
+// nothing else there, except the model card that PEFT writes.
 bool is_trainer_file(std::string_view name);
 
 }  // namespace ckpt::internal

@@ -21,13 +21,14 @@ bool is_within(const std::string& path, const std::string& prefix) {
   return path.starts_with(prefix) && (path.size() == prefix.size() || path[prefix.size()] == '.');
 }
 
-// One restore, as each Stateful sees it.
+// The Check and the Loader that every Stateful is given during one restore. It collects the mismatches of all
+// parts, so that one error can list them, and queues tensor reads until wait().
 class Restorer final : public Check, public Loader {
  public:
   Restorer(TensorReader& reader, const Selection& selection, const Log& log)
       : reader_(reader), selection_(selection), log_(log) {}
 
-  // Makes `name` the part that keys are within. False if none of it is wanted.
+  // Makes later keys relative to the part `name`. Returns false if nothing in that part is selected.
   bool enter(std::string_view name) {
     name_ = name;
     const auto reaches_inside = [&](const std::string& it) { return is_within(it, name_); };

@@ -9,23 +9,27 @@
 
 namespace ckpt::internal {
 
+// Which parts of a checkpoint a restore takes, and for which rank.
 struct Selection {
   std::vector<std::string> only{};
   std::vector<std::string> skip{};
   bool weights_only = false;
   int rank = 0;
-  bool is_added_rank = false;  // the checkpoint has nothing of its own for it
+  // The checkpoint was saved without this rank, so it has no per-rank state for it.
+  bool is_added_rank = false;
 };
 
-// Checks every selected part against the checkpoint, and throws ErrorCode::mismatch with the whole list.
-// Only then sets `changed` and restores.
+// Checks every selected part against the checkpoint, and throws ErrorCode::mismatch with all that does not
+// fit. Only after that does it set `changed` and restore, so the caller knows whether an error left the state
+// untouched.
 void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log,
              bool& changed);
 
-// What a checkpoint of another number of ranks can't give back; empty if the number is the same.
+// Describes what can't be restored from a checkpoint that another number of ranks saved. Returns an empty
+// string if the number is the same.
 std::string world_size_change(const Tracked& tracked, const Metadata& saved, int ranks);
 
-// One line for each leaf that differs.
+// Returns one line for each leaf that differs.
 std::vector<std::string> config_differences(const Value& saved, const Value& now);
 
 }  // namespace ckpt::internal

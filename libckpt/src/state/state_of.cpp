@@ -9,6 +9,7 @@ using namespace internal;
 
 namespace {
 
+// A tree that holds only tensors, which are restored in place.
 class TensorTree final : public Stateful {
  public:
   explicit TensorTree(Value tensors) : tensors_(std::move(tensors)) {
@@ -49,7 +50,7 @@ class TensorTree final : public Stateful {
   }
 
  private:
-  // The keys 1 and "1" have one path. Such leaves are paired in their order.
+  // The keys 1 and "1" have the same path, so leaves with the same path are paired in their order.
   struct Leaves : std::multimap<std::string, const Value*> {
     iterator find(const std::string& path) {
       const auto first = lower_bound(path);
@@ -66,6 +67,7 @@ class TensorTree final : public Stateful {
   Value tensors_;
 };
 
+// A tree of any values, which a restore replaces as a whole.
 class AnyTree final : public Stateful {
  public:
   explicit AnyTree(Value& tree) : tree_(tree) {}

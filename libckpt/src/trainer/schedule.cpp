@@ -9,7 +9,7 @@
 namespace ckpt::internal {
 namespace {
 
-// Not "divides by", so that a count that jumps still gets its save.
+// This tests for passing a multiple and not for reaching one, so that a count that jumps still gets its save.
 bool passes_multiple(std::int64_t before, std::int64_t now, std::int64_t interval) {
   return interval > 0 && now / interval > before / interval;
 }

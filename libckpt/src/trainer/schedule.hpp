@@ -7,24 +7,28 @@
 
 namespace ckpt::internal {
 
-// When a save is due. Pure: it is told the progress and the time.
+// Decides when a save is due. It reads no clock and does no I/O: the caller passes in the progress and the
+// time.
 class Schedule {
  public:
   explicit Schedule(const Options& options) : options_(options) {}
 
   void restart(const Progress& at, double seconds);
 
-  // The reason for a save after this step; empty if none is due.
+  // These three return the reason for a save, or an empty string if none is due. The clock is checked
+  // separately, because each rank has its own and the ranks must then agree.
   std::string due_after_step(const Progress& at, double seconds, std::int64_t major_every);
-  std::string due_by_clock(double seconds) const;  // apart, since each rank has its own
+  std::string due_by_clock(double seconds) const;
   std::string due_for_epoch(const Progress& at) const;
 
   void note_save(double seconds) { saved_seconds_ = seconds; }
 
-  // Only for a save at a point where the epoch's closing work, such as a scheduler's step, is surely done.
+  // Call this only for a save at a point where the epoch's closing work, such as a scheduler's step, is sure
+  // to be done.
   void note_epoch_saved(const Progress& at) { saved_epoch_ = at.epoch; }
 
-  // Until the next scheduled save would be durable; infinite if none is foreseen.
+  // Returns the number of steps until the next scheduled save would be durable, or infinity if saves are
+  // scheduled neither by steps nor by time.
   double steps_until_safe(const Progress& at, double seconds, double save_seconds) const;
 
  private:

@@ -6,7 +6,8 @@
 namespace ckpt::internal {
 namespace {
 
-// A finer answer would be lost in the headroom, and each trial takes whole steps.
+// Bisection stops within 1/16 of the size. A finer answer would be lost in the memory headroom, and each
+// trial costs whole training steps.
 constexpr std::int64_t search_resolution = 16;
 
 }  // namespace

@@ -11,7 +11,7 @@ struct StepResult {
   double seconds = 0;
   double pressure = 0;
   std::string out_of_memory{};
-  std::int64_t collectives = 0;  // -1 if the ranks' counts differ
+  std::int64_t collectives = 0;  // This is -1 if the ranks' counts differ.
 
   Value encode() const { return List{seconds, pressure, out_of_memory, collectives}; }
 
@@ -61,7 +61,8 @@ StepResult take_step(const Trials& trials, std::int64_t size) {
          size, cause);
   };
   Round round = trials.team.next_round("trial", size, fmt::format("to try the batch size {}", size));
-  // A rank waits twice as long for the leader as the leader does for it.
+  // A rank that ran out of memory waits for the others only as long as the tuning timeout, because they may
+  // be stuck in a collective. A follower's timeout is halved here because Team doubles it.
   if (!own.out_of_memory.empty())
     round.timeout_seconds = trials.options.timeout_seconds / (trials.team.is_leader() ? 1 : 2);
   StepResult all;
@@ -85,6 +86,7 @@ Trial Trials::run(std::int64_t size) const {
     const StepResult result = take_step(*this, size);
     if (!result.out_of_memory.empty()) return {.out_of_memory = result.out_of_memory};
     trial.pressure = std::max(trial.pressure, result.pressure);
+    // The first step only warms up, so it is not timed.
     if (done > 0) times.push_back(result.seconds);
   }
   std::ranges::sort(times);

@@ -6,14 +6,15 @@
 
 namespace ckpt::internal {
 
-// What all ranks found at one size.
+// What all ranks together measured at one batch size.
 struct Trial {
-  double samples_per_second = 0;  // of one rank, at the pace of the slowest
-  double pressure = 0;            // the highest
-  std::string out_of_memory{};    // the first rank's error, if any had one
+  double samples_per_second = 0;  // The rate of one rank, at the pace of the slowest.
+  double pressure = 0;            // The highest memory pressure of any rank.
+  std::string out_of_memory{};    // The error of the first rank that ran out of memory, if any did.
 };
 
-// Runs real steps. The ranks compare notes after each, so none starts a step that another will not take.
+// Measures a batch size by running real training steps. The ranks exchange their results after each step, so
+// that no rank starts a step that another will not take.
 struct Trials {
   const std::function<void(std::int64_t)>& step;
   const TuneOptions& options;
@@ -22,7 +23,8 @@ struct Trials {
   const std::function<double()>& seconds;
   Team& team;
 
-  // Throws ErrorCode::out_of_memory if a rank ran out within a collective, which no rank can leave.
+  // Throws ErrorCode::out_of_memory if a rank ran out of memory while others were in a collective, because
+  // those ranks can't leave it.
   Trial run(std::int64_t size) const;
 };
 
