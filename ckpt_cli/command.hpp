@@ -16,7 +16,7 @@ namespace ckpt::cli {
 
 enum class Exit : int { done = 0, failed = 1, usage = 2, damaged = 3, busy = 4, check_failed = 5 };
 
-// A run that may be another tool's.
+// The arguments that name a run, which may be another tool's.
 struct RunArguments {
   std::string directory;
   std::string pattern;
@@ -24,14 +24,15 @@ struct RunArguments {
   Store store() const { return Store(directory, {}, pattern); }
 };
 
-// What a command's file needs of CLI11, whose header is too slow to compile in each of them.
+// Lets a command declare its arguments without including CLI11, whose header is too slow to compile in every
+// command's file.
 class Arguments {
  public:
   Arguments(CLI::App& app, const std::vector<std::string>& command) : app_(app), command_(command) {}
 
   void directory(std::string& value);
   void run(RunArguments& run);
-  void command(std::vector<std::string>& words) const { words = command_; }  // what follows `--`
+  void command(std::vector<std::string>& words) const { words = command_; }  // The words after `--`.
   void only(std::vector<std::string>& names);
   void required(const std::string& name, std::string& value, const std::string& help);
   void required(const std::string& name, std::vector<std::string>& values, const std::string& help);
@@ -51,6 +52,7 @@ class Arguments {
   const std::vector<std::string>& command_;
 };
 
+// One subcommand of `ckpt`. declare() binds its arguments to its fields, and run() is called after parsing.
 class Command {
  public:
   struct Help {

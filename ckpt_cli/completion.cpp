@@ -9,7 +9,8 @@
 namespace ckpt::cli {
 namespace {
 
-// The words are all ours. Paths are left to the shell, so that no name in a run is ever expanded.
+// The script completes only our own fixed words. Paths are left to the shell, so that no name from a run is
+// ever expanded.
 constexpr std::string_view bash_script = R"(_ckpt() {{
   local word=${{COMP_WORDS[COMP_CWORD]}} words=
   if ((COMP_CWORD == 1)); then

@@ -7,7 +7,7 @@
 
 namespace ckpt::cli {
 
-// "2026-01-31 23:59:59"
+// Formats a time as "2026-01-31 23:59:59", in UTC.
 std::string short_time(Timestamp timestamp);
 
 struct EventText {
@@ -18,13 +18,13 @@ struct EventText {
 };
 EventText describe_event(const internal::Json& event);
 
-// Steps and readings, of which there are too many to list.
+// Returns whether the event is a step or a health reading. There are too many of those to list.
 bool is_measurement(const internal::Json& event);
 
-// "-" where the checkpoint does not tell that field.
+// Returns the count as text, or "-" if the checkpoint does not state that field.
 std::string count_text(const CheckpointInfo& info, std::string_view field, std::int64_t count);
 
-// Such as "ok, pinned" or "damaged, rolled back".
+// Returns a text such as "ok, pinned" or "damaged, rolled back".
 std::string status_text(const CheckpointInfo& info);
 
 }  // namespace ckpt::cli

@@ -12,7 +12,8 @@ struct Compared {
   std::optional<std::string> ref{};
 };
 
-// A word that is a path starts a side, and any other is a ref in the run before it.
+// Splits the arguments into the two checkpoints to compare. A path starts a new one, and any other word is a
+// reference within the run before it.
 std::vector<Compared> sides_in(const std::vector<std::string>& words) {
   std::vector<Compared> sides;
   for (const std::string& word : words) {

@@ -34,7 +34,8 @@ std::vector<TensorRow> tensors_in(const Value& tree, const std::string& path) {
 
 std::uint64_t bytes_in(const TensorRow& row) { return byte_size(row.tensor.dtype, row.tensor.shape); }
 
-// For reading, not for restoring: tuples become arrays, keys become text, and bytes become their count.
+// This JSON is for reading and can't be restored: tuples become arrays, keys become text, and bytes become
+// their count and hash.
 Json tree_json(const Value& value) {
   if (const auto* flag = value.get_if<bool>()) return *flag;
   if (const auto* number = value.get_if<std::int64_t>()) return *number;
@@ -192,7 +193,8 @@ class InspectCommand final : public Command {
     print_metadata(checkpoint);
     print_line("");
     Table outline({"STATE", "", ">TENSORS", ">SIZE"});
-    constexpr std::size_t most_parts = 30;  // a file of weights has each tensor at its top
+    // A file of weights has every tensor at its top level, so a long list of parts is summed up in one row.
+    constexpr std::size_t most_parts = 30;
     if (checkpoint.state().size() > most_parts) add_outline(outline, "", checkpoint.state(), 0);
     for (const auto& [key, value] : checkpoint.state()) {
       if (checkpoint.state().size() <= most_parts) add_outline(outline, to_string(key), value, 0);

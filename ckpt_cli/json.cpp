@@ -6,7 +6,7 @@
 
 namespace ckpt::cli {
 
-// In ASCII, so that no name in it can steer a terminal.
+// The output is ASCII, so that no name in it can send control codes to a terminal.
 void print_json(const Json& json, int indent) {
   std::puts(json.dump(indent, ' ', true, Json::error_handler_t::replace).c_str());
 }

@@ -9,7 +9,7 @@ using internal::Json;
 
 void print_json(const Json& json, int indent = 2);
 
-// The same fields for every checkpoint; null where there is no manifest to read them from.
+// Every checkpoint gets the same fields. They are null if there is no manifest to read them from.
 Json to_json(const CheckpointInfo& info);
 Json to_json(const std::vector<CheckpointInfo>& infos);
 

@@ -11,7 +11,7 @@
 namespace ckpt::cli {
 namespace {
 
-// Each bar is the highest loss of its stretch, so that no spike is averaged away.
+// Each bar shows the highest loss of the steps that it covers, so that no spike is averaged away.
 std::string sparkline(const std::vector<internal::Point>& points) {
   constexpr std::array<std::string_view, 8> bars{"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
   constexpr std::size_t most_bars = 60;
@@ -23,7 +23,7 @@ std::string sparkline(const std::vector<internal::Point>& points) {
   const bool is_positive = std::ranges::min(peaks) > 0;
   double lowest = HUGE_VAL, highest = -HUGE_VAL;
   for (double& peak : peaks) {
-    peak = is_positive ? std::log(peak) : peak / 2;  // halved, so that the range can't overflow
+    peak = is_positive ? std::log(peak) : peak / 2;  // Halving keeps the range from overflowing.
     lowest = std::min(lowest, peak);
     if (std::isfinite(peak)) highest = std::max(highest, peak);
   }

@@ -86,7 +86,7 @@ CommandReference reference_for(const CLI::App& parser, const Command::Help& help
   return command;
 }
 
-// The usual formatter would reflow the examples.
+// Appends the examples to the help as they are, because CLI11's own formatter would reflow them.
 class Formatter final : public CLI::Formatter {
  public:
   std::string make_help(const CLI::App* app, std::string name, CLI::AppFormatMode mode) const override {
@@ -99,7 +99,8 @@ class Formatter final : public CLI::Formatter {
   std::map<const CLI::App*, std::string> endings;
 };
 
-// CLI11 never sees these words, since it would split one such as "[1,2]".
+// Removes the trainer's command line from `ckpt run ... -- COMMAND`, and returns it. CLI11 must not see these
+// words, because it would split one such as "[1,2]".
 std::vector<std::string> cut_off_command(int& argc, char** argv) {
   char** const end = argv + argc;
   char** const dashes = std::find(argv, end, std::string_view("--"));

@@ -25,12 +25,14 @@ void flush_output();
 
 Exit exit_for(const Error& error);
 
-// "1 checkpoint", "3 checkpoints"
+// Returns a text such as "1 checkpoint" or "3 checkpoints".
 std::string counted(std::size_t count, std::string_view thing);
 
+// Collects rows of text, and prints them in aligned columns.
 class Table {
  public:
-  // A heading that starts with '>' is that of a right-aligned column. Empty headings print no line.
+  // A heading that starts with '>' makes its column right-aligned. If all headings are empty, no heading line
+  // is printed.
   explicit Table(std::vector<std::string> headings);
 
   void add(std::vector<std::string> cells);

@@ -5,7 +5,7 @@
 namespace ckpt::cli {
 namespace {
 
-// Times are in seconds and sizes in bytes. What is not set is null.
+// Times are in seconds and sizes in bytes. A setting that is not set is null.
 Json policy_json(const Retention& policy) {
   const auto seconds = [](const auto& time) { return time ? Json(time->count()) : Json(); };
   return {{"keep_last", or_null(policy.keep_last)},

@@ -8,8 +8,8 @@
 
 namespace ckpt::cli {
 
-// A bar on stderr, if that is a terminal. It also turns Ctrl-C into an error, so that the work is cleared
-// away.
+// Draws a progress bar on stderr, if that is a terminal. It also turns Ctrl-C and SIGTERM into an exception,
+// so that unfinished output is removed.
 class ProgressBar {
  public:
   explicit ProgressBar(std::string label);

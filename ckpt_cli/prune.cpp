@@ -36,7 +36,7 @@ class PruneCommand final : public Command {
     Json reports = Json::array();
     const auto report_failure = [&](const std::filesystem::path& path, const Error& error) {
       print_error(error.what());
-      // A bad ckpt.toml is a failed run here, not bad usage.
+      // With --recursive, a bad ckpt.toml counts as a failure in that run, and not as bad usage.
       exit_ = std::max(exit_, exit_for(error) == Exit::usage ? Exit::failed : exit_for(error));
       if (json_) reports.push_back(report_json(path, {.errors = {error.what()}}));
     };

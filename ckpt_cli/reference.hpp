@@ -10,8 +10,8 @@ namespace ckpt::cli {
 
 struct CommandReference {
   struct Argument {
-    std::vector<std::string> flags;  // none for a positional one
-    std::string value;               // what it takes; empty for a switch
+    std::vector<std::string> flags;  // A positional argument has none.
+    std::string value;               // The name of its value, which is empty for a switch.
     std::string help;
     bool is_required;
   };
@@ -27,7 +27,7 @@ inline constexpr const char* summary =
 inline constexpr const char* exit_codes =
     "0 done, 1 failed, 2 bad usage, 3 damage found, 4 store busy, 5 a check did not hold.";
 
-// `reference` is filled before it runs.
+// `reference` may still be empty here, but must be filled before the command runs.
 void add_completion(Commands& commands, const Reference& reference);
 std::string man_page(const Reference& reference);
 

@@ -20,7 +20,7 @@ class ReportCommand final : public Command {
 
   Exit run() override {
     const internal::Path file = internal::normalized(file_);
-    // A slip of the tab key must not cost a checkpoint.
+    // The output must be named .html, so that a wrong tab completion can't overwrite a checkpoint's file.
     const std::string extension = internal::lowercase(file.extension().native());
     if (extension != ".html" && extension != ".htm")
       internal::fail(ErrorCode::invalid_argument, "{} does not end in .html", file_);

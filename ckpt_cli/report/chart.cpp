@@ -13,7 +13,7 @@ constexpr double largest_drawn = 1e300;
 
 bool is_drawn(double value) { return std::abs(value) < largest_drawn; }
 
-// From values to pixels.
+// Maps values to pixels.
 struct Axis {
   double lowest, highest, first_pixel, last_pixel;
   bool is_logarithmic = false;

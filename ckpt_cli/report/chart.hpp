@@ -7,7 +7,7 @@
 
 namespace ckpt::cli {
 
-// Values over steps. A `style` is a list of the page's CSS classes.
+// A chart of values against training steps. Each `style` is a list of the page's CSS classes.
 struct Chart {
   struct Curve {
     std::string style;
@@ -16,7 +16,7 @@ struct Chart {
   struct Mark {
     std::int64_t step;
     std::string style;
-    std::string symbol;  // above the plot; without one, a line through it
+    std::string symbol;  // This is drawn above the plot. Without it, the mark is a vertical line.
     std::string tip;
   };
 

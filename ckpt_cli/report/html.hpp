@@ -9,7 +9,7 @@
 
 namespace ckpt::cli {
 
-// For text and for attributes. All that comes from a run passes through here.
+// Escapes text for an HTML element or attribute. All text that comes from a run must pass through here.
 inline std::string html_text(std::string_view text) {
   std::string escaped;
   for (const char character : internal::escape_for_terminal(text)) {

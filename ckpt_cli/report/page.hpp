@@ -4,7 +4,7 @@
 
 namespace ckpt::cli {
 
-// One file with no script, which loads nothing.
+// Returns the report as one HTML page, which has no script and loads nothing else.
 std::string report_page(const RunRecord& run);
 
 }  // namespace ckpt::cli

@@ -43,7 +43,7 @@ Chart blank_chart(const RunRecord& run) {
   return chart;
 }
 
-// One that has been pruned is drawn faintly.
+// Marks each checkpoint on the chart. One that has been pruned is drawn faintly.
 void mark_checkpoints(const RunRecord& run, Chart& chart) {
   std::set<std::string> there;
   for (const CheckpointInfo& info : run.checkpoints) there.insert(info.id);
@@ -110,7 +110,7 @@ std::string loss_figure(const RunRecord& run, Chart chart) {
   chart.height = 250;
   mark_checkpoints(run, chart);
   for (const Attempt& attempt : run.history.attempts()) add_curves(chart, attempt, attempt.loss, "c0");
-  if (chart.is_empty()) {  // as in a run of single saves
+  if (chart.is_empty()) {  // A run without a Manager logs no steps, so its checkpoints' losses are drawn.
     Chart::Curve& curve = chart.curves.emplace_back("c0");
     for (const CheckpointInfo& info : run.checkpoints) {
       if (info.live && info.metadata && info.metadata->loss)

@@ -8,12 +8,12 @@ namespace ckpt::cli {
 // All that a report is made from.
 struct RunRecord {
   std::string name;
-  std::vector<CheckpointInfo> checkpoints;  // every folder
-  std::vector<internal::Json> events;       // but for measurements
+  std::vector<CheckpointInfo> checkpoints;  // Every folder, live or not.
+  std::vector<internal::Json> events;       // All except steps and readings.
   internal::History history;
 };
 
-// As HTML: the loss with its marks, memory, temperature, step time and each metric.
+// Returns the HTML for the charts: the loss with its marks, memory, temperature, step time and each metric.
 std::string charts_of(const RunRecord& run);
 
 }  // namespace ckpt::cli

@@ -8,7 +8,7 @@
 namespace ckpt::python {
 namespace {
 
-// In the order of ErrorCode.
+// The names are in the order of ErrorCode.
 constexpr std::array<std::string_view, 11> code_names{
     "invalid_argument", "invalid_state", "not_found",     "io",       "no_space", "damaged", "unsupported",
     "mismatch",         "busy",          "out_of_memory", "rank_lost"};
@@ -28,7 +28,7 @@ nb::str to_str(std::string_view text) {
     return PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), errors);
   };
   PyObject* decoded = decode("surrogatepass");
-  if (!decoded) {  // C++ wrote bytes that are no UTF-8
+  if (!decoded) {  // The text came from C++, and is not UTF-8.
     PyErr_Clear();
     decoded = decode("surrogateescape");
   }

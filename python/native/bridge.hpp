@@ -16,27 +16,33 @@
 
 #include "ckpt/ckpt.hpp"
 
-// The core runs without the GIL. Only the calling thread takes it back, but for calls to the ranks' store.
+// What every binding needs: strings, paths, errors, log messages and the GIL.
+//
+// The core runs without the GIL, and takes it back only to call a Python object or to drop one. Most calls
+// come from the calling thread. A background save also makes some, to reach the ranks' store and, with
+// `overlap`, to copy from a device.
 namespace ckpt::python {
 
 namespace nb = nanobind;
 
-// A Python object that C++ may copy and drop without the GIL.
+// A reference to a Python object that C++ may copy and drop without holding the GIL.
 using ObjectRef = std::shared_ptr<nb::object>;
 ObjectRef make_ref(nb::object object);
 
-// Any bytes survive the way to str and back.
+// Any str survives the way to C++ and back, even one with lone surrogates. to_str() also accepts bytes that
+// are not UTF-8.
 nb::str to_str(std::string_view text);
 std::string from_str(nb::handle text);
 std::filesystem::path to_path(const nb::bytes& path);
 nb::object from_path(const std::filesystem::path& path);
 
-// A class of ckpt._types.
+// Returns an attribute of ckpt._types, which is usually a class.
 nb::object python_type(const char* name);
 
 void translate_errors();
 
-// Throws a ckpt.Error as the core's own, which it acts on, and anything else as it is.
+// Rethrows a ckpt.Error as the core's Error, so that the core can act on its code. Any other exception is
+// rethrown unchanged.
 [[noreturn]] void rethrow_for_core(nb::python_error& error);
 
 template <typename Action>
@@ -49,13 +55,15 @@ auto call_python(Action action) {
   }
 }
 
-// Keeps the core's messages until a call returns, so that no thread of ours needs the interpreter.
+// Buffers the core's log messages until a call returns, so that no background thread needs the interpreter to
+// log.
 class LogBuffer {
  public:
   Logger logger();
   void flush();
 
-  // Runs `action` without the GIL.
+  // Runs `action` without the GIL, and then passes the buffered messages to Python's logger, even if it
+  // throws.
   template <typename Action>
   auto call(const Action& action) {
     if constexpr (std::is_void_v<decltype(action())>) {

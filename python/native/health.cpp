@@ -70,7 +70,8 @@ HealthOptions to_health_options(const nb::dict& settings) {
 void bind_health(nb::module_& module) {
   module.def("read_health", &read_health);
   module.def("leave_signals_to", &internal::leave_signals_to);
-  // A second watch puts our handler in front of any that has replaced it, and leaves it there.
+  // A second SignalWatch puts our handler in front of any that has replaced it. The handler stays there after
+  // this watch is destroyed.
   module.def("reclaim_signals",
              [](const std::vector<int>& signals) { const internal::SignalWatch watch(signals); });
 }

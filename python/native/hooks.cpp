@@ -7,6 +7,7 @@
 namespace ckpt::python {
 namespace {
 
+// Calls the methods of a Python object from C++, and takes the GIL for each call.
 class Hooks {
  public:
   explicit Hooks(nb::object object) : object_(make_ref(std::move(object))) {}
@@ -127,7 +128,8 @@ class PythonRuntime final : public Runtime, Hooks {
     call_python([&] { object().attr("adopt_data_order")(to_python(saved)); });
   }
 
-  // The package turns PyTorch's errors into ours, after it has let go of the failed pass's frames.
+  // This is always false, because the Python package turns PyTorch's errors into ours itself, after it has
+  // released the failed pass's frames.
   bool is_out_of_memory(const std::exception& /*error*/) const override { return false; }
 
  private:

@@ -2,7 +2,7 @@
 
 #include "bridge.hpp"
 
-// The core's interfaces, each passing its calls on to a Python object with the same methods.
+// Implements the core's interfaces by passing each call on to a Python object with the same methods.
 namespace ckpt::python {
 
 std::shared_ptr<Stateful> stateful_of(nb::object hooks);

@@ -11,7 +11,10 @@
 namespace ckpt::python {
 namespace {
 
-// A Manager that Python can't misuse: from two threads, from within its own callbacks, or in a forked child.
+// Owns a Manager for Python, and refuses calls from a second thread, from within the Manager's own callbacks,
+// or in a forked child.
+//
+// Invariant: `busy_` is set for the whole of each call(), so only one is under way at a time.
 class ManagerHandle {
  public:
   ManagerHandle(const nb::bytes& directory, const nb::dict& settings) {
@@ -33,12 +36,13 @@ class ManagerHandle {
 
   bool is_open() const { return manager_ && getpid() == pid_; }
 
-  // Waits for the save under way, takes none, and lets go of the store.
+  // Waits for the save under way, starts no new one, and releases the store.
   void release() {
     if (is_open() && !busy_) call([&](Manager& /*manager*/) { manager_.reset(); });
   }
 
-  // Any optimizer's step calls this, also from within the tuner, or after close().
+  // Every optimizer's step calls this, even within the tuner or after close(), so it does nothing in those
+  // cases.
   void before_update() {
     if (is_open() && !busy_) call([](Manager& manager) { manager.before_update(); });
   }
@@ -54,7 +58,7 @@ class ManagerHandle {
   LogBuffer log_buffer_;
   std::optional<Manager> manager_;
   pid_t pid_ = getpid();
-  bool busy_ = false;  // guarded by the GIL
+  bool busy_ = false;  // The GIL guards this.
 };
 
 nb::object after_step(ManagerHandle& self, const Counts& at, nb::object measure) {
@@ -77,7 +81,7 @@ void run_micro_batches(ManagerHandle& self, const Counts& at, std::int64_t batch
   self.call([&](Manager& it) {
     it.run_micro_batches(to_progress(at), batch_size, [&](const MicroBatch& part) {
       call_python([&] { pass(part.begin, part.size, part.weight); });
-      return 0.0;  // the package sums the losses, which may be on a device
+      return 0.0;  // The Python package sums the losses itself, because they may be on a device.
     });
   });
 }

@@ -9,7 +9,7 @@
 
 NB_MODULE(_core, module) {
   using namespace ckpt::python;
-  nb::set_leak_warnings(false);  // devices live as long as the process
+  nb::set_leak_warnings(false);  // Devices live as long as the process, and would be reported as leaks.
   translate_errors();
   bind_hooks(module);
   bind_tree(module);

@@ -27,6 +27,7 @@ nb::object save_once(const nb::bytes& directory, nb::handle state, const Counts&
   }));
 }
 
+// Owns a PlannedSave for the Distributed Checkpoint writer, until commit() or give_up().
 class OpenSave {
  public:
   OpenSave(const nb::bytes& directory, const Counts& at, bool major, const LossAndMetrics& loss_and_metrics,

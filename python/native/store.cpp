@@ -10,6 +10,7 @@ namespace {
 
 using namespace nb::literals;
 
+// Owns a Store for Python, and runs its methods without the GIL.
 struct StoreHandle {
   StoreHandle(const nb::bytes& path, const std::string& pattern)
       : store(log_buffer.call(
@@ -55,7 +56,7 @@ nb::object result_of(const RollbackReport& report) {
                                        result_of(report.revived), optional_str(report.reason));
 }
 
-// Counts as numbers, and the rest as ckpt.toml writes it.
+// Counts become Python ints, and other settings become text in the form that ckpt.toml uses.
 nb::object result_of(const Retention& policy) {
   nb::dict settings;
   for (const auto& [name, text] : internal::to_settings(policy)) {
@@ -92,7 +93,7 @@ void bind_checkpoint(nb::module_& module) {
       });
 }
 
-// A method of Store, with its result as the package's types.
+// Wraps a method of Store, and converts its result to the Python package's types.
 template <typename... Args, typename Method>
 auto forward(Method method) {
   return [method](StoreHandle& self, Args... args) {

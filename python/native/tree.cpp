@@ -18,7 +18,8 @@ class ToValue {
   Value operator()(nb::handle node) const {
     if (nb::isinstance<OwnedView>(node)) {
       TensorView view = nb::inst_ptr<OwnedView>(node)->view;
-      view.owner = root_;  // one owner, so that letting go takes the GIL once
+      // All views have the same owner, so that releasing them takes the GIL only once.
+      view.owner = root_;
       return view;
     }
     if (node.is_none()) return {};

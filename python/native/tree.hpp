@@ -2,8 +2,8 @@
 
 #include "bridge.hpp"
 
-// Between Value and a plain tree: None, bool, int, float, str, bytes, list, tuple, dict, Tagged, TensorView
-// and SavedTensor. The package turns all other types into these.
+// Converts between a Value and a plain Python tree of None, bool, int, float, str, bytes, list, tuple, dict,
+// Tagged, TensorView and SavedTensor. The Python package turns all other types into these.
 namespace ckpt::python {
 
 // Python holds a Device through this.
