@@ -1,8 +1,14 @@
 #include <fmt/ranges.h>
 
 #include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include "api/text.hpp"
+#include "command.hpp"
 #include "output.hpp"
 #include "reference.hpp"
 

@@ -1,6 +1,8 @@
 #include "describe.hpp"
 
 #include <algorithm>
+#include <cstdint>
+#include <string_view>
 
 #include "api/text.hpp"
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "api/events.hpp"
 #include "ckpt/store.hpp"

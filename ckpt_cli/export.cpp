@@ -1,6 +1,11 @@
+#include <cstdint>
 #include <map>
+#include <memory>
+#include <optional>
+#include <string>
 
 #include "api/text.hpp"
+#include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
 #include "progress.hpp"

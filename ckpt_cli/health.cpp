@@ -1,10 +1,20 @@
 #include "ckpt/health.hpp"
 
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <thread>
+#include <vector>
 
 #include "api/base.hpp"
+#include "api/files.hpp"
 #include "api/health.hpp"
 #include "api/text.hpp"
+#include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
 

@@ -1,4 +1,10 @@
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "api/text.hpp"
+#include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
 #include "progress.hpp"

@@ -1,8 +1,15 @@
 #include <fmt/ranges.h>
 
+#include <cstdint>
 #include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "api/tree.hpp"
+#include "command.hpp"
 #include "describe.hpp"
 #include "json.hpp"
 #include "output.hpp"

@@ -1,6 +1,8 @@
 #include "json.hpp"
 
 #include <cstdio>
+#include <string>
+#include <utility>
 
 #include "api/json.hpp"
 

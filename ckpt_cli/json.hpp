@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+#include <vector>
+
 #include "api/json.hpp"
 #include "ckpt/store.hpp"
 

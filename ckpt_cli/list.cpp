@@ -1,3 +1,12 @@
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/text.hpp"
+#include "command.hpp"
 #include "describe.hpp"
 #include "json.hpp"
 #include "output.hpp"

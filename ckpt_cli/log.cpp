@@ -1,9 +1,19 @@
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cmath>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include "api/events.hpp"
+#include "api/text.hpp"
+#include "command.hpp"
 #include "describe.hpp"
 #include "json.hpp"
 #include "output.hpp"

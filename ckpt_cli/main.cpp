@@ -1,6 +1,16 @@
 #include <CLI/CLI.hpp>
+
 #include <algorithm>
 #include <cstdio>
+#include <exception>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "api/settings.hpp"
 #include "api/text.hpp"

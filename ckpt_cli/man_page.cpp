@@ -1,5 +1,8 @@
 #include <fmt/ranges.h>
 
+#include <string>
+#include <string_view>
+
 #include "reference.hpp"
 
 namespace ckpt::cli {

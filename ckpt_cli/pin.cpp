@@ -1,3 +1,8 @@
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
 

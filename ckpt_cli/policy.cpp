@@ -1,4 +1,9 @@
+#include <memory>
+#include <string>
+#include <vector>
+
 #include "api/settings.hpp"
+#include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
 

@@ -2,7 +2,11 @@
 
 #include <unistd.h>
 
+#include <cstdint>
 #include <cstdio>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
 
 #include "output.hpp"
 

@@ -1,7 +1,12 @@
 #include <algorithm>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <utility>
 
 #include "api/files.hpp"
 #include "api/text.hpp"
+#include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
 

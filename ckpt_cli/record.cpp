@@ -1,4 +1,11 @@
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
 #include "api/text.hpp"
+#include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
 

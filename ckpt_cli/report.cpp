@@ -1,5 +1,9 @@
+#include <memory>
+#include <string>
+
 #include "api/files.hpp"
 #include "api/text.hpp"
+#include "command.hpp"
 #include "describe.hpp"
 #include "json.hpp"
 #include "output.hpp"

@@ -1,8 +1,14 @@
 #include <algorithm>
 #include <array>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include "api/files.hpp"
 #include "api/text.hpp"
+#include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
 

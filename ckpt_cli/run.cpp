@@ -1,5 +1,11 @@
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <string_view>
+
 #include "api/supervise.hpp"
 #include "api/text.hpp"
+#include "command.hpp"
 #include "output.hpp"
 
 namespace ckpt::cli {

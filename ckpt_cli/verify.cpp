@@ -1,5 +1,10 @@
 #include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
+#include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
 

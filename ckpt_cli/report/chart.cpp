@@ -1,7 +1,10 @@
 #include "chart.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "html.hpp"
 

@@ -1,6 +1,13 @@
 #include "page.hpp"
 
 #include <algorithm>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "../describe.hpp"
 #include "api/text.hpp"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "run_charts.hpp"
 
 namespace ckpt::cli {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "chart.hpp"
 #include "ckpt/store.hpp"
 

@@ -1,6 +1,10 @@
 #include "bridge.hpp"
 
 #include <array>
+#include <exception>
+#include <filesystem>
+#include <string>
+#include <string_view>
 #include <utility>
 
 #include "api/text.hpp"

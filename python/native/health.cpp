@@ -1,5 +1,9 @@
 #include "health.hpp"
 
+#include <string>
+#include <string_view>
+#include <vector>
+
 #include "api/health.hpp"
 #include "api/text.hpp"
 

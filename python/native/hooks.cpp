@@ -2,6 +2,16 @@
 
 #include <nanobind/ndarray.h>
 
+#include <array>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "tree.hpp"
 
 namespace ckpt::python {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "bridge.hpp"
 
 // Implements the core's interfaces by passing each call on to a Python object with the same methods.

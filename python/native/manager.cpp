@@ -2,6 +2,14 @@
 
 #include <unistd.h>
 
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
 #include "api/access.hpp"
 #include "api/base.hpp"
 #include "hooks.hpp"

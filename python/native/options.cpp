@@ -1,5 +1,7 @@
 #include "options.hpp"
 
+#include <string>
+
 #include "health.hpp"
 #include "hooks.hpp"
 #include "store.hpp"

@@ -1,5 +1,10 @@
 #include "single_saves.hpp"
 
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "api/saves.hpp"
 #include "options.hpp"
 #include "store.hpp"

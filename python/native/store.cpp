@@ -1,5 +1,10 @@
 #include "store.hpp"
 
+#include <functional>
+#include <optional>
+#include <utility>
+#include <vector>
+
 #include "api/events.hpp"
 #include "api/json.hpp"
 #include "api/settings.hpp"

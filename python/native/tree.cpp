@@ -1,5 +1,12 @@
 #include "tree.hpp"
 
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+
 #include "api/text.hpp"
 #include "api/tree.hpp"
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <memory>
+
 #include "bridge.hpp"
 
 // Converts between a Value and a plain Python tree of None, bool, int, float, str, bytes, list, tuple, dict,

@@ -1,5 +1,12 @@
 #include "ckpt/manager.hpp"
 
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
 #include <utility>
 
 #include "api/access.hpp"

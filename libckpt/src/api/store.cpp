@@ -1,10 +1,17 @@
 #include "ckpt/store.hpp"
 
 #include <array>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "events/events.hpp"
 #include "foreign/backend.hpp"
 #include "formats/fail.hpp"
+#include "retention/settings.hpp"
 #include "store/locate.hpp"
 #include "store/locks.hpp"
 #include "store/native_backend.hpp"

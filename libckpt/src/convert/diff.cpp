@@ -1,6 +1,13 @@
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <cstring>
 #include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "ckpt/convert.hpp"
 #include "convert/parts.hpp"

@@ -2,13 +2,24 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
 #include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "base/context.hpp"
 #include "ckpt/convert.hpp"
 #include "convert/parts.hpp"
 #include "convert/progress.hpp"
 #include "formats/fail.hpp"
+#include "formats/native/index.hpp"
 #include "formats/pt/pt.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "formats/text/time.hpp"

@@ -1,10 +1,13 @@
 #include "convert/parts.hpp"
 
 #include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
 #include "formats/fail.hpp"
 #include "formats/tree/walk.hpp"
-
-#include <set>
 
 namespace ckpt::internal {
 namespace {

@@ -2,12 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "base/names.hpp"
 #include "foreign/contents.hpp"
 #include "foreign/items.hpp"
 #include "foreign/prune.hpp"
 #include "foreign/rollback.hpp"
+#include "foreign/series.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/manifest.hpp"
 

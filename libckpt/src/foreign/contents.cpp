@@ -2,7 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <set>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "foreign/series.hpp"
 #include "formats/fail.hpp"
@@ -11,6 +18,7 @@
 #include "formats/text/units.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
+#include "pipeline/transfer.hpp"
 
 namespace ckpt::internal {
 namespace {

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <memory>
+#include <string_view>
+#include <vector>
+
 #include "formats/foreign/foreign_file.hpp"
 #include "fs/files.hpp"
 #include "store/contents.hpp"

@@ -1,7 +1,14 @@
 #include <algorithm>
 #include <cmath>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "foreign/contents.hpp"
 #include "foreign/items.hpp"
+#include "foreign/series.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/walk.hpp"
 #include "store/usual_layout.hpp"

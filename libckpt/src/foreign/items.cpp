@@ -1,7 +1,9 @@
 #include "foreign/items.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <map>
+#include <tuple>
 
 #include "foreign/contents.hpp"
 #include "formats/fail.hpp"

@@ -1,10 +1,15 @@
 #include "foreign/prune.hpp"
 
 #include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "foreign/contents.hpp"
 #include "foreign/prune_plan.hpp"
+#include "foreign/series.hpp"
 #include "formats/fail.hpp"
+#include "retention/settings.hpp"
 #include "store/policy_file.hpp"
 #include "store/safe_removal.hpp"
 

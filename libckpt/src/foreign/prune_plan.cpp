@@ -1,8 +1,16 @@
 #include "foreign/prune_plan.hpp"
 
-#include <algorithm>
+#include <fmt/format.h>
 
+#include <algorithm>
+#include <chrono>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "foreign/series.hpp"
 #include "formats/text/units.hpp"
+#include "retention/decide.hpp"
 
 namespace ckpt::internal {
 namespace {

@@ -1,6 +1,11 @@
 #include <fmt/ranges.h>
 
 #include <cmath>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "foreign/items.hpp"
 #include "formats/fail.hpp"

@@ -1,9 +1,17 @@
 #include "foreign/rollback.hpp"
 
 #include <algorithm>
+#include <cstdint>
+#include <optional>
 #include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
+#include "foreign/series.hpp"
 #include "formats/fail.hpp"
+#include "formats/native/hash.hpp"
 #include "formats/text/units.hpp"
 #include "store/safe_removal.hpp"
 

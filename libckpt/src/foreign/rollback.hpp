@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include "foreign/items.hpp"
 
 namespace ckpt::internal {

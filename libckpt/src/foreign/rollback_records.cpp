@@ -1,4 +1,9 @@
 #include <algorithm>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
 #include "foreign/items.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <initializer_list>
+#include <utility>
 
 #include "formats/fail.hpp"
 #include "formats/text/units.hpp"

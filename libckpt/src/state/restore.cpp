@@ -3,8 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <map>
 #include <set>
+#include <string_view>
 #include <unordered_map>
 #include <utility>
 
@@ -12,6 +14,7 @@
 #include "formats/text/escape.hpp"
 #include "formats/tree/walk.hpp"
 #include "pipeline/per_rank_state.hpp"
+#include "pipeline/transfer.hpp"
 #include "store/usual_layout.hpp"
 
 namespace ckpt::internal {

@@ -1,4 +1,7 @@
 #include <map>
+#include <memory>
+#include <string>
+#include <utility>
 
 #include "ckpt/stateful.hpp"
 #include "formats/tree/walk.hpp"

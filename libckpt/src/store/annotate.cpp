@@ -1,7 +1,11 @@
 #include "store/annotate.hpp"
 
+#include <utility>
+
 #include "events/events.hpp"
 #include "formats/fail.hpp"
+#include "formats/native/manifest.hpp"
+#include "store/entry.hpp"
 #include "store/locks.hpp"
 
 namespace ckpt::internal {

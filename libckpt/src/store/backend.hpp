@@ -1,5 +1,10 @@
 #pragma once
 
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
 #include "base/context.hpp"
 #include "ckpt/store.hpp"
 

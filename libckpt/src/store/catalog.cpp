@@ -1,12 +1,16 @@
 #include "store/catalog.hpp"
 
 #include <algorithm>
+#include <cstdint>
+#include <iterator>
+#include <string_view>
 #include <tuple>
 #include <unordered_set>
 #include <utility>
 
 #include "base/names.hpp"
 #include "base/parallel.hpp"
+#include "store/lineage.hpp"
 #include "store/membership.hpp"
 #include "store/spikes.hpp"
 
@@ -112,7 +116,7 @@ void Catalog::remember_damage(const std::string& name, const std::string& proble
   derive();
 }
 
-  // Computes each item's place in the store from its entry and the state, and sorts the items.
+// Computes each item's place in the store from its entry and the state, and sorts the items.
 void Catalog::derive() {
   // If state.json has gone missing under a running trainer, the state that was last read still applies.
   if (stored_state_) state_ = *stored_state_;

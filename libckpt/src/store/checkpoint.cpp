@@ -1,12 +1,19 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
+#include <functional>
 #include <limits>
+#include <optional>
+#include <string_view>
+#include <vector>
 
 #include "base/parallel.hpp"
 #include "formats/fail.hpp"
 #include "formats/foreign/foreign_file.hpp"
+#include "formats/native/index.hpp"
 #include "formats/tree/numbers.hpp"
+#include "pipeline/tensor_reader.hpp"
 #include "store/contents.hpp"
 
 namespace ckpt {

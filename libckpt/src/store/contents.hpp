@@ -1,5 +1,11 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+
 #include "ckpt/store.hpp"
 #include "formats/foreign/byte_source.hpp"
 #include "pipeline/tensor_reader.hpp"

@@ -6,6 +6,7 @@
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
 #include "pipeline/checkpoint_files.hpp"
+#include "pipeline/data_files.hpp"
 
 namespace ckpt::internal {
 namespace {

@@ -1,6 +1,8 @@
 #include "store/find_runs.hpp"
 
 #include <algorithm>
+#include <string>
+#include <utility>
 
 #include "base/names.hpp"
 #include "formats/fail.hpp"

@@ -1,9 +1,12 @@
 #include "store/locate.hpp"
 
 #include <algorithm>
+#include <string>
+#include <vector>
 
 #include "base/names.hpp"
 #include "formats/fail.hpp"
+#include "formats/native/manifest.hpp"
 #include "store/entry.hpp"
 
 namespace ckpt::internal {

@@ -1,6 +1,7 @@
 #include "store/locks.hpp"
 
 #include <cerrno>
+#include <chrono>
 #include <csignal>
 
 #include "base/names.hpp"

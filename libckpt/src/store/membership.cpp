@@ -1,7 +1,12 @@
 #include "store/membership.hpp"
 
 #include <algorithm>
+#include <iterator>
+#include <map>
+#include <set>
+#include <string>
 #include <tuple>
+#include <utility>
 
 namespace ckpt::internal {
 namespace {

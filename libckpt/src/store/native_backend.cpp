@@ -1,5 +1,11 @@
 #include "store/native_backend.hpp"
 
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
 #include "base/names.hpp"
 #include "base/parallel.hpp"
 #include "formats/fail.hpp"
@@ -8,6 +14,7 @@
 #include "store/prune.hpp"
 #include "store/resolve.hpp"
 #include "store/rollback.hpp"
+#include "store/state.hpp"
 #include "store/verify.hpp"
 
 namespace ckpt::internal {

@@ -1,6 +1,9 @@
 #include "store/newest_good.hpp"
 
 #include <algorithm>
+#include <optional>
+#include <string_view>
+#include <vector>
 
 #include "formats/fail.hpp"
 #include "store/verify.hpp"

@@ -1,6 +1,11 @@
 #include "store/open_checkpoint.hpp"
 
+#include <chrono>
+
 #include "formats/fail.hpp"
+#include "formats/native/manifest.hpp"
+#include "pipeline/checkpoint_files.hpp"
+#include "store/entry.hpp"
 
 namespace ckpt::internal {
 namespace {

@@ -1,5 +1,9 @@
 #include "store/policy_file.hpp"
 
+#include <cstdint>
+#include <string>
+#include <string_view>
+
 #include "base/names.hpp"
 #include "formats/fail.hpp"
 #include "retention/policy_text.hpp"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "base/context.hpp"
 #include "retention/settings.hpp"
 

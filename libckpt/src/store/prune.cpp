@@ -1,11 +1,21 @@
 #include "store/prune.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <optional>
 #include <set>
+#include <string>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include "base/names.hpp"
 #include "events/events.hpp"
+#include "retention/settings.hpp"
 #include "store/locks.hpp"
 #include "store/policy_file.hpp"
 #include "store/prune_plan.hpp"

@@ -1,9 +1,12 @@
 #include "store/prune_plan.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "formats/text/units.hpp"
+#include "retention/decide.hpp"
 
 namespace ckpt::internal {
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
+#include "retention/decide.hpp"
 #include "store/catalog.hpp"
 
 namespace ckpt::internal {

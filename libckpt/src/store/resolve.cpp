@@ -1,9 +1,13 @@
 #include "store/resolve.hpp"
 
 #include <algorithm>
+#include <cstdint>
 #include <cstdlib>
+#include <string>
+#include <vector>
 
 #include "formats/fail.hpp"
+#include "retention/decide.hpp"
 #include "store/policy_file.hpp"
 #include "store/reference.hpp"
 

@@ -1,8 +1,14 @@
 #include "store/rollback.hpp"
 
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "base/parallel.hpp"
 #include "events/events.hpp"
 #include "formats/fail.hpp"
+#include "store/lineage.hpp"
 #include "store/open_checkpoint.hpp"
 #include "store/resolve.hpp"
 #include "store/safe_removal.hpp"

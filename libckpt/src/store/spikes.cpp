@@ -2,8 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "formats/fail.hpp"
+#include "health/spike_rule.hpp"
 #include "store/locks.hpp"
 
 namespace ckpt::internal {

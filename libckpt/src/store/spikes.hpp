@@ -1,5 +1,10 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
 #include "store/catalog.hpp"
 
 // Records loss spikes in state.json, and finds the last good checkpoint before them.

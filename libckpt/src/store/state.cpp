@@ -7,6 +7,7 @@
 #include "formats/fail.hpp"
 #include "formats/native/identity_json.hpp"
 #include "formats/native/limits.hpp"
+#include "formats/native/sealed_json.hpp"
 #include "formats/text/time.hpp"
 
 namespace ckpt::internal {

@@ -2,7 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cmath>
+#include <initializer_list>
+#include <tuple>
+#include <utility>
 
 #include "formats/fail.hpp"
 #include "formats/pt/pt.hpp"

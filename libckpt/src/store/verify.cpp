@@ -1,5 +1,8 @@
 #include "store/verify.hpp"
 
+#include <cstdint>
+#include <utility>
+
 #include "base/parallel.hpp"
 #include "events/events.hpp"
 #include "store/locks.hpp"

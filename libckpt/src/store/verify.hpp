@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "store/catalog.hpp"
 
 namespace ckpt::internal {

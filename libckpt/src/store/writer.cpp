@@ -4,14 +4,23 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "base/names.hpp"
 #include "events/events.hpp"
 #include "formats/fail.hpp"
+#include "formats/native/hash.hpp"
+#include "formats/native/manifest.hpp"
+#include "retention/settings.hpp"
 #include "store/locks.hpp"
 #include "store/policy_file.hpp"
 #include "store/prune.hpp"
 #include "store/removal.hpp"
+#include "store/state.hpp"
 
 namespace ckpt::internal {
 namespace {

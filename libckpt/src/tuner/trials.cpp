@@ -1,6 +1,8 @@
 #include "tuner/trials.hpp"
 
 #include <algorithm>
+#include <exception>
+#include <vector>
 
 #include "formats/fail.hpp"
 

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <cstdint>
+#include <functional>
+#include <string>
+
 #include "health/memory_watch.hpp"
 #include "ranks/team.hpp"
 #include "state/tracked.hpp"
