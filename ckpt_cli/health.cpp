@@ -132,7 +132,7 @@ class HealthCommand final : public Command {
     if (!real_file_system().status(directory)) fail(ErrorCode::not_found, "{} does not exist", directory);
     for (;; std::this_thread::sleep_for(interval_)) {
       const HealthReport report = read_health(directory);
-      const std::vector<std::string> problems = limits_passed(report, limits_);
+      const std::vector<std::string> problems = exceeded_limits(report, limits_);
       if (json_) {
         print_json(health_json(report, problems), watch_ ? -1 : 2);
       } else if (watch_) {
@@ -142,7 +142,7 @@ class HealthCommand final : public Command {
       }
       flush_output();
       if (check_) {
-        for (const std::string& unknown : limits_unchecked(report)) print_warning(unknown);
+        for (const std::string& unknown : unchecked_readings(report)) print_warning(unknown);
         for (const std::string& problem : problems) print_error(problem);
         if (!problems.empty()) return Exit::check_failed;
       }

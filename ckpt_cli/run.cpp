@@ -62,7 +62,7 @@ class RunCommand final : public Command {
 
  private:
   std::string directory_;
-  Supervision settings_;
+  SupervisorOptions settings_;
 };
 
 }  // namespace

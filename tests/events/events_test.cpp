@@ -65,7 +65,7 @@ TEST_CASE("the file stays bounded and still spans the run, and a follower misses
                        {"loss", it == 1005 ? 90 : 2},
                        {"padding", std::string(3000, 'x')}});
     append_events(context, batch);
-    REQUIRE(fs::file_size(temp / "events.jsonl") <= most_event_bytes);
+    REQUIRE(fs::file_size(temp / "events.jsonl") <= max_event_bytes);
     REQUIRE((follower.next() == batch));
   }
   CHECK(events_named(temp.path, "started").size() == 1);
@@ -102,7 +102,7 @@ TEST_CASE("the history follows rollbacks and their undoing") {
 TEST_CASE("thinning goes by the fields of each line, however the JSON is spaced or ordered") {
   std::string events = R"({"event": "alarm", "about": {"event":"deleted"}})"
                        "\n";
-  for (int step = 1; events.size() < most_event_bytes; ++step) {
+  for (int step = 1; events.size() < max_event_bytes; ++step) {
     events +=
         fmt::format(
             R"({{"metrics": {{"step":1, "loss":5}}, "event": "step", "step": {}, "loss": {}, "pad": "{}"}})",
@@ -110,7 +110,7 @@ TEST_CASE("thinning goes by the fields of each line, however the JSON is spaced 
         "\n";
   }
   const std::string kept = thinned(events);
-  CHECK(kept.size() <= most_event_bytes / 2);
+  CHECK(kept.size() <= max_event_bytes / 2);
   for (const char* line : {R"("event": "alarm")", R"("step": 1,)", R"("step": 101,)", R"("step": 512,)"})
     CHECK(kept.find(line) != std::string::npos);
 }

@@ -7,7 +7,8 @@
 namespace ckpt::internal {
 
 // Does the work of `ckpt run`, and returns its exit code.
-inline int supervise(const std::filesystem::path& directory, const Logger& log, const Supervision& settings) {
+inline int supervise(const std::filesystem::path& directory, const Logger& log,
+                     const SupervisorOptions& settings) {
   return supervise(Context{normalized(directory), Log(log)}, settings);
 }
 

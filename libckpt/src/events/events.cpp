@@ -31,7 +31,7 @@ void thin_file(FileSystem& fs, const Path& path) {
   const Lock lock = take_lock(fs, path, LockMode::exclusive, false);
   const auto old = fs.open(path);
   // Another process may be thinning the file, or may have just done so.
-  if (!lock || old->size() <= most_event_bytes) return;
+  if (!lock || old->size() <= max_event_bytes) return;
   replace_file(fs, path, thinned(text_between(*old, 0, old->size())));
   const std::string meanwhile = text_between(*old, old->size(), old->size() + (1 << 20));
   if (!meanwhile.empty()) fs.append_lines(path, meanwhile);
@@ -44,7 +44,7 @@ void append_events(const Context& context, const std::vector<Json>& events) noex
     std::string text;
     for (const Json& event : events) text.append(dump(event, -1)).append("\n");
     const Path path = context.directory / events_name;
-    if (context.fs->append_lines(path, text) > most_event_bytes) thin_file(*context.fs, path);
+    if (context.fs->append_lines(path, text) > max_event_bytes) thin_file(*context.fs, path);
   } catch (...) {
     // Ignored: a failure to log an event must not stop a save or training.
   }

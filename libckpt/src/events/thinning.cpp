@@ -13,7 +13,7 @@ namespace {
 
 // The thinned log has 16 of these units: 4 for the newest lines, 3 for rare events, and 9 for the frequent
 // events in `budgets`.
-constexpr std::size_t budget_unit = most_event_bytes / 32;
+constexpr std::size_t budget_unit = max_event_bytes / 32;
 constexpr std::size_t newest_bytes = 4 * budget_unit;
 constexpr std::size_t rare_bytes = 3 * budget_unit;
 

@@ -9,7 +9,7 @@
 
 namespace ckpt::internal {
 
-std::vector<std::string> limits_passed(const HealthReport& report, const HealthLimits& limits) {
+std::vector<std::string> exceeded_limits(const HealthReport& report, const HealthLimits& limits) {
   std::vector<std::string> problems;
   const auto check_memory = [&](std::string_view pool, std::optional<std::uint64_t> used,
                                 std::optional<std::uint64_t> total) {
@@ -39,7 +39,7 @@ std::vector<std::string> limits_passed(const HealthReport& report, const HealthL
   return problems;
 }
 
-std::vector<std::string> limits_unchecked(const HealthReport& report) {
+std::vector<std::string> unchecked_readings(const HealthReport& report) {
   std::vector<std::string> unknown;
   const auto note = [&](bool known, const std::string& what) {
     if (!known) unknown.push_back(what + " is unknown, and was not checked");

@@ -16,10 +16,10 @@ struct HealthLimits {
 };
 
 // Returns a message for each limit that the report exceeds.
-std::vector<std::string> limits_passed(const HealthReport& report, const HealthLimits& limits);
+std::vector<std::string> exceeded_limits(const HealthReport& report, const HealthLimits& limits);
 
 // Returns a message for each reading that is unknown. Such a reading exceeds no limit, but may not be
 // healthy.
-std::vector<std::string> limits_unchecked(const HealthReport& report);
+std::vector<std::string> unchecked_readings(const HealthReport& report);
 
 }  // namespace ckpt::internal

@@ -43,7 +43,7 @@ double deviations(double loss, const Spike& baseline) {
 
 // A small lasting shift, such as new data causes, counts as recovered. Otherwise the spike would stay open
 // and hide later ones.
-bool is_back(double loss, const Spike& spike) {
+bool has_recovered(double loss, const Spike& spike) {
   return deviations(loss, spike) < high ||
          (std::isfinite(loss) && loss - spike.usual < std::abs(spike.usual) / 2);
 }
@@ -65,7 +65,7 @@ Spike SpikeRule::baseline() const {
 }
 
 void SpikeRule::wait_for_recovery(const Spike& spike, std::int64_t step, double loss) {
-  recovered_in_a_row_ = is_back(loss, spike) ? recovered_in_a_row_ + 1 : 0;
+  recovered_in_a_row_ = has_recovered(loss, spike) ? recovered_in_a_row_ + 1 : 0;
   if (recovered_in_a_row_ > 0) remember(loss);
   const bool is_new_level =
       step - spike.step > longest_spike && std::isfinite(loss) && recovered_in_a_row_ == 0;

@@ -19,7 +19,7 @@ struct Spike {
 inline std::int64_t last_step_before(const Spike& spike) { return spike.step - 2; }
 
 // Returns whether `loss` is close enough to the loss before the spike to count as recovered.
-bool is_back(double loss, const Spike& spike);
+bool has_recovered(double loss, const Spike& spike);
 
 // Finds spikes in a run's losses by comparing each with quantiles of the recent ones. It does no I/O.
 class SpikeRule {
@@ -31,7 +31,7 @@ class SpikeRule {
   std::optional<Spike> observe(std::int64_t step, double loss);
 
   // Tells the rule that the run has restarted in the middle of `spike`.
-  void continue_in(const Spike& spike) { open_ = spike; }
+  void resume_spike(const Spike& spike) { open_ = spike; }
 
  private:
   void wait_for_recovery(const Spike& spike, std::int64_t step, double loss);

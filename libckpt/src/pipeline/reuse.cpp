@@ -65,7 +65,7 @@ Reuse::Reuse(const Written& earlier, const std::vector<TensorRecord>& tensors)
 }
 
 bool Reuse::is_worth_sharing(std::uint64_t bytes) const {
-  return bytes >= std::max(least_shared_bytes, changed_bytes_ / 20);
+  return bytes >= std::max(min_shared_bytes, changed_bytes_ / 20);
 }
 
 bool Reuse::is_worth_a_file() const {

@@ -13,7 +13,7 @@
 namespace ckpt::internal {
 
 // Saving fewer bytes than this is not worth making two checkpoints depend on one file.
-inline constexpr std::uint64_t least_shared_bytes = std::uint64_t{1} << 20;
+inline constexpr std::uint64_t min_shared_bytes = std::uint64_t{1} << 20;
 
 // The checkpoint whose files the next save may link to.
 struct EarlierSave {

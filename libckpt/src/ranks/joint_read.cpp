@@ -20,7 +20,7 @@ void use_as_follower(const Context& context, const Path& folder, std::size_t wor
 }
 
 // The leader ends the search with an empty message, or with its failure.
-std::optional<std::string> follow_search(Team& team, const Context& context, const Search& search,
+std::optional<std::string> follow_search(Team& team, const Context& context, const SearchOptions& search,
                                          const UseCheckpoint& use) {
   std::optional<std::string> id;
   while (true) {
@@ -51,7 +51,7 @@ void propose(Team& team, OpenCheckpoint& checkpoint, const UseCheckpoint& use) {
 }  // namespace
 
 std::optional<std::string> use_newest_together(Team& team, const std::function<Catalog&()>& catalog,
-                                               const Context& context, const Search& search,
+                                               const Context& context, const SearchOptions& search,
                                                const UseCheckpoint& use) {
   if (!team.is_leader()) return follow_search(team, context, search, use);
   std::optional<std::string> id;

@@ -162,7 +162,7 @@ std::string Saver::commit(const Job& job) {
   const SaveRequest& request = job.request;
   Snapshot& snapshot = *job.snapshot;
   const bool may_link = options_.share_unchanged && request.metadata.kind == Kind::minor &&
-                        !request.low_memory && snapshot.bytes >= least_shared_bytes;
+                        !request.low_memory && snapshot.bytes >= min_shared_bytes;
   // A checkpoint from an earlier start holds the files of all ranks, so only a save by one rank looks for
   // one.
   if (may_link && !job.round)

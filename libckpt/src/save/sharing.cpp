@@ -32,7 +32,7 @@ void reload_earlier(const EarlierSave& earlier, const Context& context, Publishe
     if (!earlier.is_damaged) return;
     Catalog now(context);
     if (!now.named(name)) return;
-    for (const CheckpointInfo& info : verify_with_sharers(now, *now.named(name))) {
+    for (const CheckpointInfo& info : verify_with_linked(now, *now.named(name))) {
       if (info.status == Status::damaged) context.log.warn("{} is damaged: {}", info.id, info.problem);
     }
   } catch (const Error& error) {

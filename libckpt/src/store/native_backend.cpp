@@ -92,7 +92,7 @@ class NativeBackend final : public Backend {
       return retry_if_pruned(context, ref.value_or("latest"), [](Catalog& catalog, const Item& item) {
         if (!item.entry.is_committed())
           fail(ErrorCode::invalid_state, "{} is incomplete: {}", item.name(), item.entry.problem);
-        return with_context(std::string(item.name()), [&] { return verify_with_sharers(catalog, item); });
+        return with_context(std::string(item.name()), [&] { return verify_with_linked(catalog, item); });
       });
     }
     Catalog catalog = catalog_for_reading(context);

@@ -59,7 +59,7 @@ void refuse_to_start_over(const Catalog& catalog) {
 
 }  // namespace
 
-std::optional<std::string> use_newest_good(Catalog& catalog, const Search& search,
+std::optional<std::string> use_newest_good(Catalog& catalog, const SearchOptions& search,
                                            const std::function<void(OpenCheckpoint&)>& use) {
   std::vector<std::string> names = names_to_try(catalog, search.log);
   if (names.empty()) {

@@ -8,7 +8,7 @@
 
 namespace ckpt::internal {
 
-struct Search {
+struct SearchOptions {
   std::size_t workers = 1;
   bool accept_unhealthy = false;
   bool is_writer = false;  // Only a store's writer records damage in state.json.
@@ -19,7 +19,7 @@ struct Search {
 // ErrorCode::damaged. Warns of each checkpoint that it skips. Returns the id, or nothing for a store without
 // checkpoints, and throws if there are checkpoints but none is usable. Any other error ends the search: it
 // may be temporary, and going back further would lose work.
-std::optional<std::string> use_newest_good(Catalog& catalog, const Search& search,
+std::optional<std::string> use_newest_good(Catalog& catalog, const SearchOptions& search,
                                            const std::function<void(OpenCheckpoint&)>& use);
 
 }  // namespace ckpt::internal

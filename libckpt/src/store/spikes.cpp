@@ -44,7 +44,8 @@ const SpikeRecord* spike_to_rewind(const std::vector<SpikeRecord>& spikes) {
   const SpikeRecord* chosen = newest;
   for (const SpikeRecord* it = newest; it && it != spikes.data();) {
     --it;
-    const bool never_ended = !std::isnan(chosen->spike.usual) && !is_back(chosen->spike.usual, it->spike);
+    const bool never_ended =
+        !std::isnan(chosen->spike.usual) && !has_recovered(chosen->spike.usual, it->spike);
     if (!it->rolled_back && newest->time - it->time < spike_hold && never_ended) chosen = it;
   }
   return chosen;
@@ -63,7 +64,7 @@ std::string record_spike(Catalog& catalog, const Spike& spike) {
   return target ? target->name() : "";
 }
 
-std::optional<Spike> leave_spikes_after(Catalog& catalog, std::int64_t step) {
+std::optional<Spike> roll_back_spikes_after(Catalog& catalog, std::int64_t step) {
   const auto is_ahead = [&](const SpikeRecord& it) { return !it.rolled_back && it.spike.step > step; };
   if (std::ranges::any_of(catalog.state().spikes, is_ahead)) {
     const Lock lock = lock_store(catalog.context());

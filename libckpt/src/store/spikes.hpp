@@ -22,7 +22,7 @@ std::string record_spike(Catalog& catalog, const Spike& spike);
 
 // Marks the spikes after `step` as rolled back, for a trainer that resumes there. Returns the newest spike
 // that is not rolled back.
-std::optional<Spike> leave_spikes_after(Catalog& catalog, std::int64_t step);
+std::optional<Spike> roll_back_spikes_after(Catalog& catalog, std::int64_t step);
 
 struct RollbackTarget {
   std::string id;

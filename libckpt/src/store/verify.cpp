@@ -61,7 +61,7 @@ CheckpointInfo verify_and_record(Catalog& catalog, const Item& item) {
   return info;
 }
 
-std::vector<CheckpointInfo> verify_with_sharers(Catalog& catalog, const Item& item) {
+std::vector<CheckpointInfo> verify_with_linked(Catalog& catalog, const Item& item) {
   std::vector<Item> linked;  // These are copies, because recording damage changes the catalog.
   for (const Item& other : catalog.items()) {
     DiskUse use;

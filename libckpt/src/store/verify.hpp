@@ -18,6 +18,6 @@ CheckpointInfo verify_and_record(Catalog& catalog, const Item& item);
 
 // Verifies and records `item`. If it is damaged, the checkpoints that share a hard-linked file with it are
 // verified too, and the damaged ones follow it in the result.
-std::vector<CheckpointInfo> verify_with_sharers(Catalog& catalog, const Item& item);
+std::vector<CheckpointInfo> verify_with_linked(Catalog& catalog, const Item& item);
 
 }  // namespace ckpt::internal

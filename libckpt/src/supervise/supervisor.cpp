@@ -43,7 +43,8 @@ constexpr std::chrono::seconds oom_kill_window{45};
 // memory to be freed, and reports what happened.
 class Supervisor {
  public:
-  Supervisor(const Context& context, const Supervision& settings) : context_(context), settings_(settings) {}
+  Supervisor(const Context& context, const SupervisorOptions& settings)
+      : context_(context), settings_(settings) {}
 
   int run() {
     create_directories(*context_.fs, context_.directory);
@@ -184,14 +185,14 @@ class Supervisor {
   }
 
   const Context& context_;
-  const Supervision& settings_;
+  const SupervisorOptions& settings_;
   Processes processes_;
   std::int64_t attempt_ = 1;
 };
 
 }  // namespace
 
-int supervise(const Context& context, const Supervision& settings) {
+int supervise(const Context& context, const SupervisorOptions& settings) {
   return Supervisor(context, settings).run();
 }
 

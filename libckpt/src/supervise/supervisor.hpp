@@ -10,7 +10,7 @@
 namespace ckpt::internal {
 
 // The command and the options of `ckpt run`.
-struct Supervision {
+struct SupervisorOptions {
   std::vector<std::string> command{};
   std::optional<std::int64_t> max_restarts{};
   double backoff_seconds = 1;
@@ -21,6 +21,6 @@ struct Supervision {
 
 // Runs and restarts the command until it succeeds, is preempted, stops making progress or reaches
 // `max_restarts`. Returns the exit code for `ckpt run`.
-int supervise(const Context& context, const Supervision& settings);
+int supervise(const Context& context, const SupervisorOptions& settings);
 
 }  // namespace ckpt::internal

@@ -14,7 +14,7 @@ Value read_stored_config(const Context& context, const Team& team, Publisher& pu
   const auto read_config = [&](Catalog& catalog) {
     // Nothing is logged, because resume() will say what it passes over. NaN in the weights does not spoil a
     // config.
-    const Search search{.accept_unhealthy = true, .log = Log([](LogLevel, std::string_view) {})};
+    const SearchOptions search{.accept_unhealthy = true, .log = Log([](LogLevel, std::string_view) {})};
     use_newest_good(catalog, search,
                     [&](OpenCheckpoint& checkpoint) { config = checkpoint.reader.index().config; });
   };
@@ -38,7 +38,7 @@ void Resumer::restore_weights(const ResumeOptions& wanted) {
   source.directory = wanted.init_from;
   source = with_context("init_from", [&] { return locate(source); });
   std::optional<Catalog> catalog;
-  const Search search{worker_count(options_.threads), wanted.accept_unhealthy, false, context_.log};
+  const SearchOptions search{worker_count(options_.threads), wanted.accept_unhealthy, false, context_.log};
   const auto use = [&](TensorReader& reader, const Metadata& metadata) {
     restore_from(reader, metadata, {.only = wanted.only, .skip = wanted.skip, .weights_only = true});
   };
@@ -53,7 +53,7 @@ void Resumer::restore_weights(const ResumeOptions& wanted) {
 std::optional<Metadata> Resumer::restore_newest(const ResumeOptions& wanted) {
   // With `init_from`, `only` and `skip` choose among its weights, and a restart restores everything.
   const Selection selection = wanted.init_from.empty() ? Selection{wanted.only, wanted.skip} : Selection{};
-  const Search search{worker_count(options_.threads), wanted.accept_unhealthy, true, context_.log};
+  const SearchOptions search{worker_count(options_.threads), wanted.accept_unhealthy, true, context_.log};
   std::optional<Metadata> found;
   Value config;
   const auto use = [&](TensorReader& reader, const Metadata& metadata) {

@@ -52,26 +52,26 @@ std::map<std::int64_t, double> SpikeWatch::recent_losses(std::int64_t last_step)
   // After a long rollback, the end of the log holds only later steps, so the whole log is read.
   const std::int64_t wanted = std::min<std::int64_t>(last_step / log_every_, SpikeRule::window);
   return std::ssize(losses) >= wanted ? std::move(losses)
-                                      : logged_losses(context_, last_step, most_event_bytes);
+                                      : logged_losses(context_, last_step, max_event_bytes);
 }
 
 void SpikeWatch::restart(std::int64_t step) {
   std::optional<Spike> newest;
   try {
     newest = publisher_.with_writer(
-        [&](StoreWriter& writer) { return leave_spikes_after(writer.catalog(), step); });
+        [&](StoreWriter& writer) { return roll_back_spikes_after(writer.catalog(), step); });
   } catch (const Error& error) {
     context_.log.warn("{}", error.what());  // A full disk must not stop a resume.
   }
   rule_ = {};
   for (const auto& [at, loss] : recent_losses(step)) {
     if (newest && at >= newest->step) {
-      rule_.continue_in(*newest);
+      rule_.resume_spike(*newest);
       newest.reset();
     }
     rule_.observe(at, loss);
   }
-  if (newest) rule_.continue_in(*newest);
+  if (newest) rule_.resume_spike(*newest);
 }
 
 // The checkpoint that is being written may be the last good one, so the record waits for its commit.
