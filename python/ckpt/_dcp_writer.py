@@ -94,7 +94,7 @@ class StorageWriter(storage.StorageWriter):
             view.set_shard(item.tensor_data.size, item.tensor_data.chunk.offsets, 1, 0)
             shards.append((name, view))
         folder, rank = plan.storage_data
-        rank_result = _core.write_share(os.fsencode(folder), rank, shards, values)
+        rank_result = _core.write_rank(os.fsencode(folder), rank, shards, values)
         return completed_future([WriteResult(MetadataIndex(folder.name), 0, rank_result)])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
