@@ -129,7 +129,7 @@ class HealthCommand final : public Command {
 
   Exit run() override {
     const std::string directory = directory_.value_or(".");
-    if (!real_file_system().status(directory)) fail(ErrorCode::not_found, "{} does not exist", directory);
+    require_exists(directory);
     for (;; std::this_thread::sleep_for(interval_)) {
       const HealthReport report = read_health(directory);
       const std::vector<std::string> problems = exceeded_limits(report, limits_);

@@ -1,8 +1,8 @@
 """Checks that each folder of libckpt/src depends only on folders in lower layers.
 
 With no argument it checks the includes, and that only fs/ touches the file system. Given the core's
-object files, it checks what they link to, which also finds a function that is declared in one folder
-and defined in a higher one.
+object files, it checks what they link to. That also finds a function that is declared in one folder
+and defined in a higher one, and file access however it is spelled.
 """
 
 import argparse
@@ -27,16 +27,22 @@ LAYERS = [
 ]
 LEVEL = {folder: level for level, folders in enumerate(LAYERS) for folder in folders}
 FRONT_ENDS = ["ckpt_cli", "python/native"]
+ADAPTER = "libckpt/torch"  # It is installed as source, so it may include only public headers.
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 DIRECT_IO = re.compile(
     r"\b(std|boost)::filesystem::(?!path\b)\w+|\bstd::[io]?fstream\b|\b(fopen|opendir|readlink)\("
     r"|(?<![\w>])::(open|l?stat|rename|unlink)\(|fs/descriptor\.hpp"
 )
+IO_SYMBOL = re.compile(
+    r"std::filesystem::\w+\(|boost::filesystem::|std::basic_(filebuf|[io]?fstream)"
+    r"|(f?open(at|dir)?|creat|(__)?l?x?stat|access|readlink|realpath|rename(at)?|(un|sym)?link(at)?|remove"
+    r"|(mk|rm)dir|truncate|ch(mod|own))(64)?$"
+)
 
 
 def source_lines(folder: Path) -> Iterator[tuple[Path, int, str]]:
-    for file in sorted(folder.rglob("*.[ch]pp")):
+    for file in sorted(it for it in folder.rglob("*") if it.suffix in (".cpp", ".hpp", ".h", ".inc")):
         for number, line in enumerate(file.read_text(encoding="utf-8").splitlines(), 1):
             yield file, number, line
 
@@ -48,7 +54,7 @@ def folder_of(root: Path, path: Path) -> str | None:
         return None
     if parts[:2] == ("libckpt", "src"):
         return parts[2]
-    return next((it for it in FRONT_ENDS if path.is_relative_to(root / it)), parts[0])
+    return next((it for it in [*FRONT_ENDS, ADAPTER] if path.is_relative_to(root / it)), parts[0])
 
 
 def included_folder(root: Path, file: Path, line: str) -> str | None:
@@ -70,7 +76,7 @@ def check_sources(root: Path) -> Iterator[str]:
     for entry in sorted((root / "libckpt/src").iterdir()):
         if entry.name not in LEVEL:
             yield f"libckpt/src/{entry.name} is in no layer"
-    for top in ["formats", "libckpt/include", "libckpt/src", *FRONT_ENDS]:
+    for top in ["formats", "libckpt/include", "libckpt/src", ADAPTER, *FRONT_ENDS]:
         for file, number, line in source_lines(root / top):
             place, user = f"{file.relative_to(root)}:{number}", folder_of(root, file)
             used = included_folder(root, file, line)
@@ -95,6 +101,8 @@ def check_objects(files: list[Path]) -> Iterator[str]:
     for user, symbol in needed:
         if symbol in defined_in and not may_use(user, defined_in[symbol]):
             yield f"{user} may not link to {defined_in[symbol]}, which defines {symbol}"
+        if user != "fs" and IO_SYMBOL.match(symbol):
+            yield f"{user} goes around the FileSystem seam with {symbol}"
 
 
 def main() -> int:

@@ -58,6 +58,23 @@ TEST_CASE("a rollback in another tool's folder looks again under the lock") {
   CHECK(steps_of(store_on(disk).list()) == Steps{3});
 }
 
+TEST_CASE("two prunes in another tool's folder may overlap") {
+  SimulatedFileSystem disk;
+  disk.moves_between_folders = true;
+  write_epochs(disk, {1, 1, 1});
+  store_on(disk).rollback("2");
+  const PruneOptions options{.overrides = {.keep_last = 1, .keep_abandoned_for = std::chrono::seconds(0)}};
+  bool has_overlapped = false;
+  disk.hook = [&](const SimulatedFileSystem::Operation& operation) {
+    const bool lists_rollback =
+        operation.name == "list" && operation.path.parent_path().filename() == ".ckpt-rollback";
+    if (lists_rollback && !std::exchange(has_overlapped, true)) store_on(disk).prune(options);
+  };
+  CHECK(store_on(disk).prune(options).errors.empty());
+  CHECK(has_overlapped);
+  CHECK(steps_of(store_on(disk).list(true)) == Steps{2});
+}
+
 TEST_CASE("a prune in another tool's folder plans again under the lock, and reads the new survivor") {
   SimulatedFileSystem disk;
   write_epochs(disk, {1, 1, 1});

@@ -36,6 +36,7 @@ def write(path, text=""):
         ("python/native/x.cpp", '#include "formats/a.hpp"', "python/native may not include formats"),
         ("libckpt/src/store/x.cpp", "std::filesystem::exists(path);", "goes around the FileSystem seam"),
         ("ckpt_cli/x.cpp", "std::ofstream out(path);", "goes around the FileSystem seam"),
+        ("libckpt/torch/src/x.h", '#include "api/a.hpp"', "libckpt/torch may not include api"),
         ("libckpt/src/misc/x.cpp", "", "libckpt/src/misc is in no layer"),
     ],
 )
@@ -48,15 +49,27 @@ def test_sources(tmp_path, file, line, complaint):
     assert complaint in result.stderr if complaint else result.stderr == ""
 
 
-def test_a_function_that_is_defined_in_a_higher_folder(tmp_path):
-    def compiled(folder, source):
-        output = tmp_path / f"unity_{folder}_cxx.cxx.o"
-        command = [os.environ.get("CXX", "c++"), "-xc++", "-c", "-", "-o", output]
-        subprocess.run(command, input=source, text=True, check=True)
-        return output
+def compiled(directory, folder, source):
+    output = directory / f"unity_{folder}_cxx.cxx.o"
+    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-xc++", "-c", "-", "-o", output]
+    subprocess.run(command, input=source, text=True, check=True)
+    return output
 
+
+def test_file_access_however_it_is_spelled(tmp_path):
+    source = """#include <filesystem>
+        #include <unistd.h>
+        void clear(const std::filesystem::path& path) { remove_all(path); unlink(path.c_str()); }"""
+    store = compiled(tmp_path, "store", source)
+    complaints = check(store).stderr
+    assert "store goes around the FileSystem seam with std::filesystem::remove_all" in complaints
+    assert "store goes around the FileSystem seam with unlink" in complaints
+    assert check(store.rename(tmp_path / "unity_fs_cxx.cxx.o")).returncode == 0
+
+
+def test_a_function_that_is_defined_in_a_higher_folder(tmp_path):
     calls, defines = "void note(); void use() { note(); }", "void note() {}"
-    assert check(compiled("store", calls), compiled("events", defines)).returncode == 0
-    result = check(compiled("events", calls), compiled("store", defines))
+    assert check(compiled(tmp_path, "store", calls), compiled(tmp_path, "events", defines)).returncode == 0
+    result = check(compiled(tmp_path, "events", calls), compiled(tmp_path, "store", defines))
     assert result.returncode == 1
     assert "events may not link to store, which defines note()" in result.stderr

@@ -1,5 +1,6 @@
 #include "api/files.hpp"
 
+#include "formats/fail.hpp"
 #include "fs/files.hpp"
 
 namespace ckpt::internal {
@@ -13,6 +14,10 @@ bool is_file(const Path& path) {
 
 bool is_same_file(const Path& first, const Path& second) {
   return is_same_file(real_file_system(), first, second);
+}
+
+void require_exists(const Path& path) {
+  if (!real_file_system().status(path)) fail(ErrorCode::not_found, "{} does not exist", path.native());
 }
 
 void write_output_file(const Path& path, std::string_view content) {

@@ -14,6 +14,9 @@ bool path_exists(const Path& path);
 bool is_file(const Path& path);
 bool is_same_file(const Path& first, const Path& second);
 
+// Throws ErrorCode::not_found, or the error that kept the path from being examined.
+void require_exists(const Path& path);
+
 // Replaces the file as a whole, and creates missing parent directories.
 void write_output_file(const Path& path, std::string_view content);
 

@@ -93,7 +93,12 @@ PruneReport prune_foreign(const ForeignRun& run, const PruneOptions& options) {
   const bool may_delete = !options.dry_run && policy != Retention{};
   const auto hold = [&] {
     Verified verified;
-    if (may_delete) plan_foreign_prune(run, policy, &verified);
+    try {
+      if (may_delete) plan_foreign_prune(run, policy, &verified);
+    } catch (const Error&) {
+      // Ignored: without the lock, another prune may remove a folder during the scan. A lasting fault is
+      // thrown again under the lock.
+    }
     return verified;
   };
   const auto check_again = [&](Verified& verified) {

@@ -30,7 +30,8 @@ class Publisher {
     return action(*writer_);
   }
 
-  // Runs `action` now, or else as soon as the save under way has committed or failed, and before it prunes.
+  // Runs `action` now, or else as soon as the save under way has committed or failed, before the prune that
+  // follows.
   void when_idle(std::function<void(StoreWriter&)> action);
 
   // Any rank. These two bracket a save.

@@ -136,8 +136,8 @@ void Saver::start_write(const std::shared_ptr<Job>& job) {
   };
   try {
     under_way_ = std::async(std::launch::async, write_and_log);
-  } catch (const std::system_error&) {
-    write_and_log();  // No thread could be started.
+  } catch (const std::exception&) {
+    write_and_log();  // There is no thread to be had, or no memory for one.
   }
 }
 
