@@ -15,7 +15,7 @@ mypy
 # The compile commands are GCC's, so Clang has to be told where that keeps its standard library.
 tidy() {
   run-clang-tidy -quiet -hide-progress -p build/dev -j "$(nproc)" \
-    -extra-arg=-Wno-unknown-warning-option -extra-arg=-Wno-error \
+    -extra-arg=-Wno-unknown-warning-option -extra-arg=-Wno-error -extra-arg=-Wcomma \
     -extra-arg="--gcc-install-dir=$(dirname "$("$CXX" -print-libgcc-file-name)")" \
     -extra-arg="--sysroot=$("$CXX" -print-sysroot)" "$@" 2>&1 | { grep -v 'warnings\? generated' || true; }
 }

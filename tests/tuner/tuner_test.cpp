@@ -124,8 +124,9 @@ TEST_CASE("out of memory within a collective ends the attempt, and the restart s
   std::promise<void> died;
   const Errors errors = job.run(2, [&](const RankPtr& ranks) {
     RankTrainer trainer(ranks, temp.path);
-    const std::shared_ptr<void> at_end(nullptr,
-                                       [&](void*) { trainer.rank == culprit ? died.set_value() : void(); });
+    const ScopeExit at_end([&] {
+      if (trainer.rank == culprit) died.set_value();
+    });
     const auto step = [&](std::int64_t size) {
       if (size <= 11) return;
       if (trainer.rank == culprit) throw std::bad_alloc();

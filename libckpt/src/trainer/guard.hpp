@@ -20,6 +20,7 @@ struct WatchedGpus {
 };
 
 // Watches memory, GPU health and signals, and says when they call for a snapshot or a stop.
+//
 // Invariant: an alarm or a signal stays pending until note_saved() says that its snapshot is on disk.
 class Guard {
  public:

@@ -13,7 +13,9 @@
 namespace ckpt::internal {
 
 // Writes a trainer's steps and its memory readings to events.jsonl, and measures the time lost to saving.
-// Only the training thread calls it, and only the leader adds steps. Invariant: the disk is written on other
+// Only the training thread calls it, and only the leader adds steps.
+//
+// Invariant: the disk is written on other
 // threads, so only flush_and_wait() and note_end() wait for it.
 class Journal {
  public:

@@ -6,7 +6,9 @@
 namespace ckpt::internal {
 
 // Where a Manager is in its life. This decides whether it may save, and whether close() marks the run
-// finished. Invariant: the state is `restoring` whenever the tracked tensors may be partly overwritten.
+// finished.
+//
+// Invariant: the state is `restoring` whenever the tracked tensors may be partly overwritten.
 class LifeCycle {
  public:
   enum class State : std::uint8_t {

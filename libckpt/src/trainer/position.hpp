@@ -11,7 +11,9 @@ namespace ckpt::internal {
 void complete(StepInfo& info);
 
 // The trainer's place in the run: the last step boundary, what was measured there, and how much of it is
-// saved. Invariant: at() is always a step boundary, and is never before the latest checkpoint. A step that
+// saved.
+//
+// Invariant: at() is always a step boundary, and is never before the latest checkpoint. A step that
 // has begun and not finished is remembered, because half a step must never be saved.
 class Position {
  public:

@@ -11,7 +11,9 @@ namespace ckpt::internal {
 
 // Gets the metrics of Manager::record() onto the checkpoint of their step. All ranks may call record(), or
 // rank 0 alone. In the second case the others may be in the next step already, so rank 0 must not wait for
-// them. Invariant: metrics are held only on rank 0, and only for the current step, until all ranks save that
+// them.
+//
+// Invariant: metrics are held only on rank 0, and only for the current step, until all ranks save that
 // step.
 class Recorder {
  public:

@@ -9,8 +9,9 @@
 namespace ckpt::internal {
 
 // Passes the losses through the spike rule, and has retention hold the last good checkpoint before each
-// spike. Only the leader uses it. Invariant: a spike is on record before any save that is under way, or comes
-// later, prunes.
+// spike. Only the leader uses it.
+//
+// Invariant: a spike is on record before the prune that follows the next commit.
 class SpikeWatch {
  public:
   SpikeWatch(const Context& context, std::int64_t log_every, Publisher& publisher)

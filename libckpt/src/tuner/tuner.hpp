@@ -9,6 +9,7 @@
 namespace ckpt::internal {
 
 // Searches for the best batch size by running real training steps, and then puts the tracked state back.
+//
 // Invariant: each size is in batch_size.json before its trial starts. The kernel kills without notice, and
 // the next start must know which size to stay under.
 class Tuner {
