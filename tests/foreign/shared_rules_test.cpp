@@ -25,7 +25,7 @@ void before_next_lock(SimulatedFileSystem& disk, const std::function<void()>& ac
 }  // namespace
 
 TEST_CASE("a reference means the same checkpoint in our run and in another tool's") {
-  const std::vector<double> losses{3, 1, 1, -INFINITY, 2};
+  const std::vector<double> losses{3, 1, 1, -HUGE_VAL, 2};
   SimulatedFileSystem theirs;
   write_epochs(theirs, losses);
   const TempDir ours;

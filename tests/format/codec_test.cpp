@@ -37,7 +37,10 @@ TEST_CASE(
       const auto size = coder.encode(plane, sample, stored);
       if (!size) continue;
       stored = Bytes(stored.begin(), stored.begin() + static_cast<std::ptrdiff_t>(*size));
-      if (first.empty()) first = stored, ++encoded;
+      if (first.empty()) {
+        first = stored;
+        ++encoded;
+      }
       REQUIRE((is_sliced(stored) && stored == first));
       REQUIRE(coder.decode(stored, std::span(decoded).first(plane.size())));
       REQUIRE(std::ranges::equal(plane, std::span(decoded).first(plane.size())));

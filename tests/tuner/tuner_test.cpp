@@ -87,8 +87,12 @@ TEST_CASE("tuning that fails leaves the state as it was, and no bound") {
   ToyTrainer trainer(temp.path);
   const auto tune = [&](const std::function<void(std::int64_t)>& end,
                         const TuneOptions& options = by_memory) {
-    return trainer.manager.tune_batch_size([&](std::int64_t size) { trainer.weights[0] += 1, end(size); },
-                                           options);
+    return trainer.manager.tune_batch_size(
+        [&](std::int64_t size) {
+          trainer.weights[0] += 1;
+          end(size);
+        },
+        options);
   };
   CHECK_THROWS_AS(tune([](std::int64_t size) { size == 8 ? throw std::logic_error("a bug") : void(); }),
                   std::logic_error);
@@ -108,7 +112,8 @@ TEST_CASE("every rank gets the size that fits the one with the least memory") {
     RankTrainer trainer(ranks, temp.path);
     trainer.step_to(trainer.resume() + 1);
     const auto step = [&](std::int64_t size) {
-      trainer.count = 0, trainer.buffer[0] = 0;
+      trainer.count = 0;
+      trainer.buffer[0] = 0;
       if (size > (trainer.rank == 1 ? 21 : 50)) throw std::bad_alloc();
     };
     expect(trainer.manager.tune_batch_size(step, by_memory) == 21 && trainer.is_whole());

@@ -67,7 +67,7 @@ Recorder::Save Recorder::record(const Position& position, const Metrics& metrics
     return Save::none;
   }
 
-  Held& held = held_ ? *held_ : held_.emplace();
+  Held& held = held_ ? *held_ : held_.emplace(Held{});
   for (const auto& [name, value] : metrics) held.metrics[name] = value;
   // If an epoch is about to start, all ranks save then. Otherwise rank 0 saves what it has, which is enough
   // to keep the best weights.
