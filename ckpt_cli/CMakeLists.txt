@@ -17,6 +17,7 @@ ckpt_add_program(ckpt
   progress.cpp
   prune.cpp
   record.cpp
+  repair.cpp
   report.cpp
   report/chart.cpp
   report/page.cpp

@@ -29,6 +29,7 @@ class ImportCommand final : public Command {
                        parts_.emplace_back(text.substr(0, sign), text.substr(sign + 1));
                      });
     arguments.flag("--major", options_.major, "Keep it for good");
+    arguments.dry_run(options_.dry_run);
     arguments.json(json_);
     return {"import",
             "Add another tool's checkpoint to a run, so that a trainer resumes from it",
@@ -47,6 +48,8 @@ class ImportCommand final : public Command {
     bar.erase();
     if (json_) {
       print_json(to_json(info));
+    } else if (options_.dry_run) {
+      print_line(fmt::format("would import {} as {}, which would be the latest", source.info().id, info.id));
     } else {
       print_line(fmt::format("imported {} as {}, {}", source.info().id, info.id, format_size(info.bytes)));
     }

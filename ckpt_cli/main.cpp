@@ -123,8 +123,8 @@ Exit run(int argc, char** argv) {
   const std::vector<std::string> trainer = cut_off_command(argc, argv);
   Commands commands;
   for (const auto add :
-       {add_list, add_inspect, add_verify, add_prune, add_rollback, add_policy, add_pin, add_record, add_diff,
-        add_import, add_export, add_health, add_log, add_report, add_run}) {
+       {add_list, add_inspect, add_verify, add_repair, add_prune, add_rollback, add_policy, add_pin,
+        add_record, add_diff, add_import, add_export, add_health, add_log, add_report, add_run}) {
     add(commands);
   }
   Reference reference;

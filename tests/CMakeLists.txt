@@ -64,8 +64,11 @@ ckpt_add_tests(ckpt-tests 7
   retention/policy_test.cpp
   store/copies_test.cpp
   store/lineage_test.cpp
+  store/proof_test.cpp
   store/prune_test.cpp
+  store/repair_test.cpp
   store/sharing_test.cpp
+  store/side_faults_test.cpp
   support/simulated_file_system.cpp
   tuner/tuner_test.cpp)
 target_link_libraries(ckpt-tests PRIVATE ckpt_internals nvml_stand_in)

@@ -151,6 +151,7 @@ std::string encode_origin(const Origin& origin) {
   json["host"] = origin.host;
   json["boot"] = origin.boot;
   json["parent"] = origin.parent;
+  if (origin.kind) json["kind"] = name_of(*origin.kind);
   return seal(origin_format, json);
 }
 
@@ -158,6 +159,7 @@ Origin parse_origin(std::string_view text) {
   Origin origin;
   unseal(text, origin_format, [&](const Json& json) {
     origin = {identity_from_json(json), json.at("host"), json.at("boot"), json.at("parent")};
+    if (json.contains("kind")) origin.kind = kind_from_json(json.at("kind"));
   });
   return origin;
 }

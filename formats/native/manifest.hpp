@@ -52,6 +52,7 @@ struct Origin {
   std::string host;
   std::string boot;  // changes when the host restarts
   std::string parent;
+  std::optional<Kind> kind{};  // absent in folders that release 0.1.0 made
 };
 
 std::string encode_manifest(const Manifest& manifest);

@@ -85,7 +85,7 @@ TEST_CASE("resume passes over damaged and half-written checkpoints, and says so"
     CHECK(trainer.resume() == 1);
     CHECK(trainer.is_intact());
     for (const char* words :
-         {"step-00000005 is incomplete", "step-00000004, which is damaged: the tensor model.weights",
+         {"step-00000005: it is incomplete", "step-00000004, which is damaged: the tensor model.weights",
           "step-00000003, which is damaged: rank-00000.data has 30 bytes",
           "step-00000002, which is damaged: manifest.json"}) {
       CHECK_THAT(trainer.warnings.text(), ContainsSubstring(words));

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "store/removal.hpp"
 #include "support/commit.hpp"
 #include "support/process.hpp"
 #include "support/toy_trainer.hpp"
@@ -136,7 +137,7 @@ TEST_CASE("a dead writer's leftover is cleared once that is proven") {
     ToyTrainer trainer(Context{.directory = temp.path, .host = {"node7", "another boot"}},
                        {.every = 1, .async = false});
     trainer.train_to(trainer.resume() + 9);
-    fs::remove(leftover / "manifest.json");  // as when a deletion is cut short
+    fs::rename(leftover / "manifest.json", new_marker(leftover));  // This is a deletion that was cut short.
     Store(temp.path).prune();
   }
   CHECK_FALSE(fs::exists(leftover));

@@ -29,10 +29,14 @@ struct ImportOptions {
 
   Logger log{};
   ProgressReport progress{};
+
+  // If true, nothing is changed. The log is warned of each checkpoint that would be pinned or deleted.
+  bool dry_run = false;
 };
 
 // Adds `source` to the run in `directory` as its latest checkpoint. The names that other tools commonly give
-// the weights and the optimizer become "model" and "optimizer". The new checkpoint is durable on return.
+// the weights and the optimizer become "model" and "optimizer". The new checkpoint is durable on return. If
+// it lacks parts that the run's newest good checkpoint has, that one is pinned.
 CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem::path& directory,
                                  const ImportOptions& options = {});
 

@@ -11,11 +11,13 @@
 
 #include "base/context.hpp"
 #include "ckpt/convert.hpp"
+#include "convert/import_effects.hpp"
 #include "convert/progress.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
 #include "save/save_once.hpp"
+#include "store/annotate.hpp"
 #include "store/usual_layout.hpp"
 
 namespace ckpt {
@@ -86,6 +88,28 @@ std::int64_t step_to_import(const CheckpointInfo& info, const UsualLayout& layou
   return info.step;
 }
 
+// The pin comes before the commit, so that no prune, not even one after a crash, sees the import without it.
+void save_beside_fuller_checkpoint(const Context& context, Publisher& publisher, const Map& state,
+                                   const std::function<void()>& save) {
+  const auto fuller =
+      publisher.with_writer([&](StoreWriter& writer) { return checkpoint_to_pin(writer.catalog(), state); });
+  const auto set_pin = [&](bool pinned) {
+    if (fuller)
+      publisher.with_writer([&](StoreWriter& writer) { set_pinned(writer.catalog(), fuller->id, pinned); });
+  };
+  set_pin(true);
+  try {
+    save();
+  } catch (...) {
+    set_pin(false);
+    throw;
+  }
+  if (fuller)
+    context.log.warn("{} is now pinned, because the import lacks its {}; `ckpt unpin` releases it",
+                     fuller->id, fuller->parts);
+  publisher.with_writer([](StoreWriter& writer) { writer.mark_finished(); });
+}
+
 }  // namespace
 
 CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem::path& directory,
@@ -112,11 +136,17 @@ CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem
     Contents& contents = *sources.emplace_back(&Contents::of(part));
     state.set(name, device->views_of(part_in(contents, name), contents));
   }
+  const Context context{normalized(directory), Log(options.log)};
+  if (options.dry_run) return foresee_import(context, state, metadata, device->bytes());
+
   std::uint64_t total = device->bytes();
   for (const Contents* contents : sources) total += contents->bytes_to_check();
   device->tick = ticks_toward(total, options.progress);
   for (Contents* contents : sources) with_context(contents->info.id, [&] { contents->check(device->tick); });
-  return save_once({normalized(directory), Log(options.log)}, {.config = layout.config}, state, metadata);
+  return save_once(context, {.config = layout.config}, state, metadata,
+                   [&](Publisher& publisher, const auto& save) {
+                     save_beside_fuller_checkpoint(context, publisher, state, save);
+                   });
 }
 
 }  // namespace ckpt

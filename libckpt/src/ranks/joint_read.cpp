@@ -45,7 +45,20 @@ void propose(Team& team, OpenCheckpoint& checkpoint, const UseCheckpoint& use) {
   });
   const List outcomes = team.gather(round, own.message);
   own.rethrow();
-  throw_first_failure(outcomes);
+  try {
+    throw_first_failure(outcomes);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged) throw;
+    // The other rank may only have a stale view, so the leader looks for the damage itself before it goes on
+    // record.
+    try {
+      checkpoint.reader.verify();
+    } catch (const Error& own_error) {
+      throw own_error.code() == ErrorCode::damaged ? error : own_error;
+    }
+    fail(ErrorCode::io, "{}; rank 0 reads it whole, so that rank's view of the directory may be stale",
+         error.what());
+  }
 }
 
 }  // namespace

@@ -47,11 +47,17 @@ class Decision {
 
   Verdict run() && {
     verdict_.reasons.reserve(all_.size());
+    for (std::size_t position = 0; position < all_.size(); ++position) {
+      if (all_[position].sound && all_[position].good) newest_good_ = &all_[position];
+    }
     for (const Candidate& it : all_) verdict_.reasons.push_back(initial_reason(it));
     keep_windows();
     keep_best();
     keep_always();
     meet_budget();
+    if (!newest_good_) {
+      for (Reason& reason : verdict_.reasons) reason = keeps(reason) ? reason : Reason::none_is_good;
+    }
     for (std::size_t position = all_.size(); position-- > 0;) {
       if (relied_on_[position] && keeps(verdict_.reasons[position])) verdict_.relied_on.push_back(position);
     }
@@ -64,9 +70,20 @@ class Decision {
            (is_on(policy_.major_every) && it.step % policy_.major_every.value_or(1) == 0);
   }
 
+  // A short or missing file proves no damage, because the rest may be on its way here, or on its way
+  // elsewhere. Even a wrong checksum may come from a copy that sets a file's size before it fills it.
+  Reason reason_for_unsound(const Candidate& it) const {
+    // With keep_best, any of them may be the best, since its score may be among the files that are missing.
+    const bool is_precious = !it.kind_is_known || is_major(it) || is_on(policy_.keep_best) || it.spike_at;
+    const bool has_settled = now_ - it.changed >= settling_time;
+    if (!it.partial) return is_precious && !has_settled ? Reason::may_be_copied : Reason::old_damaged;
+    if (is_precious || !newest_good_ || newest_good_ < &it) return Reason::may_be_needed;
+    return has_settled ? Reason::old_damaged : Reason::may_be_copied;
+  }
+
   Reason initial_reason(const Candidate& it) const {
     if (it.pinned) return Reason::pinned;
-    if (!it.sound) return Reason::old_damaged;
+    if (!it.sound) return reason_for_unsound(it);
     if (it.abandoned_at) {
       const bool recent =
           now_ - *it.abandoned_at < policy_.keep_abandoned_for.value_or(default_keep_abandoned_for);
@@ -175,6 +192,7 @@ class Decision {
   std::span<const Candidate> all_;
   const Retention& policy_;
   Timestamp now_;
+  const Candidate* newest_good_ = nullptr;  // It may be rolled back.
   std::vector<bool> relied_on_;
   Verdict verdict_;
 };
@@ -251,6 +269,12 @@ std::string explain(Reason reason, const Retention& policy) {
       return "damaged, kept for diagnosis";
     case Reason::awaits_score:
       return fmt::format("awaits its {}", best_metric(policy));
+    case Reason::may_be_copied:
+      return "not whole, and changed in the last day, so a copy may be under way";
+    case Reason::may_be_needed:
+      return "files are short or missing, and it may be a major, the best or the newest";
+    case Reason::none_is_good:
+      return "the run has no good checkpoint";
     case Reason::last:
       return fmt::format("among the last {}", policy.keep_last.value_or(0));
     case Reason::emergency:

@@ -17,7 +17,10 @@ namespace ckpt::internal {
 
 inline constexpr std::chrono::days spike_hold{7};
 
-// What retention needs to know about one committed checkpoint. A checkpoint is sound if it is not known to be
+// A folder that has changed more recently than this may still be being copied.
+inline constexpr std::chrono::days settling_time{1};
+
+// What retention needs to know about one checkpoint. A checkpoint is sound if it is not known to be
 // damaged. It is good if it is also finite and not suspect.
 struct Candidate {
   std::int64_t step = 0;
@@ -35,6 +38,12 @@ struct Candidate {
   std::span<const SharedFile> shared{};  // The hard-linked files that `bytes` includes.
   std::optional<Timestamp> spike_at{};   // Set if it is the last good one before a loss spike.
   bool is_rewind_target = false;
+
+  // These three describe a checkpoint that is not sound. It is partial if files are short or missing, as in a
+  // copy that is under way. Otherwise it has a wrong checksum.
+  bool partial = false;
+  bool kind_is_known = true;
+  Timestamp changed{};  // When its folder or a file in it last changed.
 };
 
 // Says why a checkpoint is kept or deleted. The order matters: if several rules keep a checkpoint, the first
@@ -50,6 +59,9 @@ enum class Reason : std::uint8_t {
   before_spike,
   for_diagnosis,
   awaits_score,
+  may_be_copied,
+  may_be_needed,
+  none_is_good,
   // These keep a checkpoint, unless it must go to meet max_bytes.
   last,
   emergency,

@@ -4,14 +4,24 @@
 #include "formats/text/units.hpp"
 
 namespace ckpt::internal {
+namespace {
+
+std::uint64_t with_margin(std::uint64_t bytes) { return bytes + bytes / 10; }
+
+}  // namespace
 
 Publisher::Publisher(const Context& context, const Options& options, bool is_leader)
     : context_(context), watches_disk_(is_leader && options.health.enabled) {
   if (!is_leader) return;
   writer_.emplace(context, options.retention);
   note_policy();
-  if (const Item* latest = writer_->catalog().latest()) expected_bytes_ = latest->entry.bytes;
+  if (const Item* latest = writer_->catalog().latest()) note_size_of(*latest);
   check_disk();
+}
+
+void Publisher::note_size_of(const Item& checkpoint) {
+  expected_bytes_ = checkpoint.entry.bytes;
+  expected_new_bytes_ = checkpoint.entry.unshared_bytes;
 }
 
 void Publisher::when_idle(std::function<void(StoreWriter&)> action) {
@@ -43,7 +53,13 @@ void Publisher::end_save() noexcept {
 
 void Publisher::check_room(std::uint64_t raw_bytes) {
   const std::scoped_lock guard(mutex_);
-  if (expected_bytes_ == 0) expected_bytes_ = raw_bytes;
+  if (expected_bytes_ == 0) expected_bytes_ = expected_new_bytes_ = raw_bytes;
+  try {
+    if (writer_ && context_.fs->free_bytes(context_.directory) < with_margin(expected_new_bytes_))
+      writer_->make_room(expected_new_bytes_, false);
+  } catch (const Error&) {
+    // Ignored: some file systems can't tell their free space.
+  }
   check_disk();
 }
 
@@ -64,7 +80,7 @@ void Publisher::commit(Manifest& manifest, const Fill& fill) {
 void Publisher::after_commit(const std::string& id) {
   with_writer([&](StoreWriter& writer) {
     if (const Item* item = writer.catalog().named(id)) {
-      expected_bytes_ = item->entry.bytes;
+      note_size_of(*item);
       if (item->is_sound() && !item->metadata()->finite)
         context_.log.warn("{} holds NaN, or its loss is not finite; resume will pass over it", id);
     }
@@ -77,10 +93,11 @@ void Publisher::after_commit(const std::string& id) {
 bool Publisher::check_disk() {
   if (!watches_disk_ || expected_bytes_ == 0) return false;
   try {
-    const std::uint64_t needed = expected_bytes_ + expected_bytes_ / 10;
+    const std::uint64_t needed = with_margin(expected_bytes_);
     if (context_.fs->free_bytes(context_.directory) < needed) writer_->prune();
     const std::uint64_t free = context_.fs->free_bytes(context_.directory);
-    if (!std::exchange(disk_low_, free < needed) && disk_low_) {
+    const bool is_low = free < needed && free + writer_->make_room(expected_new_bytes_, true) < needed;
+    if (!std::exchange(disk_low_, is_low) && is_low) {
       const std::string message = fmt::format(
           "the next checkpoint needs about {} and {} has {} free; the policy lets nothing more be pruned",
           format_size(expected_bytes_), context_.directory.native(), format_size(free));

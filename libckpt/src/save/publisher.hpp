@@ -58,6 +58,7 @@ class Publisher {
  private:
   // These need the lock.
   void note_policy() { major_every_ = writer_->policy().major_every.value_or(0); }
+  void note_size_of(const Item& checkpoint);
   void run_deferred() noexcept;
   bool check_disk();
 
@@ -70,6 +71,7 @@ class Publisher {
   bool is_saving_ = false;
   std::vector<std::function<void(StoreWriter&)>> deferred_;
   std::uint64_t expected_bytes_ = 0;
+  std::uint64_t expected_new_bytes_ = 0;  // This leaves out the files that are linked and not written.
   bool disk_low_ = false;
 };
 

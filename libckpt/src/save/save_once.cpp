@@ -7,6 +7,7 @@
 #include "ranks/message.hpp"
 #include "save/options.hpp"
 #include "save/rules.hpp"
+#include "store/visibility.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -22,6 +23,7 @@ Options options_for_one_call(const Context& context, const Options& options) {
 
 void continue_from_latest(Saver& saver, Progress& at) {
   saver.publisher().with_writer([&](StoreWriter& writer) {
+    writer.share_token_with_single_saves();
     const Item* latest = writer.catalog().latest();
     if (at.step < 0) at.step = latest ? latest->entry.step + 1 : 1;
     if (!latest) return;
@@ -30,8 +32,8 @@ void continue_from_latest(Saver& saver, Progress& at) {
   });
 }
 
+// The run is not marked finished, because its caller may be a trainer that goes on, or stalls.
 CheckpointInfo finish_call(StoreWriter& writer) {
-  writer.mark_finished();
   const Item* saved = writer.catalog().latest();
   if (!saved) {
     fail(ErrorCode::io, "the checkpoint was saved in {}, and can't be seen there",
@@ -42,14 +44,19 @@ CheckpointInfo finish_call(StoreWriter& writer) {
 
 }  // namespace
 
-CheckpointInfo save_once(const Context& context, const Options& options, const Map& state,
-                         Metadata metadata) {
+CheckpointInfo save_once(const Context& context, const Options& options, const Map& state, Metadata metadata,
+                         const SaveWrapper& wrapper) {
   check_counts(metadata.at);
   const Options checked = options_for_one_call(context, options);
   Team alone;
   Saver saver(context, checked, alone);
   continue_from_latest(saver, metadata.at);
-  saver.save([&] { return state; }, {.metadata = std::move(metadata), .durable = true});
+  const auto save = [&] { saver.save([&] { return state; }, {.metadata = metadata, .durable = true}); };
+  if (wrapper) {
+    wrapper(saver.publisher(), save);
+  } else {
+    save();
+  }
   return saver.publisher().with_writer(finish_call);
 }
 
@@ -59,6 +66,7 @@ PlannedSave::PlannedSave(Context context, const Options& options, Metadata metad
       saver_(context_, options_, team_) {
   continue_from_latest(saver_, metadata.at);
   check_counts(metadata.at);
+  saver_.publisher().check_room(0);
   manifest_ = saver_.begin(std::move(metadata));
 }
 
@@ -71,6 +79,9 @@ PlannedSave::~PlannedSave() {
 }
 
 std::string PlannedSave::write_rank(const Context& folder, int rank, const List& shards, const Map& values) {
+  // Another host may take a while to see the folder.
+  if (!wait_until_visible([&] { return folder.fs->status(folder.directory / origin_name).has_value(); }))
+    fail(ErrorCode::io, "{}, which rank 0 has made, can't be seen here", folder.directory.native());
   Snapshot snapshot({{"shards", shards}, {"values", values}}, {}, {.prepartitioned = true});
   NamedTensorIds ids;
   for (const Value& shard : snapshot.state.at("shards").as<List>()) {
@@ -102,10 +113,8 @@ CheckpointInfo PlannedSave::commit(const Map& outline, const std::vector<std::st
   };
   if (!std::exchange(is_open_, false)) fail(ErrorCode::invalid_state, "this save is over");
   saver_.publisher().commit(manifest_, fill);
-  return saver_.publisher().with_writer([&](StoreWriter& writer) {
-    writer.prune();
-    return finish_call(writer);
-  });
+  saver_.publisher().after_commit(manifest_.identity.id);
+  return saver_.publisher().with_writer(finish_call);
 }
 
 }  // namespace ckpt::internal

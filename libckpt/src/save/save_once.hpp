@@ -10,8 +10,12 @@
 // Saves that continue a run from its latest checkpoint, with no Manager and no resume before them.
 namespace ckpt::internal {
 
+// Lets a caller act before and after the save, while the store is held. It must call `save`.
+using SaveWrapper = std::function<void(Publisher& publisher, const std::function<void()>& save)>;
+
 // Adds `state` to the run's live line. The checkpoint is durable on return. `options.log` is not used.
-CheckpointInfo save_once(const Context& context, const Options& options, const Map& state, Metadata metadata);
+CheckpointInfo save_once(const Context& context, const Options& options, const Map& state, Metadata metadata,
+                         const SaveWrapper& wrapper = {});
 
 // A save whose caller has divided the work among the ranks and carries their messages itself, as Distributed
 // Checkpoint does. It lives on one rank, and holds the store from the making of the folder to the commit. If

@@ -1,5 +1,6 @@
 #include "store/annotate.hpp"
 
+#include <set>
 #include <utility>
 
 #include "events/events.hpp"
@@ -7,6 +8,7 @@
 #include "formats/native/manifest.hpp"
 #include "store/entry.hpp"
 #include "store/locks.hpp"
+#include "store/repair.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -24,10 +26,24 @@ const Item& still_there(Catalog& catalog, const std::string& name) {
   return *item;
 }
 
+// Lists the checkpoint in state.json as one that has metrics, and drops the deleted ones from that list.
+void note_scored(Catalog& catalog, std::int64_t sequence) {
+  if (!catalog.has_state_file() || catalog.state().scored.contains(sequence)) return;
+  std::set<std::int64_t> present;
+  for (const Item& item : catalog.items()) present.insert(item.sequence);
+  StoreState state = catalog.state();
+  // A number above all that this catalog has seen belongs to a checkpoint that was saved since.
+  std::erase_if(state.scored,
+                [&](std::int64_t it) { return it < *present.rbegin() && !present.contains(it); });
+  state.scored.insert(sequence);
+  catalog.store_state(std::move(state));
+}
+
 }  // namespace
 
 CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned) {
   const Lock lock = lock_store(catalog.context());
+  rebuild_if_lost(catalog);
   const Item& item = still_there(catalog, name);
   if (!item.ours)
     fail(ErrorCode::invalid_state, "{} is not this run's own, so it is never pruned and takes no pin", name);
@@ -54,6 +70,7 @@ CheckpointInfo record_metrics(Catalog& catalog, const std::string& name, const M
     context.log.warn("{}: {}; the metrics recorded earlier are lost", name, error.what());
   }
   replace_file(*context.fs, context.directory / name / metrics_name, encode_metrics(merged));
+  if (const Item* item = catalog.named(name); item->ours) note_scored(catalog, item->sequence);
   std::string detail;
   for (const auto& [metric, value] : metrics)
     detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", metric, value);

@@ -76,6 +76,10 @@ void Catalog::reload_state() {
 
 void Catalog::store_state(StoreState state) {
   replace_file(*context_.fs, context_.directory / state_name, encode_state(state));
+  assume_state(std::move(state));
+}
+
+void Catalog::assume_state(StoreState state) {
   stored_state_ = std::move(state);
   derive();
 }
@@ -116,6 +120,11 @@ void Catalog::remember_damage(const std::string& name, const std::string& proble
   derive();
 }
 
+void Catalog::remember_pin(std::int64_t sequence) {
+  remembered_pins_.insert(sequence);
+  derive();
+}
+
 // Computes each item's place in the store from its entry and the state, and sorts the items.
 void Catalog::derive() {
   // If state.json has gone missing under a running trainer, the state that was last read still applies.
@@ -131,10 +140,12 @@ void Catalog::derive() {
     const bool on_line = item.ours && line.contains(item.sequence);
     // A checkpoint that is too damaged to name its store counts as live, because it may have been the latest.
     item.live = entry.is_committed() && (on_line || !identity);
-    item.pinned = item.ours && state_.pins.contains(item.sequence);
-    // A folder with data is no leftover if nothing committed is left and it had a parent. Manifests have then
-    // been lost, and this data may be all that remains of the run.
-    item.leftover = !entry.is_committed() && item.is_removable() && !item.pinned &&
+    item.pinned =
+        item.ours && (state_.pins.contains(item.sequence) || remembered_pins_.contains(item.sequence));
+    item.lacks_score = item.ours && state_.scored.contains(item.sequence) && !entry.has_recorded_metrics;
+    // A half-deleted folder is no leftover if nothing committed is left, because its data may be all that
+    // remains of the run.
+    item.leftover = !entry.is_committed() && entry.has_marker && item.is_removable() && !item.pinned &&
                     (any_committed || !entry.has_data || (entry.origin && entry.origin->parent.empty()));
     item.abandoned_at.reset();
     if (item.ours && !on_line) item.abandoned_at = time_abandoned(state_.moves, item.sequence);
@@ -187,6 +198,7 @@ std::int64_t Catalog::next_sequence() const {
   if (!state_.moves.empty()) highest = std::max(highest, state_.moves.back().first - 1);
   if (!state_.writers.empty()) highest = std::max(highest, state_.writers.rbegin()->first - 1);
   if (!state_.pins.empty()) highest = std::max(highest, *state_.pins.rbegin());
+  if (!state_.scored.empty()) highest = std::max(highest, *state_.scored.rbegin());
   if (!state_.damage.empty()) highest = std::max(highest, state_.damage.rbegin()->first);
   for (const auto& [folder, identity] : state_.adopted) highest = std::max(highest, identity.sequence);
   for (const SpikeRecord& spike : state_.spikes) highest = std::max(highest, spike.held);
@@ -228,8 +240,12 @@ Candidate Item::to_candidate(const Retention& policy) const {
                       .good = is_good(),
                       .pinned = pinned || !is_removable(),
                       .abandoned_at = abandoned_at,
-                      .score_unreadable = !entry.metrics_problem.empty(),
-                      .shared = entry.shared};
+                      .score_unreadable = lacks_score || !entry.metrics_problem.empty(),
+                      .shared = entry.shared,
+                      .partial = entry.status != Status::ok,
+                      .kind_is_known = entry.manifest || (entry.origin && entry.origin->kind),
+                      .changed = entry.changed};
+  if (entry.origin) candidate.kind = entry.origin->kind.value_or(Kind::minor);
   if (const Metadata* known = metadata()) {
     candidate.kind = known->kind;
     candidate.timestamp = known->timestamp;
@@ -247,7 +263,7 @@ std::vector<Candidate> Catalog::candidates(const Retention& policy, std::vector<
   std::vector<Candidate> candidates;
   candidates.reserve(items_.size());
   for (const Item& item : items_) {
-    if (!item.ours || (item.status != Status::ok && item.status != Status::damaged)) continue;
+    if (!item.is_candidate()) continue;
     Candidate candidate = item.to_candidate(policy);
     if (const auto spike = spike_times.find(item.sequence); spike != spike_times.end())
       candidate.spike_at = spike->second;

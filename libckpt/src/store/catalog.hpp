@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,7 +22,8 @@ struct Item {
   bool ours = false;
   bool live = false;
   bool pinned = false;
-  bool leftover = false;  // The folder is ours, and was never committed or is half deleted.
+  bool leftover = false;     // The folder is ours, and provably was never committed or is half deleted.
+  bool lacks_score = false;  // Metrics were recorded on it, and their file is missing.
   std::optional<Timestamp> abandoned_at{};
 
   const std::string& name() const { return entry.name; }
@@ -31,6 +33,11 @@ struct Item {
 
   // A checkpoint that a user has renamed or linked in is never removed, because the user means to keep it.
   bool is_removable() const { return ours && !entry.is_symlink && entry.identity()->id == entry.name; }
+
+  // Whether retention decides on it. That includes a folder that has lost its manifest.
+  bool is_candidate() const {
+    return ours && status != Status::unreadable && (entry.is_committed() || !entry.has_marker);
+  }
 
   // Spike holds are left out, because only the catalog knows them.
   Candidate to_candidate(const Retention& policy) const;
@@ -58,6 +65,7 @@ class Catalog {
   Move move_to(std::int64_t sequence, bool undo) const;
 
   const StoreState& state() const { return state_; }
+  const std::optional<StoreState>& stored_state() const { return stored_state_; }  // Without new adoptions.
   bool has_state_file() const { return stored_state_.has_value(); }
   bool has_checkpoints() const;
   bool is_state_stored() const { return stored_state_ == state_; }
@@ -71,9 +79,14 @@ class Catalog {
   // Writes state.json. The caller holds the store lock and has reloaded the state under it, so that no other
   // process's change is lost.
   void store_state(StoreState state);
+  // Takes the state without writing it, for a dry run.
+  void assume_state(StoreState state);
 
   // Marks a checkpoint as damaged in memory, which works even if state.json can't be written.
   void remember_damage(const std::string& name, const std::string& problem);
+
+  // Treats a checkpoint as pinned although state.json does not.
+  void remember_pin(std::int64_t sequence);
 
   std::string problem_of(const Item& item) const;
   CheckpointInfo info(const Item& item) const;
@@ -91,6 +104,7 @@ class Catalog {
   std::optional<StoreState> stored_state_;
   StoreState state_{.store = random_hex()};
   std::map<std::string, std::string> remembered_damage_;
+  std::set<std::int64_t> remembered_pins_;
 };
 
 }  // namespace ckpt::internal

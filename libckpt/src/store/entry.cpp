@@ -1,5 +1,6 @@
 #include "store/entry.hpp"
 
+#include <algorithm>
 #include <cerrno>
 
 #include "base/names.hpp"
@@ -7,6 +8,7 @@
 #include "formats/native/limits.hpp"
 #include "pipeline/checkpoint_files.hpp"
 #include "pipeline/data_files.hpp"
+#include "store/removal.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -14,6 +16,7 @@ namespace {
 void count_bytes(Entry& entry, const std::optional<FileStatus>& status) {
   if (!status || status->type != FileType::regular) return;
   entry.bytes += status->size;
+  entry.changed = std::max(entry.changed, status->modified);
   if (status->is_symlink) return;
   if (status->links == 1) entry.unshared_bytes += status->size;
   if (status->links > 1) entry.shared.push_back({status->inode, status->size, status->links});
@@ -28,6 +31,7 @@ void set_problem(Entry& entry, const Error& error) {
 void add_recorded_metrics(const Context& context, Entry& entry, Metrics& metrics) {
   const auto status = context.fs->status(context.directory / entry.name / metrics_name);
   if (!status) return;
+  entry.has_recorded_metrics = true;
   count_bytes(entry, status);
   try {
     for (const auto& [name, value] : read_recorded_metrics(context, entry.name)) metrics[name] = value;
@@ -64,11 +68,13 @@ bool read_without_manifest(const Context& context, Entry& entry) {
   if (!entry.origin && !step_in_name(entry.name)) return false;
   if (entry.origin) entry.step = step_in_name(entry.origin->identity.id).value_or(entry.step);
   try {
-    for (const std::string& name : context.fs->list(folder)) {
+    const std::vector<std::string> names = context.fs->list(folder);
+    for (const std::string& name : names) {
       if (!is_checkpoint_file(name)) continue;
       count_bytes(entry, context.fs->status(folder / name));
-      if (name != origin_name) entry.has_data = true;
+      if (name != origin_name && !is_marker(name)) entry.has_data = true;
     }
+    entry.has_marker = shows_uncommitted(names);
   } catch (const SystemError& error) {
     if (error.number() == ENOENT) return false;
     set_problem(entry, error);
@@ -92,8 +98,10 @@ std::optional<Entry> load_entry(const Context& context, const std::string& name)
   const Path folder = context.directory / name;
   const auto folder_status = context.fs->status(folder);
   if (!folder_status || folder_status->type != FileType::directory) return std::nullopt;
-  const Entry blank{
-      .name = name, .step = step_in_name(name).value_or(0), .is_symlink = folder_status->is_symlink};
+  const Entry blank{.name = name,
+                    .step = step_in_name(name).value_or(0),
+                    .is_symlink = folder_status->is_symlink,
+                    .changed = folder_status->modified};
 
   Entry entry = blank;
   try {

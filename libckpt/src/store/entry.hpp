@@ -28,7 +28,12 @@ struct Entry {
   std::uint64_t unshared_bytes = 0;  // Deleting the folder is sure to free this much.
   std::vector<SharedFile> shared{};
   bool is_symlink = false;
-  bool has_data = false;  // A folder without a readable manifest holds more of our files than the origin.
+  bool has_recorded_metrics = false;
+  Timestamp changed{};  // The newest modification time of the folder and our files in it.
+
+  // These two are set only for a folder without a readable manifest.
+  bool has_data = false;    // It holds more of our files than the origin and markers.
+  bool has_marker = false;  // A marker says that it is not committed; see store/removal.hpp.
 
   const Identity* identity() const;
   bool is_committed() const { return status != Status::incomplete; }

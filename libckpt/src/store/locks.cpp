@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::chrono::seconds store_lock_timeout{60};
 
-// On a file system without locks, writer.json is the only evidence of a running trainer.
+// Where locks are missing or do not reach the trainer, writer.json is the only evidence that it runs.
 bool seems_to_run(const Context& context, const WriterRecord& writer) {
   if (writer.phase != WriterRecord::Phase::running || writer.host != context.host) return false;
   return writer.pid > 0 && (kill(static_cast<pid_t>(writer.pid), 0) == 0 || errno == EPERM);
@@ -44,7 +44,11 @@ Lock lock_writer(const Context& context, bool create) {
 
 bool is_writer_gone(const Context& context) {
   const Path path = context.directory / writer_lock_name;
-  return context.fs->status(path) && take_lock(*context.fs, path, LockMode::exclusive, false).held;
+  if (!context.fs->status(path) || !take_lock(*context.fs, path, LockMode::exclusive, false).held)
+    return false;
+  // The lock alone proves nothing, because each mount of one directory may have locks of its own.
+  const auto writer = read_writer(context);
+  return writer && writer->host == context.host && !seems_to_run(context, *writer);
 }
 
 }  // namespace ckpt::internal

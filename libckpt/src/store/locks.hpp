@@ -12,8 +12,8 @@ Lock lock_store(const Context& context);
 // holder. Call it under the store lock, so that another process's brief probe is never taken for a trainer.
 Lock lock_writer(const Context& context, bool create = true);
 
-// Returns true only if the writer lock proves that no trainer on this host has the store. Call this under the
-// store lock too.
+// Returns true only if the last trainer ran on this host, its process has ended, and its lock is free. Call
+// this under the store lock too.
 bool is_writer_gone(const Context& context);
 
 }  // namespace ckpt::internal

@@ -11,14 +11,6 @@
 namespace ckpt::internal {
 namespace {
 
-bool is_native(const StoreState& state, const Entry& entry) {
-  const Identity* identity = entry.identity();
-  if (!identity || identity->store != state.store || identity->id != entry.name) return false;
-  // The writer must match too, because a copy of the whole store has the same store id but other trainers.
-  const auto next_writer = state.writers.upper_bound(identity->sequence);
-  return next_writer != state.writers.begin() && std::prev(next_writer)->second == identity->writer;
-}
-
 // Returns the copied-in checkpoints by folder if they all belong to one line, so that a store can start from
 // them. Otherwise the result is empty.
 std::map<std::string, Identity> one_line_of(const std::vector<Item>& items) {
@@ -47,6 +39,14 @@ std::map<std::string, Identity> one_line_of(const std::vector<Item>& items) {
 }
 
 }  // namespace
+
+bool is_native(const StoreState& state, const Entry& entry) {
+  const Identity* identity = entry.identity();
+  if (!identity || identity->store != state.store || identity->id != entry.name) return false;
+  // The writer must match too, because a copy of the whole store has the same store id but other trainers.
+  const auto next_writer = state.writers.upper_bound(identity->sequence);
+  return next_writer != state.writers.begin() && std::prev(next_writer)->second == identity->writer;
+}
 
 bool belongs_to(const StoreState& state, const Entry& entry) {
   if (is_native(state, entry)) return true;

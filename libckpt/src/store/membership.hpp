@@ -9,6 +9,9 @@ namespace ckpt::internal {
 
 bool belongs_to(const StoreState& state, const Entry& entry);
 
+// Whether a writer of this store made the folder, so that it was not adopted.
+bool is_native(const StoreState& state, const Entry& entry);
+
 // Until a store has written a checkpoint of its own, its history is whatever was copied into it.
 void adopt_copies(const std::vector<Item>& items, StoreState& state);
 

@@ -42,11 +42,19 @@ void prefer_all_ranks(const Catalog& catalog, const Log& log, std::vector<std::s
   if (names.front() != newest) log.warn("passing over {}, which rank 0 saved alone", newest);
 }
 
+// Whether a folder without a manifest is known not to be a checkpoint whose other files are still to come.
+bool holds_no_work(const Item& item) {
+  const Entry& entry = item.entry;
+  if (item.leftover || (!entry.has_data && (entry.has_marker || !entry.origin))) return true;
+  // Release 0.1.0 wrote no markers. This is what it left if it died in a run's first save.
+  return item.ours && entry.origin && !entry.origin->kind && entry.origin->parent.empty();
+}
+
 // Throws if the store holds any saved data, because a run may start from zero only when it has nothing to
 // lose.
 void refuse_to_start_over(const Catalog& catalog) {
   for (const Item& item : catalog.items()) {
-    if (!item.entry.is_committed() && (item.leftover || !item.entry.has_data)) continue;
+    if (!item.entry.is_committed() && holds_no_work(item)) continue;
     std::string_view why = "has no manifest; is a copy still under way?";
     if (item.entry.is_committed())
       why = item.ours ? "was rolled back; roll back to it by its id"

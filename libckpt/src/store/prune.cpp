@@ -15,12 +15,14 @@
 
 #include "base/names.hpp"
 #include "events/events.hpp"
+#include "formats/fail.hpp"
 #include "retention/settings.hpp"
 #include "store/locks.hpp"
 #include "store/policy_file.hpp"
 #include "store/prune_plan.hpp"
 #include "store/removal.hpp"
 #include "store/safe_removal.hpp"
+#include "store/state_check.hpp"
 #include "store/verify.hpp"
 
 namespace ckpt::internal {
@@ -36,21 +38,29 @@ constexpr std::size_t window_checks = 16;
 // Carries out one prune of one of our own runs, and reports on it.
 //
 // Invariant: a folder is deleted only under the store lock, and by a plan that was made under that lock after
-// the policy, state.json and the folders that the plan relies on were read again. Unless the pruner is the
-// store's writer, a sole survivor is read in full before the others are deleted.
+// the policy, state.json and the folders that the plan relies on were read again. Recorded damage is found
+// again before it leads to a deletion. A sole survivor is read in full first, unless the pruner has just
+// written it.
 class Pruner {
  public:
-  Pruner(Catalog& catalog, const PruneOptions& options, bool is_writer)
-      : catalog_(catalog), context_(catalog.context()), options_(options), is_writer_(is_writer) {}
+  // `reserved_bytes` are taken off max_bytes.
+  Pruner(Catalog& catalog, const PruneOptions& options, bool is_writer, std::uint64_t reserved_bytes = 0)
+      : catalog_(catalog),
+        context_(catalog.context()),
+        options_(options),
+        is_writer_(is_writer),
+        reserved_bytes_(reserved_bytes) {}
 
   WriterPrune run() && {
     require_state_file();
-    policy_ = overridden(read_policy(context_), options_.overrides);
+    load_policy();
+    reload_unscored();
     if (has_leftovers() && context_.fs->status(context_.directory / store_lock_name)) {
       const Lock lock = lock_store(context_);
       probe_writer();
     }
     if (options_.dry_run) {
+      if (!current_plan().to_delete().empty()) check_state_once();
       const PrunePlan plan = current_plan();
       for (const Item* item : plan.to_delete()) note_deleted(*item, plan);
     } else {
@@ -68,14 +78,54 @@ class Pruner {
   bool has_leftovers() const { return std::ranges::any_of(catalog_.items(), &Item::leftover); }
   void probe_writer() { writer_gone_ = is_writer_ || is_writer_gone(context_); }
 
-  // Refuses to prune if state.json has been lost, because the pins and rollbacks were lost with it. A
-  // directory of copies, where no trainer has run, never had the file.
+  // The trainer has just written its newest checkpoint, so after a save it does not read that back.
+  bool reads_survivor() const { return !is_writer_ || reserved_bytes_ > 0; }
+
+  // Pins and rollbacks are in state.json, so nothing is pruned without it. A running trainer still knows
+  // them.
   void require_state_file() const {
-    if (is_writer_ || catalog_.has_state_file() || !context_.fs->status(context_.directory / writer_name))
-      return;
-    throw Error(ErrorCode::damaged, fmt::format("{} is missing, and with it pins and rollbacks; "
-                                                "restore it, or set them again, or start the trainer",
-                                                (context_.directory / state_name).native()));
+    if (is_writer_ || !is_state_lost(catalog_)) return;
+    fail(ErrorCode::damaged,
+         "{} is missing, and with it pins and rollbacks; unless a copy is still under way, `ckpt repair` "
+         "rebuilds it",
+         (context_.directory / state_name).native());
+  }
+
+  // The trainer has made this check when it opened the store.
+  void check_state_once() {
+    if (!is_writer_ && !std::exchange(has_checked_state_, true)) check_state_is_current(catalog_);
+  }
+
+  // A run's own files may be the last to arrive in a copy. Flags must not prune it by half of its policy
+  // then.
+  void load_policy() {
+    policy_ = overridden(read_policy(context_), options_.overrides);
+    if (policy_.max_bytes > 0U)
+      policy_.max_bytes =
+          std::max<std::uint64_t>(*policy_.max_bytes - std::min(*policy_.max_bytes, reserved_bytes_), 1);
+    if (is_writer_ || policy_ == Retention{} || !catalog_.has_checkpoints()) return;
+    std::string problem;
+    if (!catalog_.has_state_file()) {
+      problem = fmt::format(
+          "there is no {} to say what is pinned; unless a copy is still under way, `ckpt repair` makes one",
+          state_name);
+    } else if (catalog_.state().trainer_policy && !context_.fs->status(context_.directory / policy_name)) {
+      problem = fmt::format(
+          "the run's {} is missing; unless a copy is still under way, `ckpt policy` makes a new one",
+          policy_name);
+    }
+    if (problem.empty()) return;
+    policy_ = {};
+    report_.warnings = {"nothing is pruned, because " + problem};
+  }
+
+  // Another process may have recorded metrics since these folders were read.
+  void reload_unscored() {
+    std::vector<std::string> names;
+    for (const Item& item : catalog_.items()) {
+      if (item.lacks_score) names.push_back(item.name());
+    }
+    if (!names.empty()) catalog_.reload(names);
   }
 
   std::vector<const Item*> next_batch(const PrunePlan& plan) const {
@@ -110,12 +160,40 @@ class Pruner {
     return false;
   }
 
+  bool needs_damage_check(const Item& item) const {
+    return item.status == Status::damaged && item.entry.status == Status::ok &&
+           !confirmed_damaged_.contains(item.name());
+  }
+
+  // The record of damage may come from another process, with another view, or from before the files were
+  // mended.
+  void check_damage_again() {
+    std::vector<Item>
+        recorded;  // These are copies, because a changed record invalidates the catalog's items.
+    for (const Item* item : next_batch(current_plan())) {
+      if (needs_damage_check(*item)) recorded.push_back(*item);
+    }
+    for (const Item& item : recorded) {
+      try {
+        const CheckpointInfo found = verify_and_record(catalog_, item);
+        const bool is_confirmed =
+            found.status == Status::damaged && found.problem != item.entry.metrics_problem;
+        if (is_confirmed) confirmed_damaged_.insert(item.name());
+        if (!is_confirmed) skipped_[item.name()] = "its recorded damage could not be confirmed";
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::not_found) throw;
+        catalog_.forget({item.name()});
+      }
+    }
+  }
+
   // Reloads everything that the next deletions rely on. That can change the plan, so it repeats until the
   // plan relies on nothing stale.
   void refresh() {
-    policy_ = overridden(read_policy(context_), options_.overrides);
     catalog_.reload_state();
     require_state_file();
+    check_state_once();
+    load_policy();
     if (policy_.max_bytes) catalog_.forget_vanished();
     if (has_leftovers()) probe_writer();
     std::set<std::string> fresh;
@@ -143,9 +221,11 @@ class Pruner {
     if (newest != items.rend()) sync_directory(*context_.fs, context_.directory / newest->name());
   }
 
-  // The trainer has just written its newest checkpoint, so it does not read that back.
   void prune_one_batch() {
-    const auto hold = [&] { return is_writer_ || is_sole_survivor_whole(); };
+    const auto hold = [&] {
+      check_damage_again();
+      return !reads_survivor() || is_sole_survivor_whole();
+    };
     const auto check_again = [&](bool is_whole) { return is_whole ? fresh_plan() : std::nullopt; };
     const auto remove = [&](const std::optional<PrunePlan>& plan) {
       if (plan) remove_batch(*plan);
@@ -153,12 +233,14 @@ class Pruner {
     remove_safely(context_, Locking::store, hold, check_again, remove);
   }
 
-  // Returns nothing if the new plan leaves a sole survivor that has not been read. The next batch reads it.
+  // Returns nothing if the new plan relies on a checkpoint that has yet to be read. The next batch reads it.
   std::optional<PrunePlan> fresh_plan() {
     refresh();
     PrunePlan plan = current_plan();
     const Item* survivor = plan.sole_survivor();
-    if (survivor && !is_writer_ && !verified_.contains(survivor->name())) return std::nullopt;
+    if (survivor && reads_survivor() && !verified_.contains(survivor->name())) return std::nullopt;
+    if (std::ranges::any_of(next_batch(plan), [&](const Item* it) { return needs_damage_check(*it); }))
+      return std::nullopt;
     return plan;
   }
 
@@ -181,13 +263,10 @@ class Pruner {
 
   bool remove(const Item& item) {
     try {
-      if (item.leftover) {
-        remove_leftover(context_, item.name());
-      } else if (!remove_checkpoint(context_, item.name())) {
-        skipped_[item.name()] = "open in a reader";
-        return false;
-      }
-      return true;
+      if (item.leftover ? remove_leftover(context_, item.name()) : remove_checkpoint(context_, item.name()))
+        return true;
+      skipped_[item.name()] = item.leftover ? "it may have been committed since" : "open in a reader";
+      return false;
     } catch (const Error& error) {
       skipped_[item.name()] = "could not be deleted";
       report_.errors.emplace_back(error.what());
@@ -225,9 +304,12 @@ class Pruner {
   const Context& context_;
   const PruneOptions& options_;
   bool is_writer_;
+  std::uint64_t reserved_bytes_;
   bool writer_gone_ = false;
+  bool has_checked_state_ = false;
   Retention policy_;
   std::set<std::string> verified_;
+  std::set<std::string> confirmed_damaged_;
   std::map<std::string, std::string> skipped_;
   std::set<std::string> deleted_;
   std::map<std::uint64_t, std::uint64_t> links_left_;     // By inode.
@@ -242,5 +324,9 @@ PruneReport prune(Catalog& catalog, const PruneOptions& options) {
 }
 
 WriterPrune prune_as_writer(Catalog& catalog) { return Pruner(catalog, {}, true).run(); }
+
+std::uint64_t make_room(Catalog& catalog, std::uint64_t bytes, bool dry_run) {
+  return Pruner(catalog, {.dry_run = dry_run}, true, bytes).run().report.freed_bytes;
+}
 
 }  // namespace ckpt::internal

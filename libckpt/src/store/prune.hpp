@@ -17,4 +17,8 @@ struct WriterPrune {
 // does not grow with the size of the store.
 WriterPrune prune_as_writer(Catalog& catalog);
 
+// Prunes ahead of a save, as if `bytes` of the max_bytes budget were already taken by it. The newest good
+// checkpoint stays, as in any prune. Returns the bytes that were freed, or would be.
+std::uint64_t make_room(Catalog& catalog, std::uint64_t bytes, bool dry_run);
+
 }  // namespace ckpt::internal

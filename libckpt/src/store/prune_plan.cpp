@@ -16,12 +16,15 @@ PrunePlan::PrunePlan(const Catalog& catalog, Retention policy, bool writer_gone)
   verdict_ = decide(candidates, policy_, catalog.context().now());
   if (const auto position = internal::sole_survivor(candidates, verdict_))
     sole_survivor_ = candidates_[*position];
-  if (!candidates_.empty()) newest_sequence_ = candidates_.back()->sequence;
+  for (const Item* item : candidates_) {
+    if (item->entry.is_committed()) newest_sequence_ = item->sequence;
+  }
   if (!catalog.state().moves.empty())
     newest_sequence_ = std::max(newest_sequence_, catalog.state().moves.back().first);
 
+  has_good_ = std::ranges::any_of(candidates_, &Item::is_good);
   for (const Item& item : catalog.items()) {
-    if (item.leftover && is_writer_dead(item)) to_delete_.push_back(&item);
+    if (item.leftover && has_good_ && is_writer_dead(item)) to_delete_.push_back(&item);
   }
   for (std::size_t position = 0; position < candidates_.size(); ++position) {
     if (!keeps(verdict_.reasons[position])) to_delete_.push_back(candidates_[position]);
@@ -53,9 +56,9 @@ std::string PrunePlan::reason(const Item& item) const {
   if (!item.ours)
     return item.entry.identity() ? "copied in from elsewhere" : "nothing proves that it is ours";
   if (!item.is_removable()) return item.entry.is_symlink ? "a symbolic link" : "renamed by hand";
-  if (item.leftover)
-    return is_writer_dead(item) ? "left by a writer that is gone" : "its writer may be alive";
-  if (!item.entry.is_committed()) return "it has lost its manifest";
+  if (item.leftover && !is_writer_dead(item)) return "its writer may be alive";
+  if (item.leftover && has_good_) return "left by a writer that is gone";
+  if (!item.is_candidate()) return explain(item.pinned ? Reason::pinned : Reason::none_is_good, policy_);
   const auto position = std::ranges::lower_bound(candidates_, &item) - candidates_.begin();
   return explain(verdict_.reasons[static_cast<std::size_t>(position)], policy_);
 }

@@ -13,7 +13,7 @@ namespace ckpt::internal {
 // that retention does not judge, such as leftovers. It is valid until the catalog changes.
 class PrunePlan {
  public:
-  // `writer_gone` means that a lock has proven that no trainer on this host has the store.
+  // `writer_gone` means that the last trainer ran on this host, and is proven to have ended.
   PrunePlan(const Catalog& catalog, Retention policy, bool writer_gone);
 
   const std::vector<const Item*>& to_delete() const { return to_delete_; }  // Leftovers, then oldest first.
@@ -30,6 +30,7 @@ class PrunePlan {
   const Catalog& catalog_;
   Retention policy_;
   bool writer_gone_;
+  bool has_good_ = false;
   std::int64_t newest_sequence_ = 0;
   std::vector<const Item*> candidates_;
   Verdict verdict_;

@@ -1,24 +1,44 @@
 #include "store/removal.hpp"
 
+#include <algorithm>
 #include <cerrno>
 
 #include "base/names.hpp"
 #include "formats/native/manifest.hpp"
 
 namespace ckpt::internal {
+namespace {
 
-void remove_leftover(const Context& context, const std::string& name) {
-  FileSystem& fs = *context.fs;
-  const Path folder = context.directory / name;
+// Renames the file to a new marker. Returns false if the file is not there.
+bool claim(FileSystem& fs, const Path& file) {
+  const Path marker = new_marker(file.parent_path());
   try {
-    // The process that removed the manifest may have died before it made the removal durable.
+    fs.rename(file, marker);
+  } catch (const SystemError& error) {
+    // NFS repeats a request whose answer was lost, and then reports that the source is gone.
+    if (error.number() == ENOENT) return fs.status(marker).has_value();
+    if (error.code() != ErrorCode::no_space) throw;
+    fs.remove_file(file);  // Some file systems need free space to rename.
+  }
+  return true;
+}
+
+// Each kind of file is durably gone before the next, so that a crash leaves a folder that is provably a
+// leftover.
+void clear_folder(FileSystem& fs, const Path& folder) {
+  try {
     sync_directory(fs, folder);
-    for (const std::string& file : fs.list(folder)) {
-      if (file != origin_name && file != manifest_name && is_checkpoint_file(file))
+    const std::vector<std::string> names = fs.list(folder);
+    for (const std::string& file : names) {
+      if (is_checkpoint_file(file) && file != origin_name && file != manifest_name && !is_marker(file))
         remove_file_if_there(fs, folder / file);
     }
     sync_directory(fs, folder);
     remove_file_if_there(fs, folder / origin_name);
+    sync_directory(fs, folder);
+    for (const std::string& file : names) {
+      if (is_marker(file)) remove_file_if_there(fs, folder / file);
+    }
     fs.remove_directory(folder);
   } catch (const SystemError& error) {
     // The folder may be gone already. It stays if a user has put files of their own into it.
@@ -26,16 +46,41 @@ void remove_leftover(const Context& context, const std::string& name) {
   }
 }
 
+}  // namespace
+
+Path new_marker(const Path& folder) { return folder / fmt::format("{}.{}.tmp", manifest_name, random_hex()); }
+
+bool is_marker(std::string_view name) { return is_temporary_of(name, manifest_name); }
+
+bool shows_uncommitted(const std::vector<std::string>& names) {
+  return std::ranges::any_of(names, is_marker) && std::ranges::count(names, manifest_name) == 0;
+}
+
+// The listing may come from a cache. A rename reaches the real folder, so it fails if the save has committed
+// since. If it succeeds, the save can no longer commit, because it needs its marker for that.
+bool remove_leftover(const Context& context, const std::string& name) {
+  FileSystem& fs = *context.fs;
+  const Path folder = context.directory / name;
+  if (!fs.status(folder)) return true;
+  const std::vector<std::string> names = fs.list(folder);
+  if (!shows_uncommitted(names)) return false;
+  for (const std::string& file : names) {
+    if (is_marker(file) && !claim(fs, folder / file)) return false;
+  }
+  clear_folder(fs, folder);
+  return true;
+}
+
 bool remove_checkpoint(const Context& context, const std::string& name) {
-  const Path manifest = context.directory / name / manifest_name;
+  const Path folder = context.directory / name;
   try {
-    const Lock readers_out = take_lock(*context.fs, manifest, LockMode::exclusive, false);
+    const Lock readers_out = take_lock(*context.fs, folder / manifest_name, LockMode::exclusive, false);
     if (!readers_out) return false;
-    context.fs->remove_file(manifest);
+    claim(*context.fs, folder / manifest_name);
   } catch (const SystemError& error) {
     if (error.number() != ENOENT) throw;
   }
-  remove_leftover(context, name);
+  clear_folder(*context.fs, folder);
   return true;
 }
 

@@ -1,18 +1,31 @@
 #pragma once
 
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "base/context.hpp"
 
 // Deletes checkpoints. The caller holds the store lock. Deleting needs no free space, and removes only the
 // files that libckpt writes.
+//
+// A missing manifest does not prove that a folder is unfinished, because a copy may not have brought it yet.
+// A marker does. That is a file with a temporary name of the manifest. A save creates one before any other
+// file and removes it to commit, and a deletion begins by renaming the manifest to one and removes that last.
 namespace ckpt::internal {
 
-// The manifest is removed first and the origin last, so that a crash leaves a leftover that is provably ours.
-// Returns false, and does nothing, if a reader has the checkpoint open.
+// Returns a new marker's path in `folder`.
+Path new_marker(const Path& folder);
+bool is_marker(std::string_view name);
+
+// Whether a folder's listing has a marker and no manifest.
+bool shows_uncommitted(const std::vector<std::string>& names);
+
+// Removes a checkpoint, whether or not it has a manifest. Returns false, and does nothing, if a reader has it
+// open.
 bool remove_checkpoint(const Context& context, const std::string& name);
 
-// Removes a folder that has no manifest, again with the origin last.
-void remove_leftover(const Context& context, const std::string& name);
+// Removes a folder only if its markers prove that it is not committed. Returns whether they did.
+bool remove_leftover(const Context& context, const std::string& name);
 
 }  // namespace ckpt::internal

@@ -10,8 +10,10 @@
 #include "formats/fail.hpp"
 #include "store/lineage.hpp"
 #include "store/open_checkpoint.hpp"
+#include "store/repair.hpp"
 #include "store/resolve.hpp"
 #include "store/safe_removal.hpp"
+#include "store/state_check.hpp"
 #include "store/verify.hpp"
 
 namespace ckpt::internal {
@@ -72,7 +74,10 @@ RollbackReport rollback(const Context& context, std::string_view ref, bool dry_r
   std::optional<Catalog> catalog;
   const auto hold = [&] { return hold_target(context, ref, dry_run); };
   const auto check_again = [&](const OpenCheckpoint& held) {
-    return &resolve(catalog.emplace(context), held.info.id);
+    catalog.emplace(context);
+    if (!dry_run) rebuild_if_lost(*catalog);
+    check_state_is_current(*catalog);
+    return &resolve(*catalog, held.info.id);
   };
   const auto remove = [&](const Item* target) { return move_line(*catalog, *target, false, dry_run); };
   return remove_safely(context, locking_for(dry_run), hold, check_again, remove);
@@ -81,6 +86,7 @@ RollbackReport rollback(const Context& context, std::string_view ref, bool dry_r
 RollbackReport undo_rollback(const Context& context, bool dry_run) {
   const RemovalLocks locks(context, locking_for(dry_run));
   Catalog catalog(context);
+  check_state_is_current(catalog);
   const std::vector<Move>& moves = catalog.state().moves;
   const auto position = rollback_to_undo(moves);
   if (!position) fail(ErrorCode::invalid_state, "{} has no rollback to undo", context.directory.native());

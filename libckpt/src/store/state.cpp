@@ -66,6 +66,7 @@ std::string encode_state(const StoreState& state) {
                               {"held", held},
                               {"left", rolled_back}});
   }
+  if (!state.scored.empty()) json["scored"] = state.scored;
   if (state.trainer_policy) json["trainer_policy"] = *state.trainer_policy;
   return seal(state_format, json);
 }
@@ -82,6 +83,9 @@ StoreState parse_state(std::string_view text) {
     for (const Json& it : array_from_json(json.at("pins"))) state.pins.insert(sequence_from_json(it));
     for (const Json& it : array_from_json(json.at("damage"))) {
       state.damage[sequence_from_json(it.at("sequence"))] = it.at("problem");
+    }
+    if (json.contains("scored")) {
+      for (const Json& it : array_from_json(json.at("scored"))) state.scored.insert(sequence_from_json(it));
     }
     if (json.contains("spikes")) {
       for (const Json& it : array_from_json(json.at("spikes"))) state.spikes.push_back(spike_from_json(it));
@@ -100,8 +104,7 @@ std::optional<StoreState> read_state(const Context& context) {
     return parse_state(*text);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::damaged) fail(error.code(), "{}: {}", state_name, error.what());
-    fail(error.code(), "{} is damaged: {}; restore it, or move it away and so forget pins and rollbacks",
-         path.native(), error.what());
+    fail(error.code(), "{} is damaged: {}; `ckpt repair` rebuilds it", path.native(), error.what());
   }
 }
 

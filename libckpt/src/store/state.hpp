@@ -41,6 +41,9 @@ struct StoreState {
   std::map<std::int64_t, std::string> damage{};
   std::optional<Settings> trainer_policy{};  // The trainer's retention options at its last start.
   std::vector<SpikeRecord> spikes{};
+  // The checkpoints that have a metrics.json. No manifest lists that file, so only this shows that it is
+  // missing.
+  std::set<std::int64_t> scored{};
 
   bool operator==(const StoreState&) const = default;
 };

@@ -19,7 +19,8 @@ void record_damage(Catalog& catalog, const std::string& name, const std::string&
   const std::int64_t sequence = item->sequence;
   const bool on_record = catalog.state().damage.contains(sequence);
   if (!problem.empty()) catalog.remember_damage(name, problem);
-  if (!ours || on_record == !problem.empty()) return;
+  // A new state.json would hide that the real one is missing.
+  if (!ours || !catalog.has_state_file() || on_record == !problem.empty()) return;
   try {
     const Lock lock = lock_store(context);
     catalog.reload_state();

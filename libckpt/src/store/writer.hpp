@@ -46,6 +46,13 @@ class StoreWriter {
   void prune();
   void reload_policy();
 
+  // Prunes ahead of a save of `bytes`, as store/prune.hpp describes, and only warns of a failure.
+  std::uint64_t make_room(std::uint64_t bytes, bool dry_run);
+
+  // Saves without a Manager call this before begin(). All of them in one directory then count as one writer,
+  // so that state.json does not grow with each.
+  void share_token_with_single_saves();
+
   void mark_finished() { record_.phase = WriterRecord::Phase::finished; }
 
  private:
@@ -54,6 +61,9 @@ class StoreWriter {
   void clear_leftovers();
   void check_not_superseded();
   void register_writer_and_branch();
+  bool is_registered() const;
+  void restore_own_files();
+  void check_may_prune();
   std::string create_folder(std::int64_t step);
   void write_origin(Manifest& manifest);
   void publish(const Manifest& manifest);
@@ -64,10 +74,11 @@ class StoreWriter {
   const Context& context_;
   Lock lock_;
   WriterRecord record_;
+  std::string line_token_;          // Stands for this writer in its checkpoints and in state.json.
   std::optional<Settings> wanted_;  // The trainer's policy, until it has been merged into ckpt.toml.
-  // `announced_` means that writer.json names this writer, and `registered_` that state.json lists it.
-  bool announced_ = false;
-  bool registered_ = false;
+  bool announced_ = false;          // writer.json names this writer.
+  std::optional<std::int64_t> registered_from_;  // Its first sequence number in state.json.
+  Path marker_;                                  // The marker of the save under way.
   std::optional<Catalog> catalog_;
   Retention policy_;
   std::size_t known_moves_ = 0;

@@ -1,0 +1,59 @@
+#include "api/repair.hpp"
+
+#include <memory>
+#include <string>
+
+#include "command.hpp"
+#include "describe.hpp"
+#include "json.hpp"
+#include "output.hpp"
+
+namespace ckpt::cli {
+namespace {
+
+class RepairCommand final : public Command {
+ public:
+  Help declare(Arguments& arguments) override {
+    arguments.directory(directory_);
+    arguments.dry_run(dry_run_);
+    arguments.json(json_);
+    return {"repair",
+            "Rebuild a lost, damaged or outdated state.json; deletes nothing",
+            {"ckpt repair runs/gpt --dry-run", "ckpt repair runs/gpt"}};
+  }
+
+  Exit run() override {
+    const internal::RepairReport report = internal::repair_run(directory_, dry_run_);
+    if (json_) {
+      print_json({{"dry_run", dry_run_},
+                  {"problem", report.problem.empty() ? Json() : Json(report.problem)},
+                  {"checkpoints", to_json(report.checkpoints)},
+                  {"not_recovered", report.not_recovered}});
+    } else if (report.problem.empty()) {
+      print_line("state.json is in order; there is nothing to repair");
+    } else {
+      print_rebuilt(report);
+    }
+    return Exit::done;
+  }
+
+ private:
+  void print_rebuilt(const internal::RepairReport& report) const {
+    print_line(
+        fmt::format("{} state.json, because {}", dry_run_ ? "would rebuild" : "rebuilt", report.problem));
+    Table table({"ID", "STATUS"});
+    for (const CheckpointInfo& info : report.checkpoints) table.add({info.id, status_text(info)});
+    table.print();
+    for (const std::string& line : report.not_recovered) print_line(line);
+  }
+
+  std::string directory_;
+  bool dry_run_ = false;
+  bool json_ = false;
+};
+
+}  // namespace
+
+void add_repair(Commands& commands) { commands.push_back(std::make_unique<RepairCommand>()); }
+
+}  // namespace ckpt::cli

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+
+#include "base/context.hpp"
+
+namespace ckpt::internal {
+
+// NFS may go on for a minute showing an old size for another host's file, or saying that it is not there.
+inline constexpr double longest_cache_seconds = 70;
+
+// Polls until `is_visible` holds or the time is up, and returns its last answer.
+bool wait_until_visible(const std::function<bool()>& is_visible, double seconds = longest_cache_seconds);
+
+// Opens the file if its status shows another size, because opening makes NFS ask the server.
+bool has_size(FileSystem& fs, const Path& path, std::uint64_t size);
+
+}  // namespace ckpt::internal
