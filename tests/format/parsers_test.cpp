@@ -59,8 +59,10 @@ TEST_CASE("no name inside a file leads outside its folder") {
     rewrite_manifest(temp / id, [&](Json& json) { json["files"].push_back({{"name", name}, {"size", 7}}); });
   }
   CHECK_THAT(Store(temp / "run").find("1").problem, ContainsSubstring("outside its folder"));
-  Store(temp / "run").prune({.overrides = {.keep_last = 1}});
-  CHECK(live_steps(temp / "run") == Steps{1, 2, 3, 4});
+  const auto two_days_later = [] { return system_time() + std::chrono::days(2); };
+  Access::make<Store>(Context{.directory = temp / "run", .now = two_days_later})
+      .prune({.overrides = {.keep_last = 1}});
+  CHECK(live_steps(temp / "run") == Steps{2, 3, 4});
   CHECK(read_text(temp / "secret") == "keep me");
   CHECK_THAT(
       error_from(ErrorCode::damaged, [&] { parse_index(encode_index({name}, {}, encode_trees(Map{}, {}))); }),

@@ -9,6 +9,7 @@
 #include "store/entry.hpp"
 #include "store/locks.hpp"
 #include "store/repair.hpp"
+#include "store/state_check.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -50,6 +51,9 @@ CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned
   // state.json is written even if nothing changes, because this may be the retry of a call whose fsync
   // failed.
   StoreState state = catalog.state();
+  for (const Item* lost : lost_pins(catalog, read_pins_and_rollbacks(catalog.context())))
+    state.pins.insert(lost->sequence);
+  state.pins_changed = catalog.context().now();
   state.pins.erase(item.sequence);
   if (pinned) state.pins.insert(item.sequence);
   catalog.store_state(std::move(state));

@@ -167,7 +167,8 @@ class Rebuilder {
     for (const Item* item : own_) {
       const auto pin = log_.pinned.find(item->name());
       const auto spike = log_.spike_holds.find(item->name());
-      const bool was_pinned = pin != log_.pinned.end() && concerns(item, pin->second);
+      const bool was_pinned =
+          pin != log_.pinned.end() && concerns(item, pin->second) && pin->second > state().pins_changed;
       const bool has_lost_hold =
           spike != log_.spike_holds.end() && now - spike->second < spike_hold &&
           std::ranges::count(state().spikes, sequence_of(item), &SpikeRecord::held) == 0;

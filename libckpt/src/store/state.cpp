@@ -66,6 +66,7 @@ std::string encode_state(const StoreState& state) {
                               {"held", held},
                               {"left", rolled_back}});
   }
+  if (state.pins_changed != Timestamp{}) json["pins_changed"] = format_timestamp(state.pins_changed);
   if (!state.scored.empty()) json["scored"] = state.scored;
   if (state.trainer_policy) json["trainer_policy"] = *state.trainer_policy;
   return seal(state_format, json);
@@ -84,6 +85,7 @@ StoreState parse_state(std::string_view text) {
     for (const Json& it : array_from_json(json.at("damage"))) {
       state.damage[sequence_from_json(it.at("sequence"))] = it.at("problem");
     }
+    if (json.contains("pins_changed")) state.pins_changed = timestamp_from_json(json.at("pins_changed"));
     if (json.contains("scored")) {
       for (const Json& it : array_from_json(json.at("scored"))) state.scored.insert(sequence_from_json(it));
     }

@@ -44,6 +44,9 @@ struct StoreState {
   // The checkpoints that have a metrics.json. No manifest lists that file, so only this shows that it is
   // missing.
   std::set<std::int64_t> scored{};
+  // A pin in the event log from before this time is accounted for, even if a power cut took its unpin from
+  // the log.
+  Timestamp pins_changed{};
 
   bool operator==(const StoreState&) const = default;
 };

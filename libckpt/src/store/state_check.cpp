@@ -72,7 +72,8 @@ std::vector<const Item*> lost_pins(const Catalog& catalog, const LoggedChanges& 
   std::vector<const Item*> items;
   for (const auto& [id, time] : log.pinned) {
     const Item* item = native_item(catalog, id, time);
-    if (item && !item->pinned) items.push_back(item);
+    if (item && !catalog.state().pins.contains(item->sequence) && time > catalog.state().pins_changed)
+      items.push_back(item);
   }
   return items;
 }
