@@ -41,12 +41,14 @@ std::string_view take(std::string_view& text, std::string_view characters) {
 }
 
 std::string_view take_number(std::string_view& text) { return take(text, "0123456789._"); }
-std::string_view take_word(std::string_view& text) { return take(text, "abcdefghijklmnopqrstuvwxyz"); }
+std::string_view take_word(std::string_view& text) {
+  return take(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ");
+}
 
-// Lowercases and trims `text`. It also replaces no-break spaces, which text pasted from a web page often has
+// Trims `text`. It also replaces no-break spaces, which text pasted from a web page often has
 // before a unit.
 std::string normalized_text(std::string_view text) {
-  std::string plain = lowercase(text);
+  std::string plain(text);
   for (const std::string_view space : {"\u00A0", "\u202F"}) {
     for (std::size_t at = plain.find(space); at != std::string::npos; at = plain.find(space, at))
       plain.replace(at, space.size(), " ");
@@ -92,7 +94,7 @@ double parse_number(std::string_view text) {
 }
 
 std::uint64_t parse_size(std::string_view text) {
-  const std::string lower = normalized_text(text);
+  const std::string lower = lowercase(normalized_text(text));
   std::string_view rest = lower;
   const auto number = parse_all_of<double>(take_number(rest));
   const auto factor = size_factor(rest);
@@ -103,13 +105,22 @@ std::uint64_t parse_size(std::string_view text) {
 }
 
 std::chrono::seconds parse_duration(std::string_view text) {
-  const std::string lower = normalized_text(text);
-  if (lower == "0") return {};
-  std::string_view rest = lower;
+  const std::string plain = normalized_text(text);
+  if (plain == "0") return {};
+  std::string_view rest = plain;
   double seconds = 0;
   do {
+    const bool is_first = rest.size() == plain.size();
     const auto number = parse_all_of<double>(take_number(rest));
-    const std::string_view word = take_word(rest);
+    const std::string_view written = take_word(rest);
+    // M is months to systemd. After another unit, as in 1H30M, it can only be minutes.
+    if (number && written == "M" && is_first) {
+      fail(ErrorCode::invalid_argument,
+           "'{}' is ambiguous, because M may mean minutes or months; write {:g}m for minutes, or {:g}d for "
+           "months of 30 days",
+           text, *number, *number * 30);
+    }
+    const std::string word = lowercase(written);
     const auto unit = std::ranges::find_if(
         time_units, [&](const TimeUnit& it) { return std::ranges::find(it.names, word) != it.names.end(); });
     if (!number || word.empty() || unit == time_units.end()) {
