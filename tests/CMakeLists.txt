@@ -35,10 +35,12 @@ endfunction()
 ckpt_add_tests(ckpt-tests 7
   cli/commands_test.cpp
   cli/run_test.cpp
+  events/appending_test.cpp
   events/events_test.cpp
   events/spikes_test.cpp
   faults/damage_test.cpp
   faults/io_errors_test.cpp
+  faults/no_locks_test.cpp
   faults/power_cut_test.cpp
   faults/processes_test.cpp
   foreign/formats_test.cpp
@@ -65,6 +67,7 @@ ckpt_add_tests(ckpt-tests 7
   store/copies_test.cpp
   store/lineage_test.cpp
   store/proof_test.cpp
+  store/ownership_test.cpp
   store/prune_test.cpp
   store/repair_test.cpp
   store/sharing_test.cpp

@@ -212,7 +212,7 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
   };
   create_directories(fs, target.parent_path());
   std::uint64_t size = 0;
-  PendingFile pending(fs, target, [&](const Sink& sink) {
+  const auto fill = [&](const Sink& sink) {
     const Sink counted = [&](ByteSpan bytes) {
       sink(bytes);
       size += bytes.size();
@@ -222,7 +222,8 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
     } else {
       write_pt(tree, read, counted);
     }
-  });
+  };
+  PendingFile pending(fs, target, fill, Owner::caller);
   check_target(fs, target, options.force);
   pending.publish();
   if (caster.has_overflowed)

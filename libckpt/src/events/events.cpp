@@ -1,9 +1,13 @@
 #include "events/events.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstddef>
+#include <exception>
 #include <memory>
+#include <mutex>
+#include <set>
 #include <span>
 #include <sstream>
 #include <utility>
@@ -20,6 +24,7 @@ namespace {
 
 constexpr std::uint64_t max_read_bytes = std::uint64_t{32} << 20;
 constexpr std::size_t bookmark_bytes = 4096;
+constexpr std::chrono::seconds thinning_lock_timeout{1};
 
 std::string text_between(ReadableFile& file, std::uint64_t first, std::uint64_t end) {
   std::string text(std::min(end - std::min(first, end), max_read_bytes), '\0');
@@ -27,26 +32,79 @@ std::string text_between(ReadableFile& file, std::uint64_t first, std::uint64_t 
   return text;
 }
 
+// Returns the complete lines from `offset` on, and moves `offset` past them. It also reads what was appended
+// after the file was opened.
+std::string take_lines(ReadableFile& file, std::uint64_t& offset) {
+  std::string text = text_between(file, offset, std::max(offset, file.size()) + max_event_bytes);
+  text.resize(text.rfind('\n') + 1);
+  offset += text.size();
+  return text;
+}
+
+// The slow part is done without the file's lock, so that appenders wait only while the file is replaced.
 void thin_file(FileSystem& fs, const Path& path) {
-  const Lock lock = take_lock(fs, path, LockMode::exclusive, false);
+  const auto before = fs.status(path);
   const auto old = fs.open(path);
-  // Another process may be thinning the file, or may have just done so.
-  if (!lock || old->size() <= max_event_bytes) return;
-  replace_file(fs, path, thinned(text_between(*old, 0, old->size())));
-  const std::string meanwhile = text_between(*old, old->size(), old->size() + (1 << 20));
-  if (!meanwhile.empty()) fs.append_lines(path, meanwhile);
+  // Another process may have just thinned the file.
+  if (!before || old->size() <= max_event_bytes) return;
+  std::uint64_t offset = old->size() - std::min(old->size(), max_read_bytes - max_event_bytes);
+  if (offset > 0) offset += text_between(*old, offset, offset + bookmark_bytes).find('\n') + 1;
+  std::string text = thinned(take_lines(*old, offset));
+
+  const Lock lock = take_lock(fs, path, LockMode::exclusive, false, thinning_lock_timeout);
+  const auto is_still_old = [&] {
+    const auto now = fs.status(path);
+    return now && now->inode == before->inode;
+  };
+  if (!lock || !is_still_old()) return;
+  text += take_lines(*old, offset);
+  PendingFile pending(fs, path, text);
+  // On a file system without locks, others may have thinned the file or appended to it even now.
+  if (!is_still_old()) return;
+  pending.publish();
+  std::string late;
+  try {
+    late = take_lines(*old, offset);
+  } catch (const SystemError&) {
+    // Ignored: some network file systems can't read a file once it has been replaced.
+  }
+  if (!late.empty()) fs.append_lines(path, late);
+}
+
+// The warning is given once in a process, because each ckpt.save() has a Context of its own.
+void warn_once(const Context& context, std::string_view consequence, const std::exception& error) noexcept {
+  struct Warned {
+    std::mutex mutex;
+    std::set<std::pair<Path, std::string>> about;
+  };
+  try {
+    // This is never freed, because a static Manager may outlive other statics.
+    static auto* const warned = new Warned;
+    std::unique_lock guard(warned->mutex);
+    if (!warned->about.emplace(context.directory, consequence).second) return;
+    guard.unlock();
+    context.log.warn("{}; {}, but checkpoints are not affected", error.what(), consequence);
+  } catch (...) {
+    // Ignored: there is no memory left even for the warning.
+  }
 }
 
 }  // namespace
 
+// A failure to log an event must not stop a save or training.
 void append_events(const Context& context, const std::vector<Json>& events) noexcept {
+  std::string_view consequence = "events will be missing from the run's log";
   try {
     std::string text;
     for (const Json& event : events) text.append(dump(event, -1)).append("\n");
     const Path path = context.directory / events_name;
-    if (context.fs->append_lines(path, text) > max_event_bytes) thin_file(*context.fs, path);
+    if (context.fs->append_lines(path, text) <= max_event_bytes) return;
+    consequence = "the run's log grows past its limit";
+    thin_file(*context.fs, path);
+  } catch (const std::exception& error) {
+    warn_once(context, consequence, error);
   } catch (...) {
-    // Ignored: a failure to log an event must not stop a save or training.
+    // Ignored: there is no cause to report.
   }
 }
 

@@ -12,7 +12,8 @@
 // formed.
 namespace ckpt::internal {
 
-// Appends the events, and thins the file if it has grown past its limit.
+// Appends the events, and thins the file if it has grown past its limit. The first failure in a directory
+// causes a warning.
 void append_events(const Context& context, const std::vector<Json>& events) noexcept;
 
 // Appends one event. `id` names the checkpoint that it concerns, if any.

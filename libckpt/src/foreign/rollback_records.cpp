@@ -55,7 +55,7 @@ std::vector<RollbackRecord> ForeignRun::rollbacks() const {
 }
 
 void ForeignRun::store(const RollbackRecord& record) const {
-  create_directories(*context.fs, record.folder);
+  create_directories(*context.fs, record.folder, Owner::directory);
   replace_file(*context.fs, record.folder / rollback_record_name,
                seal(rollback_format, {{"time", format_timestamp(record.time)},
                                       {"series", record.series},

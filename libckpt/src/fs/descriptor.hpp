@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdint>
 #include <memory>
 #include <string_view>
 #include <utility>
@@ -37,5 +38,8 @@ class Descriptor {
 
 // Implements FileSystem::try_lock() with flock(2).
 std::unique_ptr<FileLock> try_flock(const Path& path, LockMode mode, bool create);
+
+// Implements FileSystem::append_lines().
+std::uint64_t append_under_flock(const Path& path, std::string_view text);
 
 }  // namespace ckpt::internal

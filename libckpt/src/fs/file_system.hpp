@@ -20,7 +20,7 @@ namespace ckpt::internal {
 
 using Path = std::filesystem::path;
 
-// Reports a failed system call. number() is its errno.
+// Reports a failed system call. number() is its errno, with the kernel's own ENOTSUPP given as EOPNOTSUPP.
 class SystemError : public Error {
  public:
   SystemError(int number, std::string_view action, const Path& path);
@@ -60,6 +60,10 @@ class WritableFile {
   // Waits until the range is written and drops it from the page cache, which counts against a cgroup's limit.
   virtual void evict(std::uint64_t /*offset*/, std::uint64_t /*size*/) {}
 
+  // Takes on the owner, group and mode of the file `model`, as far as it exists and this process is allowed
+  // to.
+  virtual void copy_access_from(const Path& /*model*/) {}
+
   virtual void sync() = 0;
   virtual void close() = 0;
 };
@@ -86,7 +90,8 @@ class FileLock {
 
 enum class LockMode : std::uint8_t { shared, exclusive };
 
-// The operations on files and directories that the core uses.
+// The operations on files and directories that the core uses. What root creates goes to the owner of the
+// directory that holds it, so that root's commands never lock a user out of a run.
 class FileSystem {
  public:
   virtual ~FileSystem() = default;
@@ -94,7 +99,8 @@ class FileSystem {
   virtual std::unique_ptr<WritableFile> create(const Path& path) = 0;  // Throws EEXIST if it exists.
   virtual std::unique_ptr<ReadableFile> open(const Path& path) = 0;    // Accepts only regular files.
   // Appends `text` without syncing it, and returns the file's new size. If the file's last line was left
-  // incomplete, a newline is added first.
+  // incomplete, a newline is added first. It waits briefly for the file's exclusive lock, so the holder of
+  // that lock can replace the file without losing lines.
   virtual std::uint64_t append_lines(const Path& path, std::string_view text) = 0;
   // Replaces `to` if it exists. A store renames only files, never directories.
   virtual void rename(const Path& from, const Path& to) = 0;
@@ -106,6 +112,10 @@ class FileSystem {
   virtual void remove_directory(const Path& path) = 0;  // The directory must be empty.
   virtual void sync_directory(const Path& path) = 0;
   virtual std::vector<std::string> list(const Path& path) = 0;
+
+  // These two are for paths outside a run. What they create stays the caller's, even if that is root.
+  virtual std::unique_ptr<WritableFile> create_as_caller(const Path& path) { return create(path); }
+  virtual void create_directory_as_caller(const Path& path) { create_directory(path); }
 
   // Returns nothing if the path does not exist.
   virtual std::optional<FileStatus> status(const Path& path) = 0;

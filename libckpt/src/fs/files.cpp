@@ -107,15 +107,19 @@ void sync_directory(FileSystem& fs, const Path& path) {
   }
 }
 
-void create_directories(FileSystem& fs, const Path& path) {
+void create_directories(FileSystem& fs, const Path& path, Owner owner) {
   if (const auto status = fs.status(path)) {
     if (status->type != FileType::directory)
       fail(ErrorCode::invalid_argument, "{} is not a directory", path.native());
     return;
   }
-  create_directories(fs, path.parent_path());
+  create_directories(fs, path.parent_path(), owner);
   try {
-    fs.create_directory(path);
+    if (owner == Owner::caller) {
+      fs.create_directory_as_caller(path);
+    } else {
+      fs.create_directory(path);
+    }
   } catch (const SystemError& error) {
     // Runs that start together may race to create the same parent.
     if (error.number() != EEXIST) throw;
@@ -131,15 +135,16 @@ void remove_file_if_there(FileSystem& fs, const Path& path) {
   }
 }
 
-PendingFile::PendingFile(FileSystem& fs, Path path, std::string_view content)
-    : PendingFile(fs, std::move(path), [&](const Sink& sink) { sink(bytes_of(content)); }) {}
+PendingFile::PendingFile(FileSystem& fs, Path path, std::string_view content, Owner owner)
+    : PendingFile(fs, std::move(path), [&](const Sink& sink) { sink(bytes_of(content)); }, owner) {}
 
-PendingFile::PendingFile(FileSystem& fs, Path path, const std::function<void(const Sink&)>& fill)
+PendingFile::PendingFile(FileSystem& fs, Path path, const std::function<void(const Sink&)>& fill, Owner owner)
     : fs_(fs),
       path_(std::move(path)),
       temporary_(fmt::format("{}.{}{}", path_.native(), random_hex(), temporary_suffix)) {
   try {
-    const auto file = fs_.create(temporary_);
+    const auto file = owner == Owner::caller ? fs_.create_as_caller(temporary_) : fs_.create(temporary_);
+    file->copy_access_from(path_);
     std::uint64_t size = 0, handed_over = 0;
     fill([&](ByteSpan bytes) {
       write_all(*file, bytes);

@@ -32,17 +32,21 @@ void write_file(FileSystem& fs, const Path& path, std::string_view content);
 // Does nothing where the file system can't sync directories.
 void sync_directory(FileSystem& fs, const Path& path);
 
+// Says who gets what root creates: in a run, the owner of its directory; elsewhere, root.
+enum class Owner : std::uint8_t { directory, caller };
+
 // Creates the directory and any missing parents, and makes their names durable.
-void create_directories(FileSystem& fs, const Path& path);
+void create_directories(FileSystem& fs, const Path& path, Owner owner = Owner::caller);
 
 void remove_file_if_there(FileSystem& fs, const Path& path);
 
 // A file that appears complete or not at all. The constructor writes and syncs it under a temporary name, and
-// the destructor deletes it unless it was published.
+// the destructor deletes it unless it was published. It keeps the owner and mode of a file that it replaces.
 class PendingFile {
  public:
-  PendingFile(FileSystem& fs, Path path, std::string_view content);
-  PendingFile(FileSystem& fs, Path path, const std::function<void(const Sink&)>& fill);
+  PendingFile(FileSystem& fs, Path path, std::string_view content, Owner owner = Owner::directory);
+  PendingFile(FileSystem& fs, Path path, const std::function<void(const Sink&)>& fill,
+              Owner owner = Owner::directory);
   PendingFile(const PendingFile&) = delete;
   PendingFile& operator=(const PendingFile&) = delete;
   ~PendingFile();

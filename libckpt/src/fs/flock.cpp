@@ -1,5 +1,6 @@
 #include <pthread.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <cerrno>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <set>
 
 #include "fs/descriptor.hpp"
+#include "fs/ownership.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -61,6 +63,9 @@ class Flock final : public FileLock {
 }  // namespace
 
 std::unique_ptr<FileLock> try_flock(const Path& path, LockMode mode, bool create) {
+  // A lock file is empty, and whoever can't read it can't use the run.
+  if (create) create_if_missing(path, S_IRUSR | S_IRGRP | S_IROTH);
+  // O_CREAT gets past a cached answer that the file does not exist.
   auto lock = std::make_unique<Flock>(path, O_RDONLY | (create ? O_CREAT | O_NOFOLLOW : 0));
   int error = lock->take(mode);
   if (error == EBADF) {  // NFS needs a writable descriptor for an exclusive lock.

@@ -16,17 +16,20 @@
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <tuple>
 #include <vector>
 
 #include "formats/fail.hpp"
 #include "fs/descriptor.hpp"
 #include "fs/file_system.hpp"
+#include "fs/ownership.hpp"
 
 namespace ckpt::internal {
 namespace {
 
 constexpr std::int64_t last_second = 253'402'300'799;  // The end of the year 9999.
+
+// The kernel's ENOTSUPP is not meant to reach programs and has no name in libc, but Cray's DVS returns it.
+int usual_errno(int number) { return number == 524 ? EOPNOTSUPP : number; }
 
 ErrorCode code_for(int number) {
   if (number == ENOSPC || number == EDQUOT) return ErrorCode::no_space;
@@ -77,6 +80,9 @@ class RealWritableFile final : public WritableFile {
                     POSIX_FADV_DONTNEED);
   }
 
+  void give_away() { give_to_directory_owner(file_, path_); }
+  void copy_access_from(const Path& model) override { copy_access(model, file_); }
+
   void sync() override { check(::fsync(file_.number()) == 0, "sync", path_); }
   void close() override { check(file_.close(), "close", path_); }
 
@@ -91,7 +97,8 @@ class RealWritableFile final : public WritableFile {
   void write_range(std::uint64_t offset, std::uint64_t size, unsigned flags) {
     if (::sync_file_range(file_.number(), static_cast<off_t>(offset), static_cast<off_t>(size), flags) == 0)
       return;
-    check(errno == ENOSYS || errno == EINVAL || errno == ESPIPE || errno == EOPNOTSUPP, "write", path_);
+    check(errno == ENOSYS || errno == EINVAL || errno == ESPIPE || usual_errno(errno) == EOPNOTSUPP, "write",
+          path_);
   }
 
   Path path_;
@@ -137,6 +144,12 @@ class RealReadableFile final : public ReadableFile {
 class RealFileSystem final : public FileSystem {
  public:
   std::unique_ptr<WritableFile> create(const Path& path) override {
+    auto file = std::make_unique<RealWritableFile>(path);
+    file->give_away();
+    return file;
+  }
+
+  std::unique_ptr<WritableFile> create_as_caller(const Path& path) override {
     return std::make_unique<RealWritableFile>(path);
   }
 
@@ -145,13 +158,7 @@ class RealFileSystem final : public FileSystem {
   }
 
   std::uint64_t append_lines(const Path& path, std::string_view text) override {
-    const Descriptor file(path, O_RDWR | O_CREAT | O_APPEND | O_NOFOLLOW | O_NONBLOCK, "open");
-    const off_t size = std::max<off_t>(::lseek(file.number(), 0, SEEK_END), 0);
-    char last = '\n';
-    if (size > 0) std::ignore = ::pread(file.number(), &last, 1, size - 1);
-    const std::string lines = (last == '\n' ? "" : "\n") + std::string(text);
-    check(::write(file.number(), lines.data(), lines.size()) >= 0, "write", path);
-    return static_cast<std::uint64_t>(size) + lines.size();
+    return append_under_flock(path, text);
   }
 
   void rename(const Path& from, const Path& to) override {
@@ -169,6 +176,15 @@ class RealFileSystem final : public FileSystem {
   void remove_directory(const Path& path) override { check(::rmdir(path.c_str()) == 0, "delete", path); }
 
   void create_directory(const Path& path) override {
+    create_directory_as_caller(path);
+    try {
+      give_to_directory_owner(Descriptor(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW, "open"), path);
+    } catch (const SystemError&) {
+      // Ignored: the directory was created, and stays the caller's.
+    }
+  }
+
+  void create_directory_as_caller(const Path& path) override {
     boost::system::error_code error;
     const bool created = boost::filesystem::create_directory(path.native(), error);
     check(error, "create", path);
@@ -238,9 +254,9 @@ class RealFileSystem final : public FileSystem {
 }  // namespace
 
 SystemError::SystemError(int number, std::string_view action, const Path& path)
-    : Error(code_for(number),
-            fmt::format("can't {} {}: {}", action, path.native(), std::generic_category().message(number))),
-      number_(number) {}
+    : Error(code_for(number), fmt::format("can't {} {}: {}", action, path.native(),
+                                          std::generic_category().message(usual_errno(number)))),
+      number_(usual_errno(number)) {}
 
 FileSystem& real_file_system() {
   // This is never freed, because a static Manager may outlive other statics.
