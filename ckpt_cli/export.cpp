@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "api/files.hpp"
 #include "api/text.hpp"
 #include "command.hpp"
 #include "json.hpp"
@@ -43,6 +44,7 @@ class ExportCommand final : public Command {
   }
 
   Exit run() override {
+    file_ = internal::expanded(file_);
     const Checkpoint source = run_.store().open(ref_.value_or("latest"));
     ProgressBar bar("exporting");
     options_.log = bar.logger();

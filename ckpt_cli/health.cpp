@@ -128,7 +128,7 @@ class HealthCommand final : public Command {
   }
 
   Exit run() override {
-    const std::string directory = directory_.value_or(".");
+    const Path directory = path_to_read(directory_.value_or("."), Log());
     require_exists(directory);
     for (;; std::this_thread::sleep_for(interval_)) {
       const HealthReport report = read_health(directory);

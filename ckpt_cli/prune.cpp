@@ -45,7 +45,8 @@ class PruneCommand final : public Command {
       exit_ = std::max(exit_, exit_for(error) == Exit::usage ? Exit::failed : exit_for(error));
       if (json_) reports.push_back(report_json(path, {.errors = {error.what()}}));
     };
-    for (const auto& path : internal::find_runs(run_.directory, report_failure)) {
+    const auto root = internal::path_to_read(run_.directory, internal::Log());
+    for (const auto& path : internal::find_runs(root, report_failure)) {
       try {
         reports.push_back(prune(path));
       } catch (const Error& error) {

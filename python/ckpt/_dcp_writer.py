@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, SupportsFloat, Unpack
 
 import torch
@@ -52,7 +51,7 @@ class StorageWriter(storage.StorageWriter):
     ) -> None:
         if min(step or 0, epoch, batch_index) < 0:
             raise Error("invalid_argument", f"the progress at step {step} has a negative count")
-        self._directory = str(Path(directory).absolute())
+        self._directory = str(_core.directory_to_write(os.fsencode(directory)))
         # To the core, a negative step means the one after the latest checkpoint's.
         at = Progress(-1 if step is None else step, epoch, batch_index)
         self._request = save_request(at, loss, metrics, major, config, retention)
@@ -63,7 +62,7 @@ class StorageWriter(storage.StorageWriter):
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
         if checkpoint_id:
-            self._directory = str(Path(checkpoint_id).absolute())
+            self._directory = str(_core.directory_to_write(os.fsencode(checkpoint_id)))
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):

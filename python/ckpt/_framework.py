@@ -1,5 +1,6 @@
 """What the Lightning and Hugging Face adapters have in common. In both, the framework owns the loop."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -53,7 +54,7 @@ class FrameworkRun:
         options = dict(options)
         if not options.keys() & {"every", "every_epochs", "every_seconds"}:
             options["every_epochs"] = 1
-        self._directory = directory
+        self._directory = _core.directory_to_write(os.fsencode(directory))
         self._keeps_best = False
         health = options.get("health", True)
         # The framework chooses the batch size, and would ignore advice to use smaller micro-batches.
@@ -61,7 +62,7 @@ class FrameworkRun:
             dict(health) if isinstance(health, Mapping) else {"enabled": health}
         )
         self.cleanup = ExitStack()
-        self.manager = Manager(directory, **options)
+        self.manager = Manager(self._directory, **options)
         self.cleanup.callback(self.manager._release)
         self.cleanup.push(lambda _kind, error, _traceback: self.manager._record_if_out_of_memory(error))
         self.at = Progress()

@@ -74,9 +74,17 @@ nb::bytes write_rank(const nb::bytes& folder, int rank, nb::handle shards, nb::h
   return nb::bytes(message.data(), message.size());
 }
 
+nb::object directory_to_write(const nb::bytes& directory) {
+  LogBuffer log_buffer;
+  const Logger log = log_buffer.logger();
+  return from_path(
+      log_buffer.call([&, path = to_path(directory)] { return internal::context_for(path, log).directory; }));
+}
+
 }  // namespace
 
 void bind_single_saves(nb::module_& module) {
+  module.def("directory_to_write", &directory_to_write);
   module.def("save_once", &save_once);
   module.def("write_rank", &write_rank);
   nb::class_<OpenSave>(module, "OpenSave")

@@ -13,7 +13,8 @@ EventReader read_events(const Store& store) {
 }
 
 EventReader follow_events(const std::filesystem::path& directory) {
-  return EventReader({normalized(directory)}, 0);
+  // The trainer that writes these events gives any warning about the path.
+  return EventReader({directory_to_write(directory, Log::silent())}, 0);
 }
 
 }  // namespace ckpt::internal

@@ -4,16 +4,24 @@
 #include "fs/files.hpp"
 
 namespace ckpt::internal {
+namespace {
 
-bool path_exists(const Path& path) { return try_status(real_file_system(), path).has_value(); }
+// The Store that opens the path afterwards gives any warning about it.
+Path as_store_reads(const Path& path) { return path_to_read(path, Log::silent()); }
+
+}  // namespace
+
+bool path_exists(const Path& path) {
+  return try_status(real_file_system(), as_store_reads(path)).has_value();
+}
 
 bool is_file(const Path& path) {
-  const auto status = try_status(real_file_system(), path);
+  const auto status = try_status(real_file_system(), as_store_reads(path));
   return status && status->type == FileType::regular;
 }
 
 bool is_same_file(const Path& first, const Path& second) {
-  return is_same_file(real_file_system(), first, second);
+  return is_same_file(real_file_system(), as_store_reads(first), as_store_reads(second));
 }
 
 void require_exists(const Path& path) {
@@ -22,7 +30,7 @@ void require_exists(const Path& path) {
 
 void write_output_file(const Path& path, std::string_view content) {
   create_directories(real_file_system(), path.parent_path());
-  replace_file(real_file_system(), path, content);
+  PendingFile(real_file_system(), path, content, Owner::caller).publish();
 }
 
 }  // namespace ckpt::internal

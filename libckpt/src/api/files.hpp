@@ -3,13 +3,14 @@
 #include <filesystem>
 #include <string_view>
 
-#include "fs/paths.hpp"
+#include "base/user_path.hpp"
 #include "store/find_runs.hpp"
 
 // The file operations that the command needs outside a Store. They use the real file system.
 namespace ckpt::internal {
 
-// These three answer false for a path that can't be examined.
+// These three read a user's path as a Store does, so they throw for a URL. They answer false for a path
+// that can't be examined.
 bool path_exists(const Path& path);
 bool is_file(const Path& path);
 bool is_same_file(const Path& first, const Path& second);

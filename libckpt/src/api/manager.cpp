@@ -19,7 +19,7 @@ using namespace internal;
 namespace {
 
 std::unique_ptr<Run> open_run(const std::filesystem::path& directory, Options options) {
-  Context context{normalized(directory), Log(options.log)};
+  Context context{directory_to_write(directory, Log(options.log)), Log(options.log)};
   return std::make_unique<Run>(std::move(context), std::move(options));
 }
 

@@ -8,7 +8,7 @@
 namespace ckpt::internal {
 
 inline Context context_for(const std::filesystem::path& directory, const Logger& log = {}) {
-  return {normalized(directory), Log(log)};
+  return {directory_to_write(directory, Log(log)), Log(log)};
 }
 
 }  // namespace ckpt::internal

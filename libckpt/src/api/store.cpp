@@ -24,6 +24,8 @@ using namespace internal;
 
 namespace {
 
+Context context_to_read(const Path& path, const Log& log) { return {path_to_read(path, log), log}; }
+
 void refuse_single(const Context& context, std::string_view what) {
   if (context.only.empty()) return;
   fail(ErrorCode::invalid_argument, "{} is one checkpoint; {} a run's directory, such as {}", context.only,
@@ -33,7 +35,7 @@ void refuse_single(const Context& context, std::string_view what) {
 }  // namespace
 
 Store::Store(const std::filesystem::path& path, Logger log, const std::string& pattern)
-    : Store(Context{path, Log(std::move(log))}, pattern) {}
+    : Store(context_to_read(path, Log(std::move(log))), pattern) {}
 
 Store::Store(Context context, const std::string& pattern) : backend_(foreign_backend(context, pattern)) {
   if (!backend_) backend_ = native_backend(locate(std::move(context)));

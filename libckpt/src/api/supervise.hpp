@@ -9,7 +9,7 @@ namespace ckpt::internal {
 // Does the work of `ckpt run`, and returns its exit code.
 inline int supervise(const std::filesystem::path& directory, const Logger& log,
                      const SupervisorOptions& settings) {
-  return supervise(Context{normalized(directory), Log(log)}, settings);
+  return supervise(Context{directory_to_write(directory, Log(log)), Log(log)}, settings);
 }
 
 }  // namespace ckpt::internal

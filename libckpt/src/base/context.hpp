@@ -6,6 +6,7 @@
 #include "base/clock.hpp"
 #include "base/host.hpp"
 #include "base/log.hpp"
+#include "base/user_path.hpp"
 #include "ckpt/metadata.hpp"
 #include "fs/files.hpp"
 #include "fs/paths.hpp"

@@ -17,6 +17,10 @@ class Log {
  public:
   explicit Log(Logger logger = {}) : logger_(std::move(logger)) {}
 
+  static Log silent() {
+    return Log([](LogLevel, std::string_view) {});
+  }
+
   void write(LogLevel level, std::string_view message) const noexcept;
 
   template <typename... Args>

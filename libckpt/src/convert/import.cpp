@@ -136,7 +136,7 @@ CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem
     Contents& contents = *sources.emplace_back(&Contents::of(part));
     state.set(name, device->views_of(part_in(contents, name), contents));
   }
-  const Context context{normalized(directory), Log(options.log)};
+  const Context context{directory_to_write(directory, Log(options.log)), Log(options.log)};
   if (options.dry_run) return foresee_import(context, state, metadata, device->bytes());
 
   std::uint64_t total = device->bytes();

@@ -7,7 +7,18 @@
 // Helpers for paths that come from users.
 namespace ckpt::internal {
 
-// Makes the path absolute, so that a later chdir changes nothing, and drops a trailing slash.
+// Returns whether the path starts like "s3://bucket", or like "s3:/bucket", which is what pathlib makes of
+// that.
+bool is_url(const Path& path);
+
+// Returns whether the path starts with "~", or with "~" and the name of a user.
+bool is_under_home(const Path& path);
+
+// Replaces a leading "~" with the home directory. Throws ErrorCode::invalid_argument for a URL, even one that
+// has been joined to a local path, unless the folder that its scheme would become is there already.
+Path expanded(const Path& path);
+
+// Expands the path and makes it absolute, so that a later chdir changes nothing, and drops a trailing slash.
 Path normalized(const Path& path);
 
 // Returns nothing if the path is missing, is a dangling link, or can't be examined.

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/user_path.hpp"
 #include "ckpt/error.hpp"
 #include "ckpt/health.hpp"
 #include "formats/text/units.hpp"
@@ -46,6 +47,8 @@ std::string hottest(const std::vector<GpuReading>& gpus) {
 }  // namespace
 
 HealthReport read_health(const std::filesystem::path& directory) {
+  // Programs poll this, so a warning about the path is left to whatever opens the run.
+  const Path disk = path_to_read(directory, Log::silent());
   const GpuProbe probe;
   HealthReport report{.no_gpu_reason = probe.problem(), .host = HostProbe().read()};
   for (const int index : visible_gpus(probe.uuids())) report.gpus.push_back(probe.read(index));
@@ -57,7 +60,7 @@ HealthReport read_health(const std::filesystem::path& directory) {
     report.gpu_mean_load = *load / static_cast<double>(report.gpus.size());
   }
   try {
-    report.host.disk_free = real_file_system().free_bytes(directory);
+    report.host.disk_free = real_file_system().free_bytes(disk);
   } catch (const Error&) {
     // Ignored: the reading is unknown.
   }

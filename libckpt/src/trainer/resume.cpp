@@ -35,7 +35,7 @@ void Resumer::restore_from(TensorReader& reader, const Metadata& metadata, Selec
 
 void Resumer::restore_weights(const ResumeOptions& wanted) {
   Context source = context_;
-  source.directory = wanted.init_from;
+  source.directory = with_context("init_from", [&] { return path_to_read(wanted.init_from, context_.log); });
   source = with_context("init_from", [&] { return locate(source); });
   std::optional<Catalog> catalog;
   const SearchOptions search{worker_count(options_.threads), wanted.accept_unhealthy, false, context_.log};

@@ -36,7 +36,8 @@ class TensorBoardLogger:
                 from torch.utils.tensorboard.writer import SummaryWriter
             except ImportError:
                 raise Error("unsupported", "the option tensorboard needs `pip install tensorboard`") from None
-            self._writer = SummaryWriter(os.fspath(target))
+            # TensorBoard takes URLs, which pathlib would spoil.
+            self._writer = SummaryWriter(os.path.expanduser(target))  # noqa: PTH111
         elif not hasattr(target, "add_scalar"):
             raise Error("invalid_argument", f"tensorboard is {target!r}; give a folder or a SummaryWriter")
 
