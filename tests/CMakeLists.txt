@@ -44,8 +44,11 @@ ckpt_add_tests(ckpt-tests 7
   faults/power_cut_test.cpp
   faults/processes_test.cpp
   foreign/formats_test.cpp
+  foreign/pointers_test.cpp
+  foreign/proof_test.cpp
   foreign/runs_test.cpp
   foreign/shared_rules_test.cpp
+  foreign/succession_test.cpp
   format/append_file_test.cpp
   format/codec_test.cpp
   format/parsers_test.cpp

@@ -1,6 +1,4 @@
-#include <set>
-
-#include "support/foreign_files.hpp"
+#include "foreign/support.hpp"
 #include "support/process.hpp"
 #include "support/simulated_store.hpp"
 
@@ -8,16 +6,6 @@ using namespace ckpt;
 using namespace ckpt::internal;
 
 namespace {
-
-using NameSet = std::set<std::string>;
-
-NameSet visible_names(const fs::path& folder) {
-  NameSet names;
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    if (!entry.path().filename().native().starts_with('.')) names.insert(entry.path().filename());
-  }
-  return names;
-}
 
 void write_llmc_run(FileSystem& disk, const fs::path& folder, const std::vector<int>& steps) {
   create_directories(disk, folder);
@@ -90,7 +78,7 @@ TEST_CASE("what a rollback set aside stays for keep_abandoned_for, and latest.pt
 TEST_CASE("a prune keeps what a trainer needs, and leaves alone what may be of several runs") {
   const auto [deleted, kept, pattern] = GENERATE(table<NameSet, NameSet, std::string>(
       {{{"epoch0_step500.pt", "epoch0_step1000.pt"}, {"epoch1_step500.pt"}, ""},
-       {{"model_1.pt", "optimizer_1.pt"}, {"model_2.pt", "model_3.pt", "optimizer_2.pt"}, ""},
+       {{"model_ep1.pt", "optimizer_ep1.pt"}, {"model_ep2.pt", "model_ep3.pt", "optimizer_ep2.pt"}, ""},
        {{}, {"epoch=0-loss=0.5.ckpt", "epoch=0-loss=0.4.ckpt", "epoch=1-loss=0.3.ckpt"}, ""},
        {{}, {"epoch=0.ckpt", "epoch=0-v1.ckpt", "epoch=1.ckpt"}, ""},
        {{}, {"D_1.pth", "D_2.pth", "G_1.pth", "G_2.pth"}, "*_{step}.pth"}}));

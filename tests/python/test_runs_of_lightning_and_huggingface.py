@@ -1,7 +1,10 @@
 """Folders that the real frameworks wrote, managed in place."""
 
+import os
 import shutil
+import time
 
+import accelerate
 import pytest
 import test_huggingface
 import test_lightning
@@ -70,6 +73,46 @@ def test_the_best_that_lightning_names_is_kept(tmp_path):
     assert {it["path"] for it in ckpt_json("list", tmp_path)} == {files.best_model_path, max(scores)}
 
 
+def test_the_best_by_each_of_lightnings_callbacks_is_kept(tmp_path):
+    callbacks = [
+        ModelCheckpoint(tmp_path, f"{mode}-{{epoch}}", "val_loss", mode=mode, save_top_k=-1)
+        for mode in ("min", "max")
+    ]
+    test_lightning.fit(None, callbacks=lambda: list(callbacks), enable_checkpointing=True)
+    run_ckpt("prune", tmp_path, "--keep-last", 1)
+    kept = {it["path"] for it in ckpt_json("list", tmp_path)}
+    assert kept >= {it.best_model_path for it in callbacks} | {max(it.best_k_models) for it in callbacks}
+    assert len(kept) < 6
+
+
+def test_a_second_shorter_lightning_run_keeps_its_newest(tmp_path):
+    def fit(every, epochs):
+        files = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=every)
+        test_lightning.fit(None, callbacks=lambda: [files], enable_checkpointing=True, max_epochs=epochs)
+
+    fit(every=5, epochs=3)
+    for step in (5, 10, 15):
+        os.utime(tmp_path / f"step={step}.ckpt", (time.time() - 7 * 86400 + step,) * 2)
+    fit(every=2, epochs=1)
+    assert "later run" in run_ckpt("prune", tmp_path, "--keep-last", 1).stderr
+    assert names_in(tmp_path) == ["step=15.ckpt", "step=4.ckpt"]
+
+
+@pytest.mark.parametrize("safe_serialization", [True, False])
+def test_the_parts_of_one_accelerate_checkpoint_stay(tmp_path, safe_serialization):
+    accelerator = accelerate.Accelerator()
+    for _ in range(4):
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters())
+        accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    accelerator.save_state(tmp_path, safe_serialization=safe_serialization)
+    before = names_in(tmp_path)
+    assert "optimizer_3.bin" in [it["id"] for it in ckpt_json("list", tmp_path)]
+    assert "may count parts" in run_ckpt("prune", tmp_path, "--keep-last", 1).stderr
+    assert names_in(tmp_path) == before
+    accelerator.load_state(tmp_path)
+
+
 SAVING = {
     "save_strategy": "steps",
     "save_steps": 3,
@@ -107,6 +150,14 @@ def test_a_trainers_folder_is_listed_pruned_and_rolled_back(tmp_path):
     (tmp_path / "checkpoint-15" / "optimizer.pt").unlink()
     run_ckpt("prune", tmp_path, "--keep-last", 1)
     assert [it["step"] for it in ckpt_json("verify", tmp_path) if it["status"] == "ok"] == [3, 12, 15]
+
+
+def test_a_second_shorter_trainer_run_keeps_its_newest_and_its_best(tmp_path):
+    test_huggingface.train(tmp_path, save_strategy="steps", save_steps=5)
+    trainer = test_huggingface.train(tmp_path, **SAVING | {"max_steps": 9})
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-3")
+    assert "later run" in run_ckpt("prune", tmp_path, "--keep-last", 1).stderr
+    assert [it["step"] for it in ckpt_json("list", tmp_path)] == [3, 9, 15]
 
 
 def test_a_trainer_goes_on_from_its_imported_folder(tmp_path):

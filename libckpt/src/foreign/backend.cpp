@@ -58,7 +58,7 @@ class ForeignBackend final : public Backend {
       // An incomplete checkpoint counts as damaged if the user asked for it by itself, or if its files have
       // been unchanged for so long that nobody can still be writing them.
       if (info.status == Status::incomplete &&
-          (is_one || (info.bytes > 0 && !may_be_written(item, context.now()))))
+          (is_one || (info.bytes > 0 && !may_be_written(item.modified, context.now()))))
         info.status = Status::damaged;
     }
     return infos;

@@ -136,7 +136,10 @@ void add_trainer_state(const std::string& text, Map& root, ForeignFile& folder) 
   if (const Value* epoch = state.find("epoch")) root.set("epoch", *epoch);
   if (const Value* loss = metrics.find("loss")) root.set("loss", *loss);
   const Value* best = state.find("best_model_checkpoint");
-  folder.config = Map{{"best", best ? *best : Value()}, {"metrics", std::move(metrics)}};
+  const Value* planned = state.find("max_steps");
+  folder.config = Map{{"best", best ? *best : Value()},
+                      {"max_steps", planned ? *planned : Value()},
+                      {"metrics", std::move(metrics)}};
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ inline constexpr std::string_view trainer_state_name = "trainer_state.json";
 ForeignFile open_foreign_file(FileSystem& fs, const Path& path);
 
 // A model folder is what save_pretrained or Hugging Face's Trainer writes. For a Trainer's folder, the config
-// of the result names its best checkpoint in `best`, and has this step's metrics in `metrics`.
+// of the result names its best checkpoint in `best`, and has the run's `max_steps` and this step's `metrics`.
 bool is_model_folder(FileSystem& fs, const Path& folder);
 ForeignFile open_model_folder(FileSystem& fs, const Path& folder);
 

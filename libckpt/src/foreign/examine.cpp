@@ -20,9 +20,11 @@ void measure(FileSystem& fs, const Path& path, ForeignItem& item, bool is_inside
   const auto status = fs.status(path);
   if (!status) return;
   if (status->is_symlink && !is_inside) item.kept_because = "a symbolic link";
+  if (status->is_symlink && is_inside) item.links.push_back(path.filename());
   if (status->type == FileType::directory && !is_inside) {
     for (const std::string& name : fs.list(path)) {
       if (is_trainer_file(name)) measure(fs, path / name, item, true);
+      if (is_trainer_file(name) && is_companion(name)) item.parts.insert(name);
     }
   }
   if (item.modified == Timestamp{}) item.modified = status->modified;
@@ -42,11 +44,12 @@ void require_marker(FileSystem& fs, const ForeignItem& item) {
     fail(ErrorCode::damaged, "it has no {}", trainer_state_name);
 }
 
-void read_hugging_face_scores(const Value& config, ForeignItem& item) {
+void read_trainer_state(const Value& config, ForeignItem& item) {
   if (item.layout != Layout::hugging_face || config.is_none()) return;
   const Map& facts = config.as<Map>();
   if (const auto* best = facts.at("best").get_if<std::string>())
-    item.best = (Path(*best) / "").parent_path().filename();
+    item.best.push_back((Path(*best) / "").parent_path().filename());
+  if (const auto* steps = facts.at("max_steps").get_if<std::int64_t>()) item.planned_steps = *steps;
   for (const auto& [name, value] : facts.at("metrics").as<Map>())
     item.info.metadata->metrics[to_string(name)] = value.as<double>();
 }
@@ -61,7 +64,7 @@ void read_lightning_scores(Contents& contents, ForeignItem& item) {
       return state && state->find(key) ? state->at(key).get_if<std::string>() : nullptr;
     };
     if (!text_at("monitor") || !text_at("best_model_path")) continue;
-    item.best = Path(*text_at("best_model_path")).filename();
+    item.best.push_back(Path(*text_at("best_model_path")).filename());
     const Value* score = entries_in(callback)->find("current_score");
     // The score belongs to this file only if this callback wrote the file, and so lists it in best_k_models.
     const Value* ranked = entries_in(callback)->find("best_k_models");
@@ -87,6 +90,12 @@ ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item) {
   return open_llmc_files(fs, files);
 }
 
+bool has_changed(FileSystem& fs, const ForeignItem& item) {
+  ForeignItem current;
+  for (const std::string& name : item.names) measure(fs, item.folder / name, current);
+  return current.modified != item.modified || current.info.bytes != item.info.bytes;
+}
+
 void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>& named) {
   CheckpointInfo& info = item.info;
   Metadata& metadata = info.metadata.emplace();
@@ -101,8 +110,10 @@ void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>&
     info.tensor_bytes = tensor_bytes_in(contents->state());
     metadata = std::move(layout.metadata);
     known = std::move(layout.known);
-    item.has_optimizer = layout.state.find("optimizer") != nullptr;
-    read_hugging_face_scores(contents->config(), item);
+    if (known.contains("step")) item.stated_step = metadata.at.step;
+    if (known.contains("epoch")) item.stated_epoch = metadata.at.epoch;
+    if (layout.state.find("optimizer")) item.parts.insert("an optimizer");
+    read_trainer_state(contents->config(), item);
     read_lightning_scores(*contents, item);
   } catch (const Error& error) {
     item.problem_code = error.code() == ErrorCode::mismatch ? ErrorCode::damaged : error.code();
@@ -111,6 +122,7 @@ void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>&
   }
   if (named) {
     item.place = {named->epoch.value_or(0), named->step};
+    item.has_bare_number = named->has_bare_number;
     metadata.at.step = named->step;
     known.insert("step");
     if (named->epoch && known.insert("epoch").second) metadata.at.epoch = *named->epoch;

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "foreign/contents.hpp"
+#include "foreign/pointers.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/walk.hpp"
 
@@ -20,10 +21,10 @@ ForeignItem unexamined_item(const Path& root, const Path& folder, const std::str
   return item;
 }
 
-// Returns the checkpoints in `folder`. If `only` is given, it returns just those that have a file of that
-// name.
+// Returns the checkpoints in `folder`. If `is_wanted` is given, it opens and returns just those that it
+// accepts.
 std::vector<ForeignItem> scan_folder(const ForeignRun& run, const Path& folder,
-                                     const std::string& only = "") {
+                                     const std::function<bool(const ForeignItem&)>& is_wanted = {}) {
   FileSystem& fs = *run.context.fs;
   std::vector<std::string> names = fs.list(folder);
   std::ranges::sort(names);  // This puts llm.c's DONE file before its model and state files.
@@ -50,23 +51,29 @@ std::vector<ForeignItem> scan_folder(const ForeignRun& run, const Path& folder,
   std::vector<ForeignItem> items;
   for (auto& [key, entry] : found) {
     ForeignItem& item = entry.first;
-    if (!only.empty() && std::ranges::count(item.names, only) == 0) continue;
+    if (is_wanted && !is_wanted(item)) continue;
     examine(fs, item, entry.second);
     items.push_back(std::move(item));
   }
   return items;
 }
 
-// Keeps each checkpoint that a symbolic link in the run's folder points to. Links are matched by the name of
-// their target, so a link that a rollback has left dangling still counts.
+// Keeps each checkpoint that a symbolic link points to, from the run's folder or from inside another
+// checkpoint. Links are matched by the name of their target, so a link that a rollback has left dangling
+// still counts.
 void keep_link_targets(const Context& context, std::vector<ForeignItem>& items) {
   FileSystem& fs = *context.fs;
   const Path root = fs.resolve(context.directory);
   std::map<std::string, std::string> links;
-  for (const std::string& name : fs.list(context.directory)) {
-    const Path target = fs.read_link(context.directory / name);
-    const Path inside = target.empty() ? Path() : fs.resolve(root / target).lexically_relative(root);
-    if (!inside.empty()) links[*inside.begin()] = name;
+  const auto follow = [&](const Path& link) {
+    const Path target = fs.read_link(context.directory / link);
+    const Path inside =
+        target.empty() ? Path() : fs.resolve(root / link.parent_path() / target).lexically_relative(root);
+    if (!inside.empty() && *inside.begin() != link.parent_path()) links[*inside.begin()] = link;
+  };
+  for (const std::string& name : fs.list(context.directory)) follow(name);
+  for (const ForeignItem& item : items) {
+    for (const std::string& name : item.links) follow(Path(item.names[0]) / name);
   }
   for (ForeignItem& item : items) {
     for (const std::string& name : item.names) {
@@ -76,16 +83,22 @@ void keep_link_targets(const Context& context, std::vector<ForeignItem>& items) 
 }
 
 void keep_trainers_best(std::vector<ForeignItem>& items) {
-  std::map<Path, std::string> best;  // For each folder, the best that its newest checkpoint names.
+  std::map<Path, const ForeignItem*> newest;  // For each folder, the newest checkpoint that names a best.
   for (const ForeignItem& item : items) {
-    if (!item.best.empty()) best[item.folder] = item.best;
+    if (!item.best.empty()) newest[item.folder] = &item;
   }
-  for (ForeignItem& item : items) {
-    const auto is_named = [&](const auto& it) { return it.second == item.names[0]; };
-    item.is_trainers_best = best.contains(item.folder) && best[item.folder] == item.names[0];
-    if (item.info.live && std::ranges::any_of(best, is_named))
-      item.kept_because = "its trainer names it as the best";
+  for (ForeignItem& item : items)
+    item.is_trainers_best = newest.contains(item.folder) && newest[item.folder]->best.back() == item.names[0];
+  for (const auto& [folder, item] : newest) keep_best_named_by(*item, items);
+}
+
+void pin_what_is_named(const Context& context, std::vector<ForeignItem>& items) {
+  keep_link_targets(context, items);
+  keep_trainers_best(items);
+  for (const Pointer& pointer : read_pointers(context)) {
+    for (const std::size_t position : named_by(pointer.text, items)) items[position].keep(pointer.naming());
   }
+  for (ForeignItem& item : items) item.info.pinned = !item.kept_because.empty();
 }
 
 }  // namespace
@@ -101,7 +114,11 @@ Candidate ForeignItem::to_candidate(const Retention& policy) const {
 }
 
 std::optional<SeriesName> ForeignRun::recognize(std::string_view name) const {
-  return pattern.empty() ? recognize_name(name) : match_pattern(name, pattern);
+  std::optional<SeriesName> usual = recognize_name(name);
+  if (pattern.empty()) return usual;
+  std::optional<SeriesName> matched = match_pattern(name, pattern);
+  if (matched && usual) matched->metrics = std::move(usual->metrics);
+  return matched;
 }
 
 std::vector<ForeignItem> ForeignRun::items() const {
@@ -119,15 +136,29 @@ std::vector<ForeignItem> ForeignRun::items() const {
     }
     for (ForeignItem& item : moved) items.emplace_back(std::move(item)).abandoned_at = record.time;
   }
-  keep_link_targets(context, items);
-  keep_trainers_best(items);
-  for (ForeignItem& item : items) item.info.pinned = !item.kept_because.empty();
+  pin_what_is_named(context, items);
   return items;
 }
 
+std::vector<ForeignItem> ForeignRun::partners() const {
+  if (pattern.empty()) return {};
+  std::set<std::string> ours;
+  for (const std::string& name : context.fs->list(context.directory)) {
+    if (const auto usual = recognize_name(name); usual && recognize(name))
+      ours.insert(without_rank(usual->series));
+  }
+  std::vector<ForeignItem> found = scan_folder({context, ""}, context.directory, [&](const ForeignItem& it) {
+    return !recognize(it.names[0]) && (is_companion(pattern) || is_companion(it.info.series) ||
+                                       ours.contains(without_rank(it.info.series)));
+  });
+  pin_what_is_named(context, found);
+  return found;
+}
+
 ForeignItem ForeignRun::item_named(const std::string& name) const {
+  const auto has_name = [&](const ForeignItem& it) { return std::ranges::count(it.names, name) > 0; };
   std::vector<ForeignItem> found =
-      recognize(name) ? scan_folder(*this, context.directory, name) : std::vector<ForeignItem>();
+      recognize(name) ? scan_folder(*this, context.directory, has_name) : std::vector<ForeignItem>();
   const bool is_whole = !found.empty() && found[0].info.status == Status::ok;
   if (is_whole || (!found.empty() && found[0].layout == Layout::file)) return std::move(found[0]);
   // The finished files of an unfinished checkpoint can still be read one by one.
@@ -165,6 +196,13 @@ CheckpointInfo ForeignRun::verify(const ForeignItem& item) const {
     info.problem = error.what();
   }
   return info;
+}
+
+void keep_best_named_by(const ForeignItem& newest, std::span<ForeignItem> items) {
+  for (ForeignItem& item : items) {
+    if (item.info.live && std::ranges::count(newest.best, item.names[0]) > 0)
+      item.keep("its trainer names it as the best");
+  }
 }
 
 bool has_foreign_names(FileSystem& fs, const Path& folder) {

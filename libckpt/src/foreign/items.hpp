@@ -2,9 +2,11 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -31,22 +33,36 @@ struct ForeignItem {
   Path folder{};  // The run's folder, or one that a rollback made.
   // The checkpoint's entries in `folder`. The first is the one whose absence makes it incomplete.
   std::vector<std::string> names{};
+  std::vector<std::string> links{};  // The symbolic links inside it, if it is a folder.
   Timestamp modified{};
   std::uint64_t unshared_bytes = 0;
   std::optional<Timestamp> abandoned_at{};
   std::string kept_because{};  // Why it is kept whatever the policy says, or empty.
-  std::string best{};          // The checkpoint that this one names as its run's best.
+  // The checkpoints that this one names as its run's best. Lightning names one for each metric that it
+  // watches.
+  std::vector<std::string> best{};
   bool is_trainers_best = false;
-  bool has_optimizer = false;
+  bool is_needed_to_resume = false;  // The newer ones of its series lack a part.
+  std::set<std::string> parts{};     // What it has for a resume besides the weights, such as an optimizer.
+  bool has_bare_number = false;
+  // These three come from the contents, and not from the name.
+  std::optional<std::int64_t> stated_step{};
+  std::optional<std::int64_t> stated_epoch{};
+  std::optional<std::int64_t> planned_steps{};
   ErrorCode problem_code = ErrorCode::damaged;
 
   Candidate to_candidate(const Retention& policy) const;
+
+  // The first reason is the one that is reported.
+  void keep(const std::string& reason) {
+    if (kept_because.empty()) kept_because = reason;
+  }
 };
 
 // Another tool takes no lock while it writes, so a recent change is the only sign that it may still be
 // writing.
-inline bool may_be_written(const ForeignItem& item, Timestamp now) {
-  return now - item.modified < std::chrono::minutes(2);
+inline bool may_be_written(Timestamp modified, Timestamp now) {
+  return now - modified < std::chrono::minutes(2);
 }
 
 // A rollback moves the newer checkpoints into a folder of its own, and stores this record there so that it
@@ -60,6 +76,7 @@ struct RollbackRecord {
   std::vector<std::string> names{};
   bool is_undo = false;
   bool is_being_undone = false;  // An undo has made room for these files, and has begun to move them back.
+  std::map<std::string, std::string> pointers{};  // The earlier text of each pointer file that was rewritten.
 };
 
 inline constexpr std::string_view rollbacks_folder_name = ".ckpt-rollback";
@@ -74,6 +91,10 @@ struct ForeignRun {
 
   // Returns the checkpoints by series, and within a series by number. Those that were rolled back come last.
   std::vector<ForeignItem> items() const;
+
+  // Returns the files that the pattern leaves out, but that may be other parts of its checkpoints: those of
+  // another rank, or an optimizer's.
+  std::vector<ForeignItem> partners() const;
 
   // This also works for a name that belongs to no series.
   ForeignItem item_named(const std::string& name) const;
@@ -93,6 +114,11 @@ struct ForeignRun {
 // truncated checkpoint counts as incomplete and not as damaged, because it may still be being written.
 void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>& named);
 ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item);
+
+// Returns whether the checkpoint's files have been written, added to or removed since it was examined.
+bool has_changed(FileSystem& fs, const ForeignItem& item);
+
+void keep_best_named_by(const ForeignItem& newest, std::span<ForeignItem> items);
 
 // Returns whether any name in the folder looks like another tool's checkpoint. It opens no file.
 bool has_foreign_names(FileSystem& fs, const Path& folder);

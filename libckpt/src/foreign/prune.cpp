@@ -1,6 +1,8 @@
 #include "foreign/prune.hpp"
 
 #include <algorithm>
+#include <chrono>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -50,24 +52,37 @@ void sync_before_deleting(const Context& context, const ForeignItem& newest) {
   for (const Path& path : {folder, context.directory}) sync_directory(fs, path);
 }
 
-// The tool takes none of our locks, so it may have begun to overwrite the file since the plan was made.
-void try_to_remove(FileSystem& fs, const ForeignItem& item, bool dry_run, PruneDecision& decision,
+// The tool takes none of our locks, and neither does mv. Since the plan was made, they may have begun to
+// overwrite the checkpoint, or have taken away the one that was to stay in its place.
+std::string change_since_plan(FileSystem& fs, const ForeignPlan& plan, const ForeignItem& item) {
+  if (fs.status(item.info.path) && has_changed(fs, item)) return "it is being written again";
+  for (const std::size_t position : plan.relied_on) {
+    const ForeignItem& kept = plan.items[position];
+    if (kept.info.series == item.info.series && has_changed(fs, kept))
+      return kept.info.id + " has changed since it was checked";
+  }
+  return {};
+}
+
+void try_to_remove(FileSystem& fs, const ForeignPlan& plan, std::size_t position, bool dry_run,
                    PruneReport& report) {
+  const ForeignItem& item = plan.items[position];
   try {
-    const auto status = fs.status(item.info.path);
-    if (status && status->type == FileType::regular && status->modified > item.modified) {
-      decision = {item.info, true, "it is being written again"};
+    if (std::string change = change_since_plan(fs, plan, item); !change.empty()) {
+      report.decisions[position] = {item.info, true, std::move(change)};
       return;
     }
     if (!dry_run) remove_item(fs, item, report);
     report.freed_bytes += item.unshared_bytes;
   } catch (const Error& error) {
-    decision = {item.info, true, "could not be deleted"};
+    report.decisions[position] = {item.info, true, "could not be deleted"};
     report.errors.emplace_back(error.what());
   }
 }
 
-void remove_empty_rollback_folders(const ForeignRun& run) {
+// A record without its checkpoints may be the first file of a copy to arrive. So it goes only if this prune
+// has deleted from its folder, or if the folder has not changed for a day.
+void remove_empty_rollback_folders(const ForeignRun& run, const std::set<Path>& deleted_from) {
   FileSystem& fs = *run.context.fs;
   for (const RollbackRecord& record : run.rollbacks()) {
     const auto is_link_or_record_file = [&](const std::string& name) {
@@ -76,8 +91,11 @@ void remove_empty_rollback_folders(const ForeignRun& run) {
     };
     const bool has_lost_checkpoints = std::ranges::any_of(
         record.names, [&](const std::string& it) { return !fs.status(record.folder / it); });
+    const auto status = fs.status(record.folder);
+    const bool is_settled = deleted_from.contains(record.folder) ||
+                            (status && run.context.now() - status->modified >= std::chrono::days(1));
     const std::vector<std::string> names = fs.list(record.folder);
-    if (record.is_being_undone || !has_lost_checkpoints ||
+    if (record.is_being_undone || !has_lost_checkpoints || !is_settled ||
         !std::ranges::all_of(names, is_link_or_record_file))
       continue;
     for (const std::string& name : names) fs.remove_file(record.folder / name);
@@ -109,11 +127,13 @@ PruneReport prune_foreign(const ForeignRun& run, const PruneOptions& options) {
     if (may_delete) {
       for (const std::size_t position : plan.relied_on) sync_before_deleting(context, plan.items[position]);
     }
+    std::set<Path> deleted_from;
     for (std::size_t position = 0; position < plan.items.size(); ++position) {
-      PruneDecision& decision = report.decisions[position];
-      if (!decision.keep) try_to_remove(*context.fs, plan.items[position], options.dry_run, decision, report);
+      if (!report.decisions[position].keep)
+        try_to_remove(*context.fs, plan, position, options.dry_run, report);
+      if (!report.decisions[position].keep) deleted_from.insert(plan.items[position].folder);
     }
-    if (may_delete) remove_empty_rollback_folders(run);
+    if (may_delete) remove_empty_rollback_folders(run, deleted_from);
     return report;
   };
   return remove_safely(context, may_delete ? Locking::store : Locking::none, hold, check_again, remove);

@@ -3,83 +3,55 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 
+#include "foreign/pointers.hpp"
 #include "foreign/series.hpp"
+#include "foreign/succession.hpp"
+#include "foreign/whole_sets.hpp"
 #include "formats/text/units.hpp"
 #include "retention/decide.hpp"
 
 namespace ckpt::internal {
 namespace {
 
-using Series = std::vector<ForeignItem*>;
-using AllSeries = std::map<std::string, Series>;
-
-// Returns null if every checkpoint of the series is rolled back.
-const ForeignItem* newest_live(const Series& series) {
-  const auto found =
-      std::find_if(series.rbegin(), series.rend(), [](const ForeignItem* it) { return it->info.live; });
-  return found == series.rend() ? nullptr : *found;
+std::string quoted_for_shell(std::string_view text) {
+  std::string word = "'";
+  for (const char character : text) word += character == '\'' ? "'\\''" : std::string(1, character);
+  return word + "'";
 }
 
-// A trainer may be unable to resume from the newest checkpoint of a series. So this also keeps the newest
-// that has an optimizer, and the newest that has its companion file in another series.
-void keep_whole_sets(const AllSeries& all) {
-  const auto keep = [](ForeignItem& item, const std::string& reason) {
-    if (item.kept_because.empty()) item.kept_because = reason;
-  };
-  for (const auto& [name, series] : all) {
-    const auto resumable = std::find_if(series.rbegin(), series.rend(), [](const ForeignItem* it) {
-      return it->info.live && it->has_optimizer;
-    });
-    const auto newest =
-        std::find_if(series.rbegin(), series.rend(), [](const ForeignItem* it) { return it->info.live; });
-    if (resumable != series.rend() && resumable != newest) keep(**resumable, "the newest with an optimizer");
-    for (const auto& [other_name, others] : all) {
-      if (other_name == name || !(is_companion(name) || is_companion(other_name))) continue;
-      const auto paired = std::find_if(newest, series.rend(), [&, &with = others](const ForeignItem* it) {
-        return std::ranges::any_of(
-            with, [&](const ForeignItem* other) { return other->info.live && other->place == it->place; });
-      });
-      if (paired != series.rend() && paired != newest)
-        keep(**paired, "the newest that has its " + other_name);
-    }
+// Returns the option that prunes the series, unless its pattern would also take other files or other numbers.
+std::optional<std::string> pattern_option(const Context& context, const std::string& series) {
+  const std::optional<std::string> pattern = pattern_for(series);
+  if (!pattern) return std::nullopt;
+  for (const std::string& name : context.fs->list(context.directory)) {
+    const auto found = recognize_name(name), matched = match_pattern(name, *pattern);
+    const bool belongs = found && found->layout == Layout::file && found->series == series;
+    if (belongs ? !matched || matched->step != found->step : matched.has_value()) return std::nullopt;
   }
-}
-
-// Returns why the series may mix the checkpoints of several runs, or an empty string if nothing suggests it.
-std::string sign_of_several_runs(const std::string& name, const AllSeries& all) {
-  const Series& series = all.at(name);
-  const auto twin = std::ranges::adjacent_find(series, [](const ForeignItem* a, const ForeignItem* b) {
-    return b->info.live && a->place == b->place;
-  });
-  if (twin != series.end())
-    return fmt::format("{} and {} have the same number", twin[0]->info.id, twin[1]->info.id);
-  for (const auto& [other, items] : all) {
-    if (other != name && without_version(other) == without_version(name))
-      return fmt::format("there is also {}", other);
-  }
-  return {};
+  return "--pattern " + quoted_for_shell(*pattern);
 }
 
 // Makes one ForeignPlan. A checkpoint that is faulty, or whose series can't be judged safely, is kept.
 class Planner {
  public:
-  Planner(const ForeignRun& run, const Retention& policy, Verified* verified)
-      : run_(run), policy_(policy), verified_(verified), plan_{run.items()} {}
+  Planner(const ForeignRun& run, const Retention& policy, std::vector<ForeignItem> items,
+          std::vector<ForeignItem> partners)
+      : run_(run), policy_(policy), plan_{std::move(items)}, partners_(std::move(partners)) {}
 
   ForeignPlan run() && {
-    AllSeries all_series;
-    for (ForeignItem& item : plan_.items) {
-      plan_.decisions.emplace_back();
-      keep_as_faulty(item);
-      if (item.info.status == Status::ok) all_series[item.info.series].push_back(&item);
+    for (const ForeignItem& item : plan_.items) {
+      plan_.decisions.push_back(
+          {item.info, true, fmt::format("{}: {}", name_of(item.info.status), item.info.problem)});
     }
-    keep_whole_sets(all_series);
-    for (auto& [name, series] : all_series) plan_series(name, series, sign_of_several_runs(name, all_series));
+    const std::vector<Series> all = series_in(plan_.items);
+    if (waits_for_pointer(all)) return std::move(plan_);
+    keep_what_trainers_need(all);
+    for (const Series& series : all) plan_series(series, all);
     return std::move(plan_);
   }
 
@@ -92,90 +64,146 @@ class Planner {
     plan_.decisions[position_of(item)] = {item.info, keep, std::move(reason)};
   }
 
-  void keep_as_faulty(const ForeignItem& item) {
-    set_decision(item, true, fmt::format("{}: {}", name_of(item.info.status), item.info.problem));
-  }
+  bool is_deleted(const ForeignItem* item) const { return !plan_.decisions[position_of(*item)].keep; }
 
   void keep_all(const Series& series, const std::string& reason) {
-    for (const ForeignItem* item : series) set_decision(*item, true, reason);
+    for (const ForeignItem* item : series.items) set_decision(*item, true, reason);
   }
 
-  bool is_whole(ForeignItem& item) {
-    const Verified::key_type key{item.info.path, item.modified, item.info.bytes};
-    if (!verified_->contains(key)) verified_->emplace(key, run_.verify(item));
-    item.info.status = verified_->at(key).status;
-    item.info.problem = verified_->at(key).problem;
-    return item.info.status == Status::ok;
-  }
-
-  // A sole survivor that turns out to be damaged leaves the series, so that an older checkpoint stays.
-  Verdict decide_series(Series& series) {
-    while (true) {
-      std::vector<Candidate> candidates;
-      for (const ForeignItem* item : series) candidates.push_back(item->to_candidate(policy_));
-      Verdict verdict = decide(candidates, policy_, run_.context.now());
-      const auto position = verified_ ? sole_survivor(candidates, verdict) : std::nullopt;
-      if (!position || is_whole(*series[*position])) return verdict;
-      ForeignItem* const damaged = series[*position];
-      plan_.warnings.push_back(fmt::format("{} is {}, so an older checkpoint stays: {}", damaged->info.id,
-                                           name_of(damaged->info.status), damaged->info.problem));
-      keep_as_faulty(*damaged);
-      std::erase(series, damaged);
+  bool waits_for_pointer(std::span<const Series> all) {
+    if (policy_ == Retention{}) return false;
+    for (const Pointer& pointer : read_pointers(run_.context)) {
+      if (pointer.problem.empty()) continue;
+      plan_.warnings.push_back(fmt::format("nothing is pruned, since {} may name any checkpoint: {}",
+                                           pointer.name, pointer.problem));
+      for (const Series& series : all) keep_all(series, pointer.name + " may name it");
+      return true;
     }
+    return false;
   }
 
-  void warn_if_restarted(const Series& series, const Verdict& verdict) {
-    const ForeignItem* newest = newest_live(series);
-    for (std::size_t position = 0; newest && position < series.size(); ++position) {
-      const ForeignItem& item = *series[position];
-      if (keeps(verdict.reasons[position]) || !item.info.live ||
-          item.modified < newest->modified + std::chrono::hours(1))
-        continue;
-      plan_.warnings.push_back(fmt::format("{} goes by its number, although it was written long after {}",
-                                           item.info.id, newest->info.id));
-      return;
+  void keep_what_trainers_need(std::vector<Series> all) {
+    for (Series& series : series_in(partners_)) all.push_back(std::move(series));
+    std::vector<Series> runs;
+    for (const Series& series : all) {
+      for (Series& run : split_into_runs(series)) runs.push_back(std::move(run));
     }
+    for (const Series& run : runs) {
+      if (const std::vector<ForeignItem*> live = run.live(); !live.empty())
+        keep_best_named_by(*live.back(), plan_.items);
+    }
+    keep_whole_sets(runs);
   }
 
-  void plan_series(const std::string& name, Series& series, const std::string& ambiguity) {
-    if (!ambiguity.empty() && policy_ != Retention{}) {
+  void plan_series(const Series& series, std::span<const Series> all) {
+    if (const std::string sign = sign_of_mixed_runs(series, all); !sign.empty() && policy_ != Retention{}) {
       plan_.warnings.push_back(
           fmt::format("{} is not pruned, since it may be of several runs: {}; --pattern can tell them apart",
-                      name, ambiguity));
+                      series.name, sign));
       return keep_all(series, "may be of several runs");
     }
-    const Verdict verdict = decide_series(series);
+    const bool is_proven = counts_progress(series, all);
+    const std::vector<Series> runs = is_proven ? split_into_runs(series) : std::vector{series};
+    for (const Series& run : runs) apply_policy(run);
+    if (!is_proven) keep_unproven(series);
+    if (runs.size() > 1 && policy_ != Retention{}) warn_of_later_run(series, runs.back());
+    for (const Series& run : runs) note_what_stays(run);
+  }
+
+  void apply_policy(const Series& run) {
+    std::vector<Candidate> candidates;
+    for (const ForeignItem* item : run.items) candidates.push_back(item->to_candidate(policy_));
+    const Verdict verdict = decide(candidates, policy_, run_.context.now());
     if (verdict.metric_missing) {  // Unlike in our own runs, no score can be recorded later.
-      plan_.warnings.push_back(fmt::format(
-          "{} is not pruned: keep_best ranks by '{}', which none of them has", name, best_metric(policy_)));
-      return keep_all(series, "has no " + best_metric(policy_));
+      plan_.warnings.push_back(
+          fmt::format("{} is not pruned: keep_best ranks by '{}', which none of them has", run.name,
+                      best_metric(policy_)));
+      return keep_all(run, "has no " + best_metric(policy_));
     }
-    warn_if_restarted(series, verdict);
+    if (!newest_good_of(run) && !std::ranges::all_of(verdict.reasons, keeps)) {
+      plan_.warnings.push_back(fmt::format(
+          "{} is not pruned: it has no checkpoint that is whole, live and of a finite loss", run.name));
+      return keep_all(run, "its series has no good checkpoint");
+    }
     if (verdict.bytes_over_budget > 0)
       plan_.warnings.push_back(fmt::format("max_bytes can't be met: what must be kept of {} is {} over it",
-                                           name, format_size(verdict.bytes_over_budget)));
-    if (const ForeignItem* newest = newest_live(series);
-        newest && !std::ranges::all_of(verdict.reasons, keeps))
-      plan_.relied_on.push_back(position_of(*newest));
-
-    for (std::size_t position = 0; position < series.size(); ++position) {
-      const ForeignItem& item = *series[position];
+                                           run.name, format_size(verdict.bytes_over_budget)));
+    for (std::size_t position = 0; position < run.items.size(); ++position) {
+      const ForeignItem& item = *run.items[position];
       const Reason reason = verdict.reasons[position];
       set_decision(item, keeps(reason),
                    reason == Reason::pinned ? item.kept_because : explain(reason, policy_));
     }
   }
 
+  static const ForeignItem* newest_good_of(const Series& run) {
+    const auto found = std::find_if(run.items.rbegin(), run.items.rend(), [](const ForeignItem* it) {
+      return it->info.live && it->info.metadata->finite;
+    });
+    return found == run.items.rend() ? nullptr : *found;
+  }
+
+  // Rolled-back files still go by the policy, because the user has called them later checkpoints.
+  void keep_unproven(const Series& series) {
+    const Series live{series.name, series.live()};
+    if (std::ranges::none_of(live.items, [&](const ForeignItem* it) { return is_deleted(it); })) return;
+    keep_all(live, "its number may not count steps");
+    plan_.warnings.push_back(fmt::format(
+        "{} is not pruned, since its numbers may count parts, ranks or separate models. If these are "
+        "successive checkpoints of one run, prune them with {}",
+        series.name, pattern_option(run_.context, series.name).value_or("a pattern that names only them")));
+  }
+
+  void warn_of_later_run(const Series& series, const Series& last_run) {
+    const ForeignItem *highest = series.live().back(), *newest = last_run.live().back();
+    if (highest == newest) return;
+    plan_.warnings.push_back(
+        fmt::format("{} seems to be of a later run than {}, so each run has the policy to itself",
+                    newest->info.id, highest->info.id));
+  }
+
+  void note_what_stays(const Series& run) {
+    if (std::ranges::none_of(run.items, [&](const ForeignItem* it) { return is_deleted(it); })) return;
+    const ForeignItem* newest = newest_good_of(run);
+    for (const ForeignItem* item : run.items) {
+      if (item == newest || item->is_needed_to_resume) plan_.relied_on.push_back(position_of(*item));
+    }
+  }
+
   const ForeignRun& run_;
   const Retention& policy_;
-  Verified* verified_;
   ForeignPlan plan_;
+  std::vector<ForeignItem> partners_;
 };
+
+const CheckpointInfo& read_in_full(const ForeignRun& run, const ForeignItem& item, Verified& verified) {
+  const Verified::key_type key{item.info.path, item.modified, item.info.bytes};
+  if (!verified.contains(key)) verified.emplace(key, run.verify(item));
+  return verified.at(key);
+}
 
 }  // namespace
 
 ForeignPlan plan_foreign_prune(const ForeignRun& run, const Retention& policy, Verified* verified) {
-  return Planner(run, policy, verified).run();
+  std::vector<ForeignItem> items = run.items();
+  const std::vector<ForeignItem> partners = run.partners();
+  std::vector<std::string> damage;
+  // A damaged checkpoint changes what other ranks must keep too, so the whole plan is made again.
+  while (true) {
+    ForeignPlan plan = Planner(run, policy, items, partners).run();
+    const std::size_t known = damage.size();
+    for (const std::size_t position : verified ? plan.relied_on : std::vector<std::size_t>()) {
+      const CheckpointInfo& found = read_in_full(run, items[position], *verified);
+      if (found.status == Status::ok) continue;
+      items[position].info.status = found.status;
+      items[position].info.problem = found.problem;
+      damage.push_back(fmt::format("{} is {}, so an older checkpoint stays: {}", found.id,
+                                   name_of(found.status), found.problem));
+    }
+    if (damage.size() > known) continue;
+    plan.warnings.insert(plan.warnings.begin(), damage.begin(), damage.end());
+    return plan;
+  }
 }
 
 }  // namespace ckpt::internal

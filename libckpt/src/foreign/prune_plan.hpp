@@ -18,12 +18,13 @@ using Verified = std::map<std::tuple<Path, Timestamp, std::uint64_t>, Checkpoint
 struct ForeignPlan {
   std::vector<ForeignItem> items;
   std::vector<PruneDecision> decisions{};  // There is one for each item.
-  // Positions in `items`: the newest live checkpoint of each series that loses any.
+  // Positions in `items`: what a trainer would resume from, in each series that loses a checkpoint.
   std::vector<std::size_t> relied_on{};
   std::vector<std::string> warnings{};
 };
 
-// Changes nothing on disk. A sole survivor is read in full, unless `verified` is null, as for a dry run.
+// Changes nothing on disk. What the plan relies on is read in full, unless `verified` is null, as for a dry
+// run.
 ForeignPlan plan_foreign_prune(const ForeignRun& run, const Retention& policy, Verified* verified);
 
 }  // namespace ckpt::internal

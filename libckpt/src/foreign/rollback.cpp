@@ -9,7 +9,10 @@
 #include <utility>
 #include <vector>
 
+#include "foreign/pointers.hpp"
+#include "foreign/redirect.hpp"
 #include "foreign/series.hpp"
+#include "foreign/succession.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/hash.hpp"
 #include "formats/text/units.hpp"
@@ -30,13 +33,15 @@ Branch branch_after(const ForeignRun& run, const std::vector<ForeignItem>& items
                     const Place& place) {
   Branch branch;
   std::set<std::string> others;
+  std::set<std::string> pointed_at;  // Pointer files are rewritten, or have a warning of their own.
+  for (const Pointer& pointer : read_pointers(run.context)) pointed_at.insert(pointer.naming());
   for (const ForeignItem& item : items) {
     if (item.info.live && item.info.series != series) others.insert(item.info.series);
     if (!item.info.live || item.info.series != series || item.place <= place) continue;
-    if (item.info.status == Status::incomplete && may_be_written(item, run.context.now()))
+    if (item.info.status == Status::incomplete && may_be_written(item.modified, run.context.now()))
       fail(ErrorCode::busy, "{} is being written; stop the trainer first, and wait two minutes",
            item.info.id);
-    if (item.info.pinned)
+    if (item.info.pinned && !pointed_at.contains(item.kept_because))
       run.context.log.warn("{} is set aside, although {}", item.info.id, item.kept_because);
     branch.infos.push_back(item.info);
     branch.names.insert(branch.names.begin(), item.names.begin(), item.names.end());
@@ -60,9 +65,11 @@ void move_name(FileSystem& fs, const Path& from, const Path& to, const std::stri
   sync_directory(fs, from);
 }
 
-// The record is stored first, so that an undo finds whatever was moved before a crash.
-void set_aside(const ForeignRun& run, RollbackRecord record) {
-  if (record.names.empty()) return;
+// The record is stored first, so that an undo finds whatever was moved before a crash. The pointer files
+// come next, so that they never name a checkpoint that is gone.
+void set_aside(const ForeignRun& run, RollbackRecord record, const std::vector<Redirection>& redirections) {
+  if (record.names.empty() && redirections.empty()) return;
+  for (const Redirection& it : redirections) record.pointers[it.pointer.name] = it.pointer.text;
   const std::vector<RollbackRecord> earlier = run.rollbacks();
   std::int64_t number = earlier.empty() ? 0 : parse_count(earlier.back().folder.filename().native());
   do {
@@ -71,6 +78,7 @@ void set_aside(const ForeignRun& run, RollbackRecord record) {
   record.time = run.context.now();
   record.pattern = run.pattern;
   run.store(record);
+  for (const Redirection& it : redirections) it.apply(run.context);
   for (const std::string& name : record.names)
     move_name(*run.context.fs, run.context.directory, record.folder, name);
 }
@@ -132,12 +140,13 @@ RollbackReport bring_back(const ForeignRun& run, RollbackRecord record, bool dry
     if (comes_back) report.revived.push_back(std::move(info));
   }
   if (dry_run) return report;
-  set_aside(run, {.series = record.series, .place = record.place, .names = newer.names, .is_undo = true});
+  set_aside(run, {.series = record.series, .place = record.place, .names = newer.names, .is_undo = true}, {});
   record.is_being_undone = true;
   run.store(record);
   for (auto name = record.names.rbegin(); name != record.names.rend(); ++name) {
     if (was_moved(*name)) move_name(fs, record.folder, run.context.directory, *name);
   }
+  restore_pointers(run, record);
   fs.remove_file(record.folder / rollback_record_name);
   sync_directory(fs, record.folder);
   if (fs.list(record.folder).empty()) fs.remove_directory(record.folder);
@@ -158,6 +167,14 @@ void warn_of_other_series(const ForeignRun& run, const std::vector<ForeignItem>&
   }
 }
 
+void warn_of_bare_numbers(const ForeignRun& run, std::vector<ForeignItem>& items, const ForeignItem& target) {
+  const std::vector<Series> all = series_in(items);
+  const auto series = std::ranges::find(all, target.info.series, &Series::name);
+  if (series != all.end() && !counts_progress(*series, all))
+    run.context.log.warn("the numbers in {} may count parts, ranks or separate models; if so, undo this",
+                         series->name);
+}
+
 ForeignItem verified_target(const ForeignRun& run, std::string_view ref) {
   ForeignItem target = run.resolve(ref);
   if (const CheckpointInfo found = run.verify(target); found.status != Status::ok)
@@ -173,6 +190,9 @@ void check_still_there(const ForeignRun& run, const ForeignItem& target) {
     if (!run.context.fs->status(target.folder / name))
       fail(ErrorCode::not_found, "can't roll back to {}: it has just been deleted", target.info.id);
   }
+  // A prune leaves a Trainer's folder in place if it also holds the user's files.
+  if (has_changed(*run.context.fs, target))
+    fail(ErrorCode::busy, "can't roll back to {}: it has changed since it was checked", target.info.id);
 }
 
 RollbackReport go_back_to(const ForeignRun& run, ForeignItem target, bool dry_run) {
@@ -185,10 +205,16 @@ RollbackReport go_back_to(const ForeignRun& run, ForeignItem target, bool dry_ru
     if (dry_run) return report;
     target = run.resolve(target.info.path.filename().native());
   }
-  const std::vector<ForeignItem> items = run.items();
+  std::vector<ForeignItem> items = run.items();
   const Branch branch = branch_after(run, items, target.info.series, target.place);
   warn_of_other_series(run, items, target);
-  if (!dry_run) set_aside(run, {.series = target.info.series, .place = target.place, .names = branch.names});
+  warn_of_bare_numbers(run, items, target);
+  const std::vector<Redirection> redirections = redirections_to(run.context, items, target);
+  if (!dry_run)
+    set_aside(run, {.series = target.info.series, .place = target.place, .names = branch.names},
+              redirections);
+  for (const Redirection& it : redirections)
+    run.context.log.warn("{} {} {}", it.pointer.name, dry_run ? "would name" : "now names", target.info.id);
   for (const std::string& name : branch.latest) {
     run.context.log.warn("{} {} set aside, with a copy of {} in its place", name, dry_run ? "would be" : "is",
                          target.info.id);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,8 +28,10 @@ RollbackRecord parse_rollback_record(const Path& folder, std::string_view text) 
               json.at("names"),
               json.at("undo"),
               json.at("coming_back")};
+    if (json.contains("pointers")) json.at("pointers").get_to(record.pointers);
   });
-  if (!std::ranges::all_of(record.names, is_plain_name))
+  if (!std::ranges::all_of(record.names, is_plain_name) ||
+      !std::ranges::all_of(record.pointers | std::views::keys, is_plain_name))
     fail(ErrorCode::damaged, "it names a file elsewhere");
   return record;
 }
@@ -64,7 +67,8 @@ void ForeignRun::store(const RollbackRecord& record) const {
                                       {"step", record.place.second},
                                       {"names", record.names},
                                       {"undo", record.is_undo},
-                                      {"coming_back", record.is_being_undone}}));
+                                      {"coming_back", record.is_being_undone},
+                                      {"pointers", record.pointers}}));
 }
 
 }  // namespace ckpt::internal

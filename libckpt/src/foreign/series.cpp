@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "formats/fail.hpp"
+#include "formats/text/escape.hpp"
 #include "formats/text/units.hpp"
 
 namespace ckpt::internal {
@@ -16,6 +17,7 @@ using Words = std::initializer_list<std::string_view>;
 constexpr std::string_view digits = "0123456789";
 constexpr std::string_view letters = "abcdefghijklmnopqrstuvwxyz";
 constexpr std::string_view separators = "_-=. ";
+constexpr int max_wildcards = 3;
 
 bool is_one_of(std::string_view word, Words words) { return std::ranges::count(words, word) > 0; }
 
@@ -54,6 +56,12 @@ std::string_view last_word_of(std::string_view text) {
   text = without_separators(text);
   return text.substr(text.find_last_not_of(letters) + 1);
 }
+
+bool is_step_word(std::string_view word) {
+  return is_one_of(word, {"step", "steps", "iter", "iters", "iteration", "batch", "update", "updates"});
+}
+
+bool is_epoch_word(std::string_view word) { return is_one_of(word, {"epoch", "epochs", "ep"}); }
 
 // Lightning adds "-v1" to a name that an earlier run has taken.
 std::string_view version_of(std::string_view stem) {
@@ -114,7 +122,7 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
         count && !has_fraction && (rest.empty() || letters.find(rest[0]) == std::string_view::npos);
     const bool is_date = end - start == 8 && stem.substr(start).starts_with("20");
     const bool names_step =
-        is_one_of(word, {"step", "steps", "iter", "iters", "iteration", "batch", "update", "updates"}) ||
+        is_step_word(word) ||
         (is_loose && !is_date &&
          (end - start == stem.size() || is_one_of(word, {"checkpoint", "ckpt", "chkpt", "model", "snapshot",
                                                          "weights", "optimizer", "optim", "scheduler"})));
@@ -123,8 +131,9 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
     found.series += stem.substr(done, start - done);
     if (is_whole && names_step && !step) {
       step = count;
+      found.has_bare_number = !is_step_word(word) || word == "batch";  // This may be the batch size.
       found.series += "{step}";
-    } else if (is_whole && is_one_of(word, {"epoch", "epochs", "ep"}) && !found.epoch) {
+    } else if (is_whole && is_epoch_word(word) && !found.epoch) {
       found.epoch = count;
       found.series += "{epoch}";
     } else if (metric) {
@@ -142,6 +151,7 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
   }
   if (!step && !found.epoch) return std::nullopt;
   found.series += stem.substr(done);
+  if (found.epoch) found.has_bare_number = false;
   found.step = step.value_or(found.epoch.value_or(0));
   return found;
 }
@@ -183,7 +193,7 @@ bool match_rest(std::string_view name, std::string_view pattern, std::optional<s
 std::optional<SeriesName> recognize_name(std::string_view name) {
   if (auto tool = recognize_tool(name)) return tool;
   const std::string_view extension = extension_of(name);
-  const std::string_view stem = name.substr(0, name.size() - extension.size());
+  const std::string_view stem = stem_of(name);
   if (extension.empty() || name.starts_with('.') || stem.find("-of-") != std::string_view::npos)
     return std::nullopt;
   auto found = read_numbers(stem, false);
@@ -202,7 +212,7 @@ std::optional<SeriesName> match_pattern(std::string_view name, std::string_view 
       rest.remove_prefix(1);
     }
   }
-  if (fields < 1 || std::ranges::count(pattern, '*') > 3)
+  if (fields < 1 || std::ranges::count(pattern, '*') > max_wildcards)
     fail(ErrorCode::invalid_argument,
          "the pattern '{}' must be a file's name with {{step}} or {{epoch}} in it, and at most three *",
          pattern);
@@ -211,6 +221,30 @@ std::optional<SeriesName> match_pattern(std::string_view name, std::string_view 
   if (!match_rest(name, pattern, step, found.epoch)) return std::nullopt;
   found.step = step.value_or(found.epoch.value_or(0));
   return found;
+}
+
+std::optional<std::string> pattern_for(std::string_view series) {
+  // A pattern has no way to spell a brace, and what is shown as an escape could not be pasted.
+  const bool is_shown_as_it_is = escape_for_terminal(series) == series;
+  std::string pattern;
+  for (std::size_t at = 0; at < series.size(); ++at) {
+    const std::string_view rest = series.substr(at);
+    const bool is_brace = rest[0] == '{' && !rest.starts_with("{step}") && !rest.starts_with("{epoch}");
+    const bool is_printable = is_shown_as_it_is || (rest[0] >= ' ' && rest[0] <= '~');
+    const char next = is_printable && !is_brace ? rest[0] : '*';
+    if (next != '*' || !pattern.ends_with('*')) pattern += next;
+  }
+  return std::ranges::count(pattern, '*') <= max_wildcards ? std::optional(pattern) : std::nullopt;
+}
+
+std::string_view stem_of(std::string_view name) {
+  return name.substr(0, name.size() - extension_of(name).size());
+}
+
+bool announces_progress(std::string_view text) {
+  const std::string lower = lowercase(text.substr(0, text.find_last_not_of("_-=:\"' ") + 1));
+  const std::string_view word = std::string_view(lower).substr(lower.find_last_not_of(letters) + 1);
+  return is_step_word(word) || is_epoch_word(word);
 }
 
 bool is_latest_of(std::string_view name, std::string_view series) {
@@ -234,6 +268,23 @@ std::string without_version(std::string_view series) {
   const std::string_view extension = extension_of(series),
                          stem = series.substr(0, series.size() - extension.size());
   return fmt::format("{}{}", stem.substr(0, stem.size() - version_of(stem).size()), extension);
+}
+
+std::string without_rank(std::string_view series) {
+  const std::string lower = lowercase(series);
+  std::string result;
+  std::size_t done = 0;
+  for (std::size_t start = 0; (start = series.find_first_of(digits, done)) != std::string_view::npos;) {
+    const std::string_view before = without_separators(std::string_view(lower).substr(0, start));
+    const bool is_rank = before.ends_with('}') ||
+                         is_one_of(last_word_of(before), {"rank", "shard", "part", "proc", "process",
+                                                          "worker", "node", "gpu", "dp", "mp", "pp", "tp"});
+    const std::size_t end = end_of_digits(series, start);
+    result += series.substr(done, start - done);
+    result += is_rank ? "#" : series.substr(start, end - start);
+    done = end;
+  }
+  return result.append(series.substr(done));
 }
 
 bool is_companion(std::string_view series) {

@@ -1,0 +1,77 @@
+#include "foreign/redirect.hpp"
+
+#include <algorithm>
+#include <cstddef>
+#include <optional>
+#include <utility>
+
+#include "formats/text/units.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// Returns the checkpoint of `series` that the pointer names, if it names no other. A number may name one in
+// each series, and a tag such as global_step500 may be the name of a folder that is no checkpoint of ours.
+const ForeignItem* sole_target(const Context& context, const Pointer& pointer,
+                               std::span<const ForeignItem> items, const std::string& series) {
+  const std::vector<std::size_t> named = named_by(pointer.text, items);
+  const auto is_of_series = [&](std::size_t it) { return items[it].info.series == series; };
+  if (named.empty() || !std::ranges::all_of(named, is_of_series)) return nullptr;
+  const ForeignItem& item = items[named.back()];
+  if (item.info.live && named.size() > 1) return nullptr;
+  const Path entry = Path(trim(pointer.text)).filename();
+  const bool names_other_entry = !entry.empty() && std::ranges::count(item.names, entry.native()) == 0 &&
+                                 try_status(*context.fs, context.directory / entry);
+  return names_other_entry ? nullptr : &item;
+}
+
+}  // namespace
+
+void Redirection::apply(const Context& context) const {
+  if (new_text != pointer.text) replace_file(*context.fs, context.directory / pointer.name, new_text);
+}
+
+std::vector<Redirection> redirections_to(const Context& context, std::span<const ForeignItem> items,
+                                         const ForeignItem& target) {
+  const auto is_later = [&](std::size_t position) {
+    const ForeignItem& item = items[position];
+    return item.info.live && item.info.series == target.info.series && item.place > target.place;
+  };
+  std::vector<Redirection> redirections;
+  for (const Pointer& pointer : read_pointers(context)) {
+    const ForeignItem* named = sole_target(context, pointer, items, target.info.series);
+    if (auto text = named ? redirected(pointer, *named, target) : std::nullopt) {
+      if (*text != pointer.text) redirections.push_back({pointer, std::move(*text)});
+    } else if (!pointer.problem.empty()) {
+      context.log.warn("{} stays as it is: {}", pointer.name, pointer.problem);
+    } else if (std::ranges::any_of(named_by(pointer.text, items), is_later)) {
+      context.log.warn("{} stays as it is, although it names a checkpoint after {}", pointer.name,
+                       target.info.id);
+    }
+  }
+  return redirections;
+}
+
+void restore_pointers(const ForeignRun& run, const RollbackRecord& record) {
+  const std::vector<Pointer> pointers = read_pointers(run.context);
+  if (pointers.empty()) return;
+  const std::vector<ForeignItem> items = run.items();
+  const auto newest = std::find_if(items.rbegin(), items.rend(), [&](const ForeignItem& it) {
+    return it.info.live && it.info.status == Status::ok && it.info.series == record.series;
+  });
+  const auto is_live = [&](std::size_t position) { return items[position].info.live; };
+  for (const Pointer& pointer : pointers) {
+    const auto earlier = record.pointers.find(pointer.name);
+    const bool was_rewritten = earlier != record.pointers.end();
+    if (was_rewritten && std::ranges::any_of(named_by(earlier->second, items), is_live)) {
+      Redirection{pointer, earlier->second}.apply(run.context);
+      continue;
+    }
+    const ForeignItem* named = sole_target(run.context, pointer, items, record.series);
+    if (!named || newest == items.rend() || (named->info.live && !was_rewritten)) continue;
+    if (const auto text = redirected(pointer, *named, *newest))
+      Redirection{pointer, *text}.apply(run.context);
+  }
+}
+
+}  // namespace ckpt::internal

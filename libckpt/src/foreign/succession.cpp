@@ -1,0 +1,144 @@
+#include "foreign/succession.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <iterator>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "foreign/series.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+using ItemSpan = std::span<ForeignItem* const>;
+
+// Returns whether a count in the files follows the number in their names. It is not enough that it rises,
+// because separate models that were stopped early may do so by chance.
+bool follows_number(ItemSpan items, std::optional<std::int64_t> ForeignItem::* count) {
+  if (!std::ranges::all_of(items, [&](const ForeignItem* it) { return (it->*count).has_value(); }))
+    return false;
+  // Many trainers store the step that comes next, or count from 0 in one place and from 1 in the other.
+  const auto offset = [&](const ForeignItem* it) { return *(it->*count) - it->info.step; };
+  if (std::ranges::all_of(items, [&](const ForeignItem* it) {
+        return std::abs(offset(it)) <= 1 && offset(it) == offset(items[0]);
+      }))
+    return true;
+  // Otherwise the name may count saves, which come at a fixed interval.
+  const auto interval = [&](const ForeignItem* it) {
+    return static_cast<double>(*(it->*count) - *(items[0]->*count)) /
+           static_cast<double>(it->info.step - items[0]->info.step);
+  };
+  return items.size() >= 3 && std::ranges::all_of(items.subspan(1), [&](const ForeignItem* it) {
+           return it->info.step > items[0]->info.step && interval(it) > 0 &&
+                  interval(it) == interval(items[1]);
+         });
+}
+
+bool shows_progress(ItemSpan items) {
+  return std::ranges::none_of(items, &ForeignItem::has_bare_number) ||
+         follows_number(items, &ForeignItem::stated_step) ||
+         follows_number(items, &ForeignItem::stated_epoch);
+}
+
+std::size_t count_drops(ItemSpan by_time) {
+  std::size_t drops = 0;
+  for (std::size_t position = 1; position < by_time.size(); ++position)
+    drops += by_time[position]->place < by_time[position - 1]->place ? 1 : 0;
+  return drops;
+}
+
+// Returns whether the last of `written` is of a later run than the first, which has a higher number. A copy
+// also writes low numbers after high ones, but it does so without a pause and seldom in two rising rows.
+bool is_of_later_run(ItemSpan written, bool has_two_rows) {
+  const ForeignItem &highest = *written.front(), &item = *written.back();
+  if (highest.planned_steps != item.planned_steps) return true;
+  constexpr std::uint64_t slow_copy_bytes_per_second = 10'000'000;
+  std::uint64_t bytes = 0;
+  for (const ForeignItem* it : written.subspan(1)) bytes += it->info.bytes;
+  const std::chrono::seconds copying(bytes / slow_copy_bytes_per_second), hour = std::chrono::hours(1);
+  return item.modified - highest.modified >=
+         (has_two_rows ? std::min(copying + std::chrono::minutes(5), hour) : copying + hour);
+}
+
+// Returns how many of the checkpoints, which are in the order of their writing, belong to the first run.
+std::size_t size_of_first_run(ItemSpan by_time) {
+  const bool has_two_rows = count_drops(by_time) == 1;
+  std::size_t highest = 0;
+  for (std::size_t position = 1; position < by_time.size(); ++position) {
+    if (by_time[position]->place >= by_time[highest]->place) {
+      highest = position;
+    } else if (is_of_later_run(by_time.subspan(highest, position - highest + 1), has_two_rows)) {
+      // The later run's first checkpoints may have come too soon to be told from a copy.
+      std::size_t start = position;
+      while (by_time[start - 1]->place < by_time[start]->place) --start;
+      return start;
+    }
+  }
+  return by_time.size();
+}
+
+}  // namespace
+
+std::vector<ForeignItem*> Series::live() const {
+  std::vector<ForeignItem*> found;
+  std::ranges::copy_if(items, std::back_inserter(found), [](const ForeignItem* it) { return it->info.live; });
+  return found;
+}
+
+std::vector<Series> series_in(std::span<ForeignItem> items) {
+  std::map<std::string, std::vector<ForeignItem*>> by_name;
+  for (ForeignItem& item : items) {
+    if (item.info.status == Status::ok) by_name[item.info.series].push_back(&item);
+  }
+  std::vector<Series> all;
+  all.reserve(by_name.size());
+  for (auto& [name, members] : by_name) all.push_back({name, std::move(members)});
+  return all;
+}
+
+bool counts_progress(const Series& series, std::span<const Series> all) {
+  const std::vector<ForeignItem*> live = series.live();
+  if (shows_progress(live)) return true;
+  // An optimizer's file states no step, but it may have just the numbers of a model's files that do.
+  return is_companion(series.name) && std::ranges::any_of(all, [&](const Series& other) {
+           const std::vector<ForeignItem*> theirs = other.live();
+           return std::ranges::equal(live, theirs, {}, &ForeignItem::place, &ForeignItem::place) &&
+                  shows_progress(theirs);
+         });
+}
+
+std::string sign_of_mixed_runs(const Series& series, std::span<const Series> all) {
+  const std::vector<ForeignItem*> live = series.live();
+  if (const auto twin = std::ranges::adjacent_find(live, {}, &ForeignItem::place); twin != live.end())
+    return fmt::format("{} and {} have the same number", twin[0]->info.id, twin[1]->info.id);
+  const std::string plain_name = without_version(series.name);
+  for (const Series& other : all) {
+    if (other.name != series.name && without_version(other.name) == plain_name)
+      return fmt::format("there is also {}", other.name);
+  }
+  return {};
+}
+
+std::vector<Series> split_into_runs(const Series& series) {
+  std::vector<ForeignItem*> by_time = series.live();
+  if (by_time.empty()) return {series};
+  std::ranges::stable_sort(by_time, {}, &ForeignItem::modified);
+  std::vector<Series> runs;
+  for (ItemSpan rest = by_time; !rest.empty(); rest = rest.subspan(runs.back().items.size())) {
+    const ItemSpan run = rest.first(size_of_first_run(rest));
+    runs.push_back({series.name, {run.begin(), run.end()}});
+    std::ranges::stable_sort(runs.back().items, {}, &ForeignItem::place);
+  }
+  std::ranges::copy_if(series.items, std::back_inserter(runs.back().items),
+                       [](const ForeignItem* it) { return !it->info.live; });
+  return runs;
+}
+
+}  // namespace ckpt::internal
