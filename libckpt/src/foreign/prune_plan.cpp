@@ -112,6 +112,7 @@ class Planner {
 
   void apply_policy(const Series& run) {
     std::vector<Candidate> candidates;
+    candidates.reserve(run.items.size());
     for (const ForeignItem* item : run.items) candidates.push_back(item->to_candidate(policy_));
     const Verdict verdict = decide(candidates, policy_, run_.context.now());
     if (verdict.metric_missing) {  // Unlike in our own runs, no score can be recorded later.
