@@ -4,11 +4,13 @@
 
 #include <array>
 #include <atomic>
+#include <cerrno>
 #include <csignal>
 #include <cstddef>
 #include <mutex>
 #include <utility>
 
+#include "base/scope_exit.hpp"
 #include "formats/fail.hpp"
 
 namespace ckpt::internal {
@@ -21,6 +23,11 @@ struct Slot {
   int watchers = 0;
   std::atomic<bool> chaining = false;
   struct sigaction earlier{};
+
+  // These three start anew with the first watch.
+  unsigned first_count = 0;
+  bool raises_again = false;
+  bool has_stopped = false;
 };
 
 std::array<Slot, NSIG> slots;
@@ -28,7 +35,13 @@ std::mutex slots_mutex;
 
 Slot& slot_of(int signal) { return slots[static_cast<std::size_t>(signal)]; }
 
+// A handler may interrupt code that is about to read errno.
+auto keep_errno() {
+  return ScopeExit([before = errno] { errno = before; });
+}
+
 void on_signal(int signal, siginfo_t* info, void* context) {
+  const auto restore_errno = keep_errno();
   Slot& slot = slot_of(signal);
   ++slot.count;
   const struct sigaction& earlier = slot.earlier;
@@ -50,10 +63,21 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   }
 }
 
+// The caller holds the mutex. A handler that the program has installed, before ours or after it, has seen the
+// signal already.
+bool is_unanswered(int signal) {
+  const Slot& slot = slot_of(signal);
+  if (!slot.raises_again || slot.has_stopped || slot.count == slot.first_count) return false;
+  struct sigaction current{};
+  sigaction(signal, nullptr, &current);
+  return (current.sa_sigaction == on_signal ? slot.earlier : current).sa_handler == SIG_DFL;
+}
+
 std::array<struct sigaction, NSIG> worker_handlers;
 std::atomic<pid_t> workers_trainer = 0;
 
 void on_signal_in_worker(int signal, siginfo_t* info, void* context) {
+  const auto restore_errno = keep_errno();
   if (info->si_pid != workers_trainer) return;
   const struct sigaction& earlier = worker_handlers[static_cast<std::size_t>(signal)];
   if (earlier.sa_flags & SA_SIGINFO) {
@@ -78,7 +102,7 @@ void leave_signals_to(pid_t trainer, const std::vector<int>& signals) {
   }
 }
 
-SignalWatch::SignalWatch(const std::vector<int>& signals) {
+SignalWatch::SignalWatch(const std::vector<int>& signals, Unanswered unanswered) : pid_(getpid()) {
   for (const int signal : signals) {
     struct sigaction current{};
     if (signal == SIGKILL || signal == SIGSTOP || signal >= NSIG ||
@@ -89,8 +113,15 @@ SignalWatch::SignalWatch(const std::vector<int>& signals) {
   const std::scoped_lock guard(slots_mutex);
   for (const int signal : signals) {
     Slot& slot = slot_of(signal);
-    if (!seen_.emplace(signal, slot.count).second) continue;
-    slot.owner = getpid();
+    if (seen_.contains(signal)) continue;
+    if (slot.owner != pid_) {
+      slot.watchers = 0;  // A forked process does not count its parent's watches.
+      slot.first_count = slot.count;
+      slot.raises_again = slot.has_stopped = false;
+    }
+    seen_[signal] = slot.has_stopped ? slot.count.load() : slot.first_count;
+    slot.raises_again |= unanswered == Unanswered::raised_again;
+    slot.owner = pid_;
     ++slot.watchers;
     struct sigaction current{};
     sigaction(signal, nullptr, &current);
@@ -104,6 +135,7 @@ SignalWatch::SignalWatch(const std::vector<int>& signals) {
 }
 
 SignalWatch::~SignalWatch() {
+  if (getpid() != pid_) return;
   const std::scoped_lock guard(slots_mutex);
   for (const auto& [signal, count] : seen_) {
     Slot& slot = slot_of(signal);
@@ -113,7 +145,22 @@ SignalWatch::~SignalWatch() {
     sigaction(signal, nullptr, &current);
     // A handler that was installed after this one stays in place, and may go on calling this one.
     if (current.sa_sigaction == on_signal) sigaction(signal, &slot.earlier, nullptr);
+    // This thread may have blocked the signal, so it is sent to the process.
+    if (is_unanswered(signal)) kill(pid_, signal);
   }
+}
+
+void SignalWatch::note_stop() {
+  const std::scoped_lock guard(slots_mutex);
+  for (const auto& [signal, count] : seen_) slot_of(signal).has_stopped = true;
+}
+
+std::optional<int> SignalWatch::unanswered() const {
+  const std::scoped_lock guard(slots_mutex);
+  for (const auto& [signal, count] : seen_) {
+    if (is_unanswered(signal)) return signal;
+  }
+  return std::nullopt;
 }
 
 std::optional<int> SignalWatch::take() {
