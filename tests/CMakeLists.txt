@@ -62,6 +62,8 @@ ckpt_add_tests(ckpt-tests 7
   manager/resume_test.cpp
   manager/save_path_test.cpp
   manager/saving_test.cpp
+  manager/side_faults_test.cpp
+  manager/signals_test.cpp
   ranks/agreement_test.cpp
   ranks/commit_test.cpp
   ranks/restore_test.cpp

@@ -1,14 +1,19 @@
-#include "support/toy_trainer.hpp"
+#include <barrier>
+
+#include "base/names.hpp"
+#include "base/scope_exit.hpp"
+#include "support/rank_trainer.hpp"
 
 namespace {
 
 // This trainer's weights change only in the update, and its buffer changes in every forward pass.
 struct OverlappedTrainer {
-  explicit OverlappedTrainer(const fs::path& directory, Options options = {.every = 1, .overlap = true})
+  explicit OverlappedTrainer(const fs::path& directory, Options options = {.every = 1, .overlap = true},
+                             Scope scope = Scope::replicated)
       : manager(directory, quiet(std::move(options))) {
     TensorView steady = view(weights);
     steady.steady = true;
-    manager.track("model", state_of(Map{{"weights", steady}, {"buffer", view(buffer)}}));
+    manager.track("model", state_of(Map{{"weights", steady}, {"buffer", view(buffer)}}), scope);
     at = manager.resume();
   }
 
@@ -46,6 +51,18 @@ bool holds_its_step(const fs::path& directory, std::int64_t step) {
                             static_cast<std::size_t>(tensor.shape[0]));
     return std::ranges::count(numbers, static_cast<float>(step)) == tensor.shape[0];
   });
+}
+
+void wait_until(const std::function<bool()>& holds) {
+  for (int tries = 0; !holds(); ++tries) {
+    expect(tries < 6000);
+    sleep_seconds(0.01);
+  }
+}
+
+// The file appears only once that rank's copy has ended.
+void wait_for_data_file(const fs::path& directory, std::int64_t step, int rank) {
+  wait_until([&] { return fs::exists(directory / folder_name(step, 1) / data_name(rank)); });
 }
 
 }  // namespace
@@ -103,4 +120,154 @@ TEST_CASE("with overlap, save() and a save that is streamed still let the state 
   trainer.update();
   trainer.manager.wait();
   CHECK(holds_its_step(temp.path, 1));
+}
+
+TEST_CASE("an overlapped save is written before before_update, and committed only after it") {
+  const TempDir temp;
+  OverlappedTrainer trainer(temp.path);
+  trainer.step();
+  wait_for_data_file(temp.path, 1, 0);
+  Store(temp.path).prune();
+  CHECK(live_steps(temp.path).empty());
+  trainer.manager.before_update();
+  trainer.manager.wait();
+  CHECK(holds_its_step(temp.path, 1));
+}
+
+TEST_CASE("with overlap, one rank may call the Manager while the others are in a collective") {
+  const std::string call =
+      GENERATE("record", "record twice", "record on a past step", "wait", "stored_config", "record and wait",
+               "wait on rank 1", "close", "destructor");
+  CAPTURE(call);
+  const bool is_last = call == "close" || call == "destructor";
+  const TempDir temp, other;
+  MemoryJob job;
+  std::barrier collective(3);
+  run_ranks(job, 3, [&](const RankPtr& ranks) {
+    const Retention retention{.keep_last = 2, .keep_best = 1, .best_metric = "score"};
+    OverlappedTrainer trainer(
+        temp.path, RankTrainer::with(ranks, {.every = 1, .retention = retention, .overlap = true}));
+    const ScopeExit leave([&] { collective.arrive_and_drop(); });
+    Manager& manager = trainer.manager;
+    while (trainer.at.step < 2) trainer.step();
+    if (ranks->rank() == (call == "wait on rank 1" ? 1 : 0)) {
+      if (call == "record twice") manager.record(trainer.at, {{"other", 1}});
+      if (call.starts_with("record"))
+        manager.record(call == "record on a past step" ? Progress{.step = 1} : trainer.at, {{"score", 0.5}});
+      if (call.find("wait") != std::string::npos) manager.wait();
+      if (call == "stored_config") manager.stored_config();
+      if (call == "close") manager.close();
+      if (call == "destructor") manager = Manager(other.path);
+      // A call that waits finds the save durable, and record() leaves the commit to the other ranks'
+      // trainers.
+      const bool has_waited = !call.starts_with("record") || call == "record and wait";
+      expect(live_steps(temp.path).back() == (has_waited ? 2 : 1));
+      Store(temp.path).prune();
+    }
+    collective.arrive_and_wait();
+    while (!is_last && trainer.at.step < 5) trainer.step();
+    if (call != "destructor") manager.close();
+    expect(trainer.warnings.text().find("only logged") == std::string::npos);
+  });
+  for (const std::int64_t step : live_steps(temp.path)) CHECK(holds_its_step(temp.path, step));
+  CHECK(live_steps(temp.path).back() == (is_last ? 2 : 5));
+  if (!call.starts_with("record")) return;
+  const CheckpointInfo best = Store(temp.path).find("best");
+  CHECK(best.step == (call == "record on a past step" ? 1 : 2));
+  CHECK(best.metadata->metrics.contains("other") == (call == "record twice"));
+  CHECK_FALSE(best.metadata->first_rank_only);
+}
+
+TEST_CASE("a rank that has no room to overlap does not wait for the others' before_update") {
+  const int streaming_rank = GENERATE(0, 1);
+  const TempDir temp;
+  MemoryJob job;
+  std::barrier collective(2);
+  run_ranks(job, 2, [&](const RankPtr& ranks) {
+    Options options{.every = 1, .overlap = true};
+    if (ranks->rank() == streaming_rank) options.max_staging_bytes = 0;
+    OverlappedTrainer trainer(temp.path, RankTrainer::with(ranks, options), Scope::per_rank);
+    const ScopeExit leave([&] { collective.arrive_and_drop(); });
+    while (trainer.at.step < 3) {
+      collective.arrive_and_wait();
+      trainer.step();
+    }
+    trainer.manager.close();
+  });
+  REQUIRE(live_steps(temp.path) == Steps{1, 2, 3});
+  for (const std::int64_t step : live_steps(temp.path)) CHECK(holds_its_step(temp.path, step));
+}
+
+TEST_CASE("an overlapped save outlasts the timeout while rank 0 works alone after its record", "[slow]") {
+  const TempDir temp;
+  MemoryJob job;
+  std::barrier collective(2);
+  run_ranks(job, 2, [&](const RankPtr& ranks) {
+    OverlappedTrainer trainer(
+        temp.path, RankTrainer::with(ranks, {.every = 1, .overlap = true, .rank_timeout_seconds = 6}));
+    const ScopeExit leave([&] { collective.arrive_and_drop(); });
+    trainer.step();
+    if (ranks->rank() == 0) {
+      trainer.manager.record(trainer.at, {{"score", 0.5}});
+      wait_until([&] { return !live_steps(temp.path).empty(); });
+    }
+    collective.arrive_and_wait();
+    trainer.manager.close();
+  });
+  CHECK(Store(temp.path).find("1").metadata->metrics.contains("score"));
+}
+
+TEST_CASE("an early change on a follower is never committed, whether rank 0 records or waits", "[racy]") {
+  const std::string call = GENERATE("record", "wait");
+  const bool is_last_element = call == "record" || GENERATE(false, true);
+  CAPTURE(call, is_last_element);
+  const TempDir temp;
+  MemoryJob job;
+  std::barrier collective(2);
+  std::string warnings;
+  const Errors errors = job.run(2, [&](const RankPtr& ranks) {
+    OverlappedTrainer trainer(temp.path, RankTrainer::with(ranks, {.every = 1, .overlap = true}),
+                              Scope::per_rank);
+    const ScopeExit leave([&] {
+      collective.arrive_and_drop();
+      if (ranks->rank() == 0) warnings = trainer.warnings.text();
+    });
+    trainer.step();
+    if (ranks->rank() == 1) {
+      wait_for_data_file(temp.path, 1, 1);
+      (is_last_element ? trainer.weights.back() : trainer.weights.front()) = -1;
+    }
+    collective.arrive_and_wait();
+    if (ranks->rank() == 0 && call == "record") trainer.manager.record(trainer.at, {{"score", 0.5}});
+    if (ranks->rank() == 0 && call == "wait") trainer.manager.wait();
+    collective.arrive_and_wait();
+    if (call == "record") trainer.step();
+    trainer.manager.wait();
+  });
+  for (const std::string& error : errors)
+    CHECK_THAT(error, ContainsSubstring("step 1 was not saved: rank 1: model.weights changed"));
+  CHECK(steps_of(Store(temp.path).list(true)) == (call == "record" ? Steps{2} : Steps{}));
+  if (call == "record")
+    CHECK_THAT(warnings, ContainsSubstring("only logged step 1, with no checkpoint: score=0.5"));
+}
+
+TEST_CASE("a follower that leaves out before_update fails the save that rank 0 has recorded on", "[racy]") {
+  const TempDir temp;
+  MemoryJob job;
+  std::barrier collective(2);
+  const Errors errors = job.run(2, [&](const RankPtr& ranks) {
+    OverlappedTrainer trainer(temp.path, RankTrainer::with(ranks, {.every = 1, .overlap = true}));
+    trainer.step();
+    if (ranks->rank() == 0) {
+      trainer.manager.record(trainer.at, {{"score", 0.5}});
+      trainer.manager.before_update();
+    }
+    collective.arrive_and_wait();
+    ++trainer.buffer[0];
+    trainer.update();
+    trainer.manager.after_step(trainer.at);
+  });
+  for (const std::string& error : errors)
+    CHECK_THAT(error, ContainsSubstring("rank 1: the next step did not call before_update()"));
+  CHECK(steps_of(Store(temp.path).list(true)) == Steps{2});
 }

@@ -172,3 +172,32 @@ TEST_CASE("the stored config is readable before track, and differences are logge
   CHECK(trainer.warnings.text() == "config.lr was 0.1 and is now 0.2\n");
   error_from(ErrorCode::invalid_state, [&] { trainer.manager.track("late", state_of(trainer.weights)); });
 }
+
+TEST_CASE("a second resume with no checkpoint is refused after a step, and harmless before one") {
+  const bool has_weights = GENERATE(false, true);
+  const TempDir temp;
+  train(temp / "base", 9, {});
+  const ResumeOptions options{.init_from = has_weights ? temp / "base" : fs::path()};
+  ToyTrainer trainer(temp / "run", {.every = 100});
+  CHECK(trainer.resume(options) == 0);
+  trainer.manager.start_epoch(trainer.at);
+  CHECK(trainer.resume(options) == 0);
+  trainer.train_to(1);
+  CHECK_THAT(error_from(ErrorCode::invalid_state, [&] { trainer.resume(options); }),
+             ContainsSubstring("has no checkpoint to go back to"));
+  CHECK(trainer.is_intact());
+
+  trainer.manager.save(trainer.at);
+  trainer.train_to(2);
+  CHECK(trainer.resume(options) == 1);
+  CHECK(trainer.is_intact());
+}
+
+TEST_CASE("a resume does not call half a first step step 0") {
+  const TempDir temp;
+  ToyTrainer trainer(temp.path);
+  trainer.resume();
+  trainer.manager.run_micro_batches(trainer.at, 4, [](const MicroBatch&) { return 0.0; });
+  CHECK_THAT(error_from(ErrorCode::invalid_state, [&] { trainer.resume(); }),
+             ContainsSubstring("has no checkpoint to go back to"));
+}

@@ -1,6 +1,7 @@
 #include <barrier>
 #include <random>
 
+#include "base/scope_exit.hpp"
 #include "support/rank_trainer.hpp"
 
 namespace {
@@ -20,6 +21,28 @@ class Gauge final : public Device {
 
   std::uint64_t percent = 20;
   float number = 0;
+};
+
+// Also holds one element of a sharded tensor, and is resumed.
+struct ShardedTrainer : RankTrainer {
+  ShardedTrainer(const RankPtr& ranks, const fs::path& directory, bool is_staged = true)
+      : RankTrainer(
+            ranks, directory,
+            {.retention = {.keep_last = 1, .keep_best = 1, .best_metric = "score"}, .async = is_staged}) {
+    TensorView shard = view(part);
+    shard.shard = {{ranks->world_size()}, {rank}};
+    manager.track("shard", state_of(shard));
+    resume();
+  }
+
+  void step_to(std::int64_t last) {
+    while (at.step < last) {
+      part[0] = static_cast<float>(100LL * rank + at.step + 1);
+      step();
+    }
+  }
+
+  std::vector<float> part = std::vector<float>(1);
 };
 
 }  // namespace
@@ -142,4 +165,89 @@ TEST_CASE("out of memory on one rank ends the job with no partial checkpoint, an
     RankTrainer trainer(ranks, temp.path);
     expect(trainer.resume() == 2 && trainer.is_whole() && trainer.manager.micro_batch_size() == 8);
   });
+}
+
+TEST_CASE("shards are saved for a record that the other ranks reach only after rank 0 has gone on") {
+  const std::string next = GENERATE("a step", "wait", "record", "start_epoch", "close", "destructor");
+  const bool is_staged = next != "a step" || GENERATE(true, false);
+  CAPTURE(next, is_staged);
+  const TempDir temp;
+  MemoryJob job;
+  std::barrier collective(3);
+  run_ranks(job, 3, [&](const RankPtr& ranks) {
+    ShardedTrainer trainer(ranks, temp.path, is_staged);
+    const ScopeExit leave([&] { collective.arrive_and_drop(); });
+    Manager& manager = trainer.manager;
+    const auto record = [&] {
+      manager.record(trainer.at, {{"score", 0.5}});
+      if (next == "record") manager.record(trainer.at, {{"other", 1}});
+      if (next == "wait") manager.wait();
+      if (next == "a step") trainer.step_to(5);
+    };
+    trainer.step_to(3);
+    if (trainer.rank == 0) {
+      record();
+      Store(temp.path).prune();
+    }
+    collective.arrive_and_wait();
+    if (trainer.rank != 0) record();
+    if (next == "start_epoch") manager.start_epoch(trainer.at);
+    if (next != "destructor") manager.close();
+    expect(trainer.warnings.text().empty());
+  });
+  CHECK(steps_of(Store(temp.path).list(true)) == (next == "a step" ? Steps{3, 5} : Steps{3}));
+  const CheckpointInfo best = Store(temp.path).find("best");
+  CHECK(best.metadata->reason == "metrics recorded");
+  CHECK(best.metadata->metrics.contains("other") == (next == "record"));
+  if (next == "a step") Store(temp.path).rollback("3");
+  run_ranks(job, 3, [&](const RankPtr& ranks) {
+    ShardedTrainer trainer(ranks, temp.path);
+    expect(trainer.at.step == 3 && trainer.is_whole() &&
+           trainer.part[0] == static_cast<float>(trainer.count));
+  });
+}
+
+TEST_CASE("a record of shards on rank 0 alone leaves nothing behind, and holds up no later call") {
+  const std::string next = GENERATE("a step", "save", "start_epoch", "close", "destructor");
+  const bool is_staged = next != "a step" || GENERATE(true, false);
+  CAPTURE(next, is_staged);
+  const TempDir temp;
+  MemoryJob job;
+  std::barrier collective(2);
+  run_ranks(job, 2, [&](const RankPtr& ranks) {
+    ShardedTrainer trainer(ranks, temp.path, is_staged);
+    const ScopeExit leave([&] { collective.arrive_and_drop(); });
+    trainer.step_to(3);
+    if (trainer.rank == 0) {
+      trainer.manager.record(trainer.at, {{"score", 0.5}});
+      trainer.manager.wait();
+    }
+    collective.arrive_and_wait();
+    if (next == "a step") trainer.step();
+    if (next == "save") trainer.manager.save(trainer.at);
+    if (next == "start_epoch") trainer.manager.start_epoch(trainer.at);
+    if (next != "destructor") trainer.manager.close();
+    expect(trainer.warnings.text().empty() == (trainer.rank != 0 || next != "a step"));
+  });
+  const Store store(temp.path);
+  CHECK(steps_of(store.list(true)) == (next == "destructor" ? Steps{} : Steps{next == "a step" ? 4 : 3}));
+  for (const CheckpointInfo& info : store.list())
+    CHECK(info.metadata->metrics.contains("score") == (info.step == 3));
+}
+
+TEST_CASE("every rank refuses a second resume after a step with no checkpoint, and can then save") {
+  const TempDir temp;
+  MemoryJob job;
+  run_ranks(job, 2, [&](const RankPtr& ranks) {
+    RankTrainer trainer(ranks, temp.path);
+    trainer.step_to(trainer.resume() + 1);
+    try {
+      trainer.resume();
+      expect(false);
+    } catch (const Error& error) {
+      expect(error.code() == ErrorCode::invalid_state);
+    }
+    trainer.manager.close();
+  });
+  check_ranks_resume_at(job, 2, temp.path, 1);
 }

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <vector>
 
+#include "base/scope_exit.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
 #include "pipeline/transfer.hpp"
@@ -26,10 +28,11 @@ const std::byte* live_start(const Slice& slice) {
 }  // namespace
 
 LateCopy::LateCopy(Snapshot& snapshot, Staging& staging, Transfer& transfer, std::size_t workers)
-    : snapshot_(snapshot) {
+    : snapshot_(snapshot), live_(snapshot.tensors) {
   staging.place(snapshot.chunks);
   std::vector<Slice> at_once, on_device;
-  for (const Slice& slice : snapshot.chunks) {
+  for (Slice slice : snapshot.chunks) {
+    slice.tensor = live_.data() + (slice.tensor - snapshot.tensors.data());
     const TensorView& tensor = *slice.tensor;
     // A strided tensor on a device is copied at once, because this thread has to fetch it piece by piece.
     const bool is_late = tensor.steady && (!tensor.device || is_row_major(tensor));
@@ -42,28 +45,44 @@ LateCopy::LateCopy(Snapshot& snapshot, Staging& staging, Transfer& transfer, std
     }
     if (is_late && !tensor.device && is_row_major(tensor) &&
         slice.offset + slice.size == byte_size(tensor.dtype, tensor.shape))
-      samples_.push_back({&slice, sample_of(live_start(slice), slice)});
+      samples_.push_back({slice, sample_of(live_start(slice), slice)});
   }
   transfer.copy(at_once, Direction::out_of_tensor, workers);
   devices_ = devices_of(on_device);
+  uses_devices_ = !devices_.empty();
   start_copies_aside(on_device);
-  // One core is left for the trainer. If no thread can be started, finish() does the copy.
+  // One core is left for the trainer. If no thread can be started, the first to wait does the copy.
   host_copy_ = std::async(std::launch::async | std::launch::deferred, [this, workers] {
     Transfer().copy(on_host_, Direction::out_of_tensor, std::max<std::size_t>(workers - 1, 1));
   });
+  snapshot.release_tensors();
 }
 
-std::optional<std::string> LateCopy::finish() {
-  host_copy_.get();
-  for (const auto& device : devices_) device->synchronize();
-  const auto changed = std::ranges::find_if(samples_, [](const Sample& it) {
-    return sample_of(live_start(*it.slice), *it.slice) != it.checksum ||
-           sample_of(it.slice->packed, *it.slice) != it.checksum;
+// Threads may share the state of a future, but each needs its own copy of the future.
+void LateCopy::wait_for_host() const { std::shared_future(host_copy_).get(); }
+
+const TensorView* LateCopy::find_changed(Compare compare) const {
+  for (const auto& [slice, checksum] : samples_) {
+    if (sample_of(live_start(slice), slice) != checksum || sample_of(slice.packed, slice) != checksum)
+      return slice.tensor;
+  }
+  if (compare == Compare::samples) return nullptr;
+  const auto changed = std::ranges::find_if(on_host_, [](const Slice& it) {
+    return is_row_major(*it.tensor) && std::memcmp(live_start(it), it.packed, it.size) != 0;
   });
-  snapshot_.release_tensors();
-  if (changed == samples_.end()) return std::nullopt;
-  return path_of_tensor(snapshot_.state,
-                        static_cast<std::size_t>(changed->slice->tensor - snapshot_.tensors.data()));
+  return changed == on_host_.end() ? nullptr : changed->tensor;
+}
+
+std::optional<std::string> LateCopy::finish(Compare compare) {
+  const ScopeExit release([this] {
+    live_.clear();
+    devices_.clear();
+  });
+  wait_for_host();
+  for (const auto& device : devices_) device->synchronize();
+  const TensorView* changed = find_changed(compare);
+  if (!changed) return std::nullopt;
+  return path_of_tensor(snapshot_.state, static_cast<std::size_t>(changed - live_.data()));
 }
 
 }  // namespace ckpt::internal

@@ -14,27 +14,42 @@ namespace ckpt::internal {
 
 // Copies a snapshot's steady tensors (see TensorView::steady) into staging memory while training goes on. The
 // constructor copies the other tensors before it returns.
+//
+// Invariant: this object holds the only references to the live tensors, and does not change the snapshot
+// after its constructor. So another thread may write the snapshot as soon as the copy has ended.
 class LateCopy {
  public:
+  // How much of a packed host tensor is compared with its copy.
+  enum class Compare : std::uint8_t { samples, all_bytes };
+
+  // The snapshot must live until finish() has returned.
   LateCopy(Snapshot& snapshot, Staging& staging, Transfer& transfer, std::size_t workers);
 
+  // Any thread may call these two at any time.
+  bool uses_devices() const { return uses_devices_; }
+  void wait_for_host() const;
+
   // Waits for the copy, and releases the live tensors. If a tensor is found to have changed during the copy,
-  // returns its path.
-  std::optional<std::string> finish();
+  // returns its path. It is called once.
+  std::optional<std::string> finish(Compare compare);
 
  private:
   // The checksum of a host tensor's last bytes when the copy began. It detects most of the writes that a
   // framework's version counter misses.
   struct Sample {
-    const Slice* slice;
+    Slice slice;
     std::uint64_t checksum;
   };
 
-  Snapshot& snapshot_;
+  const TensorView* find_changed(Compare compare) const;
+
+  const Snapshot& snapshot_;
+  std::vector<TensorView> live_;  // In the order of the snapshot's tensors.
   std::vector<Slice> on_host_;
   std::vector<Sample> samples_;
   Devices devices_;
-  std::future<void> host_copy_;
+  bool uses_devices_ = false;
+  std::shared_future<void> host_copy_;
 };
 
 }  // namespace ckpt::internal

@@ -51,6 +51,8 @@ class Team {
   std::int64_t collectives() const { return ranks_ ? ranks_->collectives() : 0; }
   const MessageStore& messages() const { return *messages_; }  // Only after connect().
 
+  bool has_left(int rank) const;  // Only after connect().
+
   // Rounds are numbered by kind and step, so a round that one rank misses does not shift the later ones.
   Round next_round(const std::string& kind, std::int64_t step, std::string purpose);
   // A resume calls this, because steps may then come a second time.
@@ -84,7 +86,6 @@ class Team {
   void disconnect() noexcept;
   void invite(const MessageStore& lobby, const std::shared_ptr<Ranks>& ranks);
   void accept_invitation(const MessageStore& lobby, const std::shared_ptr<Ranks>& ranks);
-  bool has_left(int rank) const;
 
   Partition partition_;
   double timeout_seconds_ = 0;

@@ -91,12 +91,11 @@ void clear_late_file(const JointSave& save, const Path& folder) {
 
 }  // namespace
 
-std::string JointSave::lead(Publisher& publisher, std::set<std::string>& warned) const {
-  const std::vector<std::string> earlier_keys = team.take_broadcast_keys();
+std::string JointSave::lead(const Lead& leader) const {
   Manifest manifest;
   team.decide(round.phase("folder"), [&] {
     Map digests = digests_of(snapshot, samples);
-    manifest = publisher.begin(metadata);
+    manifest = leader.begun ? *leader.begun : leader.publisher.begin(metadata);
     return List{manifest.identity.id, manifest.file(origin_name)->checksum.value_or(0), std::move(digests)};
   });
   const auto fill = [&](const Path& folder, Manifest& /*manifest*/) {
@@ -104,18 +103,17 @@ std::string JointSave::lead(Publisher& publisher, std::set<std::string>& warned)
     const List reports = team.gather(round, own.message);
     own.rethrow();
     throw_first_failure(reports);
-    // Every rank has reached this save, so all have read the broadcasts from before it.
-    for (const std::string& key : earlier_keys) team.messages().take(key);
+    for (const std::string& key : leader.earlier_keys) team.messages().take(key);
     List outputs;
     for (std::size_t rank = 0; rank < reports.size(); ++rank) {
       outputs.push_back(reports[rank].as<Map>().at("output"));
-      note_findings(reports[rank].as<Map>(), rank, manifest.metadata, context.log, warned);
+      note_findings(reports[rank].as<Map>(), rank, manifest.metadata, context.log, leader.warned);
     }
     const MergedOutputs merged(outputs);
     write_index(merged.written, joint_trees(snapshot, merged), *context.fs, folder, manifest);
   };
   team.decide(round.phase("outcome"), [&] {
-    publisher.commit(manifest, fill);
+    leader.publisher.commit(manifest, fill);
     return Value();
   });
   return manifest.identity.id;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <set>
 
 #include "pipeline/snapshot_writer.hpp"
@@ -20,8 +21,17 @@ struct JointSave {
   std::function<const Written&(const Path& file)> write_data;
   std::function<std::string()> suspect;
 
-  // Both return the checkpoint's id. `warned` holds the parts that were already reported to differ by rank.
-  std::string lead(Publisher& publisher, std::set<std::string>& warned) const;
+  // What only the leader brings to a save.
+  struct Lead {
+    Publisher& publisher;
+    std::set<std::string>& warned;  // The parts that were already reported to differ by rank.
+    // Every rank reads these messages before it gets to this save, so they are erased once all have reported.
+    const std::vector<std::string>& earlier_keys;
+    const std::optional<Manifest>& begun;  // Set if the folder has been made already.
+  };
+
+  // Both return the checkpoint's id.
+  std::string lead(const Lead& leader) const;
   std::string follow() const;
 };
 

@@ -1,6 +1,8 @@
 #include "save/saver.hpp"
 
 #include <bit>
+#include <chrono>
+#include <utility>
 
 #include "base/parallel.hpp"
 #include "events/events.hpp"
@@ -17,6 +19,20 @@ namespace {
   fail(code, "step {} was not saved: {}; earlier checkpoints are untouched", request.metadata.at.step, cause);
 }
 
+// Any rank posts the first when its trainer waits for an overlapped save. The leader posts the second when
+// its own copy has been checked, because its timeout for the other ranks runs from then.
+std::string awaited_key(const Round& round) { return round.phase("awaited").key; }
+std::string checked_key(const Round& round) { return round.phase("checked").key; }
+
+// Returns a function that says whether the other ranks can wait no longer for this rank's before_update().
+std::function<bool()> overdue_test(const Team& team, const Round& round) {
+  return [&team, &round, deadline = std::optional<double>()]() mutable {
+    if (!deadline && team.messages().peek(checked_key(round)))
+      deadline = steady_seconds() + round.timeout_seconds / 2;
+    return (deadline && steady_seconds() >= *deadline) || team.messages().peek(awaited_key(round));
+  };
+}
+
 }  // namespace
 
 Saver::Saver(const Context& context, const Options& options, Team& team)
@@ -26,62 +42,103 @@ Saver::Saver(const Context& context, const Options& options, Team& team)
       publisher_(context, options, team.is_leader()),
       snapshot_writer_(worker_count(options.threads)) {}
 
-void Saver::drain() noexcept {
+// This goes by the request and not by this rank's gate, because a rank that is short of memory has none.
+bool Saver::needs_other_trainers() const {
+  return is_at_saved_step_ && under_way_.valid() && job_->request.watch && job_->round &&
+         under_way_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+}
+
+// The other trainers may not get to before_update() while this one waits, so their writing threads are asked
+// to make the check.
+void Saver::ask_for_checks(const Job& job) noexcept {
   try {
-    finish_copy();
-  } catch (const std::exception& error) {
-    context_.log.write(LogLevel::error, error.what());
+    if (options_.overlap && job.round && !job.request.offer)
+      team_.messages().post(awaited_key(*job.round), true);
+  } catch (...) {
+    // Ignored: the save itself reports that the ranks' store is gone.
   }
+}
+
+void Saver::drain() noexcept {
+  finish_copy();
+  if (needs_other_trainers()) ask_for_checks(*job_);
   if (under_way_.valid()) under_way_.wait();
 }
 
 void Saver::wait() {
-  finish_copy();
+  drain();
+  job_.reset();
   if (under_way_.valid()) under_way_.get();
 }
 
-std::unique_ptr<LateCopy> Saver::try_to_stage(Snapshot& snapshot, const SaveRequest& request) {
-  if (request.durable || !options_.async) return nullptr;
+void Saver::after_save(std::function<void(StoreWriter& writer, bool is_committed)> action) {
+  publisher_.when_idle(
+      [job = job_, action = std::move(action)](StoreWriter& writer) { action(writer, job->is_committed); });
+}
+
+void Saver::stage(Job& job) {
+  const SaveRequest& request = job.request;
+  Snapshot& snapshot = *job.snapshot;
+  if (request.durable || !options_.async) return;
   const bool fits = options_.max_staging_bytes.value_or(snapshot.bytes) >= snapshot.bytes &&
                     snapshot_writer_.staging.missing_bytes(snapshot.chunks) <= request.spare_bytes &&
                     !request.low_memory;
+  FindChanged find_changed = request.watch ? request.watch() : nullptr;
+  std::unique_ptr<LateCopy> copy;
   try {
-    if (fits && request.watch) return snapshot_writer_.stage_late(snapshot);
-    if (fits) snapshot_writer_.stage(snapshot);
+    if (fits && find_changed) {
+      copy = snapshot_writer_.stage_late(snapshot);
+    } else if (fits) {
+      snapshot_writer_.stage(snapshot);
+    }
   } catch (const std::bad_alloc&) {
     // Ignored: the save is streamed instead, which needs no staging memory.
   }
-  if (!snapshot.staged) {
-    release_staging();
-    context_.log.info("there is no room to stage {}; training waits while it is written",
-                      format_size(snapshot.bytes));
-  }
-  return nullptr;
+  if (copy) job.gate = std::make_unique<CommitGate>(std::move(copy), std::move(find_changed));
+  if (snapshot.staged) return;
+  release_staging();
+  context_.log.info("there is no room to stage {}; training waits while it is written",
+                    format_size(snapshot.bytes));
 }
 
 Manifest Saver::begin(Metadata metadata) {
   return publisher_.begin(classified(std::move(metadata), major_every(), context_.now()));
 }
 
+// The keys are taken here and not on the writing thread, because the trainer may broadcast again before that
+// runs.
+void Saver::plan_round(Job& job) {
+  const std::int64_t step = job.request.metadata.at.step;
+  job.round = team_.next_round("save", step, fmt::format("to save step {}", step));
+  job.earlier_keys = team_.take_broadcast_keys();
+  for (std::string& key : std::exchange(gate_keys_, {})) job.earlier_keys.push_back(std::move(key));
+  if (options_.overlap) gate_keys_ = {awaited_key(*job.round), checked_key(*job.round)};
+  // Only the call can show that a trainer's updates wait for the copy.
+  job.may_check_alone = calls_before_update_;
+}
+
 void Saver::save(const std::function<Map()>& capture, SaveRequest request) {
-  request.metadata = classified(std::move(request.metadata), major_every(), context_.now());
-  const std::int64_t step = request.metadata.at.step;
-  const auto job = std::make_shared<Job>(Job{std::move(request)});
-  if (!team_.is_alone() && !job->request.metadata.first_rank_only)
-    job->round = team_.next_round("save", step, fmt::format("to save step {}", step));
+  const auto job = std::make_shared<Job>();
+  job->request = std::move(request);
+  Metadata& metadata = job->request.metadata;
+  metadata = classified(std::move(metadata), major_every(), context_.now());
+  const std::optional<SaveRequest::Offer>& offer = job->request.offer;
+  if (offer) {
+    job->round = offer->round;
+  } else if (!team_.is_alone() && !metadata.first_rank_only) {
+    plan_round(*job);
+  }
 
   if (job->request.low_memory) release_staging();
   try {
     job->snapshot =
         std::make_unique<Snapshot>(capture(), options_.config, job->round ? team_.partition() : Partition{});
     // Replicas are compared at saves 1, 2, 4, 8 and so on. That costs a copy for each tensor, and state that
-    // is wrongly taken for replicated shows early.
-    if (job->round && std::has_single_bit(++joint_saves_)) job->samples = sample_replicas(*job->snapshot);
-    SaveRequest::FindChanged find_changed = job->request.watch ? job->request.watch() : nullptr;
-    if (auto copy = try_to_stage(*job->snapshot, job->request)) {
-      late_ = {job, std::move(find_changed), std::move(copy)};
-      return;
-    }
+    // is wrongly taken for replicated shows early. An offer is not counted, since not all ranks may see it.
+    if (job->round && !offer && std::has_single_bit(++joint_saves_))
+      job->samples = sample_replicas(*job->snapshot);
+    stage(*job);
+    if (offer && team_.is_leader() && !job->snapshot->staged) write_ahead(*job);
   } catch (...) {
     withdraw(*job);
     throw;
@@ -89,44 +146,55 @@ void Saver::save(const std::function<Map()>& capture, SaveRequest request) {
   start_write(job);
 }
 
+// Rank 0 can neither keep a copy nor wait for the answer to its offer, so its data goes to the disk now.
+void Saver::write_ahead(Job& job) {
+  publisher_.check_room(job.snapshot->bytes * static_cast<std::uint64_t>(team_.size()));
+  Manifest manifest = publisher_.begin(job.request.metadata);
+  try {
+    write_own_data(job, context_.directory / manifest.identity.id / data_name(0), nullptr);
+  } catch (...) {
+    publisher_.with_writer([&](StoreWriter& writer) { writer.give_up(manifest); });
+    throw;
+  }
+  job.begun = std::move(manifest);
+  job.snapshot->release_tensors();
+}
+
 // Called while an exception is being handled, so that the other ranks need not wait for this one.
 void Saver::withdraw(const Job& job) noexcept {
   if (job.round) withdraw_from_save(team_, *job.round, std::current_exception());
 }
 
-// A failure is kept for the next wait(), like one in the background, so that it can't interrupt an
-// optimizer's step.
-void Saver::finish_copy(std::string_view fault) {
-  if (!late_) return;
-  const LateJob late = std::move(*late_);
-  late_.reset();
-  try {
-    const auto sampled = late.copy->finish();
-    const auto changed = sampled ? sampled : late.find_changed();
-    if (!fault.empty()) fail_unsaved(ErrorCode::invalid_state, late.job->request, fault);
-    if (changed)
-      fail_unsaved(ErrorCode::invalid_state, late.job->request,
-                   *changed + " changed before before_update() was called");
-  } catch (const std::exception& error) {
-    context_.log.write(LogLevel::error, error.what());
-    note_event(context_, "save failed", "", error.what());
-    withdraw(*late.job);
-    std::promise<void> failed;
-    failed.set_exception(std::current_exception());
-    under_way_ = failed.get_future();
-    return;
-  }
-  start_write(late.job);
+void Saver::finish_copy() {
+  if (!std::exchange(is_copying_, false)) return;
+  job_->gate->check();
+  job_->is_copy_finished = true;
+}
+
+void Saver::note_later_step() {
+  is_at_saved_step_ = false;
+  if (!std::exchange(is_copying_, false)) return;
+  calls_before_update_ = false;
+  if (job_->gate->check("the next step did not call before_update()")) return;
+  context_.log.warn(
+      "the step after {0} did not call before_update(); the copy of step {0} had been checked by then, "
+      "because another rank waited for it",
+      job_->request.metadata.at.step);
 }
 
 void Saver::start_write(const std::shared_ptr<Job>& job) {
   publisher_.start_save();
   // A snapshot that is not staged points into the live tensors, so the trainer must wait for its write.
-  if (!job->snapshot->staged) return write(*job);
+  if (!job->snapshot->staged) {
+    ask_for_checks(*job);
+    return write(*job);
+  }
 
   const auto write_and_log = [this, job] {
     // The snapshot is freed on this thread too, because with many tensors that takes a while.
-    const ScopeExit free_snapshot([&] { job->snapshot.reset(); });
+    const ScopeExit free_snapshot([&] {
+      if (!job->gate || job->is_copy_finished) job->snapshot.reset();
+    });
     try {
       write(*job);
     } catch (const std::exception& error) {
@@ -134,17 +202,38 @@ void Saver::start_write(const std::shared_ptr<Job>& job) {
       throw;
     }
   };
+  job_ = job;
+  is_copying_ = job->gate != nullptr;
+  is_at_saved_step_ = true;
   try {
     under_way_ = std::async(std::launch::async, write_and_log);
   } catch (const std::exception&) {
-    write_and_log();  // There is no thread to be had, or no memory for one.
+    // There is no thread to be had, or no memory for one. An offer is dropped, because it would have to wait.
+    finish_copy();
+    ask_for_checks(*job);
+    const bool is_offer = job->request.offer && team_.is_leader();
+    if (is_offer) job->request.offer->wait_until_taken = [] { return false; };
+    write_and_log();
+    if (is_offer) throw;
   }
 }
 
-void Saver::write(const Job& job) {
+bool Saver::wait_until_taken(const Job& job) {
+  if (!job.request.offer || !team_.is_leader() || job.request.offer->wait_until_taken()) return true;
+  withdraw_from_save(
+      team_, *job.round,
+      std::make_exception_ptr(Error(ErrorCode::rank_lost, "rank 0 has stopped waiting for it")));
+  if (job.begun) publisher_.with_writer([&](StoreWriter& writer) { writer.give_up(*job.begun); });
+  return false;
+}
+
+void Saver::write(Job& job) {
   const ScopeExit end_save([this] { publisher_.end_save(); });
+  if (!wait_until_taken(job)) return;
   const double started = steady_seconds();
-  publisher_.check_room(job.snapshot->bytes * static_cast<std::uint64_t>(job.snapshot->partition.world_size));
+  if (!job.begun)
+    publisher_.check_room(job.snapshot->bytes *
+                          static_cast<std::uint64_t>(job.snapshot->partition.world_size));
   std::string id;
   try {
     id = commit(job);
@@ -152,13 +241,32 @@ void Saver::write(const Job& job) {
     if (team_.is_leader()) note_event(context_, "save failed", "", error.what());
     fail_unsaved(error.code(), job.request, error.what());
   }
-  save_seconds_ = steady_seconds() - started;
+  job.is_committed = true;
+  save_seconds_ = steady_seconds() - started - job.waited_seconds;
   if (!team_.is_leader()) return;
   context_.log.info("saved {} ({}) in {:.2f} s", id, job.request.metadata.reason, save_seconds_.load());
   publisher_.after_commit(id);
 }
 
-std::string Saver::commit(const Job& job) {
+// This returns only once the gate has let the data pass. A rank reports its file after that, and the leader
+// commits only when all have reported, so every rank's gate holds back the commit.
+void Saver::write_own_data(Job& job, const Path& file, EarlierSave* earlier) {
+  const std::function<bool()> is_overdue =
+      job.may_check_alone ? overdue_test(team_, *job.round) : [] { return false; };
+  const auto wait_at_gate = [&](auto wait) {
+    if (!job.gate) return;
+    const double since = steady_seconds();
+    std::invoke(wait, *job.gate, is_overdue);
+    job.waited_seconds += steady_seconds() - since;
+  };
+  wait_at_gate(&CommitGate::wait_for_copy);
+  job.written = snapshot_writer_.write(*job.snapshot, *context_.fs, file, job.request.low_memory, earlier);
+  wait_at_gate(&CommitGate::wait_for_check);
+  if (job.request.watch && job.round && team_.is_leader())
+    team_.messages().post(checked_key(*job.round), true);
+}
+
+std::string Saver::commit(Job& job) {
   const SaveRequest& request = job.request;
   Snapshot& snapshot = *job.snapshot;
   const bool may_link = options_.share_unchanged && request.metadata.kind == Kind::minor &&
@@ -168,17 +276,16 @@ std::string Saver::commit(const Job& job) {
   if (may_link && !job.round)
     publisher_.with_writer([&](StoreWriter& writer) { sharing_.look_in(writer.catalog()); });
 
-  Written written;
   const auto write_data = [&](const Path& file) -> const Written& {
-    written = snapshot_writer_.write(snapshot, *context_.fs, file, request.low_memory,
-                                     may_link ? sharing_.earlier() : nullptr);
-    return written;
+    if (!job.begun) write_own_data(job, file, may_link ? sharing_.earlier() : nullptr);
+    return job.written;
   };
   std::string id;
   if (job.round) {
     const JointSave save{team_,       context_,         *job.round, snapshot,
                          job.samples, request.metadata, write_data, request.suspect};
-    id = team_.is_leader() ? save.lead(publisher_, differing_parts_) : save.follow();
+    id = team_.is_leader() ? save.lead({publisher_, differing_parts_, job.earlier_keys, job.begun})
+                           : save.follow();
   } else {
     Manifest manifest = publisher_.begin(request.metadata);
     publisher_.commit(manifest, [&](const Path& folder, Manifest& filled) {
@@ -188,7 +295,7 @@ std::string Saver::commit(const Job& job) {
     id = manifest.identity.id;
   }
   if (may_link)
-    sharing_.note_saved(context_, id, std::move(written), team_.is_leader() ? &publisher_ : nullptr);
+    sharing_.note_saved(context_, id, std::move(job.written), team_.is_leader() ? &publisher_ : nullptr);
   return id;
 }
 

@@ -9,6 +9,7 @@
 #include "ckpt/manager.hpp"
 #include "pipeline/snapshot_writer.hpp"
 #include "ranks/team.hpp"
+#include "save/commit_gate.hpp"
 #include "save/publisher.hpp"
 #include "save/sharing.hpp"
 
@@ -22,17 +23,24 @@ struct SaveRequest {
   // Asked after the data is written. It returns why the values may be wrong, or an empty string.
   std::function<std::string()> suspect{};
 
-  // If `watch` is set, steady tensors are copied during the next step. It is called after the capture, and
-  // returns a function that names a tensor that has changed since.
-  using FindChanged = std::function<std::optional<std::string>()>;
+  // If `watch` is set, steady tensors are copied during the next step. It is called after the capture. If it
+  // returns no function, they are copied at once after all.
   std::function<FindChanged()> watch{};
+
+  // A save that rank 0 begins without knowing whether the others will come (see ranks/save_offer.hpp). On
+  // rank 0 it is never durable on return.
+  struct Offer {
+    Round round;
+    std::function<bool()> wait_until_taken{};  // Only on rank 0. If it returns false, the save is dropped.
+  };
+  std::optional<Offer> offer{};
 };
 
 // The one path by which a state becomes a checkpoint. It stages the state, and writes it in the background
 // where it can. All ranks save together, unless the metadata says `first_rank_only`.
 //
-// Invariant: at most one save is under way, and it is either being copied or being written. Only the training
-// thread calls these methods, and it calls wait() before each save().
+// Invariant: at most one save is under way. Only the training thread calls these methods, and it calls wait()
+// before each save().
 class Saver {
  public:
   Saver(const Context& context, const Options& options, Team& team);
@@ -43,9 +51,20 @@ class Saver {
   // Makes the folder for a save whose data the caller writes itself, and then commits through publisher().
   Manifest begin(Metadata metadata);
 
-  // Ends an overlapped copy, if there is one, and starts its write. With a `fault`, that save fails instead.
-  void finish_copy(std::string_view fault = {});
-  bool is_copying() const { return late_.has_value(); }
+  // These two end an overlapped copy, if there is one, and so decide whether it may be committed. The second
+  // says that the trainer has finished a later step, so a copy that is still open then fails.
+  void finish_copy();
+  void note_later_step();
+  void note_before_update() { calls_before_update_ = true; }
+  bool is_copying() const { return is_copying_; }
+
+  // Whether the commit may still depend on before_update() on other ranks. Those may be in a collective,
+  // where they wait for this rank's next step.
+  bool needs_other_trainers() const;
+
+  // On rank 0, while a save is under way. Runs `action` once that save has ended, before the prune that
+  // follows.
+  void after_save(std::function<void(StoreWriter& writer, bool is_committed)> action);
 
   // Waits for the save under way, and throws its failure once.
   void wait();
@@ -66,21 +85,33 @@ class Saver {
   struct Job {
     SaveRequest request;
     std::optional<Round> round{};  // Set if other ranks take part.
+    std::vector<std::string> earlier_keys{};
     std::unique_ptr<Snapshot> snapshot{};
     Map samples{};
+
+    // These are for an overlapped copy. The gate refers to the snapshot.
+    std::unique_ptr<CommitGate> gate{};
+    bool may_check_alone = false;  // The writing thread may stand in for a trainer that is held up.
+    std::atomic<bool> is_copy_finished = false;
+
+    // These are set if rank 0 has written its data before the other ranks took its offer.
+    std::optional<Manifest> begun{};
+    Written written{};
+
+    double waited_seconds = 0;  // The time at the gate, which does not count as writing.
+    std::atomic<bool> is_committed = false;
   };
 
-  struct LateJob {
-    std::shared_ptr<Job> job;
-    SaveRequest::FindChanged find_changed;
-    std::unique_ptr<LateCopy> copy;
-  };
-
-  std::unique_ptr<LateCopy> try_to_stage(Snapshot& snapshot, const SaveRequest& request);
+  void plan_round(Job& job);
+  void stage(Job& job);
+  void write_ahead(Job& job);
   void withdraw(const Job& job) noexcept;
   void start_write(const std::shared_ptr<Job>& job);
-  void write(const Job& job);
-  std::string commit(const Job& job);
+  bool wait_until_taken(const Job& job);
+  void write(Job& job);
+  void write_own_data(Job& job, const Path& file, EarlierSave* earlier);
+  std::string commit(Job& job);
+  void ask_for_checks(const Job& job) noexcept;
 
   const Context& context_;
   const Options& options_;
@@ -95,7 +126,11 @@ class Saver {
   Sharing sharing_;
   std::set<std::string> differing_parts_;
 
-  std::optional<LateJob> late_;
+  std::shared_ptr<Job> job_;  // The last save that went to the background.
+  bool is_copying_ = false;
+  bool is_at_saved_step_ = false;
+  bool calls_before_update_ = false;  // The trainer has been seen to call it, and not to leave it out since.
+  std::vector<std::string> gate_keys_;  // The messages of the last overlapped save, for the next to erase.
   std::future<void> under_way_;
 };
 

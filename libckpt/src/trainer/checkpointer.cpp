@@ -5,21 +5,17 @@
 namespace ckpt::internal {
 namespace {
 
-bool has_shards(const Map& state) {
-  bool found = false;
-  for_each_leaf(state, "", [&](const std::string& /*path*/, const Value& leaf) {
-    const auto* view = leaf.get_if<TensorView>();
-    found |= view && view->whole_shape() != view->shape;
-  });
-  return found;
-}
-
-void send_to_saver(const Checkpointer& parts, const std::function<Map()>& capture, SaveRequest request) {
+void send_to_saver(const Checkpointer& parts, SaveRequest request) {
   parts.journal.flush();  // A spike must be on record before this save prunes.
   const auto timer = parts.journal.time_saving();
-  request.spare_bytes = parts.guard.memory().spare_host_bytes();
+  request.spare_bytes = parts.guard.spare_host_bytes();
   request.low_memory = request.spare_bytes == 0;
   request.suspect = parts.guard.suspect();
+  const auto capture = [&] {
+    Map state = parts.tracked.capture();
+    parts.guard.watch_devices();
+    return state;
+  };
   parts.saver.save(capture, std::move(request));
 }
 
@@ -41,14 +37,17 @@ Metadata Checkpointer::describe(Kind kind, std::string reason) const {
 }
 
 std::exception_ptr Checkpointer::wait_for_failure() const {
+  if (recorder.is_offer_open()) return nullptr;
   const auto timer = journal.time_saving();
+  std::exception_ptr failure;
   try {
     saver.wait();
-    return nullptr;
   } catch (...) {
-    position.note_save_failed();
-    return std::current_exception();
+    failure = std::current_exception();
   }
+  recorder.settle_offer();
+  if (failure) position.note_save_failed();
+  return failure;
 }
 
 void Checkpointer::wait() const {
@@ -71,38 +70,59 @@ void Checkpointer::save_urgently(Metadata metadata) const {
 void Checkpointer::write(Metadata metadata, Until until) const {
   const bool is_scheduled = metadata.kind != Kind::emergency;
   SaveRequest request{.metadata = std::move(metadata), .durable = until == Until::durable};
-  if (until == Until::buffers_copied) request.watch = [&state = tracked] { return state.watch(); };
-  const auto capture = [this] {
-    Map state = tracked.capture();
-    guard.watch_devices();
-    return state;
-  };
-  send_to_saver(*this, capture, std::move(request));
+  if (until == Until::buffers_copied) {
+    request.watch = [this] {
+      FindChanged find_changed;
+      faults.pass_over("tensors can't be watched for changes, so a save does not overlap",
+                       [&] { find_changed = tracked.watch(); });
+      return find_changed;
+    };
+  }
+  send_to_saver(*this, std::move(request));
   position.note_saved(true);
   recorder.forget_held();
   if (is_scheduled) schedule.note_save(seconds());
 }
 
 void Checkpointer::write_on_leader(Until until) const {
-  Map state = tracked.capture();
-  if (has_shards(state)) return;
   SaveRequest request{.metadata = describe(Kind::minor, "metrics recorded on rank 0"),
                       .durable = until == Until::durable};
   request.metadata.first_rank_only = true;
-  send_to_saver(*this, [&] { return std::move(state); }, std::move(request));
+  send_to_saver(*this, std::move(request));
   position.note_saved(false);
   recorder.note_saved_by_leader();
 }
 
+void Checkpointer::write_as_offered(Metadata metadata, Until until) const {
+  recorder.save_as_offered([&](SaveRequest::Offer offer) {
+    send_to_saver(
+        *this,
+        {.metadata = std::move(metadata), .durable = until == Until::durable, .offer = std::move(offer)});
+  });
+}
+
+bool Checkpointer::has_shards() const {
+  bool found = false;
+  for_each_leaf(tracked.capture(), "", [&](const std::string& /*path*/, const Value& leaf) {
+    const auto* view = leaf.get_if<TensorView>();
+    found |= view && view->whole_shape() != view->shape;
+  });
+  return found;
+}
+
 void Checkpointer::before_update() const {
+  finish_copy();
+  saver.note_before_update();
+}
+
+void Checkpointer::finish_copy() const {
   if (!saver.is_copying()) return;
   const auto timer = journal.time_saving();
   saver.finish_copy();
 }
 
 void Checkpointer::check_copy_has_ended(const Progress& at) const {
-  if (saver.is_copying() && at.step > position.latest_step())
-    saver.finish_copy("the next step did not call before_update()");
+  if (at.step > position.latest_step()) saver.note_later_step();
 }
 
 }  // namespace ckpt::internal

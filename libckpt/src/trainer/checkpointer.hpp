@@ -25,7 +25,8 @@ struct Checkpointer {
 
   Metadata describe(Kind kind, std::string reason) const;
 
-  // Waits for the save under way, and returns its failure, if any.
+  // Waits for the save under way, and returns its failure, if any. An offer that is still open is no save
+  // yet, and is not waited for.
   std::exception_ptr wait_for_failure() const;
   void wait() const;
 
@@ -34,16 +35,20 @@ struct Checkpointer {
   // The checkpoint is durable on return, and an earlier failure is not thrown.
   void save_urgently(Metadata metadata) const;
 
-  // For these two, the caller has waited for the save before. The second does nothing if there are shards.
+  // For these three, the caller has waited for the save before. The second needs a state without shards.
   void write(Metadata metadata, Until until) const;
   void write_on_leader(Until until) const;
+  void write_as_offered(Metadata metadata, Until until) const;
+  bool has_shards() const;
 
-  // These two end an overlapped copy. If the trainer gets to a later step first, that save fails.
+  // These three end an overlapped copy. If the trainer gets to a later step first, that save fails.
   void before_update() const;
+  void finish_copy() const;
   void check_copy_has_ended(const Progress& at) const;
 
   const Context& context;
   const std::function<double()>& seconds;
+  SideFaults& faults;
   Tracked& tracked;
   Position& position;
   Schedule& schedule;

@@ -5,12 +5,21 @@
 #include "events/events.hpp"
 
 namespace ckpt::internal {
+namespace {
 
-Guard::Guard(const Context& context, const HealthOptions& options, Tracked& tracked, const Path& system_root)
+std::string stopped_by(int signal) {
+  return fmt::format("stopped by signal {} ({})", signal, strsignal(signal));
+}
+
+}  // namespace
+
+Guard::Guard(const Context& context, const HealthOptions& options, Tracked& tracked, SideFaults& faults,
+             const Path& system_root)
     : context_(context),
       options_(options),
       tracked_(tracked),
-      signals_(options.signals),
+      faults_(faults),
+      signals_(options.signals, SignalWatch::Unanswered::raised_again),
       memory_(options, context.log, system_root) {}
 
 void Guard::start_monitor(std::function<bool()> check_store) {
@@ -20,15 +29,17 @@ void Guard::start_monitor(std::function<bool()> check_store) {
 }
 
 void Guard::watch_devices() {
-  auto indices = memory_.watch(tracked_.devices());
-  if (!indices) return;
-  gpus_ = {memory_.gpu_probe(), std::move(*indices)};
-  if (monitor_) monitor_->watch(gpus_.probe, gpus_.indices);
+  faults_.pass_over("a device is not watched", [this] {
+    auto indices = memory_.watch(tracked_.devices());
+    if (!indices) return;
+    gpus_ = {memory_.gpu_probe(), std::move(*indices)};
+    if (monitor_) monitor_->watch(gpus_.probe, gpus_.indices);
+  });
 }
 
 void Guard::find_devices() {
   if (knows_devices_) return;
-  tracked_.find_devices();
+  faults_.pass_over("no device is watched until the next save", [this] { tracked_.find_devices(); });
   watch_devices();
   knows_devices_ = true;
 }
@@ -36,7 +47,9 @@ void Guard::find_devices() {
 // An alarm whose snapshot failed is raised again, after twice as many steps each time.
 std::optional<MemoryAlarm> Guard::check_memory(const Moment& now, bool is_reduced) {
   if (!options_.enabled) return std::nullopt;
-  auto alarm = memory_.check(now, is_reduced);
+  std::optional<MemoryAlarm> alarm;
+  faults_.pass_over("memory could not be read, so an alarm may be missed",
+                    [&] { alarm = memory_.check(now, is_reduced); });
   if (alarm) {
     pending_alarm_ = {alarm->reason, now.step, now.step + 1};
   } else if (pending_alarm_ && now.step >= pending_alarm_->retry_at) {
@@ -48,20 +61,41 @@ std::optional<MemoryAlarm> Guard::check_memory(const Moment& now, bool is_reduce
 
 Proposal Guard::check(const Moment& now, bool is_reduced) {
   const MemoryAlarm alarm = check_memory(now, is_reduced).value_or(MemoryAlarm{});
-  if (const auto signal = signals_.take())
-    pending_stop_ = fmt::format("stopped by signal {} ({})", *signal, strsignal(*signal));
+  if (const auto signal = signals_.take()) pending_stop_ = stopped_by(*signal);
   return {.alarm = alarm.reason, .stop = pending_stop_, .shrink = alarm.shrink};
 }
 
 void Guard::note_saved(const Proposal& granted) {
-  if (!granted.stop.empty()) pending_stop_.clear();
   pending_alarm_.reset();
-  if (!granted.alarm.empty()) memory_.relieve();
+  if (!granted.alarm.empty()) relieve();
+  if (granted.stop.empty()) return;
+  pending_stop_.clear();
+  signals_.note_stop();
+}
+
+std::string Guard::unanswered_signal() const {
+  const auto signal = signals_.unanswered();
+  return signal ? stopped_by(*signal) : "";
+}
+
+std::uint64_t Guard::spare_host_bytes() {
+  std::uint64_t bytes = 0;
+  faults_.pass_over("the host's free memory is unknown, so a save is streamed",
+                    [&] { bytes = memory_.spare_host_bytes(); });
+  return bytes;
+}
+
+void Guard::relieve() {
+  faults_.pass_over("an allocator's cache could not be emptied", [this] { memory_.relieve(); });
 }
 
 std::function<std::string()> Guard::suspect() {
   if (!monitor_) return {};
-  return [monitor = &*monitor_] { return monitor->suspect(); };
+  return [this] {
+    std::string reason;
+    faults_.pass_over("a checkpoint was not checked for ECC errors", [&] { reason = monitor_->suspect(); });
+    return reason;
+  };
 }
 
 }  // namespace ckpt::internal

@@ -10,6 +10,7 @@
 #include "health/signal_watch.hpp"
 #include "ranks/step_vote.hpp"
 #include "state/tracked.hpp"
+#include "trainer/side_faults.hpp"
 
 namespace ckpt::internal {
 
@@ -21,11 +22,14 @@ struct WatchedGpus {
 
 // Watches memory, GPU health and signals, and says when they call for a snapshot or a stop.
 //
-// Invariant: an alarm or a signal stays pending until note_saved() says that its snapshot is on disk.
+// Invariant: an alarm or a signal stays pending until note_saved() says that its snapshot is on disk. A
+// probe that fails is passed over.
 class Guard {
  public:
-  // Signals are caught from here on. `system_root` is put in front of /proc and /sys.
-  Guard(const Context& context, const HealthOptions& options, Tracked& tracked, const Path& system_root);
+  // Signals are caught from here on, and one that never leads to a stop is raised again at the end.
+  // `system_root` is put in front of /proc and /sys.
+  Guard(const Context& context, const HealthOptions& options, Tracked& tracked, SideFaults& faults,
+        const Path& system_root);
 
   // The monitor's thread calls `check_store`, so it must be stopped before what that refers to is destroyed.
   void start_monitor(std::function<bool()> check_store);
@@ -43,6 +47,14 @@ class Guard {
   // for.
   Proposal check(const Moment& now, bool is_reduced);
   void note_saved(const Proposal& granted);
+
+  // Describes a signal that has led to no stop, and will end the process. The text is empty if there is none.
+  std::string unanswered_signal() const;
+
+  // Returns how much host memory a save may allocate. If that is unknown, it is none.
+  std::uint64_t spare_host_bytes();
+  // Empties the allocators' caches, and forgets their peaks.
+  void relieve();
 
   // How long training should pause after this step, so that a GPU can cool.
   double pause_seconds() const { return monitor_ ? monitor_->pause_seconds() : 0; }
@@ -64,6 +76,7 @@ class Guard {
   const Context& context_;
   const HealthOptions& options_;
   Tracked& tracked_;
+  SideFaults& faults_;
   SignalWatch signals_;
   MemoryWatch memory_;
   std::optional<Monitor> monitor_;  // Absent if the guard is switched off.

@@ -26,8 +26,8 @@ template <typename Job>
 void start(std::future<void>& future, Job job) {
   try {
     future = std::async(std::launch::async, std::move(job));
-  } catch (const std::system_error&) {
-    // Ignored: if no thread can be started, these events are lost.
+  } catch (const std::exception&) {
+    // Ignored: if there is no thread to be had, or no memory for one, these events are lost.
   }
 }
 
@@ -38,9 +38,11 @@ void set_if_known(Json& json, const char* name, const std::optional<Number>& num
 
 }  // namespace
 
-Journal::Journal(const Context& context, const Options& options, Path system_root, OnLoss on_loss)
+Journal::Journal(const Context& context, const Options& options, Path system_root, SideFaults& faults,
+                 OnLoss on_loss)
     : context_(context),
       options_(options),
+      faults_(faults),
       on_loss_(std::move(on_loss)),
       host_probe_(std::move(system_root)) {}
 
@@ -76,8 +78,9 @@ void Journal::flush() {
   while (!unread_.empty()) {
     Step step = std::move(unread_.front());
     unread_.pop_front();
-    complete(step.info);
-    if (step.info.loss) on_loss_(step.step, *step.info.loss);
+    complete(step.info, faults_);
+    if (step.info.loss)
+      faults_.pass_over("a loss was not checked for a spike", [&] { on_loss_(step.step, *step.info.loss); });
     if (step.step % options_.log_every == 0 && unwritten_.size() < most_unwritten_steps)
       unwritten_.push_back(std::move(step));
   }

@@ -15,13 +15,14 @@ namespace ckpt::internal {
 // Writes a trainer's steps and its memory readings to events.jsonl, and measures the time lost to saving.
 // Only the training thread calls it, and only the leader adds steps.
 //
-// Invariant: the disk is written on other
-// threads, so only flush_and_wait() and note_end() wait for it.
+// Invariant: the disk is written on other threads, so only flush_and_wait() and note_end() wait for it. A
+// fault costs lines of the log, and is never thrown.
 class Journal {
  public:
   // `on_loss` is told each loss once it has been read, which may be a second after its step.
   using OnLoss = std::function<void(std::int64_t step, double loss)>;
-  Journal(const Context& context, const Options& options, Path system_root, OnLoss on_loss);
+  Journal(const Context& context, const Options& options, Path system_root, SideFaults& faults,
+          OnLoss on_loss);
 
   void restart_clocks();
 
@@ -55,6 +56,7 @@ class Journal {
 
   const Context& context_;
   const Options& options_;
+  SideFaults& faults_;
   OnLoss on_loss_;
   std::deque<Step> unread_;
   std::vector<Step> unwritten_;

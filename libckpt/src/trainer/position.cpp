@@ -8,8 +8,9 @@
 
 namespace ckpt::internal {
 
-void complete(StepInfo& info) {
-  if (const auto fill_in = std::exchange(info.complete, nullptr)) fill_in(info);
+void complete(StepInfo& info, SideFaults& faults) {
+  if (const auto fill_in = std::exchange(info.complete, nullptr))
+    faults.pass_over("a step's loss and metrics could not be read, and are left out", [&] { fill_in(info); });
   if (const auto rate = std::exchange(info.learning_rate, std::nullopt))
     info.metrics["learning_rate"] = *rate;
   if (const auto norm = std::exchange(info.grad_norm, std::nullopt)) info.metrics["grad_norm"] = *norm;
@@ -48,13 +49,13 @@ void Position::move_to(const Progress& at) {
 }
 
 void Position::add_info(const SaveOptions& options) {
-  complete(info_);
+  complete(info_, faults_);
   if (options.loss) info_.loss = options.loss;
   for (const auto& [name, value] : options.metrics) info_.metrics[name] = value;
 }
 
 const StepInfo& Position::completed_info() {
-  complete(info_);
+  complete(info_, faults_);
   return info_;
 }
 

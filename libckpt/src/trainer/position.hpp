@@ -4,11 +4,12 @@
 
 #include "ckpt/manager.hpp"
 #include "fs/file_system.hpp"
+#include "trainer/side_faults.hpp"
 
 namespace ckpt::internal {
 
 // Reads what is costly to read, and turns the named fields into metrics.
-void complete(StepInfo& info);
+void complete(StepInfo& info, SideFaults& faults);
 
 // The trainer's place in the run: the last step boundary, what was measured there, and how much of it is
 // saved.
@@ -17,7 +18,8 @@ void complete(StepInfo& info);
 // has begun and not finished is remembered, because half a step must never be saved.
 class Position {
  public:
-  Position(Path directory, int world_size) : directory_(std::move(directory)), world_size_(world_size) {}
+  Position(Path directory, int world_size, SideFaults& faults)
+      : directory_(std::move(directory)), world_size_(world_size), faults_(faults) {}
 
   // This is empty until the first resume, step or save.
   const std::optional<Progress>& at() const { return at_; }
@@ -43,8 +45,12 @@ class Position {
   void abandon_step() { open_step_.reset(); }
   bool is_past_open_step(const Progress& at) const { return !open_step_ || at.step > *open_step_; }
 
+  // Whether the tracked state is no longer that of step 0, as far as the Manager has been told.
+  bool has_trained() const { return open_step_ || (at_ && at_->step > 0); }
+
   std::int64_t latest_step() const { return latest_step_; }
   void note_saved(bool by_all_ranks);
+  void note_saved_by_all_at(const Progress& at) { saved_ = at; }
   void note_save_failed() { saved_.reset(); }
   bool is_step_saved(std::int64_t step) const { return saved_ && saved_->step == step; }
   bool has_unsaved_step() const { return saved_ ? saved_->step != at_->step : at_->step > 0; }
@@ -54,6 +60,7 @@ class Position {
  private:
   Path directory_;
   int world_size_;
+  SideFaults& faults_;
   std::optional<Progress> at_;
   StepInfo info_;
   std::optional<std::int64_t> open_step_;

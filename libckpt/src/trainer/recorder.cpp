@@ -19,22 +19,53 @@ constexpr const char* recording_key = "recording";
 constexpr double short_wait_seconds = 0.5;
 constexpr double long_wait_seconds = 60;
 
+const Item* sound_at_step(const Catalog& catalog, std::int64_t step) {
+  const Item* item = live_at_step(catalog, step);
+  return item && item->is_sound() ? item : nullptr;
+}
+
+// Puts metrics that have no checkpoint into the event log, and returns the text for a warning.
+std::string log_metrics(const Context& context, std::int64_t step, const Metrics& metrics) {
+  std::string detail = fmt::format("step {}, with no checkpoint:", step);
+  for (const auto& [name, value] : metrics) detail += fmt::format(" {}={}", name, value);
+  note_event(context, "recorded", "", detail);
+  return detail;
+}
+
 }  // namespace
 
 // Returns false if the step has no sound checkpoint.
 bool Recorder::attach(std::int64_t step, const Metrics& metrics) {
-  return publisher_.with_writer([&](StoreWriter& writer) {
-    const Item* item = live_at_step(writer.catalog(), step);
-    if (!item || !item->is_sound()) return false;
+  return saver_.publisher().with_writer([&](StoreWriter& writer) {
+    const Item* item = sound_at_step(writer.catalog(), step);
+    if (!item) return false;
     record_metrics(writer.catalog(), std::string(item->name()), metrics);
     writer.prune();
     return true;
   });
 }
 
+// The metrics are attached before the prune that follows the save, so that the prune keeps a new best.
+void Recorder::attach_after_save(std::int64_t step, const Metrics& metrics) {
+  const bool is_past = step < position_.at()->step;
+  const bool is_held = !is_past && offered_;
+  saver_.after_save([=, &context = context_](StoreWriter& writer, bool is_committed) {
+    if (const Item* item = is_past || is_committed ? sound_at_step(writer.catalog(), step) : nullptr) {
+      record_metrics(writer.catalog(), std::string(item->name()), metrics);
+    } else if (!is_held) {
+      context.log.warn("record has only logged {}", log_metrics(context, step, metrics));
+    }
+  });
+}
+
+void Recorder::hold(const Metrics& metrics) {
+  Held& held = held_ ? *held_ : held_.emplace(Held{});
+  for (const auto& [name, value] : metrics) held.metrics[name] = value;
+}
+
 bool Recorder::do_all_ranks_record(const Round& round) const {
   if (team_.is_alone()) return true;
-  const bool did_before = team_.messages().peek(recording_key) == Value(last_round_);
+  const bool did_before = team_.messages().peek(recording_key) == Value(last_round_.key);
   Backoff backoff(did_before ? long_wait_seconds : short_wait_seconds, team_.size());
   while (team_.messages().peek(recording_key) != Value(round.key)) {
     if (!backoff.pause()) return false;
@@ -42,46 +73,111 @@ bool Recorder::do_all_ranks_record(const Round& round) const {
   return true;
 }
 
-void Recorder::record_on_past_step(std::int64_t step, const Metrics& metrics) {
-  if (team_.is_leader() && !attach(step, metrics))
-    fail(ErrorCode::not_found, "step {} has no checkpoint to record on, and training has moved on", step);
+void Recorder::record_on_past_step(std::int64_t step, const Metrics& metrics, const Hooks& hooks) {
+  if (may_wait()) {
+    hooks.wait_for_save();
+    if (!team_.is_leader() || attach(step, metrics)) return;
+  } else if (!team_.is_leader()) {
+    return;
+  } else if (sound_at_step(Catalog(context_), step)) {
+    return attach_after_save(step, metrics);
+  }
+  fail(ErrorCode::not_found, "step {} has no checkpoint to record on, and training has moved on", step);
 }
 
-Recorder::Save Recorder::record(const Position& position, const Metrics& metrics) {
-  const Progress& at = *position.at();
-  const Round round = team_.next_round("record", at.step, fmt::format("to record on step {}", at.step));
-  if (team_.rank() == 1) team_.messages().post(recording_key, round.key);
+Recorder::Save Recorder::choose_save(const Round& round, const Metrics& metrics, const Hooks& hooks) {
+  const Progress& at = *position_.at();
+  if (!may_wait()) {
+    if (offered_) hold(metrics);
+    if (!offered_ || offered_->at.step == at.step) attach_after_save(at.step, metrics);
+    return Save::under_way;
+  }
+  hooks.wait_for_save();
 
   // A checkpoint at this step that an earlier start left, and that was not resumed, has other weights.
-  const bool is_saved = position.is_step_saved(at.step) || (held_ && held_->is_saved_by_leader);
-  bool is_attached = false;
-  const Value all_save = team_.decide(round, [&] {
-    is_attached = is_saved && attach(at.step, metrics);
-    return !is_attached && do_all_ranks_record(round);
-  });
-  last_round_ = round.key;
-  if (all_save.as<bool>()) return Save::by_all_ranks;
-  if (!team_.is_leader()) return Save::none;
-  if (is_attached) {
+  const bool is_saved = position_.is_step_saved(at.step) || (held_ && held_->is_saved_by_leader);
+  if (is_saved && attach(at.step, metrics)) {
     if (held_) held_->metrics.insert(metrics.begin(), metrics.end());
     return Save::none;
   }
+  if (do_all_ranks_record(round)) return Save::by_all_ranks;
 
-  Held& held = held_ ? *held_ : held_.emplace(Held{});
-  for (const auto& [name, value] : metrics) held.metrics[name] = value;
+  hold(metrics);
   // If an epoch is about to start, all ranks save then. Otherwise rank 0 saves what it has, which is enough
-  // to keep the best weights.
-  return starts_epochs_ && at.batch_index == 0 ? Save::none : Save::by_leader;
+  // to keep the best weights unless they are sharded.
+  if (starts_epochs_ && at.batch_index == 0) return Save::none;
+  return hooks.has_shards() ? Save::offered : Save::by_leader;
+}
+
+Recorder::Save Recorder::record(const Metrics& metrics, const Hooks& hooks) {
+  const std::int64_t step = position_.at()->step;
+  const Round round = team_.next_round("record", step, fmt::format("to record on step {}", step));
+  if (team_.rank() == 1) team_.messages().post(recording_key, round.key);
+  const Value choice =
+      team_.decide(round, [&] { return static_cast<int>(choose_save(round, metrics, hooks)); });
+  last_round_ = round;
+  const auto save = static_cast<Save>(choice.as<std::int64_t>());
+  if (team_.is_leader() || save == Save::under_way) return save;
+  hooks.wait_for_save();
+  return save == Save::by_leader ? Save::none : save;
+}
+
+void Recorder::save_as_offered(const std::function<void(SaveRequest::Offer)>& save) {
+  const Round round = last_round_.phase("save");
+  if (!team_.is_leader()) {
+    SaveOffer::take(team_, round);
+    save({round});
+    position_.note_saved(true);
+    return;
+  }
+  const auto offer = std::make_shared<SaveOffer>(team_, round, calls_.count());
+  save({round, [offer] { return offer->wait() == SaveOffer::Answer::taken; }});
+  position_.note_saved(false);
+  offered_ = {offer, *position_.at()};
+}
+
+void Recorder::note_joint_call() {
+  calls_.add();
+  if (offered_) offered_->offer->limit_to(team_.timeout_seconds());
+  settle_offer();
+}
+
+bool Recorder::is_offer_open() {
+  return offered_ && offered_->offer->calls() == calls_.count() &&
+         offered_->offer->ask() == SaveOffer::Answer::none;
+}
+
+void Recorder::settle_offer() {
+  if (!offered_ || offered_->offer->answer() == SaveOffer::Answer::none) return;
+  const Offered offered = *std::exchange(offered_, std::nullopt);
+  if (offered.offer->answer() == SaveOffer::Answer::taken) {
+    position_.note_saved_by_all_at(offered.at);
+    if (!offered.left_metrics) forget_held();
+  } else if (offered.left_metrics) {
+    log_without_shards(offered.at.step, *offered.left_metrics);
+  }
+}
+
+void Recorder::wait_for_answer(double seconds) {
+  if (!offered_) return;
+  offered_->offer->limit_to(seconds);
+  offered_->offer->wait();
+  settle_offer();
+}
+
+void Recorder::log_without_shards(std::int64_t step, const Metrics& metrics) const {
+  context_.log.warn("rank 0 can't save shards alone, so it has only logged {}; call record on every rank",
+                    log_metrics(context_, step, metrics));
 }
 
 void Recorder::leave_step(std::int64_t step) {
-  const auto held = std::exchange(held_, std::nullopt);
+  auto held = std::exchange(held_, std::nullopt);
   if (!held || held->is_saved_by_leader) return;
-  std::string detail = fmt::format("step {}, with no checkpoint:", step);
-  for (const auto& [name, value] : held->metrics) detail += fmt::format(" {}={}", name, value);
-  note_event(context_, "recorded", "", detail);
-  context_.log.warn("rank 0 can't save shards alone, so it has only logged {}; call record on every rank",
-                    detail);
+  if (offered_ && offered_->at.step == step) {
+    offered_->left_metrics = std::move(held->metrics);
+  } else {
+    log_without_shards(step, held->metrics);
+  }
 }
 
 }  // namespace ckpt::internal

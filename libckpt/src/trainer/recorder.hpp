@@ -1,10 +1,13 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
+#include "ranks/save_offer.hpp"
 #include "ranks/team.hpp"
-#include "save/publisher.hpp"
+#include "save/saver.hpp"
 #include "trainer/position.hpp"
 
 namespace ckpt::internal {
@@ -18,14 +21,40 @@ namespace ckpt::internal {
 class Recorder {
  public:
   // The save that the caller must now take, if any.
-  enum class Save : std::uint8_t { none, by_all_ranks, by_leader };
+  enum class Save : std::uint8_t {
+    none,
+    under_way,  // None either: the metrics follow a save that rank 0 can't wait for.
+    by_all_ranks,
+    by_leader,
+    offered,  // Each rank saves its shards as soon as it gets to record(), if it ever does.
+  };
 
-  Recorder(const Context& context, Team& team, Publisher& publisher)
-      : context_(context), team_(team), publisher_(publisher) {}
+  // What the Recorder needs from its caller.
+  struct Hooks {
+    std::function<void()> wait_for_save;
+    std::function<bool()> has_shards;
+  };
+
+  Recorder(const Context& context, Team& team, Position& position, Saver& saver)
+      : context_(context), team_(team), position_(position), saver_(saver) {}
+
+  void start() { calls_.start_posting(team_); }  // Called once the ranks have joined.
 
   // Throws ErrorCode::not_found if that step has no checkpoint.
-  void record_on_past_step(std::int64_t step, const Metrics& metrics);
-  Save record(const Position& position, const Metrics& metrics);
+  void record_on_past_step(std::int64_t step, const Metrics& metrics, const Hooks& hooks);
+  Save record(const Metrics& metrics, const Hooks& hooks);
+
+  // After Save::offered, this calls `save` with what the Saver needs to know.
+  void save_as_offered(const std::function<void(SaveRequest::Offer)>& save);
+  // Every call that all ranks must make begins with this. From then on, an answer to the offer is sure to
+  // come.
+  void note_joint_call();
+  // Whether rank 0 has offered a save, and the answer may be waiting for rank 0's own next step.
+  bool is_offer_open();
+  // Takes note of the answer, if it is known.
+  void settle_offer();
+  // The same, after waiting at most `seconds` for it.
+  void wait_for_answer(double seconds);
 
   bool holds_metrics() const { return held_.has_value(); }
   Metrics held_metrics() const { return held_ ? held_->metrics : Metrics{}; }
@@ -44,15 +73,29 @@ class Recorder {
     bool is_saved_by_leader = false;
   };
 
+  struct Offered {
+    std::shared_ptr<SaveOffer> offer;
+    Progress at;
+    std::optional<Metrics> left_metrics{};  // What was held, once training has moved on from that step.
+  };
+
+  Save choose_save(const Round& round, const Metrics& metrics, const Hooks& hooks);
+  bool may_wait() { return !is_offer_open() && !saver_.needs_other_trainers(); }
   bool attach(std::int64_t step, const Metrics& metrics);
+  void attach_after_save(std::int64_t step, const Metrics& metrics);
+  void hold(const Metrics& metrics);
+  void log_without_shards(std::int64_t step, const Metrics& metrics) const;
   bool do_all_ranks_record(const Round& round) const;
 
   const Context& context_;
   Team& team_;
-  Publisher& publisher_;
+  Position& position_;
+  Saver& saver_;
   std::optional<Held> held_;
+  std::optional<Offered> offered_;
   bool starts_epochs_ = false;
-  std::string last_round_;  // The key of the last record's round.
+  Round last_round_;
+  JointCalls calls_;
 };
 
 }  // namespace ckpt::internal

@@ -88,8 +88,15 @@ void Resumer::report(const std::string& id, const Metadata& metadata, const Valu
   note_event(context_, "resumed", id, "");
 }
 
-std::optional<Metadata> Resumer::run(const ResumeOptions& wanted) {
+std::optional<Metadata> Resumer::run(const ResumeOptions& wanted, bool has_trained) {
   if (auto found = restore_newest(wanted)) return found;
+  if (has_trained) {
+    fail(ErrorCode::invalid_state,
+         "{} has no checkpoint to go back to, and the tracked state has been trained, so it is not that of "
+         "step 0; "
+         "go on training, or start again with a new model and a new Manager",
+         context_.directory.native());
+  }
   if (!wanted.init_from.empty()) {
     restore_weights(wanted);
   } else if (wanted.required) {

@@ -18,8 +18,9 @@ class Resumer {
   Resumer(const Context& context, Options& options, Team& team, Tracked& tracked, Publisher& publisher)
       : context_(context), options_(options), team_(team), tracked_(tracked), publisher_(publisher) {}
 
-  // Returns the checkpoint's metadata, or nothing if the run starts at step 0.
-  std::optional<Metadata> run(const ResumeOptions& wanted);
+  // Returns the checkpoint's metadata, or nothing if the run starts at step 0. That is an error if the
+  // tracked state `has_trained`, because nothing could take it back there.
+  std::optional<Metadata> run(const ResumeOptions& wanted, bool has_trained);
 
   // Whether run() has written to the tracked state, also if it then threw.
   bool has_changed_state() const { return has_changed_state_; }

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "formats/fail.hpp"
 #include "ranks/launcher.hpp"
 #include "save/options.hpp"
@@ -11,36 +13,55 @@
 
 namespace ckpt::internal {
 
+namespace {
+
 using Until = Checkpointer::Until;
+
+// A destructor waits this long for ranks that may yet come to record(). It can't wait for the whole timeout,
+// because after a crash on rank 0 they are in a collective, and the job ends only when rank 0 does.
+constexpr double last_answer_seconds = 60;
+
+}  // namespace
 
 Run::Run(Context context, Options options, Machine machine)
     : options_(validated(std::move(options))),
       context_(std::move(context)),
       machine_(std::move(machine)),
       pid_(getpid()),
+      faults_(context_.log),
       tracked_(options_.runtime),
-      guard_(context_, options_.health, tracked_, machine_.root),
+      guard_(context_, options_.health, tracked_, faults_, machine_.root),
       team_(partition_for(options_), options_.rank_timeout_seconds),
-      position_(context_.directory, team_.size()),
+      position_(context_.directory, team_.size(), faults_),
       schedule_(options_),
       batch_sizer_(context_, team_, options_.micro_batch_size),
       saver_(context_, options_, team_),
-      recorder_(context_, team_, saver_.publisher()),
+      recorder_(context_, team_, position_, saver_),
       spikes_(context_, options_.log_every, saver_.publisher()),
-      journal_(context_, options_, machine_.root, std::bind_front(&SpikeWatch::observe, &spikes_)),
-      checkpointer_{context_, machine_.seconds, tracked_,  position_, schedule_,
-                    guard_,   batch_sizer_,     recorder_, journal_,  saver_} {
+      journal_(context_, options_, machine_.root, faults_, std::bind_front(&SpikeWatch::observe, &spikes_)),
+      checkpointer_{context_, machine_.seconds, faults_,   tracked_, position_, schedule_,
+                    guard_,   batch_sizer_,     recorder_, journal_, saver_} {
   schedule_.restart({}, machine_.seconds());
   guard_.start_monitor([this] { return saver_.publisher().check_store(); });
 }
 
 // The save under way calls the monitor, and the monitor calls the Saver, so they end in that order.
 Run::~Run() {
+  try {
+    recorder_.wait_for_answer(std::min(last_answer_seconds, team_.timeout_seconds()));
+  } catch (const std::exception& error) {
+    context_.log.write(LogLevel::warning, error.what());
+  }
   saver_.drain();
   try {
     journal_.flush_and_wait();
+    // The event keeps `ckpt run` from taking the signal's exit status for a crash.
+    if (const std::string cause = guard_.unanswered_signal(); !cause.empty()) {
+      context_.log.warn("{}, which came after the last step", cause);
+      note_event(context_, "preempted", "", cause);
+    }
   } catch (const std::exception& error) {
-    context_.log.write(LogLevel::info, error.what());  // A loss can't be read from a device that has failed.
+    context_.log.write(LogLevel::info, error.what());
   }
   guard_.stop_monitor();
 }
@@ -57,6 +78,7 @@ void Run::join() {
   if (vote_) return;
   batch_sizer_.start(join_ranks(context_, options_, tracked_, team_, saver_));
   vote_.emplace(team_);
+  recorder_.start();
 }
 
 Value Run::stored_config() {
@@ -65,6 +87,7 @@ Value Run::stored_config() {
 }
 
 Progress Run::resume(const ResumeOptions& options) {
+  recorder_.note_joint_call();
   wait();
   journal_.flush_and_wait();
   join();
@@ -73,7 +96,7 @@ Progress Run::resume(const ResumeOptions& options) {
   const LifeCycle::State before = life_cycle_.begin_restore();
   std::optional<Metadata> found;
   try {
-    found = resumer.run(options);
+    found = resumer.run(options, position_.has_trained());
     // The resume has applied the trainer's retention options, so `major_every` may have changed.
     const Round round = team_.next_round("policy", 0, "to resume");
     const Value major_every = team_.decide(round, [this] { return saver_.publisher().major_every(); });
@@ -160,6 +183,7 @@ void Run::save_for_guard(const Proposal& granted, const std::string& due) {
 }
 
 Advice Run::after_step(const Progress& at, const StepInfo& info) {
+  recorder_.note_joint_call();
   move_to(at);
   position_.set_info(info);
   guard_.find_devices();
@@ -189,7 +213,9 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
 // The other ranks wait here for rank 0, which may have validated alone and hold metrics that need a
 // checkpoint.
 void Run::start_epoch(const Progress& at) {
+  recorder_.note_joint_call();
   move_to(at);
+  recorder_.wait_for_answer(team_.timeout_seconds());
   recorder_.note_epoch_start();
   const std::string due = schedule_.due_for_epoch(at);
   if (!team_.decide_at_step("epoch", at.step, [&] { return !due.empty() || recorder_.holds_metrics(); }))
@@ -199,6 +225,7 @@ void Run::start_epoch(const Progress& at) {
 }
 
 void Run::save(const Progress& at, const SaveOptions& options) {
+  recorder_.note_joint_call();
   move_to(at);
   position_.add_info(options);
   checkpointer_.save(checkpointer_.describe(options.major ? Kind::major : Kind::minor, "manual"));
@@ -207,19 +234,24 @@ void Run::save(const Progress& at, const SaveOptions& options) {
 void Run::record(const Progress& at, const Metrics& metrics) {
   checkpointer_.check_copy_has_ended(at);
   journal_.flush();  // Attaching metrics prunes, and a spike must be on record before that.
-  const auto failure = checkpointer_.wait_for_failure();
+  checkpointer_.finish_copy();
+  std::exception_ptr failure;
+  const Recorder::Hooks hooks{[&] { failure = checkpointer_.wait_for_failure(); },
+                              [&] { return checkpointer_.has_shards(); }};
   if (position_.at() && at.step < position_.at()->step) {
-    recorder_.record_on_past_step(at.step, metrics);
+    recorder_.record_on_past_step(at.step, metrics, hooks);
   } else {
     move_to(at);
+    const Recorder::Save save = recorder_.record(metrics, hooks);
     const Until until = failure ? Until::durable : Until::copied;
-    const Recorder::Save save = recorder_.record(position_, metrics);
-    if (save == Recorder::Save::by_leader) checkpointer_.write_on_leader(until);
-    if (save == Recorder::Save::by_all_ranks) {
+    const auto describe = [&] {
       Metadata metadata = checkpointer_.describe(Kind::minor, "metrics recorded");
       for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
-      checkpointer_.write(std::move(metadata), until);
-    }
+      return metadata;
+    };
+    if (save == Recorder::Save::by_leader) checkpointer_.write_on_leader(until);
+    if (save == Recorder::Save::by_all_ranks) checkpointer_.write(describe(), until);
+    if (save == Recorder::Save::offered) checkpointer_.write_as_offered(describe(), until);
   }
   if (failure) std::rethrow_exception(failure);
 }
@@ -272,8 +304,7 @@ double Run::run_micro_batches(const Progress& at, std::int64_t batch_size,
            size, size > 1 ? "; a restart will take smaller ones" : "", *cause);
     }
     undo_pass();
-    guard_.memory()
-        .relieve();  // Otherwise the failed pass's peak would raise an alarm and halve the size again.
+    guard_.relieve();  // Otherwise the failed pass's peak would raise an alarm and halve the size again.
     if (size == 1 && is_first_call) give_up_for_memory(at, *cause);
     batch_sizer_.halve("out of memory");
     if (!is_first_call) {
@@ -290,6 +321,7 @@ std::int64_t Run::tune_batch_size(const std::function<void(std::int64_t)>& step,
   if (life_cycle_.is_restoring() || position_.open_step())
     fail(ErrorCode::invalid_state,
          "tuning needs a whole state: call it between steps, and not after a failed resume");
+  recorder_.note_joint_call();
   wait();
   join();
   const std::string key =
@@ -308,6 +340,17 @@ std::int64_t Run::tune_batch_size(const std::function<void(std::int64_t)>& step,
 }
 
 void Run::close(const std::optional<Progress>& at) {
+  recorder_.note_joint_call();
+  try {
+    save_and_finish(at);
+  } catch (const std::exception& error) {
+    // The signal may end the process in the destructor, before anyone has caught this error.
+    if (!guard_.unanswered_signal().empty()) context_.log.write(LogLevel::error, error.what());
+    throw;
+  }
+}
+
+void Run::save_and_finish(const std::optional<Progress>& at) {
   if (at) checkpointer_.check_copy_has_ended(*at);
   const auto failure = checkpointer_.wait_for_failure();
   const bool is_mid_step = position_.open_step() && !(at && position_.is_past_open_step(*at));

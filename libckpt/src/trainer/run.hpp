@@ -53,6 +53,7 @@ class Run {
   void check_may_save();
   void move_to(const Progress& at);
   Proposal own_proposal(const Progress& at, double seconds, bool is_due);
+  void save_and_finish(const std::optional<Progress>& at);
   void save_for_guard(const Proposal& granted, const std::string& due);
   [[noreturn]] void give_up_for_memory(const Progress& at, const std::string& cause);
 
@@ -60,6 +61,7 @@ class Run {
   Context context_;
   Machine machine_;
   pid_t pid_;
+  SideFaults faults_;
   LifeCycle life_cycle_;
   Tracked tracked_;
   Guard guard_;  // Declared early, so that signals are caught for as long as the store is open.

@@ -1,0 +1,5 @@
+#pragma once
+
+// Lets the Python extension tell the core which of its exceptions are interrupts.
+
+#include "trainer/side_faults.hpp"
