@@ -64,7 +64,7 @@ class FrameworkRun:
         self.cleanup = ExitStack()
         self.manager = Manager(self._directory, **options)
         self.cleanup.callback(self.manager._release)
-        self.cleanup.push(lambda _kind, error, _traceback: self.manager._record_if_out_of_memory(error))
+        self.cleanup.push(lambda _kind, error, _traceback: self.manager._record_failure(error))
         self.at = Progress()
         self.metrics: dict[str, float] = {}  # the results of any validation since the last step
         self._loss: Any = None
@@ -110,6 +110,17 @@ class FrameworkRun:
         self.at.epoch_samples += len(first) * self.at.world_size
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
+
+    def close(self) -> None:
+        """Closes the Manager. If a signal came after the last step, it then raises SystemExit."""
+        manager = self.manager
+        manager._close(self.at)
+        is_preempted = manager._core.has_unanswered_signal()
+        if is_preempted:
+            manager._core.note_stop()
+        manager._release()
+        if is_preempted:
+            raise SystemExit(_core.EXIT_PREEMPTED)
 
     def finish_step(self, step: int) -> None:
         """Reports the end of a step to the Manager, or of an epoch if `step` has not changed.

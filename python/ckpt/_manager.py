@@ -1,6 +1,8 @@
 """ckpt.Manager, which connects a Python training loop to the core's Manager."""
 
+import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,9 +15,23 @@ from ._encoding.decode import decode_without_tensors
 from ._encoding.encode import encode
 from ._training.metrics import StepMetrics
 from ._training.tensorboard import TensorBoardLogger
-from ._types import Advice, MicroBatch, PathLike, Progress
+from ._types import Advice, MicroBatch, PathLike, Progress, logger
 
 Batch = TypeVar("Batch")
+
+
+def _release(core: _core.Manager, tensorboard: TensorBoardLogger | None = None) -> None:
+    """Releases the store, and then lets a signal that never led to a stop end the process."""
+    try:
+        core.release()
+        if tensorboard:
+            tensorboard.close()
+    finally:
+        if core.has_unanswered_signal():
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):  # A stream may be closed, or None.
+                    stream.flush()
+        core.release_signals()
 
 
 def _release_core(core: _core.Manager) -> None:
@@ -28,9 +44,9 @@ def _release_core(core: _core.Manager) -> None:
         it.ident == threading.get_ident() and type(it).__name__ != "_DummyThread"
         for it in threading.enumerate()
     ):
-        core.release()
+        _release(core)
     else:
-        threading.Thread(target=core.release).start()
+        threading.Thread(target=_release, args=(core,)).start()
 
 
 class Manager:
@@ -170,7 +186,8 @@ class Manager:
     ) -> Progress:
         """Restores the tracked objects and the global generators from the newest good checkpoint.
 
-        Returns the position to continue from. In a new directory its counts are zero.
+        Returns the position to continue from. In a new directory its counts are zero. After a step, it
+        raises "invalid_state" if there is no checkpoint to go back to.
         """
         options = (bool(required), os.fsencode(init_from or ""), names_of(only), names_of(skip))
         self._runtime.is_resuming = True
@@ -325,17 +342,20 @@ class Manager:
     def close(self, at: Progress | None = None) -> None:
         """Saves the last step if it is unsaved, waits for all saves, and releases the store.
 
-        Calling it again does nothing.
+        Calling it again does nothing. If a signal came too late for after_step to return `stop`, and the
+        program has no handler for it, that signal now ends the process.
         """
+        if self._core.is_open():
+            self._close(at)
+            self._release()
+
+    def _close(self, at: Progress | None) -> None:
         if self._core.is_open():
             at = at or self._at
             self._core.close(None if at is None else counts_of(at))
-            self._release()
 
     def _release(self) -> None:
-        self._core.release()
-        if self._tensorboard:
-            self._tensorboard.close()
+        _release(self._core, self._tensorboard)
 
     def __enter__(self) -> Self:
         return self
@@ -353,13 +373,18 @@ class Manager:
             elif isinstance(error, SystemExit):
                 self.wait()  # This raises if a save failed, which the exit code would otherwise hide.
             else:
-                self._record_if_out_of_memory(error)
+                self._record_failure(error)
         finally:
             self._release()
 
-    def _record_if_out_of_memory(self, error: BaseException | None) -> None:
-        """Records a fatal out-of-memory error, so that the restart uses smaller batches."""
+    def _record_failure(self, error: BaseException | None) -> None:
+        """Records a fatal out-of-memory error, so that the restart uses smaller batches.
+
+        Any error is logged if a signal is about to end the process, because its traceback would be lost.
+        """
         from ._training.runtime import is_out_of_memory
 
+        if isinstance(error, Exception) and self._core.has_unanswered_signal():
+            logger.error("training has failed", exc_info=error)
         if is_out_of_memory(error) and self._core.is_open():
             self._core.note_out_of_memory(str(error).partition("\n")[0])

@@ -197,7 +197,7 @@ class _TrainCall:
         self._run.finish_step(state.global_step)
         if is_epoch_over and control.should_training_stop:
             # Save now, before load_best_model_at_end replaces the weights.
-            self._run.manager.close(at)
+            self._run.close()
 
 
 def attach(
@@ -222,7 +222,7 @@ def attach(
         with run.cleanup:
             folder = _TrainCall(patched, run).start(resume or {})
             output = original(folder or resume_from_checkpoint, *args, **kwargs)
-            run.manager.close(run.at)
+            run.close()
             return output
 
     patched.train = train

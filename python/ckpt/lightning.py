@@ -254,7 +254,7 @@ class _FitCall:
 
     def close(self) -> None:
         self._is_closed = True
-        self.run.manager.close(self.run.at)
+        self.run.close()
 
 
 class Checkpoints(Checkpoint):
@@ -303,7 +303,7 @@ class Checkpoints(Checkpoint):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:
-            self._fit.run.manager._record_if_out_of_memory(exception)
+            self._fit.run.manager._record_failure(exception)
         self._release()
 
     def _release(self) -> None:

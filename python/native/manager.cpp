@@ -12,6 +12,8 @@
 
 #include "api/access.hpp"
 #include "api/base.hpp"
+#include "api/health.hpp"
+#include "api/side_faults.hpp"
 #include "hooks.hpp"
 #include "options.hpp"
 #include "tree.hpp"
@@ -29,6 +31,7 @@ class ManagerHandle {
     const Options options = to_options(settings, log_buffer_);
     signals = options.health.signals;
     manager_ = log_buffer_.call([&, path = to_path(directory)] { return Manager(path, options); });
+    watch_.emplace(signals);
   }
 
   template <typename Action>
@@ -49,6 +52,17 @@ class ManagerHandle {
     if (is_open() && !busy_) call([&](Manager& /*manager*/) { manager_.reset(); });
   }
 
+  bool has_unanswered_signal() const { return watch_ && getpid() == pid_ && watch_->unanswered(); }
+
+  void note_stop() {
+    if (watch_) watch_->note_stop();
+  }
+
+  // After release(), this ends the process if a signal is unanswered and no other Manager is open.
+  void release_signals() {
+    if (!manager_ && getpid() == pid_) watch_.reset();
+  }
+
   // Every optimizer's step calls this, even within the tuner or after close(), so it does nothing in those
   // cases.
   void before_update() {
@@ -63,6 +77,8 @@ class ManagerHandle {
   std::vector<int> signals;
 
  private:
+  // This outlives the Manager, so that Python can flush its output before a signal is raised again.
+  std::optional<internal::SignalWatch> watch_;
   LogBuffer log_buffer_;
   std::optional<Manager> manager_;
   pid_t pid_ = getpid();
@@ -102,14 +118,26 @@ std::int64_t tune_batch_size(ManagerHandle& self, nb::handle step, const std::ar
   });
 }
 
+// KeyboardInterrupt and SystemExit do not derive from Exception.
+bool is_interrupt(const std::exception& error) {
+  const auto* raised = dynamic_cast<const nb::python_error*>(&error);
+  if (!raised) return false;
+  const nb::gil_scoped_acquire gil;
+  return !raised->matches(PyExc_Exception);
+}
+
 }  // namespace
 
 void bind_manager(nb::module_& module) {
+  internal::SideFaults::throw_interrupts(is_interrupt);
   nb::class_<ManagerHandle>(module, "Manager")
       .def(nb::init<const nb::bytes&, const nb::dict&>())
       .def_ro("signals", &ManagerHandle::signals)
       .def("is_open", &ManagerHandle::is_open)
       .def("release", &ManagerHandle::release)
+      .def("has_unanswered_signal", &ManagerHandle::has_unanswered_signal)
+      .def("note_stop", &ManagerHandle::note_stop)
+      .def("release_signals", &ManagerHandle::release_signals)
       .def("micro_batch_size", &ManagerHandle::micro_batch_size)
       .def("before_update", &ManagerHandle::before_update)
       .def("resume", &resume)

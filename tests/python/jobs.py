@@ -120,6 +120,41 @@ def signalled():
     train("signal", replicated(), 100, at_step)
 
 
+def overlapped_with_calls_on_rank_0():
+    model, optimizer = replicated()
+    with ckpt.Manager(FOLDER / "overlap", every=1, overlap=True, rank_timeout_seconds=60) as manager:
+        manager.track(model=model, optimizer=optimizer)
+        at = manager.resume()
+        while at.step < 3:
+            step(model, optimizer, ROWS[:4])
+            at.advance(4)
+            manager.after_step(at)
+            if RANK == 0:
+                torch.save(model.module.state_dict(), FOLDER / f"overlap.{at.step}.pt")
+                if at.step == 1:
+                    manager.record(at, score=0.5)
+                if at.step == 2:
+                    manager.wait()
+                    note("durable", ckpt.Store(FOLDER / "overlap").find("latest").step)
+
+
+def sharded_with_a_late_record():
+    model, optimizer = sharded()
+    with ckpt.Manager(FOLDER / "late", rank_timeout_seconds=60) as manager:
+        manager.track(model=model, optimizer=optimizer)
+        at = manager.resume()
+        while at.step < 2:
+            step(model, optimizer, ROWS[:4])
+            at.advance(4)
+            manager.after_step(at)
+            if at.step == 1:
+                torch.save(whole(dict(model.named_parameters())), FOLDER / f"late.{RANK}.pt")
+                for rank in range(RANKS):  # Each rank records only after the one before it has returned.
+                    if rank == RANK:
+                        manager.record(at, score=0.5)
+                    dist.barrier()
+
+
 def resharded():
     """Goes on from what another number of ranks has left."""
     parts = model, optimizer = sharded(seed=RANKS)

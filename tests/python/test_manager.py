@@ -12,6 +12,7 @@ from support import (
     DEVICE,
     assert_same,
     ckpt_json,
+    run_ckpt,
     run_script,
     small_model,
     start_python,
@@ -204,6 +205,69 @@ def test_a_signal_saves_and_stops_and_a_later_handler_still_runs(tmp_path):
     assert heard == [1]
 
 
+LATE_SIGNAL = """if True:
+    import os, signal, sys, torch, ckpt
+    from ckpt._framework import FrameworkRun
+
+    def train(manager):
+        manager.track(weights=torch.zeros(1))
+        at = manager.resume()
+        for _ in range(3):
+            at.advance()
+            manager.after_step(at)
+        print("trained")
+        os.kill(os.getpid(), signal.SIGTERM)
+        return at
+
+    directory, ending = sys.argv[1:]
+    if ending == "framework":
+        run = FrameworkRun(directory, {"every": 2})
+        with run.cleanup:
+            run.at = train(run.manager)
+            run.close()
+    elif ending == "collected":
+        train(ckpt.Manager(directory, every=2))
+    else:
+        with ckpt.Manager(directory, every=2) as manager:
+            train(manager)
+            if ending == "exception":
+                raise ValueError("the real cause")
+    print("the next stage")
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "steps"),
+    [
+        ("with", -signal.SIGTERM, [2, 3]),
+        pytest.param("exception", -signal.SIGTERM, [2], marks=pytest.mark.slow),
+        pytest.param("collected", -signal.SIGTERM, [2], marks=pytest.mark.slow),
+        pytest.param("framework", ckpt.EXIT_PREEMPTED, [2, 3], marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_after_the_last_step_ends_the_process(tmp_path, ending, status, steps):
+    output, errors = run_script(LATE_SIGNAL, tmp_path, ending, expect=status)
+    assert output == "trained\n" and "after the last step" in errors
+    assert ("ValueError: the real cause" in errors) == (ending == "exception")
+    assert steps_in(tmp_path) == steps
+
+
+@pytest.mark.slow
+def test_ckpt_run_takes_a_late_signal_for_a_preemption(tmp_path):
+    command = (sys.executable, "-c", LATE_SIGNAL, tmp_path, "with")
+    assert run_ckpt("run", tmp_path, "--", *command, expect=ckpt.EXIT_PREEMPTED).stdout == "trained\n"
+
+
+def test_a_second_resume_does_not_call_trained_weights_step_0(tmp_path):
+    with ckpt.Manager(tmp_path) as manager:
+        manager.track(weights=torch.zeros(1))
+        manager.resume()
+        step(manager, manager.resume())
+        with pytest.raises(ckpt.Error, match="no checkpoint to go back to") as error:
+            manager.resume()
+    assert error.value.code == "invalid_state" and steps_in(tmp_path) == [1]
+
+
 def test_the_guard_snapshots_and_advises_a_smaller_batch(tmp_path, caplog):
     with ckpt.Manager(tmp_path, micro_batch_size=8, health={"memory_threshold": 1e-9}) as manager:
         manager.track(model=small_model())
@@ -268,6 +332,25 @@ class FarAway:
     def item(self):
         self.readings.append(self.value)
         return self.value
+
+
+class Unreadable(FarAway):
+    def clone(self):
+        return self
+
+    def item(self):
+        raise self.value
+
+
+def test_a_loss_that_cannot_be_read_costs_no_checkpoint_but_ctrl_c_gets_through(tmp_path, caplog):
+    with pytest.raises(KeyboardInterrupt), ckpt.Manager(tmp_path, every=1) as manager:
+        at = manager.resume()
+        for _ in range(2):
+            assert step(manager, at, loss=Unreadable([], OSError("the device is gone"))).saved
+        step(manager, at, loss=Unreadable([], KeyboardInterrupt()))
+    assert [(it.step, it.loss) for it in ckpt.Store(tmp_path).list()] == [(1, None), (2, None)]
+    [warning] = warnings_in(caplog)
+    assert "could not be read" in warning and "the device is gone" in warning
 
 
 def test_losses_on_a_device_are_read_late_and_are_still_those_of_their_steps(tmp_path):

@@ -37,6 +37,20 @@ def test_with_one_rank_killed_in_a_save_ddp_resumes_bit_for_bit(tmp_path, ranks)
     assert "differs" not in (tmp_path / "log.0").read_text()
 
 
+def test_no_save_is_lost_to_a_rank_that_records_or_waits_ahead_of_the_others(tmp_path):
+    run_job(tmp_path, 2, "overlapped_with_calls_on_rank_0", "sharded_with_a_late_record")
+    assert notes(tmp_path, "durable") == [2]
+    for step in (1, 2, 3):
+        assert_same(
+            dict(ckpt.load(tmp_path / "overlap", step)["model"]),
+            dict(torch.load(tmp_path / f"overlap.{step}.pt")),
+        )
+    saved = ckpt.load(tmp_path / "late", 1)["model"]
+    assert all(saved[name].equal(it) for name, it in torch.load(tmp_path / "late.0.pt").items())
+    for name in ("overlap", "late"):
+        assert ckpt.Store(tmp_path / name).find(1).metrics == {"score": 0.5}
+
+
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     """Starting torchrun takes seconds, so several tests share these jobs of 2 ranks, then 3, then 1."""
