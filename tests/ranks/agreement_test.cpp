@@ -35,7 +35,7 @@ struct ShardedTrainer : RankTrainer {
     resume();
   }
 
-  void step_to(std::int64_t last) {
+  void step_with_shard_to(std::int64_t last) {
     while (at.step < last) {
       part[0] = static_cast<float>(100LL * rank + at.step + 1);
       step();
@@ -182,9 +182,9 @@ TEST_CASE("shards are saved for a record that the other ranks reach only after r
       manager.record(trainer.at, {{"score", 0.5}});
       if (next == "record") manager.record(trainer.at, {{"other", 1}});
       if (next == "wait") manager.wait();
-      if (next == "a step") trainer.step_to(5);
+      if (next == "a step") trainer.step_with_shard_to(5);
     };
-    trainer.step_to(3);
+    trainer.step_with_shard_to(3);
     if (trainer.rank == 0) {
       record();
       Store(temp.path).prune();
@@ -217,7 +217,7 @@ TEST_CASE("a record of shards on rank 0 alone leaves nothing behind, and holds u
   run_ranks(job, 2, [&](const RankPtr& ranks) {
     ShardedTrainer trainer(ranks, temp.path, is_staged);
     const ScopeExit leave([&] { collective.arrive_and_drop(); });
-    trainer.step_to(3);
+    trainer.step_with_shard_to(3);
     if (trainer.rank == 0) {
       trainer.manager.record(trainer.at, {{"score", 0.5}});
       trainer.manager.wait();
