@@ -64,6 +64,7 @@ ckpt_add_tests(ckpt-tests 7
   manager/saving_test.cpp
   manager/side_faults_test.cpp
   manager/signals_test.cpp
+  model/histories_test.cpp
   ranks/agreement_test.cpp
   ranks/commit_test.cpp
   ranks/restore_test.cpp
