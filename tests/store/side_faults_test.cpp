@@ -11,10 +11,11 @@ TEST_CASE("with a typo in ckpt.toml, every way of saving warns, saves and delete
   const Options options{.every = 1, .retention = {.keep_last = 1, .major_every = 3}, .async = false};
   if (GENERATE(false, true)) train(temp.path, 1, options);
   const std::size_t before = Store(temp.path).list().size();
-  write_text(temp / "ckpt.toml", "keep_last = 1\nkeep_lsat = 4\n");
+  const std::string typo = GENERATE("keep_lsat = 4", "keep_within = '1M'");
+  write_text(temp / "ckpt.toml", "keep_last = 1\n" + typo);
   Warnings warnings;
   save_once({temp.path, Log(warnings.logger())}, options, {}, {.at = {.step = 1}});
-  CHECK_THAT(warnings.text(), ContainsSubstring("nothing is pruned") && ContainsSubstring("keep_lsat"));
+  CHECK_THAT(warnings.text(), ContainsSubstring("nothing is pruned") && ContainsSubstring("line 2"));
 
   ToyTrainer trainer(temp.path, options);
   trainer.resume({.skip = {"model"}});
