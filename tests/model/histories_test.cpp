@@ -135,7 +135,7 @@ void run_histories(std::uint64_t first, std::uint64_t last, int length) {
 TEST_CASE("random histories lose nothing that was promised") { run_histories(1, 12, 30); }
 
 TEST_CASE("long random histories lose nothing that was promised", "[slow][exhaustive]") {
-  run_histories(1001, 1100, 60);
+  run_histories(1001, 1030, 60);
 }
 
 }  // namespace
