@@ -156,3 +156,16 @@ TEST_CASE("an import of weights alone pins the checkpoint that can be resumed, a
   CHECK(folders_in(temp / "run") == Steps{2, 3});
   CHECK(Store(temp / "run").open("2").state().find("optimizer"));
 }
+
+TEST_CASE("an import also pins a newer checkpoint whose files have yet to arrive") {
+  const TempDir temp;
+  for (const std::int64_t step : {1, 2})
+    save_once({temp / "run"}, {}, {{"model", 1}, {"optimizer", 2}}, {.at = {.step = step}});
+  write_text(temp / "average.pt", pt_file(1));
+  const fs::path late = temp / "run/step-00000002/rank-00000.index";
+  fs::rename(late, temp / "on its way");
+  CHECK(run_ckpt({"import", temp / "average.pt", temp / "run", "--step", "3"}).status == 0);
+  fs::rename(temp / "on its way", late);
+  Store(temp / "run").prune({.overrides = {.keep_last = 1}});
+  CHECK(folders_in(temp / "run") == Steps{1, 2, 3});
+}

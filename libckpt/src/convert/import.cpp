@@ -92,10 +92,10 @@ std::int64_t step_to_import(const CheckpointInfo& info, const UsualLayout& layou
 void save_beside_fuller_checkpoint(const Context& context, Publisher& publisher, const Map& state,
                                    const std::function<void()>& save) {
   const auto fuller =
-      publisher.with_writer([&](StoreWriter& writer) { return checkpoint_to_pin(writer.catalog(), state); });
+      publisher.with_writer([&](StoreWriter& writer) { return checkpoints_to_pin(writer.catalog(), state); });
   const auto set_pin = [&](bool pinned) {
-    if (fuller)
-      publisher.with_writer([&](StoreWriter& writer) { set_pinned(writer.catalog(), fuller->id, pinned); });
+    for (const FullerCheckpoint& it : fuller)
+      publisher.with_writer([&](StoreWriter& writer) { set_pinned(writer.catalog(), it.id, pinned); });
   };
   set_pin(true);
   try {
@@ -104,9 +104,9 @@ void save_beside_fuller_checkpoint(const Context& context, Publisher& publisher,
     set_pin(false);
     throw;
   }
-  if (fuller)
-    context.log.warn("{} is now pinned, because the import lacks its {}; `ckpt unpin` releases it",
-                     fuller->id, fuller->parts);
+  for (const FullerCheckpoint& it : fuller)
+    context.log.warn("{} is now pinned, because the import lacks its {}; `ckpt unpin` releases it", it.id,
+                     it.parts);
   publisher.with_writer([](StoreWriter& writer) { writer.mark_finished(); });
 }
 

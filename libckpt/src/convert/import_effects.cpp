@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-
 #include "base/names.hpp"
 #include "formats/native/index.hpp"
 #include "save/rules.hpp"
@@ -13,15 +11,12 @@
 #include "store/usual_layout.hpp"
 
 namespace ckpt::internal {
+namespace {
 
-std::optional<FullerCheckpoint> checkpoint_to_pin(const Catalog& catalog, const Map& imported) {
-  const auto& items = catalog.items();
-  const auto newest = std::find_if(items.rbegin(), items.rend(),
-                                   [](const Item& it) { return it.ours && it.live && it.is_good(); });
-  if (newest == items.rend() || newest->pinned) return std::nullopt;
+std::vector<std::string> parts_lacking(const Catalog& catalog, const Item& item, const Map& imported) {
   std::vector<std::string> lacking;
   try {
-    const OpenCheckpoint checkpoint(catalog, *newest, 1);
+    const OpenCheckpoint checkpoint(catalog, item, 1);
     for (const auto& [key, part] : checkpoint.state()) {
       // No import has these, and a trainer resumes without them.
       const bool is_optional =
@@ -31,8 +26,21 @@ std::optional<FullerCheckpoint> checkpoint_to_pin(const Catalog& catalog, const 
   } catch (const Error&) {
     lacking = {"parts that can't be read just now"};
   }
-  if (lacking.empty()) return std::nullopt;
-  return FullerCheckpoint{newest->name(), fmt::format("{}", fmt::join(lacking, ", "))};
+  return lacking;
+}
+
+}  // namespace
+
+std::vector<FullerCheckpoint> checkpoints_to_pin(const Catalog& catalog, const Map& imported) {
+  std::vector<FullerCheckpoint> fuller;
+  for (auto item = catalog.items().rbegin(); item != catalog.items().rend(); ++item) {
+    if (!item->ours || !item->live || !(item->is_good() || item->entry.status == Status::damaged)) continue;
+    const std::vector<std::string> lacking = parts_lacking(catalog, *item, imported);
+    if (!item->pinned && !lacking.empty())
+      fuller.push_back({item->name(), fmt::format("{}", fmt::join(lacking, ", "))});
+    if (item->is_good()) break;
+  }
+  return fuller;
 }
 
 CheckpointInfo foresee_import(const Context& context, const Map& imported, const Metadata& metadata,
@@ -55,9 +63,9 @@ CheckpointInfo foresee_import(const Context& context, const Map& imported, const
     check_order(metadata.at, latest->entry.step, context.directory, "roll back first");
     info.parent = latest->name();
   }
-  if (const auto fuller = checkpoint_to_pin(catalog, imported)) {
-    context.log.warn("{} would be pinned, because the import lacks its {}", fuller->id, fuller->parts);
-    catalog.remember_pin(catalog.named(fuller->id)->sequence);
+  for (const FullerCheckpoint& fuller : checkpoints_to_pin(catalog, imported)) {
+    context.log.warn("{} would be pinned, because the import lacks its {}", fuller.id, fuller.parts);
+    catalog.remember_pin(catalog.named(fuller.id)->sequence);
   }
   std::vector<const Item*> items;
   std::vector<Candidate> candidates = catalog.candidates(policy, items);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,15 +9,16 @@
 // What an import does to the checkpoints that a run already has.
 namespace ckpt::internal {
 
-// The newest good checkpoint of a run, if it has parts that an import lacks.
+// A checkpoint that has parts that an import lacks.
 struct FullerCheckpoint {
   std::string id;
   std::string parts;  // As text, such as "optimizer, scheduler".
 };
 
 // An import of weights alone must not push the last checkpoint that can be resumed out of the policy's
-// window. Returns nothing if there is no such checkpoint, or it is pinned already.
-std::optional<FullerCheckpoint> checkpoint_to_pin(const Catalog& catalog, const Map& imported);
+// window. That is the newest good one, or a newer one whose missing files are still to come. Returns those
+// that are not pinned yet.
+std::vector<FullerCheckpoint> checkpoints_to_pin(const Catalog& catalog, const Map& imported);
 
 // For a dry run: logs what the import would pin and delete, and returns the checkpoint that it would add.
 CheckpointInfo foresee_import(const Context& context, const Map& imported, const Metadata& metadata,
