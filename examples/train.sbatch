@@ -19,5 +19,6 @@ while kill -0 "$trainer" 2>/dev/null; do wait "$trainer"; done
 wait "$trainer"
 status=$?
 
-if ((status == 75)) && $requeue; then scontrol requeue "$SLURM_JOB_ID"; fi
+# The trainer exits with 75 when it has saved and stopped. A signal after its last step ends it with 138.
+if ((status == 75 || status == 138)) && $requeue; then scontrol requeue "$SLURM_JOB_ID"; fi
 exit "$status"

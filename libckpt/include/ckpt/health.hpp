@@ -45,7 +45,8 @@ struct HealthOptions {
   double max_pause_seconds = 2;
 
   // After one of these signals, the next after_step() saves and tells the trainer to stop. Handlers that were
-  // installed earlier still run, and are put back when the Manager is done.
+  // installed earlier still run, and are put back when the Manager is done. A signal that would have ended
+  // the process, and that no after_step() answered, is raised again then.
   std::vector<int> signals{SIGTERM, SIGUSR1};
 };
 

@@ -149,7 +149,7 @@ class Manager {
   Manager& operator=(Manager&&) noexcept;
 
   // Waits for a save that is in progress. It starts no new save, because the trainer may be in the middle of
-  // a step.
+  // a step. Like close(), it raises again a signal that came too late for after_step().
   ~Manager();
 
   // Adds `state` to every checkpoint, under `name`. Call it before resume(). A name must not contain dots,
@@ -163,7 +163,8 @@ class Manager {
   // Restores the newest good checkpoint and returns its position, or step 0 if the store is empty. A good
   // checkpoint is undamaged, free of NaN and not marked suspect; others are skipped with a warning, and if
   // there are only others, it throws. If the checkpoint does not fit the tracked state, the error lists every
-  // mismatch, and nothing has been changed.
+  // mismatch, and nothing has been changed. After a step it also throws if the store is still empty, because
+  // nothing can take the state back to step 0.
   Progress resume(const ResumeOptions& options = {});
 
   // Call this after each optimizer step and at.advance(). It logs the step, saves if a save is due, and runs
