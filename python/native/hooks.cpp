@@ -78,7 +78,7 @@ class PythonDevice final : public Device, public Hooks {
   }
 };
 
-class PythonStateful final : public Stateful, Hooks {
+class PythonStateful final : public Stateful, public internal::ThreadSafeWatch, Hooks {
  public:
   using Hooks::Hooks;
 

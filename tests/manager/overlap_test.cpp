@@ -1,4 +1,7 @@
+#include <atomic>
 #include <barrier>
+#include <cstring>
+#include <thread>
 
 #include "base/names.hpp"
 #include "base/scope_exit.hpp"
@@ -40,6 +43,44 @@ struct OverlappedTrainer {
   std::vector<float> buffer{0};
   Manager manager;
   Progress at;
+};
+
+// A user's own device and state. It counts the calls that come from another thread than its maker's.
+struct ThreadBound final : Device, Stateful, std::enable_shared_from_this<ThreadBound> {
+  explicit ThreadBound(bool on_device) : is_on_device(on_device) {}
+
+  void note_call() { foreign_calls += std::this_thread::get_id() != thread ? 1 : 0; }
+
+  std::string name() const override { return "own"; }
+  void synchronize() override { note_call(); }
+  void copy_to_host(void* host, const void* device, std::size_t bytes) override {
+    note_call();
+    std::memcpy(host, device, bytes);
+  }
+  void copy_to_device(void* device, const void* host, std::size_t bytes) override {
+    std::memcpy(device, host, bytes);
+  }
+
+  Value capture() override {
+    TensorView steady = view(weights);
+    steady.steady = true;
+    if (is_on_device) steady.device = shared_from_this();
+    return steady;
+  }
+  void check(const Value& /*saved*/, Check& /*check*/) override {}
+  void restore(const Value& /*saved*/, Loader& /*loader*/) override {}
+  std::function<std::optional<std::string>()> watch() override {
+    if (is_on_device) return {};
+    return [this] {
+      note_call();
+      return std::nullopt;
+    };
+  }
+
+  bool is_on_device;
+  std::thread::id thread = std::this_thread::get_id();
+  std::atomic<int> foreign_calls = 0;
+  std::vector<float> weights = std::vector<float>(1000);
 };
 
 bool holds_its_step(const fs::path& directory, std::int64_t step) {
@@ -176,6 +217,26 @@ TEST_CASE("with overlap, one rank may call the Manager while the others are in a
   CHECK(best.step == (call == "record on a past step" ? 1 : 2));
   CHECK(best.metadata->metrics.contains("other") == (call == "record twice"));
   CHECK_FALSE(best.metadata->first_rank_only);
+}
+
+TEST_CASE("a user's Device and Stateful are called only on the training thread, also while rank 0 waits") {
+  const bool on_device = GENERATE(false, true);
+  const TempDir temp;
+  MemoryJob job;
+  run_ranks(job, 2, [&](const RankPtr& ranks) {
+    const auto own = std::make_shared<ThreadBound>(on_device);
+    Manager manager(temp.path,
+                    RankTrainer::with(ranks, {.every = 1, .health = {.enabled = false}, .overlap = true}));
+    manager.track("own", own);
+    Progress at = manager.resume();
+    manager.before_update();
+    at.advance();
+    manager.after_step(at);
+    if (ranks->rank() == 1) sleep_seconds(0.3);  // Its writing thread sees meanwhile that rank 0 waits.
+    manager.wait();
+    expect(own->foreign_calls == 0);
+  });
+  CHECK(live_steps(temp.path) == Steps{1});
 }
 
 TEST_CASE("a rank that has no room to overlap does not wait for the others' before_update") {

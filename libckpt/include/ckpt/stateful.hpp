@@ -94,6 +94,9 @@ std::shared_ptr<Stateful> state_of(Value& tree);
 
 namespace internal {
 
+// Marks libckpt's own states, whose function from watch() may be called on any thread.
+class ThreadSafeWatch {};
+
 template <typename T>
 struct Plain;
 

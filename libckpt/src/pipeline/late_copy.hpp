@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <future>
 #include <optional>
 #include <string>
@@ -11,6 +12,12 @@
 #include "pipeline/transfer.hpp"
 
 namespace ckpt::internal {
+
+// A framework's own check for changes during a late copy.
+struct ChangeWatch {
+  std::function<std::optional<std::string>()> find_changed{};  // Returns the path of a changed tensor.
+  bool is_thread_safe = true;  // If false, only the training thread may call or destroy that function.
+};
 
 // Copies a snapshot's steady tensors (see TensorView::steady) into staging memory while training goes on. The
 // constructor copies the other tensors before it returns.

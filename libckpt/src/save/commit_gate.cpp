@@ -1,6 +1,7 @@
 #include "save/commit_gate.hpp"
 
 #include <chrono>
+#include <string>
 #include <utility>
 
 #include "formats/fail.hpp"
@@ -16,7 +17,7 @@ constexpr std::chrono::milliseconds overdue_interval{50};
 void CommitGate::check_once(LateCopy::Compare compare) {
   if (std::exchange(is_checked_, true)) return;
   // This function keeps the tensors' memory alive, so it is dropped only after the copy.
-  const FindChanged find_changed = std::exchange(find_changed_, nullptr);
+  const auto find_changed = std::exchange(watch_.find_changed, nullptr);
   try {
     const auto compared = copy_->finish(compare);
     if (const auto changed = compared ? compared : find_changed())
@@ -44,6 +45,7 @@ void CommitGate::wait_for_copy(const std::function<bool()>& is_overdue) {
 
 void CommitGate::wait_for_check(const std::function<bool()>& is_overdue) {
   std::unique_lock guard(mutex_);
+  if (copy_->uses_devices() || !watch_.is_thread_safe) checked_.wait(guard, [this] { return is_checked_; });
   while (!checked_.wait_for(guard, overdue_interval, [this] { return is_checked_; })) {
     guard.unlock();
     const bool is_due = is_overdue();

@@ -5,16 +5,11 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <string>
 #include <string_view>
 
 #include "pipeline/late_copy.hpp"
 
 namespace ckpt::internal {
-
-// Returns the path of a tensor that has changed since it was captured.
-using FindChanged = std::function<std::optional<std::string>()>;
 
 // Holds back the commit of an overlapped save until its copy has been checked. The data may be written before
 // that.
@@ -23,8 +18,8 @@ using FindChanged = std::function<std::optional<std::string>()>;
 // before it is complete. So a trainer that waits for check() never changes a tensor that is still being read.
 class CommitGate {
  public:
-  CommitGate(std::unique_ptr<LateCopy> copy, FindChanged find_changed)
-      : copy_(std::move(copy)), find_changed_(std::move(find_changed)) {}
+  CommitGate(std::unique_ptr<LateCopy> copy, ChangeWatch watch)
+      : copy_(std::move(copy)), watch_(std::move(watch)) {}
 
   // For the training thread. It waits for the copy, and checks that no tensor has changed. With a `fault`,
   // the save fails in any case. Returns false if that comes too late, because wait_for_check() has let it
@@ -33,6 +28,7 @@ class CommitGate {
 
   // For the thread that writes. The second throws if the check has failed, and the first may. While they wait
   // for the trainer, they ask `is_overdue` now and then, and make the check themselves once it says yes.
+  // They never do if that would call a Device or a user's Stateful, which expect the training thread.
   void wait_for_copy(const std::function<bool()>& is_overdue);
   void wait_for_check(const std::function<bool()>& is_overdue);
 
@@ -43,7 +39,7 @@ class CommitGate {
 
   std::mutex mutex_;  // Guards the fields below.
   std::condition_variable checked_;
-  FindChanged find_changed_;
+  ChangeWatch watch_;
   bool is_checked_ = false;
   bool has_passed_ = false;
   std::exception_ptr failure_;

@@ -83,10 +83,10 @@ void Saver::stage(Job& job) {
   const bool fits = options_.max_staging_bytes.value_or(snapshot.bytes) >= snapshot.bytes &&
                     snapshot_writer_.staging.missing_bytes(snapshot.chunks) <= request.spare_bytes &&
                     !request.low_memory;
-  FindChanged find_changed = request.watch ? request.watch() : nullptr;
+  ChangeWatch watch = request.watch ? request.watch() : ChangeWatch{};
   std::unique_ptr<LateCopy> copy;
   try {
-    if (fits && find_changed) {
+    if (fits && watch.find_changed) {
       copy = snapshot_writer_.stage_late(snapshot);
     } else if (fits) {
       snapshot_writer_.stage(snapshot);
@@ -94,7 +94,7 @@ void Saver::stage(Job& job) {
   } catch (const std::bad_alloc&) {
     // Ignored: the save is streamed instead, which needs no staging memory.
   }
-  if (copy) job.gate = std::make_unique<CommitGate>(std::move(copy), std::move(find_changed));
+  if (copy) job.gate = std::make_unique<CommitGate>(std::move(copy), std::move(watch));
   if (snapshot.staged) return;
   release_staging();
   context_.log.info("there is no room to stage {}; training waits while it is written",

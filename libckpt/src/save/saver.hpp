@@ -25,7 +25,7 @@ struct SaveRequest {
 
   // If `watch` is set, steady tensors are copied during the next step. It is called after the capture. If it
   // returns no function, they are copied at once after all.
-  std::function<FindChanged()> watch{};
+  std::function<ChangeWatch()> watch{};
 
   // A save that rank 0 begins without knowing whether the others will come (see ranks/save_offer.hpp). On
   // rank 0 it is never durable on return.

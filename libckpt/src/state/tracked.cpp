@@ -86,17 +86,22 @@ std::optional<std::string> Tracked::out_of_memory_cause(const std::exception& er
   return std::string(text.substr(0, text.find('\n')));
 }
 
-std::function<std::optional<std::string>()> Tracked::watch() const {
+ChangeWatch Tracked::watch() const {
+  ChangeWatch all;
   std::vector<std::pair<std::string, std::function<std::optional<std::string>()>>> watches;
   for (const Part& part : parts_) {
-    if (auto changed = part.state->watch()) watches.emplace_back(part.name, std::move(changed));
+    auto changed = part.state->watch();
+    if (!changed) continue;
+    watches.emplace_back(part.name, std::move(changed));
+    if (!dynamic_cast<const ThreadSafeWatch*>(part.state.get())) all.is_thread_safe = false;
   }
-  return [watches = std::move(watches)]() -> std::optional<std::string> {
+  all.find_changed = [watches = std::move(watches)]() -> std::optional<std::string> {
     for (const auto& [name, changed] : watches) {
       if (const auto key = changed()) return child_path(name, *key);
     }
     return std::nullopt;
   };
+  return all;
 }
 
 std::function<void()> Tracked::mark() const {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ckpt/manager.hpp"
+#include "pipeline/late_copy.hpp"
 
 namespace ckpt::internal {
 
@@ -43,8 +44,8 @@ class Tracked {
   // Returns a function that undoes a failed forward and backward pass.
   std::function<void()> mark() const;
 
-  // Returns a function that gives the path of a steady tensor that has changed since this call.
-  std::function<std::optional<std::string>()> watch() const;
+  // Watches the steady tensors for changes after this call.
+  ChangeWatch watch() const;
 
   // Returns the first line of an out-of-memory error, and nothing for any other error.
   std::optional<std::string> out_of_memory_cause(const std::exception& error) const;

@@ -72,10 +72,10 @@ void Checkpointer::write(Metadata metadata, Until until) const {
   SaveRequest request{.metadata = std::move(metadata), .durable = until == Until::durable};
   if (until == Until::buffers_copied) {
     request.watch = [this] {
-      FindChanged find_changed;
+      ChangeWatch watch;
       faults.pass_over("tensors can't be watched for changes, so a save does not overlap",
-                       [&] { find_changed = tracked.watch(); });
-      return find_changed;
+                       [&] { watch = tracked.watch(); });
+      return watch;
     };
   }
   send_to_saver(*this, std::move(request));

@@ -43,7 +43,7 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 // Implements Stateful::watch() with the tensors' version counters. The captured views keep the memory alive.
 std::function<std::optional<std::string>()> watch_versions(NamedTensors tensors);
 
-class TorchState : public Stateful {
+class TorchState : public Stateful, public ThreadSafeWatch {
  public:
   std::shared_ptr<Runtime> runtime() final { return torch_runtime(); }
 };
