@@ -51,6 +51,10 @@ class Decision {
       if (all_[position].sound && all_[position].good) newest_good_ = &all_[position];
     }
     for (const Candidate& it : all_) verdict_.reasons.push_back(initial_reason(it));
+    for (std::size_t position = 0; position < all_.size(); ++position) {
+      if (verdict_.reasons[position] == Reason::may_be_needed && has_settled(all_[position]))
+        verdict_.stranded.push_back(position);
+    }
     keep_windows();
     keep_best();
     keep_always();
@@ -70,15 +74,16 @@ class Decision {
            (is_on(policy_.major_every) && it.step % policy_.major_every.value_or(1) == 0);
   }
 
+  bool has_settled(const Candidate& it) const { return now_ - it.changed >= settling_time; }
+
   // A short or missing file proves no damage, because the rest may be on its way here, or on its way
   // elsewhere. Even a wrong checksum may come from a copy that sets a file's size before it fills it.
   Reason reason_for_unsound(const Candidate& it) const {
     // With keep_best, any of them may be the best, since its score may be among the files that are missing.
     const bool is_precious = !it.kind_is_known || is_major(it) || is_on(policy_.keep_best) || it.spike_at;
-    const bool has_settled = now_ - it.changed >= settling_time;
-    if (!it.partial) return is_precious && !has_settled ? Reason::may_be_copied : Reason::old_damaged;
+    if (!it.partial) return is_precious && !has_settled(it) ? Reason::may_be_copied : Reason::old_damaged;
     if (is_precious || !newest_good_ || newest_good_ < &it) return Reason::may_be_needed;
-    return has_settled ? Reason::old_damaged : Reason::may_be_copied;
+    return has_settled(it) ? Reason::old_damaged : Reason::may_be_copied;
   }
 
   Reason initial_reason(const Candidate& it) const {

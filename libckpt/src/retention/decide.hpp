@@ -87,6 +87,9 @@ struct Verdict {
   // of them were damaged, another checkpoint would be kept in its place.
   std::vector<std::size_t> relied_on;
 
+  // The positions of the partial checkpoints that have stopped changing, and that no prune will ever delete.
+  std::vector<std::size_t> stranded{};
+
   std::uint64_t bytes_over_budget = 0;
   bool metric_missing = false;
 };

@@ -1,6 +1,7 @@
 #include "store/prune_plan.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <utility>
@@ -70,7 +71,20 @@ std::vector<std::string> PrunePlan::warnings() const {
                                    format_size(policy_.max_bytes.value_or(0)),
                                    format_size(verdict_.bytes_over_budget)));
   }
-
+  if (!verdict_.stranded.empty()) {
+    std::vector<std::string> names;
+    std::uint64_t bytes = 0;
+    for (const std::size_t position : verdict_.stranded) {
+      names.push_back(candidates_[position]->name());
+      bytes += candidates_[position]->entry.bytes;
+    }
+    warnings.push_back(
+        fmt::format("files have been short or missing for a day or more in {} ({}); what may be a major, the "
+                    "best or the newest stays{} "
+                    "until you complete it or delete it",
+                    fmt::join(names, ", "), format_size(bytes),
+                    policy_.max_bytes > 0U ? ", and counts against max_bytes," : ""));
+  }
   if (verdict_.metric_missing) {
     warnings.push_back(fmt::format("keep_best ranks by '{}', which no checkpoint has", best_metric(policy_)));
   }
