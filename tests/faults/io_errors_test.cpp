@@ -1,7 +1,10 @@
 #include <sys/mount.h>
 
+#include <bit>
 #include <thread>
 
+#include "save/save_once.hpp"
+#include "store/removal.hpp"
 #include "support/process.hpp"
 #include "support/simulated_store.hpp"
 
@@ -25,6 +28,12 @@ class SmallDisk {
 
   TempDir temp;
 };
+
+void fill_with_noise(std::vector<float>& numbers, std::mt19937& random) {
+  // One bit of the exponent stays clear, so that no number is NaN.
+  for (float& number : numbers)
+    number = std::bit_cast<float>(static_cast<std::uint32_t>(random()) & 0xBFFFFFFF);
+}
 
 // Repeats a short run once for each of its file operations, and makes that one fail with `error`.
 void fail_each_operation_in_turn(int error) {
@@ -149,6 +158,46 @@ TEST_CASE("a store works without locks or directory fsync, and with a rename tha
   CHECK(steps_of(store_on(disk).list(true)) == Steps{4, 5});
 }
 
+TEST_CASE("a save outlives a removal that NFS has repeated, but not a pruner's claim") {
+  SimulatedFileSystem disk;
+  ToyTrainer trainer(context_on(disk), orderly({.every = 1}));
+  bool is_repeat = false;
+  disk.hook = [&](SimulatedFileSystem::Operation& operation) {
+    if (operation.name == "remove" && is_marker(operation.path.filename().native()) &&
+        !std::exchange(is_repeat, true))
+      disk.remove_file(operation.path);
+  };
+  trainer.train_to(1);
+  CHECK(is_repeat);
+  disk.hook = {};
+
+  const Context context{.directory = "/runs/other", .fs = &disk};
+  StoreWriter writer(context, {});
+  const Manifest manifest = writer.begin({.at = {.step = 1}});
+  const Path folder = context.directory / manifest.identity.id;
+  for (const std::string& name : disk.list(folder)) {
+    if (is_marker(name)) disk.rename(folder / name, new_deletion_marker(folder));
+  }
+  error_from(ErrorCode::not_found, [&] { writer.commit(manifest); });
+  CHECK_FALSE(disk.status(folder));
+}
+
+TEST_CASE("a failed save that could not be cleared away goes after the next save") {
+  SimulatedFileSystem disk;
+  ToyTrainer trainer(context_on(disk), orderly({.every = 1}));
+  trainer.train_to(1);
+  bool is_down = false;
+  disk.hook = [&](SimulatedFileSystem::Operation& operation) {
+    is_down |= operation.name == "close" && operation.path.extension() == ".data";
+    if (is_down) throw SystemError(EIO, operation.name, operation.path);
+  };
+  error_from(ErrorCode::io, [&] { trainer.train_to(2); });
+  disk.hook = {};
+  REQUIRE(has_litter(disk));
+  trainer.train_to(3);
+  CHECK_FALSE(has_litter(disk));
+}
+
 TEST_CASE("a file system that can't rename files is refused when the store is opened") {
   SimulatedFileSystem disk;
   disk.hook = [&](SimulatedFileSystem::Operation& operation) {
@@ -242,6 +291,39 @@ TEST_CASE("a really full disk gives an error, keeps older checkpoints, leaves no
   trainer.train_to(4);
   trainer.manager.close();
   CHECK(steps_of(Store(run).list(true)) == Steps{3, 4});
+}
+
+TEST_CASE("under a budget near the size of the disk, checkpoints may grow or stop compressing") {
+  const SmallDisk disk("size=2400k");
+  const bool has_grown = GENERATE(false, true);
+  std::mt19937 random(1);
+  for (std::int64_t step = 1; step <= 8; ++step) {
+    std::vector<float> weights(step <= 5 ? 100'000 : 200'000);
+    fill_with_noise(weights, random);
+    if (!has_grown) weights.resize(200'000);
+    save_once({disk.temp / "run", Log::silent()}, {.retention = {.max_bytes = 2'150'000}},
+              {{"weights", view(weights)}}, {.at = {.step = step}});
+  }
+  CHECK(live_steps(disk.temp / "run") == Steps{7, 8});
+}
+
+TEST_CASE("under a budget near the size of the disk, a major has room although the minors share files") {
+  const SmallDisk disk("size=14m");
+  std::mt19937 random(1);
+  std::vector<float> frozen(1'200'000), head(250'000);
+  fill_with_noise(frozen, random);
+  Warnings warnings;
+  Manager manager(disk.temp / "run", orderly({.every = 1,
+                                              .retention = {.major_every = 9, .max_bytes = 13 << 20},
+                                              .log = warnings.logger()}));
+  manager.track("model", state_of(Map{{"frozen", view(frozen)}, {"head", view(head)}}));
+  for (Progress at = manager.resume(); at.step < 9;) {
+    fill_with_noise(head, random);
+    at.advance();
+    manager.after_step(at);
+  }
+  CHECK(Store(disk.temp / "run").list().at(1).shared_bytes > 0);
+  CHECK(Store(disk.temp / "run").find("latest").metadata->kind == Kind::major);
 }
 
 TEST_CASE("a read-only store can be read, verified and started from, and refuses changes") {

@@ -146,3 +146,30 @@ TEST_CASE("a forked loader worker does not keep a dead trainer's lock") {
   CHECK_NOTHROW(Manager(temp.path));
   close(test_over[1]);
 }
+
+TEST_CASE("a trainer whose lock can't be seen keeps others out of its run, but not out of a copy") {
+  const TempDir temp;
+  const fs::path run = temp / "run";
+  train(run, 2, {.every = 1});
+  std::array<int, 2> started{};
+  REQUIRE(pipe(started.data()) == 0);
+  Child trainer([&] {
+    const Manager manager(run, {.health = {.enabled = false}});
+    return write(started[1], "!", 1) == 1 ? pause() : 1;
+  });
+  char byte = 0;
+  REQUIRE(read(started[0], &byte, 1) == 1);
+  // A second mount has locks of its own, as a new file has.
+  fs::remove(run / ".writer.lock");
+  CHECK(run_ckpt({"rollback", run, "1", "--dry-run"}).status == 4);
+  CHECK(run_ckpt({"repair", run}).status == 4);
+  error_from(ErrorCode::busy, [&] { Manager{run}; });
+  copy_tree(run, temp / "copy");
+  CHECK(resumed_step(temp / "copy") == 2);
+
+  // The dead trainer's pid stays in use until it is waited for.
+  kill(trainer.pid, SIGKILL);
+  siginfo_t info{};
+  REQUIRE(waitid(P_PID, static_cast<id_t>(trainer.pid), &info, WEXITED | WNOWAIT) == 0);
+  CHECK(resumed_step(run) == 2);
+}

@@ -31,6 +31,20 @@ TEST_CASE("a directory of copied checkpoints resumes from the newest") {
   CHECK(resumed_step(temp / "third") == 5);
 }
 
+TEST_CASE("a copied checkpoint and a new policy make a new run, with no warning") {
+  const TempDir temp;
+  const fs::path fork = temp / "fork";
+  train(temp / "run", 2, {.every = 1});
+  copy_tree(temp / "run/step-00000002", fork / "step-00000002");
+  Store(fork).set_policy({.keep_last = 2});
+  CHECK(Store(fork).prune().warnings.empty());
+  ToyTrainer trainer(fork, {.every = 1, .async = false});
+  trainer.train_to(trainer.resume() + 3);
+  CHECK(trainer.warnings.text().empty());
+  CHECK(live_steps(fork) == Steps{4, 5});
+  CHECK(read_state({fork})->store != read_state({temp / "run"})->store);
+}
+
 TEST_CASE("copies of several runs, or half a copy, are no reason to start from zero") {
   const TempDir temp;
   train(temp / "a", 1, {});

@@ -107,6 +107,121 @@ TEST_CASE("a prune waits for the files that tell it what to keep") {
   CHECK(folders_in(temp / "run") == Steps{1, 2, 6});
 }
 
+TEST_CASE("neither a prune nor a trainer goes by half a policy while ckpt.toml is missing or empty") {
+  const TempDir temp;
+  const Options options{.every = 1, .retention = {.keep_last = 2}, .async = false};
+  train(temp.path, 1, options);
+  Store(temp.path).set_policy({.keep_last = 50});
+  train(temp.path, 5, options);
+  const std::string policy = read_text(temp / "ckpt.toml");
+  fs::remove(temp / "ckpt.toml");
+  if (GENERATE(false, true)) write_text(temp / "ckpt.toml", "");
+  CHECK_THAT(run_ckpt({"prune", temp.path, "--keep-last", "1"}).err, ContainsSubstring("`ckpt policy`"));
+  if (GENERATE(false, true)) fs::remove(temp / "state.json");
+  save_once({temp.path, Log::silent()}, options, {}, {.at = {.step = 6}});
+
+  ToyTrainer trainer(temp.path, options);
+  trainer.resume({.skip = {"model"}});
+  trainer.train_to(7);
+  CHECK_THAT(trainer.warnings.text(), ContainsSubstring("`ckpt policy`"));
+  CHECK(folders_in(temp.path).size() == 7);
+  SECTION("the file arrives") {
+    write_text(temp / "ckpt.toml", policy);
+    trainer.train_to(8);
+    CHECK(folders_in(temp.path).size() == 8);
+  }
+  SECTION("the user sets a new policy") {
+    Store(temp.path).set_policy({.keep_last = 2});
+    trainer.train_to(8);
+    CHECK(folders_in(temp.path) == Steps{7, 8});
+  }
+}
+
+TEST_CASE("a trainer writes its policy again after a ckpt.toml of its own was removed") {
+  const TempDir temp;
+  const Options options{.every = 1, .retention = {.keep_last = 2}};
+  train(temp.path, 3, options);
+  fs::remove(temp / "ckpt.toml");
+  train(temp.path, 5, options);
+  CHECK(folders_in(temp.path) == Steps{4, 5});
+}
+
+TEST_CASE("an empty ckpt.toml in a new run does not keep it from being pruned") {
+  const TempDir temp;
+  write_text(temp / "ckpt.toml", "");
+  train(temp.path, 3, {.every = 1});
+  CHECK(Store(temp.path).prune({.overrides = {.keep_last = 1}}).warnings.empty());
+  CHECK(folders_in(temp.path) == Steps{3});
+}
+
+TEST_CASE("the best of a run whose state does not list its metrics outlasts a late metrics.json") {
+  const TempDir temp;
+  const fs::path run = temp / "run";
+  train(run, 6, {.every = 1});
+  const std::string as_in_first_release = read_text(run / "state.json");
+  for (const int step : {1, 2, 3, 4, 5, 6}) Store(run).record(std::to_string(step), {{"val", step}});
+  write_text(run / "state.json", as_in_first_release);
+  const bool has_restarted = GENERATE(false, true);
+  if (has_restarted) {
+    train(run, 7, {});
+    fs::remove(run / "events.jsonl");
+  }
+  Store(run).set_policy({.keep_last = 1, .keep_best = 1, .best_metric = "val"});
+  for (const int step : {1, 2, 3})
+    fs::rename(folder_at(run, step) / "metrics.json", temp / std::to_string(step));
+  if (GENERATE(false, true)) Store(run).prune();
+  train(run, 8, {});
+  for (const int step : {1, 2, 3})
+    fs::rename(temp / std::to_string(step), folder_at(run, step) / "metrics.json");
+  Store(run).prune();
+  CHECK(folders_in(run) == (has_restarted ? Steps{1, 7, 8} : Steps{1, 8}));
+}
+
+TEST_CASE("a marker that a copy has kept does not make a checkpoint a leftover") {
+  const TempDir temp;
+  const fs::path run = temp / "run";
+  const Options options{.every = 1, .retention = {.keep_last = 1, .major_every = 1}};
+  train(run, 3, options);
+  const fs::path folder = folder_at(run, GENERATE(1, 2, 3));
+  write_text(new_save_marker(folder), "");
+  fs::rename(folder / "manifest.json", temp / "on its way");
+  if (GENERATE(false, true)) fs::remove(run / "events.jsonl");
+  CHECK(two_days_later(run).prune().freed_bytes == 0);
+  ToyTrainer(run, options).resume();
+  fs::rename(temp / "on its way", folder / "manifest.json");
+  CHECK(steps_of(Store(run).verify()) == Steps{1, 2, 3});
+  for (const CheckpointInfo& info : Store(run).verify()) CHECK(info.status == Status::ok);
+}
+
+TEST_CASE("a resume takes a checkpoint whose damage was recorded before a copy had filled it") {
+  const TempDir temp;
+  train(temp.path, 3, {.every = 1});
+  const fs::path data = folder_at(temp.path, 3) / "rank-00000.data";
+  const std::string bytes = read_text(data);
+  write_text(data, std::string(bytes.size(), '\0'));
+  Store(temp.path).prune({.overrides = {.keep_last = 1}});
+  CHECK(resumed_step(temp.path) == 2);
+  write_text(data, bytes);
+  REQUIRE(Store(temp.path).find("3").status == Status::damaged);
+
+  const TempDir other;
+  ToyTrainer tuner(other.path);
+  tuner.resume({.init_from = temp.path});
+  CHECK(tuner.weights == ToyTrainer::weights_at(3));
+  CHECK(resumed_step(temp.path) == 3);
+  CHECK(Store(temp.path).find("3").status == Status::ok);
+}
+
+TEST_CASE("partial checkpoints that stay for good are named once they have settled") {
+  const TempDir temp;
+  train(temp.path, 5, {.every = 1, .retention = {.keep_best = 1, .max_bytes = 1 << 30}});
+  Store(temp.path).pin("1");
+  for (const int step : {1, 2, 3}) fs::remove(folder_at(temp.path, step) / "manifest.json");
+  CHECK(Store(temp.path).prune().warnings.empty());
+  CHECK_THAT(two_days_later(temp.path).prune().warnings.at(0),
+             ContainsSubstring("in step-00000002, step-00000003 (") && ContainsSubstring("max_bytes"));
+}
+
 TEST_CASE("a free lock does not make a save under way a leftover") {
   const TempDir temp;
   train(temp.path, 1, {});

@@ -137,7 +137,8 @@ TEST_CASE("a dead writer's leftover is cleared once that is proven") {
     ToyTrainer trainer(Context{.directory = temp.path, .host = {"node7", "another boot"}},
                        {.every = 1, .async = false});
     trainer.train_to(trainer.resume() + 9);
-    fs::rename(leftover / "manifest.json", new_marker(leftover));  // This is a deletion that was cut short.
+    fs::rename(leftover / "manifest.json",
+               new_deletion_marker(leftover));  // This is a deletion that was cut short.
     Store(temp.path).prune();
   }
   CHECK_FALSE(fs::exists(leftover));

@@ -30,9 +30,10 @@ class EventReader {
   // was thinned in between.
   std::vector<Json> next();
 
- private:
+  // This is next() without the parsing.
   std::string unread_text();
 
+ private:
   Context context_;
   std::uint64_t offset_ = 0;
   std::string last_read_;  // The bytes just before `offset_`. They are searched for after a thinning.

@@ -1,5 +1,7 @@
 #include "save/publisher.hpp"
 
+#include <algorithm>
+
 #include "events/events.hpp"
 #include "formats/text/units.hpp"
 
@@ -10,18 +12,37 @@ std::uint64_t with_margin(std::uint64_t bytes) { return bytes + bytes / 10; }
 
 }  // namespace
 
-Publisher::Publisher(const Context& context, const Options& options, bool is_leader)
+Publisher::Publisher(const Context& context, const Options& options, bool is_leader, WriterKind kind)
     : context_(context), watches_disk_(is_leader && options.health.enabled) {
   if (!is_leader) return;
-  writer_.emplace(context, options.retention);
+  writer_.emplace(context, options.retention, kind);
   note_policy();
-  if (const Item* latest = writer_->catalog().latest()) note_size_of(*latest);
+  if (const Item* latest = writer_->catalog().latest()) {
+    note_size_of(*latest);
+    if (latest->entry.manifest) raw_bytes_ = latest->entry.manifest->tensor_bytes;
+  }
   check_disk();
 }
 
 void Publisher::note_size_of(const Item& checkpoint) {
   expected_bytes_ = checkpoint.entry.bytes;
-  expected_new_bytes_ = checkpoint.entry.unshared_bytes;
+  if (checkpoint.metadata() && checkpoint.metadata()->kind == Kind::minor)
+    linked_bytes_ = checkpoint.entry.bytes - checkpoint.entry.unshared_bytes;
+}
+
+// Tensors that are new since the last save are taken not to compress.
+void Publisher::scale_expected_size(std::uint64_t raw_bytes) {
+  if (raw_bytes >= raw_bytes_) {
+    expected_bytes_ += raw_bytes - raw_bytes_;
+  } else {
+    const double share = static_cast<double>(raw_bytes) / static_cast<double>(raw_bytes_);
+    expected_bytes_ = static_cast<std::uint64_t>(static_cast<double>(expected_bytes_) * share);
+  }
+  raw_bytes_ = raw_bytes;
+}
+
+std::uint64_t Publisher::expected_new_bytes() const {
+  return may_link_ && linked_bytes_ < expected_bytes_ ? expected_bytes_ - linked_bytes_ : expected_bytes_;
 }
 
 void Publisher::when_idle(std::function<void(StoreWriter&)> action) {
@@ -51,16 +72,22 @@ void Publisher::end_save() noexcept {
   is_saving_ = false;
 }
 
-void Publisher::check_room(std::uint64_t raw_bytes) {
+void Publisher::check_room(std::uint64_t raw_bytes, bool may_link) {
   const std::scoped_lock guard(mutex_);
-  if (expected_bytes_ == 0) expected_bytes_ = expected_new_bytes_ = raw_bytes;
+  if (raw_bytes > 0) scale_expected_size(raw_bytes);
+  may_link_ = may_link;
   try {
-    if (writer_ && context_.fs->free_bytes(context_.directory) < with_margin(expected_new_bytes_))
-      writer_->make_room(expected_new_bytes_, false);
+    if (writer_ && context_.fs->free_bytes(context_.directory) < with_margin(expected_new_bytes()))
+      writer_->make_room(expected_new_bytes(), false);
   } catch (const Error&) {
     // Ignored: some file systems can't tell their free space.
   }
   check_disk();
+}
+
+bool Publisher::make_room_for_raw_size() {
+  const std::scoped_lock guard(mutex_);
+  return writer_ && writer_->make_room(std::max(raw_bytes_, expected_bytes_), false) > 0;
 }
 
 Manifest Publisher::begin(const Metadata& metadata) {
@@ -96,7 +123,7 @@ bool Publisher::check_disk() {
     const std::uint64_t needed = with_margin(expected_bytes_);
     if (context_.fs->free_bytes(context_.directory) < needed) writer_->prune();
     const std::uint64_t free = context_.fs->free_bytes(context_.directory);
-    const bool is_low = free < needed && free + writer_->make_room(expected_new_bytes_, true) < needed;
+    const bool is_low = free < needed && free + writer_->make_room(expected_new_bytes(), true) < needed;
     if (!std::exchange(disk_low_, is_low) && is_low) {
       const std::string message = fmt::format(
           "the next checkpoint needs about {} and {} has {} free; the policy lets nothing more be pruned",

@@ -20,7 +20,7 @@ namespace ckpt::internal {
 // of its data. Between start_save() and end_save() only the save itself changes the catalog.
 class Publisher {
  public:
-  Publisher(const Context& context, const Options& options, bool is_leader);
+  Publisher(const Context& context, const Options& options, bool is_leader, WriterKind kind);
 
   // Runs `action` with exclusive use of the writer. No save may be under way on another thread.
   template <typename Action>
@@ -38,9 +38,13 @@ class Publisher {
   void start_save();
   void end_save() noexcept;
 
-  // Any rank. Prunes and warns if the disk lacks room. `raw_bytes` stands in for the size of a first
-  // checkpoint.
-  void check_room(std::uint64_t raw_bytes);
+  // Any rank. Prunes and warns if the disk lacks room for a save whose tensors have `raw_bytes`, or 0 if that
+  // is not known. `may_link` says that it may share files with the last minor checkpoint.
+  void check_room(std::uint64_t raw_bytes, bool may_link);
+
+  // Any rank. After that save has found the disk full, prunes as if nothing of it could be compressed or
+  // shared. Returns whether that freed anything.
+  bool make_room_for_raw_size();
 
   Manifest begin(const Metadata& metadata);
   // `fill` writes the folder's files durably and enters them in the manifest. It runs without the lock. If it
@@ -59,6 +63,8 @@ class Publisher {
   // These need the lock.
   void note_policy() { major_every_ = writer_->policy().major_every.value_or(0); }
   void note_size_of(const Item& checkpoint);
+  void scale_expected_size(std::uint64_t raw_bytes);
+  std::uint64_t expected_new_bytes() const;
   void run_deferred() noexcept;
   bool check_disk();
 
@@ -70,8 +76,10 @@ class Publisher {
   std::optional<StoreWriter> writer_;
   bool is_saving_ = false;
   std::vector<std::function<void(StoreWriter&)>> deferred_;
-  std::uint64_t expected_bytes_ = 0;
-  std::uint64_t expected_new_bytes_ = 0;  // This leaves out the files that are linked and not written.
+  std::uint64_t expected_bytes_ = 0;  // The size on disk of a checkpoint whose tensors have `raw_bytes_`.
+  std::uint64_t raw_bytes_ = 0;
+  std::uint64_t linked_bytes_ = 0;  // How much of the last minor checkpoint was linked and not written.
+  bool may_link_ = true;
   bool disk_low_ = false;
 };
 

@@ -16,14 +16,17 @@ namespace {
 // settings that were stored last.
 Options options_for_one_call(const Context& context, const Options& options) {
   Options checked = validated(options);
-  if (const auto stored = read_state(context); stored && stored->trainer_policy)
-    checked.retention = overridden(from_settings(*stored->trainer_policy), options.retention);
+  try {
+    if (const auto stored = read_state(context); stored && stored->trainer_policy)
+      checked.retention = overridden(from_settings(*stored->trainer_policy), options.retention);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged) throw;  // The writer repairs a damaged state.
+  }
   return checked;
 }
 
 void continue_from_latest(Saver& saver, Progress& at) {
   saver.publisher().with_writer([&](StoreWriter& writer) {
-    writer.share_token_with_single_saves();
     const Item* latest = writer.catalog().latest();
     if (at.step < 0) at.step = latest ? latest->entry.step + 1 : 1;
     if (!latest) return;
@@ -49,7 +52,7 @@ CheckpointInfo save_once(const Context& context, const Options& options, const M
   check_counts(metadata.at);
   const Options checked = options_for_one_call(context, options);
   Team alone;
-  Saver saver(context, checked, alone);
+  Saver saver(context, checked, alone, WriterKind::single_save);
   continue_from_latest(saver, metadata.at);
   const auto save = [&] { saver.save([&] { return state; }, {.metadata = metadata, .durable = true}); };
   if (wrapper) {
@@ -63,10 +66,10 @@ CheckpointInfo save_once(const Context& context, const Options& options, const M
 PlannedSave::PlannedSave(Context context, const Options& options, Metadata metadata)
     : context_(std::move(context)),
       options_(options_for_one_call(context_, options)),
-      saver_(context_, options_, team_) {
+      saver_(context_, options_, team_, WriterKind::single_save) {
   continue_from_latest(saver_, metadata.at);
   check_counts(metadata.at);
-  saver_.publisher().check_room(0);
+  saver_.publisher().check_room(0, false);
   manifest_ = saver_.begin(std::move(metadata));
 }
 

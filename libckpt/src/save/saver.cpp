@@ -35,11 +35,11 @@ std::function<bool()> overdue_test(const Team& team, const Round& round) {
 
 }  // namespace
 
-Saver::Saver(const Context& context, const Options& options, Team& team)
+Saver::Saver(const Context& context, const Options& options, Team& team, WriterKind kind)
     : context_(context),
       options_(options),
       team_(team),
-      publisher_(context, options, team.is_leader()),
+      publisher_(context, options, team.is_leader(), kind),
       snapshot_writer_(worker_count(options.threads)) {}
 
 // This goes by the request and not by this rank's gate, because a rank that is short of memory has none.
@@ -148,7 +148,7 @@ void Saver::save(const std::function<Map()>& capture, SaveRequest request) {
 
 // Rank 0 can neither keep a copy nor wait for the answer to its offer, so its data goes to the disk now.
 void Saver::write_ahead(Job& job) {
-  publisher_.check_room(job.snapshot->bytes * static_cast<std::uint64_t>(team_.size()));
+  publisher_.check_room(job.snapshot->bytes * static_cast<std::uint64_t>(team_.size()), false);
   Manifest manifest = publisher_.begin(job.request.metadata);
   try {
     write_own_data(job, context_.directory / manifest.identity.id / data_name(0), nullptr);
@@ -232,11 +232,11 @@ void Saver::write(Job& job) {
   if (!wait_until_taken(job)) return;
   const double started = steady_seconds();
   if (!job.begun)
-    publisher_.check_room(job.snapshot->bytes *
-                          static_cast<std::uint64_t>(job.snapshot->partition.world_size));
+    publisher_.check_room(
+        job.snapshot->bytes * static_cast<std::uint64_t>(job.snapshot->partition.world_size), may_link(job));
   std::string id;
   try {
-    id = commit(job);
+    id = commit_or_make_room(job);
   } catch (const Error& error) {
     if (team_.is_leader()) note_event(context_, "save failed", "", error.what());
     fail_unsaved(error.code(), job.request, error.what());
@@ -266,11 +266,26 @@ void Saver::write_own_data(Job& job, const Path& file, EarlierSave* earlier) {
     team_.messages().post(checked_key(*job.round), true);
 }
 
+bool Saver::may_link(const Job& job) const {
+  return options_.share_unchanged && job.request.metadata.kind == Kind::minor && !job.request.low_memory &&
+         job.snapshot->bytes >= min_shared_bytes;
+}
+
+// The size of a save is only an estimate until it is written. Ranks have no way to agree on a second try, so
+// there the room is for the next save.
+std::string Saver::commit_or_make_room(Job& job) {
+  try {
+    return commit(job);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::no_space || !publisher_.make_room_for_raw_size() || job.round) throw;
+  }
+  return commit(job);
+}
+
 std::string Saver::commit(Job& job) {
   const SaveRequest& request = job.request;
   Snapshot& snapshot = *job.snapshot;
-  const bool may_link = options_.share_unchanged && request.metadata.kind == Kind::minor &&
-                        !request.low_memory && snapshot.bytes >= min_shared_bytes;
+  const bool may_link = this->may_link(job);
   // A checkpoint from an earlier start holds the files of all ranks, so only a save by one rank looks for
   // one.
   if (may_link && !job.round)

@@ -43,7 +43,7 @@ struct SaveRequest {
 // before each save().
 class Saver {
  public:
-  Saver(const Context& context, const Options& options, Team& team);
+  Saver(const Context& context, const Options& options, Team& team, WriterKind kind = WriterKind::trainer);
 
   // Returns once the state may be changed again.
   void save(const std::function<Map()>& capture, SaveRequest request);
@@ -110,6 +110,8 @@ class Saver {
   bool wait_until_taken(const Job& job);
   void write(Job& job);
   void write_own_data(Job& job, const Path& file, EarlierSave* earlier);
+  bool may_link(const Job& job) const;
+  std::string commit_or_make_room(Job& job);
   std::string commit(Job& job);
   void ask_for_checks(const Job& job) noexcept;
 

@@ -17,7 +17,6 @@ namespace {
 // Reads the checkpoint again, and throws unless it is committed and readable. The caller holds the store
 // lock, so that no pruner can delete the checkpoint afterwards.
 const Item& still_there(Catalog& catalog, const std::string& name) {
-  catalog.reload_state();
   catalog.reload({name});
   const Item* item = catalog.named(name);
   if (!item) fail(ErrorCode::not_found, "{} has just been deleted", name);
@@ -29,6 +28,14 @@ const Item& still_there(Catalog& catalog, const std::string& name) {
 
 // Lists the checkpoint in state.json as one that has metrics, and drops the deleted ones from that list.
 void note_scored(Catalog& catalog, std::int64_t sequence) {
+  try {
+    catalog.reload_state();
+  } catch (const Error& error) {
+    // A damaged state must not stop a trainer. Its prune reports it, and the log keeps what is not noted
+    // here.
+    if (error.code() != ErrorCode::damaged) throw;
+    return;
+  }
   if (!catalog.has_state_file() || catalog.state().scored.contains(sequence)) return;
   std::set<std::int64_t> present;
   for (const Item& item : catalog.items()) present.insert(item.sequence);
@@ -45,14 +52,16 @@ void note_scored(Catalog& catalog, std::int64_t sequence) {
 CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned) {
   const Lock lock = lock_store(catalog.context());
   rebuild_if_lost(catalog);
+  // A new time of change in an outdated state would hide from a repair the pins that it does not know.
+  const LoggedChanges log = read_pins_and_rollbacks(catalog.context());
+  refuse_outdated_state(catalog, log);
   const Item& item = still_there(catalog, name);
   if (!item.ours)
     fail(ErrorCode::invalid_state, "{} is not this run's own, so it is never pruned and takes no pin", name);
   // state.json is written even if nothing changes, because this may be the retry of a call whose fsync
   // failed.
   StoreState state = catalog.state();
-  for (const Item* lost : lost_pins(catalog, read_pins_and_rollbacks(catalog.context())))
-    state.pins.insert(lost->sequence);
+  for (const Item* lost : lost_pins(catalog, log)) state.pins.insert(lost->sequence);
   state.pins_changed = catalog.context().now();
   state.pins.erase(item.sequence);
   if (pinned) state.pins.insert(item.sequence);

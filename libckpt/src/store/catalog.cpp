@@ -76,11 +76,13 @@ void Catalog::reload_state() {
 
 void Catalog::store_state(StoreState state) {
   replace_file(*context_.fs, context_.directory / state_name, encode_state(state));
-  assume_state(std::move(state));
+  stored_state_ = std::move(state);
+  derive();
 }
 
 void Catalog::assume_state(StoreState state) {
-  stored_state_ = std::move(state);
+  stored_state_.reset();
+  state_ = std::move(state);
   derive();
 }
 
@@ -117,11 +119,17 @@ void Catalog::forget_vanished() {
 
 void Catalog::remember_damage(const std::string& name, const std::string& problem) {
   remembered_damage_[name] = problem;
+  if (problem.empty()) remembered_damage_.erase(name);
   derive();
 }
 
 void Catalog::remember_pin(std::int64_t sequence) {
   remembered_pins_.insert(sequence);
+  derive();
+}
+
+void Catalog::remember_scored(const std::set<std::int64_t>& sequences) {
+  remembered_scored_.insert(sequences.begin(), sequences.end());
   derive();
 }
 
@@ -131,7 +139,6 @@ void Catalog::derive() {
   if (stored_state_) state_ = *stored_state_;
   adopt_copies(items_, state_);
   const Line line(state_.moves);
-  const bool any_committed = has_checkpoints();
   for (Item& item : items_) {
     const Entry& entry = item.entry;
     const Identity* identity = entry.identity();
@@ -142,11 +149,8 @@ void Catalog::derive() {
     item.live = entry.is_committed() && (on_line || !identity);
     item.pinned =
         item.ours && (state_.pins.contains(item.sequence) || remembered_pins_.contains(item.sequence));
-    item.lacks_score = item.ours && state_.scored.contains(item.sequence) && !entry.has_recorded_metrics;
-    // A half-deleted folder is no leftover if nothing committed is left, because its data may be all that
-    // remains of the run.
-    item.leftover = !entry.is_committed() && entry.has_marker && item.is_removable() && !item.pinned &&
-                    (any_committed || !entry.has_data || (entry.origin && entry.origin->parent.empty()));
+    item.lacks_score = item.ours && !entry.has_recorded_metrics &&
+                       (state_.scored.contains(item.sequence) || remembered_scored_.contains(item.sequence));
     item.abandoned_at.reset();
     if (item.ours && !on_line) item.abandoned_at = time_abandoned(state_.moves, item.sequence);
     item.status = entry.status == Status::ok && known_damage(item) ? Status::damaged : entry.status;
@@ -167,6 +171,24 @@ void Catalog::derive() {
     return std::tuple(it.sequence, !it.ours, it.entry.step, std::string_view(it.name()));
   };
   if (!std::ranges::is_sorted(items_, {}, order)) std::ranges::sort(items_, {}, order);
+  find_leftovers();
+}
+
+// A trainer clears an unfinished save away before it makes another. So a save's marker in a folder that later
+// checkpoints follow has come with a copy, and proves nothing.
+void Catalog::find_leftovers() {
+  const bool any_committed = has_checkpoints();
+  bool is_followed = false;
+  for (auto item = items_.rbegin(); item != items_.rend(); ++item) {
+    const Entry& entry = item->entry;
+    item->unfinished = !entry.is_committed() &&
+                       (entry.marker == Marker::deleting || (entry.marker == Marker::saving && !is_followed));
+    is_followed |= item->ours && !item->unfinished;
+    // A half-deleted folder is no leftover if nothing committed is left, because its data may be all that
+    // remains of the run.
+    item->leftover = item->unfinished && item->is_removable() && !item->pinned &&
+                     (any_committed || !entry.has_data || (entry.origin && entry.origin->parent.empty()));
+  }
 }
 
 const std::string* Catalog::known_damage(const Item& item) const {

@@ -22,7 +22,8 @@ struct Item {
   bool ours = false;
   bool live = false;
   bool pinned = false;
-  bool leftover = false;     // The folder is ours, and provably was never committed or is half deleted.
+  bool unfinished = false;   // It provably was never committed, or is half deleted.
+  bool leftover = false;     // It is unfinished, and may be removed once its writer is gone.
   bool lacks_score = false;  // Metrics were recorded on it, and their file is missing.
   std::optional<Timestamp> abandoned_at{};
 
@@ -35,9 +36,7 @@ struct Item {
   bool is_removable() const { return ours && !entry.is_symlink && entry.identity()->id == entry.name; }
 
   // Whether retention decides on it. That includes a folder that has lost its manifest.
-  bool is_candidate() const {
-    return ours && status != Status::unreadable && (entry.is_committed() || !entry.has_marker);
-  }
+  bool is_candidate() const { return ours && status != Status::unreadable && !unfinished; }
 
   // Spike holds are left out, because only the catalog knows them.
   Candidate to_candidate(const Retention& policy) const;
@@ -79,14 +78,16 @@ class Catalog {
   // Writes state.json. The caller holds the store lock and has reloaded the state under it, so that no other
   // process's change is lost.
   void store_state(StoreState state);
-  // Takes the state without writing it, for a dry run.
+  // Goes by a state that is not in state.json, for a reader or a dry run.
   void assume_state(StoreState state);
 
-  // Marks a checkpoint as damaged in memory, which works even if state.json can't be written.
+  // Marks a checkpoint as damaged in memory, which works even if state.json can't be written. An empty
+  // `problem` takes the mark off.
   void remember_damage(const std::string& name, const std::string& problem);
 
-  // Treats a checkpoint as pinned although state.json does not.
+  // These treat checkpoints as pinned, or as having had metrics recorded, although state.json does not.
   void remember_pin(std::int64_t sequence);
+  void remember_scored(const std::set<std::int64_t>& sequences);
 
   std::string problem_of(const Item& item) const;
   CheckpointInfo info(const Item& item) const;
@@ -97,6 +98,7 @@ class Catalog {
  private:
   void scan();
   void derive();
+  void find_leftovers();
   const std::string* known_damage(const Item& item) const;
 
   const Context& context_;
@@ -105,6 +107,7 @@ class Catalog {
   StoreState state_{.store = random_hex()};
   std::map<std::string, std::string> remembered_damage_;
   std::set<std::int64_t> remembered_pins_;
+  std::set<std::int64_t> remembered_scored_;
 };
 
 }  // namespace ckpt::internal

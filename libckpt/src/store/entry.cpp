@@ -8,6 +8,7 @@
 #include "formats/native/limits.hpp"
 #include "pipeline/checkpoint_files.hpp"
 #include "pipeline/data_files.hpp"
+#include "store/logged_changes.hpp"
 #include "store/removal.hpp"
 
 namespace ckpt::internal {
@@ -55,6 +56,15 @@ void read_committed(const Context& context, Entry& entry, const std::string& tex
   add_recorded_metrics(context, entry, manifest.metadata.metrics);
 }
 
+Marker marker_in(const Context& context, const Entry& entry, const std::vector<std::string>& names) {
+  if (!shows_uncommitted(names)) return Marker::none;
+  if (std::ranges::any_of(names, is_deletion_marker)) return Marker::deleting;
+  // A run may have no log yet during its first save.
+  const bool lacks_log =
+      entry.origin && !entry.origin->parent.empty() && !context.fs->status(context.directory / events_name);
+  return lacks_log || is_logged_as_saved(context, entry.name) ? Marker::doubtful : Marker::saving;
+}
+
 // Returns false if the folder is gone, or if neither an origin file nor its name marks it as a checkpoint's.
 bool read_without_manifest(const Context& context, Entry& entry) {
   const Path folder = context.directory / entry.name;
@@ -74,7 +84,7 @@ bool read_without_manifest(const Context& context, Entry& entry) {
       count_bytes(entry, context.fs->status(folder / name));
       if (name != origin_name && !is_marker(name)) entry.has_data = true;
     }
-    entry.has_marker = shows_uncommitted(names);
+    entry.marker = marker_in(context, entry, names);
   } catch (const SystemError& error) {
     if (error.number() == ENOENT) return false;
     set_problem(entry, error);

@@ -12,6 +12,14 @@
 
 namespace ckpt::internal {
 
+// What the markers in a folder without a manifest say; see store/removal.hpp.
+enum class Marker : std::uint8_t {
+  none,
+  doubtful,  // It is a save's, but the event log is missing or says that the save was committed.
+  saving,
+  deleting,
+};
+
 // What one folder shows about its checkpoint, without reading tensor data.
 struct Entry {
   std::string name;
@@ -32,8 +40,8 @@ struct Entry {
   Timestamp changed{};  // The newest modification time of the folder and our files in it.
 
   // These two are set only for a folder without a readable manifest.
-  bool has_data = false;    // It holds more of our files than the origin and markers.
-  bool has_marker = false;  // A marker says that it is not committed; see store/removal.hpp.
+  bool has_data = false;  // It holds more of our files than the origin and markers.
+  Marker marker = Marker::none;
 
   const Identity* identity() const;
   bool is_committed() const { return status != Status::incomplete; }

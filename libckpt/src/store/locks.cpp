@@ -1,5 +1,7 @@
 #include "store/locks.hpp"
 
+#include <unistd.h>
+
 #include <cerrno>
 #include <chrono>
 #include <csignal>
@@ -19,6 +21,35 @@ bool seems_to_run(const Context& context, const WriterRecord& writer) {
   return writer.pid > 0 && (kill(static_cast<pid_t>(writer.pid), 0) == 0 || errno == EPERM);
 }
 
+// Two mounts of one directory have nothing in common that a copy could not have, except that a new file shows
+// in both.
+bool is_other_mount_of_run(const Context& context, const Path& directory) {
+  const std::string probe = fmt::format("{}.{}.tmp", writer_name, random_hex());
+  context.fs->create(context.directory / probe)->close();
+  const bool shows = context.fs->status(directory / probe).has_value();
+  remove_file_if_there(*context.fs, context.directory / probe);
+  return shows;
+}
+
+// Each mount of one directory may have locks of its own, so a trainer may run although the lock is free here.
+// A live pid does not show that, because it may have been used again, or writer.json may be a copy. The
+// process must have this run's lock file open.
+bool holds_lock_elsewhere(const Context& context, const WriterRecord& writer) {
+  if (writer.pid == getpid() || !seems_to_run(context, writer)) return false;
+  const Path process = fmt::format("/proc/{}", writer.pid);
+  try {
+    for (const std::string& descriptor : context.fs->list(process / "fd")) {
+      const Path file = context.fs->read_link(process / "fd" / descriptor);
+      if (file.filename().native().starts_with(writer_lock_name) &&
+          is_other_mount_of_run(context, process / "root" / file.parent_path().relative_path()))
+        return true;
+    }
+  } catch (const Error&) {
+    // Ignored: the process is another user's, or has just ended. A restart must not be locked out by a guess.
+  }
+  return false;
+}
+
 }  // namespace
 
 Lock lock_store(const Context& context) {
@@ -33,11 +64,11 @@ Lock lock_store(const Context& context) {
 
 Lock lock_writer(const Context& context, bool create) {
   const Path path = context.directory / writer_lock_name;
-  if (!create && !context.fs->status(path)) return {};
-  Lock lock = take_lock(*context.fs, path, LockMode::exclusive, create);
-  if (lock.held) return lock;
+  const bool has_file = create || context.fs->status(path);
+  Lock lock = has_file ? take_lock(*context.fs, path, LockMode::exclusive, create) : Lock{};
   const auto writer = read_writer(context);
-  if (lock.unsupported && !(writer && seems_to_run(context, *writer))) return lock;
+  const auto runs = lock.unsupported ? seems_to_run : holds_lock_elsewhere;
+  if ((lock || !has_file) && !(writer && runs(context, *writer))) return lock;
   fail(ErrorCode::busy, "{} is in use by a trainer{}; stop it first", context.directory.native(),
        writer ? fmt::format(" (host {}, pid {})", writer->host.name, writer->pid) : "");
 }

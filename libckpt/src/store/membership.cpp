@@ -8,6 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include "formats/native/hash.hpp"
+
 namespace ckpt::internal {
 namespace {
 
@@ -52,6 +54,13 @@ bool belongs_to(const StoreState& state, const Entry& entry) {
   if (is_native(state, entry)) return true;
   const auto adopted = state.adopted.find(entry.name);
   return entry.identity() && adopted != state.adopted.end() && adopted->second == *entry.identity();
+}
+
+// The directory's inode tells it from a copy at the same path on another machine.
+std::string directory_token(const Context& context) {
+  const std::uint64_t inode = context.fs->status(context.directory).value_or(FileStatus{}).inode;
+  const std::string place = fmt::format("{} {}", context.fs->resolve(context.directory).native(), inode);
+  return to_hex(checksum_of(bytes_of(place)));
 }
 
 void adopt_copies(const std::vector<Item>& items, StoreState& state) {

@@ -12,6 +12,7 @@
 #include "store/annotate.hpp"
 #include "store/open_checkpoint.hpp"
 #include "store/prune.hpp"
+#include "store/repair.hpp"
 #include "store/resolve.hpp"
 #include "store/rollback.hpp"
 #include "store/state.hpp"
@@ -19,17 +20,6 @@
 
 namespace ckpt::internal {
 namespace {
-
-// A damaged state.json only causes a warning here, so that checkpoints can still be listed and read.
-Catalog catalog_for_reading(const Context& context) {
-  try {
-    return Catalog(context);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::damaged) throw;
-    context.log.warn("{}", error.what());
-    return {context, Catalog::WithoutState{}};
-  }
-}
 
 // "latest" and "best" change while a trainer runs, so the reference is resolved again if its checkpoint has
 // just been pruned.
@@ -95,7 +85,8 @@ class NativeBackend final : public Backend {
         return with_context(std::string(item.name()), [&] { return verify_with_linked(catalog, item); });
       });
     }
-    Catalog catalog = catalog_for_reading(context);
+    std::string fault;
+    Catalog catalog = catalog_for_reading(context, &fault);
     std::vector<CheckpointInfo> infos;
     for (const Item& item : std::vector(catalog.items())) {
       try {
@@ -104,13 +95,11 @@ class NativeBackend final : public Backend {
         if (error.code() != ErrorCode::not_found) throw;  // It was pruned after the scan.
       }
     }
-    try {
-      read_state(context);
-    } catch (const Error& error) {
+    if (!fault.empty() && context.fs->status(context.directory / state_name)) {
       infos.push_back({.id = std::string(state_name),
                        .path = context.directory / state_name,
                        .status = Status::damaged,
-                       .problem = error.what()});
+                       .problem = fault});
     }
     return infos;
   }

@@ -42,10 +42,23 @@ void prefer_all_ranks(const Catalog& catalog, const Log& log, std::vector<std::s
   if (names.front() != newest) log.warn("passing over {}, which rank 0 saved alone", newest);
 }
 
+// Recorded damage may have been found in a copy that was under way. The store's writer reads such a
+// checkpoint in full, and takes it off the record if it is whole. Others just try it, since all that they
+// read is checked.
+bool is_still_damaged(Catalog& catalog, const std::string& name, bool is_writer) {
+  const Item& item = *catalog.named(name);
+  if (item.status != Status::damaged || item.entry.status != Status::ok)
+    return item.status == Status::damaged;
+  if (!is_writer) return false;
+  if (verify_item(catalog, item).status != Status::ok) return true;
+  record_damage(catalog, name, "");
+  return false;
+}
+
 // Whether a folder without a manifest is known not to be a checkpoint whose other files are still to come.
 bool holds_no_work(const Item& item) {
   const Entry& entry = item.entry;
-  if (item.leftover || (!entry.has_data && (entry.has_marker || !entry.origin))) return true;
+  if (item.leftover || (!entry.has_data && (item.unfinished || !entry.origin))) return true;
   // Release 0.1.0 wrote no markers. This is what it left if it died in a run's first save.
   return item.ours && entry.origin && !entry.origin->kind && entry.origin->parent.empty();
 }
@@ -78,12 +91,13 @@ std::optional<std::string> use_newest_good(Catalog& catalog, const SearchOptions
   std::string newest_problem;
   bool any_unhealthy = false;
   for (const std::string& name : names) {
+    if (!catalog.named(name)) continue;
+    const bool is_damaged = is_still_damaged(catalog, name, search.is_writer);
     const Item* item = catalog.named(name);
-    if (!item) continue;
-    std::string problem =
-        item->is_sound() && !search.accept_unhealthy ? health_problem(*item->metadata()) : "";
+    const bool needs_health = !is_damaged && item->entry.status == Status::ok && !search.accept_unhealthy;
+    std::string problem = needs_health ? health_problem(*item->metadata()) : "";
     any_unhealthy |= !problem.empty();
-    if (item->status == Status::damaged) problem = "is damaged: " + catalog.problem_of(*item);
+    if (is_damaged) problem = "is damaged: " + catalog.problem_of(*item);
     try {
       if (problem.empty()) {
         OpenCheckpoint checkpoint(catalog, *item, search.workers);

@@ -14,7 +14,8 @@ namespace {
 constexpr std::uint64_t max_policy_bytes = std::uint64_t{64} << 10;
 
 std::optional<std::string> read_text(const Context& context) {
-  return read_file(*context.fs, context.directory / policy_name, max_policy_bytes);
+  const auto text = read_file(*context.fs, context.directory / policy_name, max_policy_bytes);
+  return text == "" ? std::nullopt : text;
 }
 
 Retention parse(const Context& context, std::string_view text) {
@@ -29,6 +30,11 @@ std::string value_in(const Settings& settings, std::string_view name) {
 std::string shown(const std::string& value) { return value.empty() ? "not set" : value; }
 
 }  // namespace
+
+bool has_policy_file(const Context& context) {
+  const auto status = context.fs->status(context.directory / policy_name);
+  return status && (status->size > 0 || read_text(context));
+}
 
 Retention read_policy(const Context& context) { return parse(context, read_text(context).value_or("")); }
 

@@ -8,6 +8,9 @@
 // Reads and writes the retention policy in ckpt.toml. The caller holds the store lock for any change.
 namespace ckpt::internal {
 
+// A file of no bytes does not count, because a copy makes the file before it fills it.
+bool has_policy_file(const Context& context);
+
 // Returns an empty policy if there is no file.
 Retention read_policy(const Context& context);
 

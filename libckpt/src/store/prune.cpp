@@ -43,16 +43,17 @@ constexpr std::size_t window_checks = 16;
 // written it.
 class Pruner {
  public:
-  // `reserved_bytes` are taken off max_bytes.
-  Pruner(Catalog& catalog, const PruneOptions& options, bool is_writer, std::uint64_t reserved_bytes = 0)
+  // Only the trainer gives `reload_as_writer`. `reserved_bytes` are taken off max_bytes.
+  Pruner(Catalog& catalog, const PruneOptions& options, ReloadState reload_as_writer = {},
+         std::uint64_t reserved_bytes = 0)
       : catalog_(catalog),
         context_(catalog.context()),
         options_(options),
-        is_writer_(is_writer),
+        reload_as_writer_(std::move(reload_as_writer)),
+        is_writer_(reload_as_writer_ != nullptr),
         reserved_bytes_(reserved_bytes) {}
 
-  WriterPrune run() && {
-    require_state_file();
+  PruneReport run() && {
     load_policy();
     reload_unscored();
     if (has_leftovers() && context_.fs->status(context_.directory / store_lock_name)) {
@@ -70,7 +71,7 @@ class Pruner {
       }
     }
     finish_report();
-    return {policy_, std::move(report_)};
+    return std::move(report_);
   }
 
  private:
@@ -81,42 +82,22 @@ class Pruner {
   // The trainer has just written its newest checkpoint, so after a save it does not read that back.
   bool reads_survivor() const { return !is_writer_ || reserved_bytes_ > 0; }
 
-  // Pins and rollbacks are in state.json, so nothing is pruned without it. A running trainer still knows
-  // them.
-  void require_state_file() const {
-    if (is_writer_ || !is_state_lost(catalog_)) return;
-    fail(ErrorCode::damaged,
-         "{} is missing, and with it pins and rollbacks; unless a copy is still under way, `ckpt repair` "
-         "rebuilds it",
-         (context_.directory / state_name).native());
-  }
-
-  // The trainer has made this check when it opened the store.
+  // The trainer makes this check itself.
   void check_state_once() {
     if (!is_writer_ && !std::exchange(has_checked_state_, true)) check_state_is_current(catalog_);
   }
 
-  // A run's own files may be the last to arrive in a copy. Flags must not prune it by half of its policy
-  // then.
+  // While one of the run's own files is missing, the policy is taken to be empty, which deletes no
+  // checkpoint. That needs a warning only if something would have been deleted.
   void load_policy() {
+    const std::string missing = missing_for_prune(catalog_);
     policy_ = overridden(read_policy(context_), options_.overrides);
     if (policy_.max_bytes > 0U)
       policy_.max_bytes =
           std::max<std::uint64_t>(*policy_.max_bytes - std::min(*policy_.max_bytes, reserved_bytes_), 1);
-    if (is_writer_ || policy_ == Retention{} || !catalog_.has_checkpoints()) return;
-    std::string problem;
-    if (!catalog_.has_state_file()) {
-      problem = fmt::format(
-          "there is no {} to say what is pinned; unless a copy is still under way, `ckpt repair` makes one",
-          state_name);
-    } else if (catalog_.state().trainer_policy && !context_.fs->status(context_.directory / policy_name)) {
-      problem = fmt::format(
-          "the run's {} is missing; unless a copy is still under way, `ckpt policy` makes a new one",
-          policy_name);
-    }
-    if (problem.empty()) return;
+    if (missing.empty()) return;
+    if (!current_plan().to_delete().empty()) report_.warnings = {"nothing is pruned, because " + missing};
     policy_ = {};
-    report_.warnings = {"nothing is pruned, because " + problem};
   }
 
   // Another process may have recorded metrics since these folders were read.
@@ -168,8 +149,8 @@ class Pruner {
   // The record of damage may come from another process, with another view, or from before the files were
   // mended.
   void check_damage_again() {
-    std::vector<Item>
-        recorded;  // These are copies, because a changed record invalidates the catalog's items.
+    // The items are copied, because recording a result changes the catalog that they are in.
+    std::vector<Item> recorded;
     for (const Item* item : next_batch(current_plan())) {
       if (needs_damage_check(*item)) recorded.push_back(*item);
     }
@@ -190,8 +171,11 @@ class Pruner {
   // Reloads everything that the next deletions rely on. That can change the plan, so it repeats until the
   // plan relies on nothing stale.
   void refresh() {
-    catalog_.reload_state();
-    require_state_file();
+    if (is_writer_) {
+      reload_as_writer_();
+    } else {
+      catalog_.reload_state();
+    }
     check_state_once();
     load_policy();
     if (policy_.max_bytes) catalog_.forget_vanished();
@@ -303,6 +287,7 @@ class Pruner {
   Catalog& catalog_;
   const Context& context_;
   const PruneOptions& options_;
+  ReloadState reload_as_writer_;
   bool is_writer_;
   std::uint64_t reserved_bytes_;
   bool writer_gone_ = false;
@@ -319,14 +304,15 @@ class Pruner {
 
 }  // namespace
 
-PruneReport prune(Catalog& catalog, const PruneOptions& options) {
-  return Pruner(catalog, options, false).run().report;
+PruneReport prune(Catalog& catalog, const PruneOptions& options) { return Pruner(catalog, options).run(); }
+
+PruneReport prune_as_writer(Catalog& catalog, const ReloadState& reload_state) {
+  return Pruner(catalog, {}, reload_state).run();
 }
 
-WriterPrune prune_as_writer(Catalog& catalog) { return Pruner(catalog, {}, true).run(); }
-
-std::uint64_t make_room(Catalog& catalog, std::uint64_t bytes, bool dry_run) {
-  return Pruner(catalog, {.dry_run = dry_run}, true, bytes).run().report.freed_bytes;
+std::uint64_t make_room(Catalog& catalog, const ReloadState& reload_state, std::uint64_t bytes,
+                        bool dry_run) {
+  return Pruner(catalog, {.dry_run = dry_run}, reload_state, bytes).run().freed_bytes;
 }
 
 }  // namespace ckpt::internal

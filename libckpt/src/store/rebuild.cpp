@@ -74,7 +74,9 @@ class Rebuilder {
       const Identity* identity = item.entry.identity();
       if (!identity || identity->store != state().store || identity->id != item.name()) continue;
       same_store.push_back(&item);
-      if (logged_save(item) || belongs_to(state(), item.entry)) known_writers.insert(identity->writer);
+      if (logged_save(item) || belongs_to(state(), item.entry) ||
+          is_saved_here_since(catalog_, state(), item))
+        known_writers.insert(identity->writer);
       if (const auto& manifest = item.entry.manifest)
         earlier_stores.insert(manifest->earlier_stores.begin(), manifest->earlier_stores.end());
     }

@@ -4,14 +4,17 @@
 #include <cerrno>
 
 #include "base/names.hpp"
+#include "formats/fail.hpp"
 #include "formats/native/manifest.hpp"
 
 namespace ckpt::internal {
 namespace {
 
-// Renames the file to a new marker. Returns false if the file is not there.
-bool claim(FileSystem& fs, const Path& file) {
-  const Path marker = new_marker(file.parent_path());
+// The digits in the name of a deletion's marker begin with these.
+constexpr std::string_view deletion_digits = "de1e7ed0";
+
+// Renames the file to `marker`. Returns false if the file is not there.
+bool claim(FileSystem& fs, const Path& file, const Path& marker) {
   try {
     fs.rename(file, marker);
   } catch (const SystemError& error) {
@@ -48,9 +51,29 @@ void clear_folder(FileSystem& fs, const Path& folder) {
 
 }  // namespace
 
-Path new_marker(const Path& folder) { return folder / fmt::format("{}.{}.tmp", manifest_name, random_hex()); }
+Path new_save_marker(const Path& folder) {
+  return folder / fmt::format("{}.{}.tmp", manifest_name, random_hex());
+}
+
+Path new_deletion_marker(const Path& folder) {
+  return folder / fmt::format("{}.{}{}.tmp", manifest_name, deletion_digits,
+                              random_hex().substr(deletion_digits.size()));
+}
 
 bool is_marker(std::string_view name) { return is_temporary_of(name, manifest_name); }
+
+bool is_deletion_marker(std::string_view name) {
+  return is_marker(name) && name.substr(manifest_name.size() + 1).starts_with(deletion_digits);
+}
+
+// The marker is renamed first. If a removal finds no file, a pruner may have taken it, or NFS may have
+// repeated the request; a rename leaves a name that tells which.
+void remove_save_marker(FileSystem& fs, const Path& marker) {
+  const Path renamed = new_save_marker(marker.parent_path());
+  if (!claim(fs, marker, renamed))
+    fail(ErrorCode::not_found, "another process has removed {}", marker.parent_path().native());
+  remove_file_if_there(fs, renamed);
+}
 
 bool shows_uncommitted(const std::vector<std::string>& names) {
   return std::ranges::any_of(names, is_marker) && std::ranges::count(names, manifest_name) == 0;
@@ -65,7 +88,7 @@ bool remove_leftover(const Context& context, const std::string& name) {
   const std::vector<std::string> names = fs.list(folder);
   if (!shows_uncommitted(names)) return false;
   for (const std::string& file : names) {
-    if (is_marker(file) && !claim(fs, folder / file)) return false;
+    if (is_marker(file) && !claim(fs, folder / file, new_deletion_marker(folder))) return false;
   }
   clear_folder(fs, folder);
   return true;
@@ -76,7 +99,7 @@ bool remove_checkpoint(const Context& context, const std::string& name) {
   try {
     const Lock readers_out = take_lock(*context.fs, folder / manifest_name, LockMode::exclusive, false);
     if (!readers_out) return false;
-    claim(*context.fs, folder / manifest_name);
+    claim(*context.fs, folder / manifest_name, new_deletion_marker(folder));
   } catch (const SystemError& error) {
     if (error.number() != ENOENT) throw;
   }

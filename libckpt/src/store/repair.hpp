@@ -18,8 +18,18 @@ struct RepairReport {
 // under a running trainer.
 RepairReport repair(const Context& context, bool dry_run);
 
+// Does the same for a save that can't wait for a person, and warns. The caller holds both locks.
+void repair_and_warn(const Context& context);
+
 // Rebuilds a lost state.json, with a warning, before a trainer or a command would write an empty one in its
 // place. The caller holds the store lock.
 void rebuild_if_lost(Catalog& catalog);
+
+// Copies state.json, if there is one, to state.json.before-repair.
+void keep_old_state(const Context& context);
+
+// Opens a catalog for a reader. If state.json is lost, damaged or outdated, it warns, says so in `fault`, and
+// goes by the state that a repair would write.
+Catalog catalog_for_reading(const Context& context, std::string* fault = nullptr);
 
 }  // namespace ckpt::internal

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "base/parallel.hpp"
-#include "events/events.hpp"
 #include "formats/fail.hpp"
 #include "store/lineage.hpp"
 #include "store/open_checkpoint.hpp"
@@ -39,8 +38,7 @@ RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool d
   // state.json is written even if nothing moves, because this may be the retry of a call whose fsync failed.
   if (report.abandoned.empty() && report.revived.empty() && !undo) state.moves.pop_back();
   catalog.store_state(std::move(state));
-  note_event(context, undo ? "rollback undone" : "rolled back", report.latest.id,
-             fmt::format("{} off the line, {} back on it", report.abandoned.size(), report.revived.size()));
+  note_rollback(context, report.latest.id, undo, report.abandoned.size(), report.revived.size());
   return report;
 }
 

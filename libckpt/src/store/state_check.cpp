@@ -5,6 +5,7 @@
 #include "base/names.hpp"
 #include "formats/fail.hpp"
 #include "store/membership.hpp"
+#include "store/policy_file.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -14,7 +15,7 @@ bool is_by_last_trainer(const Item& item, const std::optional<WriterRecord>& wri
 }
 
 // A checkpoint of this store by an unknown trainer may also come from a copy of the run that went on
-// elsewhere. Only writer.json or the log can show that it was saved here.
+// elsewhere. Only writer.json, the log or its token can show that it was saved here.
 const Item* unknown_checkpoint(const Catalog& catalog) {
   const StoreState& state = *catalog.stored_state();
   std::vector<const Item*> unknown;
@@ -29,7 +30,8 @@ const Item* unknown_checkpoint(const Catalog& catalog) {
   const LoggedChanges log = read_all_changes(catalog.context());
   const auto found = std::ranges::find_if(unknown, [&](const Item* it) {
     const auto saved = log.saved.find(it->name());
-    return is_by_last_trainer(*it, writer) || (saved != log.saved.end() && concerns(it, saved->second));
+    return is_by_last_trainer(*it, writer) || (saved != log.saved.end() && concerns(it, saved->second)) ||
+           is_saved_here_since(catalog, state, *it);
   });
   return found == unknown.end() ? nullptr : *found;
 }
@@ -38,6 +40,22 @@ const Item* unknown_checkpoint(const Catalog& catalog) {
 const Item* native_item(const Catalog& catalog, const std::string& id, Timestamp time) {
   const Item* item = catalog.named(id);
   return concerns(item, time) && is_native(catalog.state(), item->entry) ? item : nullptr;
+}
+
+// Whether a trainer has run here, and so has written a ckpt.toml, and that file is now missing or empty.
+bool is_policy_lost(const Catalog& catalog) {
+  const StoreState& state = catalog.state();
+  return (state.trainer_policy || !state.writers.empty()) && catalog.has_checkpoints() &&
+         !has_policy_file(catalog.context());
+}
+
+// Release 0.1.0 did not list in state.json which checkpoints have a metrics.json.
+std::set<std::string> not_known_as_scored(const Catalog& catalog) {
+  std::set<std::string> names;
+  for (const Item& item : catalog.items()) {
+    if (item.ours && !item.lacks_score && !item.entry.has_recorded_metrics) names.insert(item.name());
+  }
+  return names;
 }
 
 }  // namespace
@@ -50,8 +68,27 @@ bool is_state_lost(const Catalog& catalog) {
   if (catalog.has_state_file() || !catalog.has_checkpoints()) return false;
   const Context& context = catalog.context();
   const auto writer = read_writer(context);
-  return context.fs->status(context.directory / policy_name) || !read_all_changes(context).saved.empty() ||
+  return !read_all_changes(context).saved.empty() ||
          std::ranges::any_of(catalog.items(), [&](const Item& it) { return is_by_last_trainer(it, writer); });
+}
+
+// A file that is there but empty is being copied. Without the log, a change by an operator can't be ruled
+// out.
+bool must_wait_for_policy(const Catalog& catalog) {
+  if (!is_policy_lost(catalog)) return false;
+  const Context& context = catalog.context();
+  return context.fs->status(context.directory / policy_name) ||
+         !context.fs->status(context.directory / events_name) || read_all_changes(context).has_policy_change;
+}
+
+bool is_saved_here_since(const Catalog& catalog, const StoreState& state, const Item& item) {
+  const auto is_as_new = [&](const Item& it) {
+    return it.metadata() && belongs_to(state, it.entry) &&
+           (it.entry.identity()->sequence >= item.entry.identity()->sequence ||
+            it.metadata()->timestamp > item.metadata()->timestamp);
+  };
+  return item.metadata() && item.entry.identity()->writer.starts_with(directory_token(catalog.context())) &&
+         std::ranges::none_of(catalog.items(), is_as_new);
 }
 
 std::optional<std::string> sign_of_outdated_state(const Catalog& catalog, const LoggedChanges& log) {
@@ -78,19 +115,51 @@ std::vector<const Item*> lost_pins(const Catalog& catalog, const LoggedChanges& 
   return items;
 }
 
+void refuse_lost_state(const Catalog& catalog) {
+  if (!is_state_lost(catalog)) return;
+  fail(ErrorCode::damaged,
+       "{} is missing, and with it pins and rollbacks; unless a copy is still under way, `ckpt repair` "
+       "rebuilds it",
+       (catalog.context().directory / state_name).native());
+}
+
+void refuse_outdated_state(const Catalog& catalog, const LoggedChanges& log) {
+  if (const auto sign = sign_of_outdated_state(catalog, log)) {
+    fail(ErrorCode::damaged, "{} is older than the run: {}; `ckpt repair` brings it up to date",
+         (catalog.context().directory / state_name).native(), *sign);
+  }
+}
+
 void check_state_is_current(Catalog& catalog) {
   const Context& context = catalog.context();
-  const std::string path = context.directory / state_name;
-  const LoggedChanges log = read_pins_and_rollbacks(context);
-  if (const auto sign = sign_of_outdated_state(catalog, log))
-    fail(ErrorCode::damaged, "{} is older than the run: {}; `ckpt repair` brings it up to date", path, *sign);
-  std::vector<std::int64_t> sequences;
+  const LoggedChanges log = read_pins_and_rollbacks(context, not_known_as_scored(catalog));
+  refuse_outdated_state(catalog, log);
+  std::set<std::int64_t> pinned, scored;
   for (const Item* item : lost_pins(catalog, log)) {
+    if (item->pinned) continue;
     context.log.warn("{} was pinned, which {} does not know; it stays, and `ckpt repair` pins it again",
-                     item->name(), path);
-    sequences.push_back(item->sequence);
+                     item->name(), (context.directory / state_name).native());
+    pinned.insert(item->sequence);
   }
-  for (const std::int64_t sequence : sequences) catalog.remember_pin(sequence);
+  for (const auto& [id, time] : log.scored) {
+    if (const Item* item = native_item(catalog, id, time)) scored.insert(item->sequence);
+  }
+  for (const std::int64_t sequence : pinned) catalog.remember_pin(sequence);
+  if (!scored.empty()) catalog.remember_scored(scored);
+}
+
+std::string missing_for_prune(const Catalog& catalog) {
+  refuse_lost_state(catalog);
+  if (!catalog.has_state_file() && catalog.has_checkpoints()) {
+    return fmt::format(
+        "there is no {} to say what is pinned; unless a copy is still under way, `ckpt repair` makes one",
+        state_name);
+  }
+  if (!is_policy_lost(catalog)) return "";
+  return fmt::format(
+      "the run's {} is missing or empty; unless a copy is still under way, set a new policy with `ckpt "
+      "policy`",
+      policy_name);
 }
 
 }  // namespace ckpt::internal

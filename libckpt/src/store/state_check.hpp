@@ -14,9 +14,13 @@ namespace ckpt::internal {
 // name.
 bool concerns(const Item* item, Timestamp time);
 
-// Whether the directory has checkpoints and signs that a trainer has run there, but no state.json. A
-// directory into which only checkpoints were copied never had one.
+// Whether the directory has checkpoints and signs that they were saved there, but no state.json. A directory
+// into which only checkpoints and a policy were copied never had one.
 bool is_state_lost(const Catalog& catalog);
+
+// Whether a checkpoint was saved in this very directory, after all those that `state` knows. That shows an
+// outdated state even if writer.json and the log are as old.
+bool is_saved_here_since(const Catalog& catalog, const StoreState& state, const Item& item);
 
 // Returns what shows that state.json misses a trainer's start or a rollback, as an old backup would.
 std::optional<std::string> sign_of_outdated_state(const Catalog& catalog, const LoggedChanges& log);
@@ -24,8 +28,20 @@ std::optional<std::string> sign_of_outdated_state(const Catalog& catalog, const 
 // Returns the checkpoints that the log shows as pinned and state.json does not.
 std::vector<const Item*> lost_pins(const Catalog& catalog, const LoggedChanges& log);
 
-// Throws ErrorCode::damaged for an outdated state. A lost pin only causes a warning, and the catalog then
-// treats that checkpoint as pinned. The caller holds the store lock, so that no change is half logged.
+// These throw ErrorCode::damaged, and point to `ckpt repair`.
+void refuse_lost_state(const Catalog& catalog);
+void refuse_outdated_state(const Catalog& catalog, const LoggedChanges& log);
+
+// Refuses an outdated state, and tells the catalog of the pins and the recorded metrics that only the log
+// knows. A lost pin causes a warning. The caller holds the store lock, so that no change is half logged.
 void check_state_is_current(Catalog& catalog);
+
+// Pins, rollbacks and the policy may be the last files to arrive in a copy, so nothing is pruned without
+// them. Returns which is missing, as a sentence with the way forward, or "". Refuses a lost state.
+std::string missing_for_prune(const Catalog& catalog);
+
+// Whether the run's ckpt.toml is missing or empty, and may be on its way here with settings that keep more
+// than a trainer's options do. If not, a trainer writes a missing file again.
+bool must_wait_for_policy(const Catalog& catalog);
 
 }  // namespace ckpt::internal

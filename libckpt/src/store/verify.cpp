@@ -18,7 +18,7 @@ void record_damage(Catalog& catalog, const std::string& name, const std::string&
   const bool ours = item->ours;
   const std::int64_t sequence = item->sequence;
   const bool on_record = catalog.state().damage.contains(sequence);
-  if (!problem.empty()) catalog.remember_damage(name, problem);
+  if (!problem.empty() || !item->is_sound()) catalog.remember_damage(name, problem);
   // A new state.json would hide that the real one is missing.
   if (!ours || !catalog.has_state_file() || on_record == !problem.empty()) return;
   try {

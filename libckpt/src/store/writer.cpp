@@ -16,7 +16,9 @@
 #include "formats/native/hash.hpp"
 #include "formats/native/manifest.hpp"
 #include "retention/settings.hpp"
+#include "store/leftovers.hpp"
 #include "store/locks.hpp"
+#include "store/membership.hpp"
 #include "store/policy_file.hpp"
 #include "store/prune.hpp"
 #include "store/removal.hpp"
@@ -27,19 +29,6 @@
 
 namespace ckpt::internal {
 namespace {
-
-// A crash while a folder is made or removed leaves it empty, or with a marker and at most a torn origin.
-bool holds_nothing(const Item& item) {
-  const Entry& entry = item.entry;
-  return entry.status == Status::incomplete && !entry.origin && !entry.has_data && !entry.is_symlink &&
-         entry.name.starts_with(folder_name(entry.step, 1));
-}
-
-bool remove_if_empty(FileSystem& fs, const Path& folder) {
-  if (!fs.list(folder).empty()) return false;
-  fs.remove_directory(folder);
-  return true;
-}
 
 // Other ranks may have written their files on other hosts, so for those a stale view is waited out.
 void check_sizes(FileSystem& fs, const Path& folder, const Manifest& manifest, bool may_wait) {
@@ -53,10 +42,9 @@ void check_sizes(FileSystem& fs, const Path& folder, const Manifest& manifest, b
 
 }  // namespace
 
-StoreWriter::StoreWriter(const Context& context, const Retention& wanted)
+StoreWriter::StoreWriter(const Context& context, const Retention& wanted, WriterKind kind)
     : context_(context),
-      record_{random_hex(), context.host, getpid(), context.now()},
-      line_token_(record_.token),
+      record_{"", context.host, getpid(), context.now()},
       wanted_(to_settings(from_settings(to_settings(wanted)))) {
   FileSystem& fs = *context_.fs;
   if (fs.status(context_.directory / origin_name) && fs.status(context_.directory / manifest_name)) {
@@ -65,6 +53,9 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted)
          context_.directory.native());
   }
   create_directories(fs, context_.directory);
+  const std::string place = directory_token(context_);
+  record_.token = place + random_hex();
+  line_token_ = kind == WriterKind::single_save ? place : record_.token;
 
   const Lock lock = lock_store(context_);
   lock_ = lock_writer(context_);
@@ -73,10 +64,8 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted)
         "{} is on a file system without locks; start one trainer only, and let it do the pruning",
         context_.directory.native());
   }
-  catalog_.emplace(context_);
-  rebuild_if_lost(*catalog_);
-  check_state_is_current(*catalog_);
-  clear_leftovers();
+  open_catalog(kind);
+  clear_leftovers(*catalog_);
   policy_ = from_settings(*wanted_);  // This holds for as long as ckpt.toml can't be read.
   reload_policy();
   // In a store with checkpoints the policy is applied only after a resume, so that a mistyped path does not
@@ -110,37 +99,28 @@ void StoreWriter::announce() {
   }
 }
 
-void StoreWriter::clear_leftovers() {
-  FileSystem& fs = *context_.fs;
-  std::vector<std::string> cleared;
-  for (const Item& item : catalog_->items()) {
-    if (!item.leftover && !holds_nothing(item)) continue;
-    try {
-      const bool is_gone = item.entry.has_marker ? remove_leftover(context_, item.name())
-                                                 : remove_if_empty(fs, context_.directory / item.name());
-      if (!is_gone) continue;
-      cleared.push_back(item.name());
-      if (!item.leftover) continue;
-      context_.log.warn("{} is incomplete, left by a process that was cut short; it has been removed",
-                        item.name());
-      note_event(context_, "deleted", item.name(), "left by a writer that is gone");
-    } catch (const Error& error) {
-      context_.log.warn("{}", error.what());
-    }
+void StoreWriter::open_catalog(WriterKind kind) {
+  try {
+    rebuild_if_lost(catalog_.emplace(context_));
+    check_state_is_current(*catalog_);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged || kind != WriterKind::single_save) throw;
+    repair_and_warn(context_);
+    catalog_.emplace(context_);
+    has_repaired_ = true;
   }
-  catalog_->reload(cleared);
-  for (const std::string& name : fs.list(context_.directory)) {
-    if (is_stale_temporary(name)) remove_file_if_there(fs, context_.directory / name);
-  }
-  // The last writer may have been killed between renaming its manifest and making that durable.
-  if (const Item* latest = catalog_->latest(); latest && latest->is_sound()) {
-    sync_directory(fs, context_.directory / latest->name());
-  }
+  known_state_.emplace(*catalog_);
+}
+
+// The caller holds the store lock.
+void StoreWriter::reload_state() {
+  check_not_superseded();
+  if (known_state_->reload(*catalog_)) restore_own_files();
 }
 
 // The caller holds the store lock.
 void StoreWriter::apply_wanted_policy() {
-  if (!wanted_) return;
+  if (!wanted_ || must_wait_for_policy(*catalog_)) return;
   try {
     policy_ = merge_trainer_policy(context_, *wanted_, catalog_->state().trainer_policy);
   } catch (const Error& error) {
@@ -165,7 +145,7 @@ void StoreWriter::continue_from(const Item& item) {
   if (!wanted_) return;
   try {
     const Lock lock = lock_store(context_);
-    catalog_->reload_state();
+    reload_state();
     apply_wanted_policy();
   } catch (const Error& error) {
     warn_once(error.what());  // The first save tries again.
@@ -178,17 +158,21 @@ void StoreWriter::register_writer_and_branch() {
   const bool has_lost_files = registered_from_ && !context_.fs->status(context_.directory / state_name);
   if (is_registered() && !has_lost_files && !wanted_ && !branch_from_ && catalog_->is_state_stored()) return;
   const Lock lock = lock_store(context_);
-  check_not_superseded();
-  catalog_->reload_state();
-  if (has_lost_files) restore_own_files();
+  reload_state();
   apply_wanted_policy();
   StoreState state = catalog_->state();
   const std::int64_t first = registered_from_.value_or(catalog_->next_sequence());
   if (!is_registered()) state.writers[first] = line_token_;
+  // Release 0.1.0 did not list the checkpoints that have metrics.
+  for (const Item& item : catalog_->items()) {
+    if (item.ours && (item.entry.has_recorded_metrics || item.lacks_score))
+      state.scored.insert(item.sequence);
+  }
   if (branch_from_) state.moves.push_back(catalog_->move_to(*branch_from_, false));
   // The count is updated first, because a write that reports failure may still have happened.
   known_moves_ = state.moves.size();
   if (!catalog_->is_state_stored() || state != catalog_->state()) catalog_->store_state(std::move(state));
+  known_state_->note(*catalog_);
   if (branch_from_) note_event(context_, "rolled back", parent_, "resume passed over what followed it");
   branch_from_.reset();
   registered_from_ = first;
@@ -200,25 +184,17 @@ bool StoreWriter::is_registered() const {
   return !writers.empty() && writers.rbegin()->second == line_token_;
 }
 
-// Someone has emptied the directory under this trainer. The caller holds the store lock, and writes the
-// state.
+// Someone has emptied the directory under this trainer. The caller holds the store lock.
 void StoreWriter::restore_own_files() {
   context_.log.warn("the files of {} were removed under its trainer; it writes its state and policy again",
                     context_.directory.native());
   catalog_->forget_vanished();
   try {
-    if (!context_.fs->status(context_.directory / policy_name)) write_policy(context_, policy_);
+    if (!wanted_ && !has_policy_file(context_)) write_policy(context_, policy_);
     announce();
   } catch (const Error& error) {
     warn_once(error.what());
   }
-}
-
-// The directory's inode tells it from a copy at the same path on another machine.
-void StoreWriter::share_token_with_single_saves() {
-  const std::uint64_t inode = context_.fs->status(context_.directory).value_or(FileStatus{}).inode;
-  const std::string place = fmt::format("{} {}", context_.fs->resolve(context_.directory).native(), inode);
-  line_token_ = to_hex(checksum_of(bytes_of(place)));
 }
 
 // Throws ErrorCode::busy if another host has taken the store over or rolled it back. Where locks do not reach
@@ -246,6 +222,7 @@ std::string StoreWriter::create_folder(std::int64_t step) {
     std::string name = folder_name(step, attempt);
     try {
       context_.fs->create_directory(context_.directory / name);
+      not_discarded_.erase(name);
       return name;
     } catch (const SystemError& error) {
       if (error.number() != EEXIST) throw;
@@ -256,7 +233,7 @@ std::string StoreWriter::create_folder(std::int64_t step) {
 void StoreWriter::write_origin(Manifest& manifest) {
   FileSystem& fs = *context_.fs;
   const Path folder = context_.directory / manifest.identity.id;
-  marker_ = new_marker(folder);
+  marker_ = new_save_marker(folder);
   fs.create(marker_)->close();
   // Without this sync, a power cut could leave files with no marker to prove that they are unfinished.
   sync_directory(fs, folder);
@@ -287,7 +264,7 @@ void StoreWriter::publish(const Manifest& manifest) {
   check_not_superseded();
   check_sizes(fs, folder, manifest, false);
   try {
-    fs.remove_file(marker_);  // This fails if a pruner has claimed the folder.
+    remove_save_marker(fs, marker_);
     pending.publish();
   } catch (...) {
     // The folder is removed while the lock is still held, so that no pruner relies on it.
@@ -296,11 +273,15 @@ void StoreWriter::publish(const Manifest& manifest) {
   }
 }
 
+// Once later checkpoints follow it, only this writer knows that the folder holds a failed save. So it tries
+// again before each prune.
 void StoreWriter::discard(const std::string& name) {
+  not_discarded_.erase(name);
   try {
     remove_checkpoint(context_, name);
   } catch (const Error& error) {
-    context_.log.warn("a failed save could not be cleared away: {}", error.what());
+    not_discarded_.insert(name);
+    warn_once(fmt::format("a failed save could not be cleared away: {}", error.what()));
   }
 }
 
@@ -361,28 +342,38 @@ void StoreWriter::warn_once(const std::string& message) {
 
 void StoreWriter::reload_policy() {
   try {
-    if (context_.fs->status(context_.directory / policy_name)) policy_ = read_policy(context_);
+    if (has_policy_file(context_)) policy_ = read_policy(context_);
   } catch (const Error& error) {
     warn_once(fmt::format("nothing is pruned: {}", error.what()));
   }
 }
 
-void StoreWriter::check_may_prune() {
-  if (registered_from_ && !is_registered()) {
-    check_state_is_current(*catalog_);
-    fail(ErrorCode::damaged, "{} has been replaced by an older one", state_name);
+// The caller holds the store lock.
+void StoreWriter::reload_checked_state() {
+  reload_state();
+  known_state_->check(*catalog_);
+}
+
+// Returns whether there may be anything to prune. A save that has had to repair the state prunes nothing, so
+// that the warning comes before any deletion that relies on the repair.
+bool StoreWriter::prepare_prune() {
+  const Lock lock = lock_store(context_);
+  reload_checked_state();
+  reload_policy();
+  for (const std::string& name : std::set(not_discarded_)) {
+    discard(name);
+    reload_in_catalog(name);
   }
-  if (!context_.fs->status(context_.directory / policy_name))
-    fail(ErrorCode::not_found, "{} is missing", (context_.directory / policy_name).native());
+  const std::string missing = missing_for_prune(*catalog_);
+  if (!missing.empty() && policy_ != Retention{}) warn_once("nothing is pruned, because " + missing);
+  return missing.empty() && !has_repaired_;
 }
 
 std::uint64_t StoreWriter::make_room(std::uint64_t bytes, bool dry_run) {
   reload_policy();
-  if (policy_.max_bytes.value_or(0) == 0) return 0;
   try {
-    catalog_->reload_state();
-    check_may_prune();
-    return internal::make_room(*catalog_, bytes, dry_run);
+    if (policy_.max_bytes.value_or(0) == 0 || !prepare_prune()) return 0;
+    return internal::make_room(*catalog_, [this] { reload_checked_state(); }, bytes, dry_run);
   } catch (const Error& error) {
     warn_once(fmt::format("nothing is pruned: {}", error.what()));
     return 0;
@@ -391,10 +382,8 @@ std::uint64_t StoreWriter::make_room(std::uint64_t bytes, bool dry_run) {
 
 void StoreWriter::prune() {
   try {
-    catalog_->reload_state();
-    check_may_prune();
-    const auto [policy, report] = prune_as_writer(*catalog_);
-    policy_ = policy;
+    if (!prepare_prune()) return;
+    const PruneReport report = prune_as_writer(*catalog_, [this] { reload_checked_state(); });
     for (const std::string& warning : report.warnings) warn_once(warning);
     for (const std::string& error : report.errors) warn_once(error);
   } catch (const Error& error) {

@@ -7,8 +7,17 @@
 #include <string>
 
 #include "store/catalog.hpp"
+#include "store/known_state.hpp"
 
 namespace ckpt::internal {
+
+enum class WriterKind : std::uint8_t {
+  trainer,
+  // A save without a Manager. All of them in one directory count as one writer, so that state.json does not
+  // grow with each. Its caller holds weights that must reach the disk, so it repairs a state that a trainer
+  // refuses.
+  single_save,
+};
 
 // Adds checkpoints to a store and prunes it, on behalf of a trainer. Only one thread may use it at a time.
 //
@@ -18,7 +27,7 @@ namespace ckpt::internal {
 class StoreWriter {
  public:
   // Creates the store if need be, takes the writer lock and clears what earlier writers left.
-  StoreWriter(const Context& context, const Retention& wanted);
+  StoreWriter(const Context& context, const Retention& wanted, WriterKind kind = WriterKind::trainer);
   StoreWriter(const StoreWriter&) = delete;
   StoreWriter& operator=(const StoreWriter&) = delete;
   ~StoreWriter();
@@ -49,21 +58,19 @@ class StoreWriter {
   // Prunes ahead of a save of `bytes`, as store/prune.hpp describes, and only warns of a failure.
   std::uint64_t make_room(std::uint64_t bytes, bool dry_run);
 
-  // Saves without a Manager call this before begin(). All of them in one directory then count as one writer,
-  // so that state.json does not grow with each.
-  void share_token_with_single_saves();
-
   void mark_finished() { record_.phase = WriterRecord::Phase::finished; }
 
  private:
   void apply_wanted_policy();
   void announce();
-  void clear_leftovers();
+  void open_catalog(WriterKind kind);
+  void reload_state();
   void check_not_superseded();
   void register_writer_and_branch();
   bool is_registered() const;
   void restore_own_files();
-  void check_may_prune();
+  void reload_checked_state();
+  bool prepare_prune();
   std::string create_folder(std::int64_t step);
   void write_origin(Manifest& manifest);
   void publish(const Manifest& manifest);
@@ -80,6 +87,9 @@ class StoreWriter {
   std::optional<std::int64_t> registered_from_;  // Its first sequence number in state.json.
   Path marker_;                                  // The marker of the save under way.
   std::optional<Catalog> catalog_;
+  std::optional<KnownState> known_state_;
+  bool has_repaired_ = false;
+  std::set<std::string> not_discarded_;  // The folders of failed saves that are still to be removed.
   Retention policy_;
   std::size_t known_moves_ = 0;
   std::int64_t last_sequence_ = 0;

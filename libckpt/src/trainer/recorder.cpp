@@ -6,6 +6,7 @@
 #include "formats/fail.hpp"
 #include "ranks/backoff.hpp"
 #include "store/annotate.hpp"
+#include "store/repair.hpp"
 #include "store/resolve.hpp"
 
 namespace ckpt::internal {
@@ -79,7 +80,7 @@ void Recorder::record_on_past_step(std::int64_t step, const Metrics& metrics, co
     if (!team_.is_leader() || attach(step, metrics)) return;
   } else if (!team_.is_leader()) {
     return;
-  } else if (sound_at_step(Catalog(context_), step)) {
+  } else if (sound_at_step(catalog_for_reading(context_), step)) {
     return attach_after_save(step, metrics);
   }
   fail(ErrorCode::not_found, "step {} has no checkpoint to record on, and training has moved on", step);

@@ -6,6 +6,7 @@
 #include "ranks/joint_read.hpp"
 #include "ranks/leader_log.hpp"
 #include "store/locate.hpp"
+#include "store/repair.hpp"
 
 namespace ckpt::internal {
 
@@ -42,8 +43,8 @@ void Resumer::restore_weights(const ResumeOptions& wanted) {
   const auto use = [&](TensorReader& reader, const Metadata& metadata) {
     restore_from(reader, metadata, {.only = wanted.only, .skip = wanted.skip, .weights_only = true});
   };
-  const auto id =
-      use_newest_together(team_, [&]() -> Catalog& { return catalog.emplace(source); }, source, search, use);
+  const auto id = use_newest_together(
+      team_, [&]() -> Catalog& { return catalog.emplace(catalog_for_reading(source)); }, source, search, use);
   if (!id) fail(ErrorCode::not_found, "init_from: {} has no checkpoint", source.directory.native());
   const std::string path = source.directory / *id;
   context_.log.info("starting from the weights of {}", path);
