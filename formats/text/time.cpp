@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "formats/text/units.hpp"
+
 namespace ckpt::internal {
 
 namespace chrono = std::chrono;
@@ -39,11 +41,14 @@ std::optional<Timestamp> parse_loose_timestamp(std::string text) {
   if (text.size() < 19) return std::nullopt;
   text[10] = 'T';
   const std::size_t zone = std::min(text.find_first_of("Z+-", 19), text.size());
-  std::string fraction = zone > 20 ? text.substr(20, zone - 20) : "";
+  std::string fraction(zone > 20 ? trim(std::string_view(text).substr(20, zone - 20)) : "");
   fraction.resize(6, '0');
-  auto time = parse_timestamp(fmt::format("{}.{}Z", text.substr(0, 19), fraction));
-  if (!time || text.size() != zone + 6) return time;
-  const auto shift = parse_timestamp(fmt::format("1970-01-01T{}:00.000000Z", text.substr(zone + 1)));
+  const auto time = parse_timestamp(fmt::format("{}.{}Z", text.substr(0, 19), fraction));
+  if (!time || zone == text.size() || text[zone] == 'Z') return time;
+  std::string offset(trim(std::string_view(text).substr(zone + 1)));
+  if (offset.size() == 2) offset += "00";
+  if (offset.size() == 4) offset.insert(2, ":");
+  const auto shift = parse_timestamp(fmt::format("1970-01-01T{}:00.000000Z", offset.substr(0, 5)));
   return shift ? std::optional(*time + (text[zone] == '-' ? 1 : -1) * shift->time_since_epoch())
                : std::nullopt;
 }
