@@ -109,12 +109,12 @@ std::chrono::seconds parse_duration(std::string_view text) {
   if (plain == "0") return {};
   std::string_view rest = plain;
   double seconds = 0;
+  bool follows_hours = false;
   do {
-    const bool is_first = rest.size() == plain.size();
     const auto number = parse_all_of<double>(take_number(rest));
     const std::string_view written = take_word(rest);
-    // M is months to systemd. After another unit, as in 1H30M, it can only be minutes.
-    if (number && written == "M" && is_first) {
+    // M is months to systemd. Only after hours, as in 1H30M, is it surely minutes.
+    if (number && written == "M" && !follows_hours) {
       fail(ErrorCode::invalid_argument,
            "'{}' is ambiguous, because M may mean minutes or months; write {:g}m for minutes, or {:g}d for "
            "months of 30 days",
@@ -127,6 +127,7 @@ std::chrono::seconds parse_duration(std::string_view text) {
       fail(ErrorCode::invalid_argument, "'{}' is not a time with a unit, such as 90m, 7d or 1h30m", text);
     }
     seconds += *number * static_cast<double>(unit->seconds);
+    follows_hours = unit->names.front() == "h";
   } while (!rest.empty());
   if (seconds > 1e11) fail(ErrorCode::invalid_argument, "'{}' is too long a time", text);
   return std::chrono::seconds(std::llround(seconds));

@@ -4,6 +4,7 @@
 #include "formats/native/sealed_json.hpp"
 #include "formats/native/wire.hpp"
 #include "formats/text/escape.hpp"
+#include "formats/text/time.hpp"
 #include "formats/text/units.hpp"
 #include "pipeline/tensor_reader.hpp"
 #include "support/process.hpp"
@@ -167,17 +168,28 @@ TEST_CASE("sizes and times are read as people type them") {
   CHECK(parse_duration("90m").count() == 5400);
   CHECK(parse_duration("7d").count() == 604800);
   CHECK(parse_duration("1H 30min").count() == 5400);
+  CHECK(parse_duration("1D1H30M").count() == 91800);
   CHECK(parse_duration("1.5 hours").count() == 5400);
   CHECK(parse_count("000100") == 100);
   for (const char* bad : {"", "G", "-1G", "1,5G", "5 parsecs", "99999999P", "1.2.3M", "nan"})
     error_from(ErrorCode::invalid_argument, [&] { parse_size(bad); });
-  for (const char* bad : {"", "90", "h", "1h30", "-2h", "3 months", "1e99d"})
+  for (const char* bad : {"", "90", "h", "1h30", "-2h", "3 months", "1e99d", "1w1M", "1d 30M", "1h1s1M"})
     error_from(ErrorCode::invalid_argument, [&] { parse_duration(bad); });
   for (const std::uint64_t bytes :
        {0ULL, 1ULL, 1000ULL, 1024ULL, 500ULL << 30, 20'000'000'000ULL, 123'456'789ULL})
     CHECK(parse_size(format_exact_size(bytes)) == bytes);
   for (const int seconds : {0, 59, 5400, 700'001})
     CHECK(parse_duration(format_duration(std::chrono::seconds(seconds))).count() == seconds);
+}
+
+TEST_CASE("a time's zone is read in each of its usual forms") {
+  for (const char* text :
+       {"2026-01-02 03:04:05.5", "2026-01-02T03:04:05.500Z", "2026-01-02 04:04:05.5+01:00",
+        "2026-01-02T08:34:05.5+0530", "2026-01-02 04:04:05.5+01", "2026-01-01 22:04:05.5 -0500"})
+    CHECK(format_timestamp(parse_loose_timestamp(text).value_or(Timestamp{})) ==
+          "2026-01-02T03:04:05.500000Z");
+  for (const char* bad : {"2026-01-02 03:04:05+1", "2026-01-02 03:04:05+", "2026-01-02 03:04:05+2500"})
+    CHECK_FALSE(parse_loose_timestamp(bad));
 }
 
 TEST_CASE("text for a terminal keeps accents and loses control characters") {
