@@ -22,7 +22,8 @@ Json policy_json(const Retention& policy) {
           {"best_mode", or_null(internal::setting_named("best_mode").get(policy))},
           {"keep_within", seconds(policy.keep_within)},
           {"keep_abandoned_for", seconds(policy.keep_abandoned_for)},
-          {"max_bytes", or_null(policy.max_bytes)}};
+          {"max_bytes", or_null(policy.max_bytes)},
+          {"keep_spikes", or_null(policy.keep_spikes)}};
 }
 
 void print_policy(const Retention& policy) {

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "retention/settings.hpp"
 #include "support/process.hpp"
 #include "support/toy_trainer.hpp"
 
@@ -94,6 +95,35 @@ TEST_CASE("a wrong path, ref or flag gets one clear line and changes nothing") {
     CHECK_THAT(outcome.err, ContainsSubstring(cause));
   }
   CHECK(contents_of(temp.path) == before);
+}
+
+TEST_CASE("policy --json has every setting") {
+  const TempDir temp;
+  train(temp.path, 1, {.every = 1});
+  const auto policy = run_ckpt({"policy", temp.path, "--keep-spikes", "4", "--json"}).json();
+  for (const Setting& setting : all_settings()) CHECK(policy.contains(setting.name));
+  CHECK(policy.at("keep_spikes") == 4);
+}
+
+TEST_CASE("policy mends a refused setting by changing or removing it") {
+  const std::string line = GENERATE("keep_within = \"1M\"", "keep-within = 2h  # mine");
+  const TempDir temp;
+  train(temp.path, 1, {.every = 1});
+  const std::string before = "keep_last = 3\n" + line + "\n";
+  write_text(temp / "ckpt.toml", before);
+  const Outcome refusal = run_ckpt({"policy", temp.path, "--keep-last", "4"});
+  CHECK(refusal.status == 2);
+  CHECK_THAT(refusal.err, ContainsSubstring("line 2"));
+  CHECK(read_text(temp / "ckpt.toml") == before);
+
+  Retention expected{.keep_last = 3};
+  SECTION("changed") {
+    CHECK(run_ckpt({"policy", temp.path, "--keep-within", "30d"}).status == 0);
+    expected.keep_within = std::chrono::days(30);
+  }
+  SECTION("removed") { CHECK(run_ckpt({"policy", temp.path, "--unset", "keep-within"}).status == 0); }
+  CHECK(Store(temp.path).policy() == expected);
+  CHECK_THAT(read_text(temp / "ckpt.toml"), ContainsSubstring("# " + line));
 }
 
 TEST_CASE("every command has help with examples") {

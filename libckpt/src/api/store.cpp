@@ -76,16 +76,19 @@ Retention Store::policy() const { return read_policy(backend_->context); }
 
 Retention Store::set_policy(const Retention& changes, const std::vector<std::string>& unset) {
   refuse_single(backend_->context, "a policy belongs to");
+  std::vector<std::string> replaced;
+  for (const auto& [name, value] : to_settings(changes)) replaced.push_back(name);
+  for (const std::string& name : unset) replaced.emplace_back(setting_named(name).name);
   const auto changed_policy = [&] {
-    Settings settings = to_settings(read_policy(backend_->context));
-    for (const std::string& name : unset) settings.erase(std::string(setting_named(name).name));
+    Settings settings = to_settings(read_policy_to_change(backend_->context, replaced));
+    for (const std::string& name : replaced) settings.erase(name);
     return overridden(from_settings(settings), changes);
   };
   // This first call throws for a bad name or value before the lock is taken, so that no lock file is left.
   changed_policy();
   const Lock lock = lock_store(backend_->context);
   const Retention policy = changed_policy();
-  write_policy(backend_->context, policy);
+  write_policy(backend_->context, policy, replaced);
   std::string detail;
   for (const auto& [name, value] : to_settings(policy))
     detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", name, value);

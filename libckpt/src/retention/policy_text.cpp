@@ -162,6 +162,17 @@ std::string rewrite_policy(std::string_view text, const Retention& policy) {
   return result;
 }
 
+std::string with_settings_commented_out(std::string_view text, const std::vector<std::string>& names) {
+  std::string result(text.starts_with(byte_order_mark) ? byte_order_mark : "");
+  for (const std::string& line : lines_of(text.substr(result.size()))) {
+    std::string key(trim(std::string_view(line).substr(0, line.find('='))));
+    std::ranges::replace(key, '-', '_');
+    if (std::ranges::count(names, key) > 0) result += "# ";
+    result += line;
+  }
+  return result;
+}
+
 std::string policy_preamble() {
   return "# Which checkpoints of this run are kept. You may edit this, also while a trainer runs.\n"
          "# With no setting, nothing is deleted. `ckpt policy --help` lists the settings.\n";

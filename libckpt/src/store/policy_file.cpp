@@ -22,6 +22,17 @@ Retention parse(const Context& context, std::string_view text) {
   return with_context((context.directory / policy_name).native(), [&] { return parse_policy(text); });
 }
 
+// A file that is refused loses the settings that are about to be replaced, since the fault may be in them.
+std::string text_to_edit(const Context& context, const std::vector<std::string>& replaced) {
+  std::string text = read_text(context).value_or(policy_preamble());
+  try {
+    parse_policy(text);
+    return text;
+  } catch (const Error&) {
+    return with_settings_commented_out(text, replaced);
+  }
+}
+
 std::string value_in(const Settings& settings, std::string_view name) {
   const auto found = settings.find(name);
   return found == settings.end() ? "" : found->second;
@@ -38,9 +49,12 @@ bool has_policy_file(const Context& context) {
 
 Retention read_policy(const Context& context) { return parse(context, read_text(context).value_or("")); }
 
-void write_policy(const Context& context, const Retention& policy) {
-  const auto before = read_text(context);
-  const std::string after = rewrite_policy(before.value_or(policy_preamble()), policy);
+Retention read_policy_to_change(const Context& context, const std::vector<std::string>& replaced) {
+  return parse(context, text_to_edit(context, replaced));
+}
+
+void write_policy(const Context& context, const Retention& policy, const std::vector<std::string>& replaced) {
+  const std::string after = rewrite_policy(text_to_edit(context, replaced), policy);
   if (parse(context, after) != policy) {
     fail(ErrorCode::invalid_argument, "the policy can't be written into {}; edit it by hand", policy_name);
   }

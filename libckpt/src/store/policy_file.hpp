@@ -1,6 +1,8 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "base/context.hpp"
 #include "retention/settings.hpp"
@@ -14,7 +16,11 @@ bool has_policy_file(const Context& context);
 // Returns an empty policy if there is no file.
 Retention read_policy(const Context& context);
 
-void write_policy(const Context& context, const Retention& policy);
+// `replaced` names the settings that the user is changing or removing. A fault in their lines is passed over,
+// so that the change mends the file.
+Retention read_policy_to_change(const Context& context, const std::vector<std::string>& replaced);
+void write_policy(const Context& context, const Retention& policy,
+                  const std::vector<std::string>& replaced = {});
 
 // Merges the trainer's options into the file. A setting that the trainer has not changed since `last_time`
 // keeps the value that the operator gave it. Returns the policy now in force.
