@@ -51,6 +51,22 @@ TEST_CASE("other small files keep nothing") {
   CHECK(live_steps(run.path) == Steps{5000});
 }
 
+TEST_CASE("a log that passes for a pointer file does not stop pruning unnoticed") {
+  const int named = GENERATE(5, 8);
+  const TempDir run;
+  std::string log;
+  for (int epoch = 1; epoch <= 8; ++epoch) {
+    write_checkpoints(run.path, {fmt::format("epoch_{}.pth", epoch)});
+    if (epoch <= named) log += fmt::format("epoch {}: new best\n", epoch);
+  }
+  write_text(run / "best_log.txt", log);
+  CHECK(prune_to_last(run.path, 8).warnings.empty());
+  const PruneReport report = prune_to_last(run.path, 1);
+  CHECK(live_steps(run.path).size() == (named == 8 ? 8 : 6));
+  REQUIRE(report.warnings.size() == (named == 8 ? 1 : 0));
+  if (named == 8) CHECK_THAT(report.warnings[0], ContainsSubstring("best_log.txt names 8 checkpoints"));
+}
+
 TEST_CASE("a pointer keeps a Trainer's folder, and every part of a checkpoint") {
   const TempDir run;
   for (const int step : {1, 10, 100}) {
@@ -97,7 +113,15 @@ TEST_CASE("a pointer follows a rollback in its own form, and the undo restores i
        {"latest", "global_step5000", "global_step50"},
        {"latest", "iter_0005000", "iter_0000050"},
        {"latest_checkpointed_iteration.txt", "5000\n", "50\n"},
+       {"resume_from.txt", "out/step_0500.pth", "out/step_0050.pth"},
        {"best_checkpoint", "step_0500.pth", "step_0500.pth"},
+       {"last_eval.txt", "step_0500.pth acc=0.93", "step_0500.pth acc=0.93"},
+       {"last_uploaded_checkpoint", "step_0500.pth", "step_0500.pth"},
+       {"latest", "step_0500.pth 0.93", "step_0500.pth 0.93"},
+       {"latest", "saved to out/step_0500.pth", "saved to out/step_0500.pth"},
+       {"latest", "fold500", "fold500"},
+       {"current_fold", "500", "500"},
+       {"current", "500", "500"},
        {"latest.json", R"({"step": 5000})", R"({"step": 5000})"}}));
   const TempDir run;
   write_checkpoints(run.path, pointed_run);

@@ -1,3 +1,5 @@
+#include <random>
+
 #include "foreign/support.hpp"
 #include "support/process.hpp"
 
@@ -15,6 +17,13 @@ void write_saves(const fs::path& run, const Saves& saves) {
     write_text(run / fmt::format("step{}.pt", step), pt_file(step));
     set_age(run / fmt::format("step{}.pt", step), std::chrono::minutes(minutes));
   }
+}
+
+void write_at_even_pace(const fs::path& run, const Steps& steps, std::chrono::milliseconds pause) {
+  for (const std::int64_t step : steps) write_checkpoints(run, {fmt::format("step{}.pt", step)});
+  auto time = fs::file_time_type::clock::now() - pause * std::ssize(steps);
+  for (const std::int64_t step : steps)
+    fs::last_write_time(run / fmt::format("step{}.pt", step), time += pause);
 }
 
 constexpr int last_week = 7 * 24 * 60;
@@ -88,6 +97,33 @@ TEST_CASE("optimizers that are numbered by rank stay beside a model that is numb
         NameSet{"model_step2.pt", "optimizer_0.pt", "optimizer_1.pt", "optimizer_2.pt"});
 }
 
+TEST_CASE("a word that may also name a rank or a setting shows progress only where nothing says otherwise") {
+  const auto [form, is_pruned] = GENERATE(table<std::string, bool>(
+      {{"model_step100_ep{0}.pt", false}, {"model_tp0_ep{0}.pt", false}, {"checkpoint_100_ep{0}.pt", false},
+       {"experts_ep{0}.pt", false},       {"ep{0}_epoch7.pt", false},    {"batch{0}_epoch7.pt", false},
+       {"epochs{0}_step7.pt", false},     {"steps{0}_step7.pt", false},  {"warmup_steps{0}_epoch7.pt", false},
+       {"max_iter{0}.pt", false},         {"num_epochs{0}.pt", false},   {"model_ep{0}.pt", true},
+       {"resnet50_ep{0}.pt", true},       {"ep{0}_step{0}00.pt", true},  {"step{0}_tp0_ep1.pt", true},
+       {"epoch{0}_ep1.pt", true},         {"epoch{0}_step100.pt", true}, {"epoch7_batch{0}.pt", true},
+       {"batch32_epoch{0}.pt", true},     {"warmup_epoch{0}.pt", true},  {"steps{0}_rank0.pt", true}}));
+  CAPTURE(form);
+  const TempDir run;
+  for (const int number : {1, 2, 3}) write_checkpoints(run.path, {fmt::format(fmt::runtime(form), number)});
+  CHECK(prune_to_last(run.path, 1).warnings.empty() == is_pruned);
+  CHECK(visible_names(run.path).size() == (is_pruned ? 1 : 3));
+}
+
+TEST_CASE("the contents tell whether ep counts epochs") {
+  const std::string form = GENERATE("model_ep{}.pt", "model_step100_ep{}.pt", "model_rank0_ep{}.pt");
+  const bool counts_epochs = GENERATE(false, true);
+  const TempDir run;
+  for (const int number : {0, 1, 2})
+    write_text(run / fmt::format(fmt::runtime(form), number),
+               pt_file_with({{"step", 100}, {"epoch", counts_epochs ? number : 1}}));
+  prune_to_last(run.path, 1);
+  CHECK(visible_names(run.path).size() == (counts_epochs ? 1 : 3));
+}
+
 TEST_CASE("a rollback among bare numbers warns, and can be undone") {
   const TempDir run;
   write_checkpoints(run.path, {"model_1.pt", "model_2.pt"});
@@ -110,6 +146,8 @@ TEST_CASE("each of several runs in one folder has the policy to itself") {
        {{{11, last_week + 2}, {9, last_week + 1}, {1, last_week}, {2, 2}, {4, 1}}, {2, 4, 9, 11}},
        // There are three runs.
        {{{11, last_week}, {5, 502}, {6, 501}, {7, 500}, {1, 3}, {2, 2}, {3, 1}}, {2, 3, 6, 7, 11}},
+       // Each was pruned to one file.
+       {{{11, last_week}, {7, 5000}, {5, 2500}, {1, 1}}, {1, 5, 7, 11}},
        // One run has paused for a week.
        {{{1, last_week + 1}, {2, last_week}, {3, 2}, {4, 1}}, {3, 4}}}));
   const TempDir run;
@@ -121,16 +159,54 @@ TEST_CASE("each of several runs in one folder has the policy to itself") {
   }
 }
 
+TEST_CASE("a run that starts seconds after another keeps its files") {
+  const auto [steps, kept] = GENERATE(table<Steps, Steps>({{{8, 9, 10, 1}, {1, 9, 10}},
+                                                           {{3, 4, 5, 1, 2}, {1, 2, 4, 5}},
+                                                           // This is also the order of their names.
+                                                           {{2000, 2500, 3000, 500}, {500, 2500, 3000}},
+                                                           {{8, 9, 10, 4, 5, 6, 1}, {1, 5, 6, 9, 10}}}));
+  const TempDir run;
+  write_at_even_pace(run.path, steps, std::chrono::seconds(GENERATE(2, 60)));
+  for (int again = 0; again < 2; ++again) {
+    CHECK_THAT(prune_to_last(run.path, 2).warnings.at(0), ContainsSubstring("seems to be of a later run"));
+    CHECK(live_steps(run.path) == kept);
+  }
+}
+
+TEST_CASE("a run that starts after a scrambled copy keeps its files") {
+  const TempDir run;
+  write_at_even_pace(run.path, {7, 11, 5, 9, 8, 12, 10, 6}, std::chrono::milliseconds(10));
+  write_saves(run.path, {{1, -2}, {2, -3}, {3, -4}});
+  for (int again = 0; again < 2; ++again) {
+    prune_to_last(run.path, 2);
+    CHECK(live_steps(run.path) == Steps{2, 3, 11, 12});
+  }
+}
+
 TEST_CASE("a copy is pruned by number, in whatever order its files were written") {
-  std::vector<int> steps{2, 4, 9, 10, 11};
+  Steps steps{2, 4, 9, 10, 11};
   do {
     const TempDir run;
-    Saves saves;
-    for (const int step : steps) saves.emplace_back(step, 10 - static_cast<int>(saves.size()));
-    write_saves(run.path, saves);
+    write_at_even_pace(run.path, steps, std::chrono::milliseconds(100));
     CHECK(prune_to_last(run.path, 2).warnings.empty());
     REQUIRE(live_steps(run.path) == Steps{10, 11});
   } while (std::ranges::next_permutation(steps).found);
+}
+
+TEST_CASE("a slow copy is pruned by number") {
+  Steps steps(GENERATE(12, 20));
+  std::iota(steps.begin(), steps.end(), 1);
+  SECTION("by name") {
+    std::ranges::sort(steps, {}, [](std::int64_t it) { return std::to_string(it); });
+  }
+  SECTION("in reverse") { std::ranges::reverse(steps); }
+  SECTION("at random") { std::ranges::shuffle(steps, std::mt19937(GENERATE(1, 2, 3))); }
+  const TempDir run;
+  write_at_even_pace(run.path, steps, std::chrono::minutes(GENERATE(1, 15, 120)));
+  for (int again = 0; again < 2; ++again) {
+    CHECK(prune_to_last(run.path, 2).warnings.empty());
+    CHECK(live_steps(run.path) == Steps{std::ssize(steps) - 1, std::ssize(steps)});
+  }
 }
 
 TEST_CASE("a rollback and its undo are not taken for a second run") {

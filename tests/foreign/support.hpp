@@ -43,7 +43,7 @@ inline void write_trainer_folder(const fs::path& run, int step) {
   write_text(folder / "trainer_state.json", fmt::format(R"({{"global_step": {}}})", step));
 }
 
-inline void set_age(const fs::path& path, std::chrono::seconds age) {
+inline void set_age(const fs::path& path, std::chrono::milliseconds age) {
   fs::last_write_time(path, fs::file_time_type::clock::now() - age);
 }
 

@@ -123,6 +123,8 @@ void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>&
   if (named) {
     item.place = {named->epoch.value_or(0), named->step};
     item.has_bare_number = named->has_bare_number;
+    item.has_ambiguous_word = named->has_ambiguous_word;
+    item.sure_count = named->sure_count;
     metadata.at.step = named->step;
     known.insert("step");
     if (named->epoch && known.insert("epoch").second) metadata.at.epoch = *named->epoch;

@@ -44,7 +44,10 @@ struct ForeignItem {
   bool is_trainers_best = false;
   bool is_needed_to_resume = false;  // The newer ones of its series lack a part.
   std::set<std::string> parts{};     // What it has for a resume besides the weights, such as an optimizer.
+  // These three are as in SeriesName.
   bool has_bare_number = false;
+  bool has_ambiguous_word = false;
+  std::optional<std::int64_t> sure_count{};
   // These three come from the contents, and not from the name.
   std::optional<std::int64_t> stated_step{};
   std::optional<std::int64_t> stated_epoch{};

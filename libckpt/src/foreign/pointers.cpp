@@ -20,11 +20,22 @@ bool is_letter(char it) { return std::isalpha(static_cast<unsigned char>(it)) !=
 bool is_digit(char it) { return it >= '0' && it <= '9'; }
 bool is_in_tag(char it) { return is_letter(it) || is_digit(it) || it == '_' || it == '-'; }
 
+std::vector<std::string> words_in(std::string_view name) {
+  std::vector<std::string> words(1);
+  for (const char character : lowercase(name)) {
+    if (is_letter(character)) {
+      words.back() += character;
+    } else {
+      words.emplace_back();
+    }
+  }
+  std::erase(words, "");
+  return words;
+}
+
 bool has_word(std::string_view name, std::initializer_list<std::string_view> words) {
-  std::string spaced = " " + lowercase(name) + " ";
-  std::ranges::replace_if(spaced, [](char it) { return !is_letter(it); }, ' ');
-  return std::ranges::any_of(
-      words, [&](std::string_view it) { return spaced.find(fmt::format(" {} ", it)) != nowhere; });
+  return std::ranges::any_of(words_in(name),
+                             [&](const std::string& it) { return std::ranges::count(words, it) > 0; });
 }
 
 bool is_for_resuming(std::string_view name) {
@@ -44,6 +55,29 @@ bool may_be_pointer(const Path& name) {
 // A file such as last_heartbeat may be empty or private for good, and must not stop every prune.
 bool is_surely_pointer(const Path& name) {
   return name.stem() == "latest" || has_word(name.native(), {"checkpoint", "checkpointed", "ckpt"});
+}
+
+// A word beyond these, as in last_eval.txt or last_uploaded_checkpoint, makes the file a record of something.
+bool says_only_where_to_resume(std::string_view name) {
+  return is_for_resuming(name) && std::ranges::all_of(words_in(name), [](const std::string& it) {
+           return is_for_resuming(it) ||
+                  has_word(it, {"checkpoint", "checkpointed", "ckpt", "model", "weights", "saved", "from",
+                                "path", "file", "name", "tag", "iteration", "iter", "step", "epoch", "rank",
+                                "txt", "symlink"});
+         });
+}
+
+// Returns where `name` starts in the text, if the whole text is that name or a path that ends in it.
+std::size_t find_as_path(std::string_view text, std::string_view name) {
+  constexpr std::string_view slashes = "/\\";
+  std::string_view path = trim(text);
+  path = path.substr(0, path.find_last_not_of(slashes) + 1);
+  if (!path.ends_with(name)) return nowhere;
+  const std::string_view folder = path.substr(0, path.size() - name.size());
+  // A folder's name may have a space, but one before the first slash is more likely from a sentence.
+  const bool is_path = folder.empty() || (slashes.find(folder.back()) != nowhere &&
+                                          folder.find_first_of(slashes) < folder.find_first_of(" \t"));
+  return is_path ? static_cast<std::size_t>(path.data() - text.data()) + folder.size() : nowhere;
 }
 
 // Returns where the text last has `name` as a whole, and not as a part of a longer name.
@@ -135,14 +169,20 @@ std::vector<std::size_t> named_by(std::string_view text, std::span<const Foreign
 std::optional<std::string> redirected(const Pointer& pointer, const ForeignItem& from,
                                       const ForeignItem& to) {
   std::string text = pointer.text;
-  if (!is_for_resuming(pointer.name) || trim(text).find_first_of("\n\"") != nowhere) return std::nullopt;
+  if (!says_only_where_to_resume(pointer.name) || trim(text).find_first_of("\n\"") != nowhere)
+    return std::nullopt;
   const std::string old_name = from.info.path.filename(), new_name = to.info.path.filename();
-  if (const std::size_t at = find_whole(text, old_name); at != nowhere)
+  if (const std::size_t at = find_as_path(text, old_name); at != nowhere)
     return text.replace(at, old_name.size(), new_name);
-  if (const std::size_t at = find_whole(text, stem_of(old_name)); at != nowhere)
+  if (const std::size_t at = find_as_path(text, stem_of(old_name)); at != nowhere)
     return text.replace(at, stem_of(old_name).size(), stem_of(new_name));
+  // A number may equal a step by chance, so here the file's name must also show that it names a checkpoint.
   const std::vector<NumberInText> counts = counts_in(text);
-  if (!is_tag(text) || counts.size() != 1 || counts[0].value != from.info.step) return std::nullopt;
+  if (!is_surely_pointer(pointer.name) || !is_tag(text) || counts.size() != 1 ||
+      counts[0].value != from.info.step)
+    return std::nullopt;
+  const std::string_view label = trim(std::string_view(text).substr(0, counts[0].start));
+  if (!label.empty() && !announces_progress(label)) return std::nullopt;
   const std::size_t width = text[counts[0].start] == '0' ? counts[0].size : 1;
   return text.replace(counts[0].start, counts[0].size, fmt::format("{:0{}}", to.info.step, width));
 }

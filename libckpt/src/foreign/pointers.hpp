@@ -27,8 +27,8 @@ std::vector<Pointer> read_pointers(const Context& context);
 // run may have been moved. Rolled-back checkpoints are returned only if the text names no live one.
 std::vector<std::size_t> named_by(std::string_view text, std::span<const ForeignItem> items);
 
-// Returns the pointer's text with `to` in the place of `from`. Returns nothing unless the tool resumes from
-// this pointer, and it holds just one path, tag or number.
+// Returns the pointer's text with `to` in the place of `from`. Returns nothing unless the file's name shows
+// that a tool resumes from it, and its whole text is one path, tag or number.
 std::optional<std::string> redirected(const Pointer& pointer, const ForeignItem& from, const ForeignItem& to);
 
 }  // namespace ckpt::internal

@@ -1,7 +1,6 @@
 #include "foreign/prune.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <set>
 #include <string>
 #include <utility>
@@ -11,6 +10,7 @@
 #include "foreign/prune_plan.hpp"
 #include "foreign/series.hpp"
 #include "formats/fail.hpp"
+#include "retention/decide.hpp"
 #include "retention/settings.hpp"
 #include "store/policy_file.hpp"
 #include "store/safe_removal.hpp"
@@ -93,7 +93,7 @@ void remove_empty_rollback_folders(const ForeignRun& run, const std::set<Path>& 
         record.names, [&](const std::string& it) { return !fs.status(record.folder / it); });
     const auto status = fs.status(record.folder);
     const bool is_settled = deleted_from.contains(record.folder) ||
-                            (status && run.context.now() - status->modified >= std::chrono::days(1));
+                            (status && run.context.now() - status->modified >= settling_time);
     const std::vector<std::string> names = fs.list(record.folder);
     if (record.is_being_undone || !has_lost_checkpoints || !is_settled ||
         !std::ranges::all_of(names, is_link_or_record_file))

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -36,6 +37,9 @@ std::optional<std::string> pattern_option(const Context& context, const std::str
   return "--pattern " + quoted_for_shell(*pattern);
 }
 
+// A list of the best few checkpoints, which is no cause for a warning, seldom has more than this many.
+constexpr std::size_t max_named_by_pointer = 5;
+
 // Makes one ForeignPlan. A checkpoint that is faulty, or whose series can't be judged safely, is kept.
 class Planner {
  public:
@@ -50,6 +54,7 @@ class Planner {
     }
     const std::vector<Series> all = series_in(plan_.items);
     if (waits_for_pointer(all)) return std::move(plan_);
+    warn_of_long_pointers(all);
     keep_what_trainers_need(all);
     for (const Series& series : all) plan_series(series, all);
     return std::move(plan_);
@@ -82,6 +87,30 @@ class Planner {
     return false;
   }
 
+  // Returns whether the policy would delete any of these, if they were one run and nothing else kept them.
+  bool exceeds_policy(const std::vector<ForeignItem*>& items) const {
+    std::vector<Candidate> candidates;
+    candidates.reserve(items.size());
+    for (const ForeignItem* item : items) candidates.emplace_back(item->to_candidate(policy_)).pinned = false;
+    return !std::ranges::all_of(decide(candidates, policy_, run_.context.now()).reasons, keeps);
+  }
+
+  // A small log may pass for a pointer file, and would then keep the folder from being pruned unnoticed.
+  void warn_of_long_pointers(std::span<const Series> all) {
+    for (const Pointer& pointer : read_pointers(run_.context)) {
+      std::map<std::string, std::size_t> named;
+      for (const std::size_t position : named_by(pointer.text, plan_.items))
+        ++named[plan_.items[position].info.series];
+      const auto held = std::ranges::find_if(all, [&](const Series& it) {
+        return named[it.name] > max_named_by_pointer && exceeds_policy(it.live());
+      });
+      if (held == all.end()) continue;
+      plan_.warnings.push_back(
+          fmt::format("{} names {} checkpoints of {}, so they all stay; if it is a log, end its name in .log",
+                      pointer.name, named[held->name], held->name));
+    }
+  }
+
   void keep_what_trainers_need(std::vector<Series> all) {
     for (Series& series : series_in(partners_)) all.push_back(std::move(series));
     std::vector<Series> runs;
@@ -106,7 +135,7 @@ class Planner {
     const std::vector<Series> runs = is_proven ? split_into_runs(series) : std::vector{series};
     for (const Series& run : runs) apply_policy(run);
     if (!is_proven) keep_unproven(series);
-    if (runs.size() > 1 && policy_ != Retention{}) warn_of_later_run(series, runs.back());
+    if (runs.size() > 1 && exceeds_policy(series.live())) warn_of_later_run(series, runs.back());
     for (const Series& run : runs) note_what_stays(run);
   }
 

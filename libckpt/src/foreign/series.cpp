@@ -5,6 +5,7 @@
 #include <charconv>
 #include <initializer_list>
 #include <utility>
+#include <vector>
 
 #include "formats/fail.hpp"
 #include "formats/text/escape.hpp"
@@ -63,6 +64,55 @@ bool is_step_word(std::string_view word) {
 
 bool is_epoch_word(std::string_view word) { return is_one_of(word, {"epoch", "epochs", "ep"}); }
 
+bool is_rank_word(std::string_view word) {
+  return is_one_of(word, {"rank", "shard", "part", "proc", "process", "worker", "node", "gpu", "expert", "dp",
+                          "mp", "pp", "tp", "ep", "cp", "sp"});
+}
+
+bool is_checkpoint_word(std::string_view word) {
+  return is_one_of(word, {"checkpoint", "ckpt", "chkpt", "model", "snapshot", "weights", "optimizer", "optim",
+                          "scheduler"});
+}
+
+// Returns whether the text ends in a name such as max_iter or warmup_steps, which tells two runs apart.
+bool names_setting(std::string_view text) {
+  text = without_separators(text);
+  const std::string_view word = last_word_of(text);
+  const std::string_view qualifier = last_word_of(text.substr(0, text.size() - word.size()));
+  return qualifier == "max" ||
+         (word.ends_with('s') && is_one_of(qualifier, {"num", "total", "warmup", "accum", "accumulation"}));
+}
+
+// The text of a name, in lower case, up to its step, its epoch and each other whole number.
+struct NumberLabels {
+  std::string_view step{};
+  std::string_view epoch{};
+  std::vector<std::string_view> others{};
+
+  bool has_other(bool (*is_wanted)(std::string_view word)) const {
+    return std::ranges::any_of(others, [&](std::string_view it) { return is_wanted(last_word_of(it)); });
+  }
+};
+
+// Notes in `found` how far the name shows that its numbers count progress.
+void judge_labels(const NumberLabels& labels, std::string_view lower, bool has_step, SeriesName& found) {
+  const std::string_view step = last_word_of(labels.step), epoch = last_word_of(labels.epoch);
+  const auto is_plain_step_word = [](std::string_view it) { return is_step_word(it) && it != "batch"; };
+  // A batch's number is written behind its epoch. Anywhere else it may be the batch size.
+  const bool may_be_size = step == "batch" && !(found.epoch && labels.epoch.size() < labels.step.size());
+  const bool is_step_sure = is_step_word(step) && !may_be_size && !names_setting(labels.step) &&
+                            !(step.ends_with('s') && labels.has_other(is_plain_step_word));
+  const bool may_be_rank =
+      epoch == "ep" && (labels.has_other(is_rank_word) || labels.has_other(is_checkpoint_word) ||
+                        contains_one_of(lower, {"expert", "moe"}));
+  const bool is_epoch_sure = found.epoch && !may_be_rank && !names_setting(labels.epoch) &&
+                             !(epoch != "epoch" && labels.has_other(is_epoch_word));
+  found.has_bare_number = !is_step_sure && !is_epoch_sure;
+  found.has_ambiguous_word =
+      found.epoch && (!is_epoch_sure || epoch != "epoch" || (has_step && !is_step_sure));
+  if (found.has_ambiguous_word && has_step) found.sure_count = is_step_sure ? found.step : found.epoch;
+}
+
 // Lightning adds "-v1" to a name that an earlier run has taken.
 std::string_view version_of(std::string_view stem) {
   const std::size_t at = stem.rfind("-v");
@@ -111,6 +161,7 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
   const std::string lower = lowercase(stem);
   SeriesName found;
   std::optional<std::int64_t> step;
+  NumberLabels labels;
   std::size_t done = 0, key_start = 0;
   for (std::size_t start = 0; (start = stem.find_first_of(digits, done)) != std::string_view::npos;) {
     const std::string_view before = std::string_view(lower).substr(0, start), word = last_word_of(before);
@@ -121,20 +172,18 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
     const bool is_whole =
         count && !has_fraction && (rest.empty() || letters.find(rest[0]) == std::string_view::npos);
     const bool is_date = end - start == 8 && stem.substr(start).starts_with("20");
-    const bool names_step =
-        is_step_word(word) ||
-        (is_loose && !is_date &&
-         (end - start == stem.size() || is_one_of(word, {"checkpoint", "ckpt", "chkpt", "model", "snapshot",
-                                                         "weights", "optimizer", "optim", "scheduler"})));
+    const bool names_step = is_step_word(word) || (is_loose && !is_date &&
+                                                   (end - start == stem.size() || is_checkpoint_word(word)));
     const auto metric =
         has_fraction && (step || found.epoch) ? metric_named(before.substr(key_start)) : std::nullopt;
     found.series += stem.substr(done, start - done);
     if (is_whole && names_step && !step) {
       step = count;
-      found.has_bare_number = !is_step_word(word) || word == "batch";  // This may be the batch size.
+      labels.step = before;
       found.series += "{step}";
     } else if (is_whole && is_epoch_word(word) && !found.epoch) {
       found.epoch = count;
+      labels.epoch = before;
       found.series += "{epoch}";
     } else if (metric) {
       end = end_of_digits(stem, end + 1);
@@ -142,6 +191,7 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
       found.metrics[*metric] = parse_number(stem.substr(start - sign, end - start + sign));
       found.series.replace(found.series.size() - sign, sign, "*");
     } else {
+      if (is_whole) labels.others.push_back(before);
       found.series += stem.substr(start, end - start);
     }
     // A digit may be part of a key, as in "top1".
@@ -151,8 +201,8 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
   }
   if (!step && !found.epoch) return std::nullopt;
   found.series += stem.substr(done);
-  if (found.epoch) found.has_bare_number = false;
   found.step = step.value_or(found.epoch.value_or(0));
+  judge_labels(labels, lower, step.has_value(), found);
   return found;
 }
 
@@ -276,9 +326,7 @@ std::string without_rank(std::string_view series) {
   std::size_t done = 0;
   for (std::size_t start = 0; (start = series.find_first_of(digits, done)) != std::string_view::npos;) {
     const std::string_view before = without_separators(std::string_view(lower).substr(0, start));
-    const bool is_rank = before.ends_with('}') ||
-                         is_one_of(last_word_of(before), {"rank", "shard", "part", "proc", "process",
-                                                          "worker", "node", "gpu", "dp", "mp", "pp", "tp"});
+    const bool is_rank = before.ends_with('}') || is_rank_word(last_word_of(before));
     const std::size_t end = end_of_digits(series, start);
     result += series.substr(done, start - done);
     result += is_rank ? "#" : series.substr(start, end - start);

@@ -24,6 +24,9 @@ struct SeriesName {
   std::optional<std::int64_t> epoch{};
   Metrics metrics{};
   bool has_bare_number = false;  // The name does not say that its number counts steps or epochs.
+  // One of its words has another meaning too: "ep" is also the expert-parallel rank, and "batch" a size.
+  bool has_ambiguous_word = false;
+  std::optional<std::int64_t> sure_count{};  // Beside such a word, the name's other count.
 };
 
 // A number counts only after a word such as "epoch", so resnet18.pt and resnet50.pt do not form a series.

@@ -3,16 +3,17 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <iterator>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "foreign/series.hpp"
+#include "foreign/write_order.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -41,47 +42,21 @@ bool follows_number(ItemSpan items, std::optional<std::int64_t> ForeignItem::* c
          });
 }
 
+// Returns whether two files differ only in a number that need not count progress, as model_step100_ep0.pt and
+// model_step100_ep1.pt do. Different epochs in their contents would show that it does.
+bool repeats_a_moment(ItemSpan items) {
+  std::set<std::pair<std::optional<std::int64_t>, std::optional<std::int64_t>>> moments;
+  return std::ranges::any_of(items, [&](const ForeignItem* it) {
+    const std::optional<std::int64_t> count = it->sure_count ? it->sure_count : it->stated_step;
+    return it->has_ambiguous_word && (count || it->stated_epoch) &&
+           !moments.emplace(count, it->stated_epoch).second;
+  });
+}
+
 bool shows_progress(ItemSpan items) {
-  return std::ranges::none_of(items, &ForeignItem::has_bare_number) ||
-         follows_number(items, &ForeignItem::stated_step) ||
-         follows_number(items, &ForeignItem::stated_epoch);
-}
-
-std::size_t count_drops(ItemSpan by_time) {
-  std::size_t drops = 0;
-  for (std::size_t position = 1; position < by_time.size(); ++position)
-    drops += by_time[position]->place < by_time[position - 1]->place ? 1 : 0;
-  return drops;
-}
-
-// Returns whether the last of `written` is of a later run than the first, which has a higher number. A copy
-// also writes low numbers after high ones, but it does so without a pause and seldom in two rising rows.
-bool is_of_later_run(ItemSpan written, bool has_two_rows) {
-  const ForeignItem &highest = *written.front(), &item = *written.back();
-  if (highest.planned_steps != item.planned_steps) return true;
-  constexpr std::uint64_t slow_copy_bytes_per_second = 10'000'000;
-  std::uint64_t bytes = 0;
-  for (const ForeignItem* it : written.subspan(1)) bytes += it->info.bytes;
-  const std::chrono::seconds copying(bytes / slow_copy_bytes_per_second), hour = std::chrono::hours(1);
-  return item.modified - highest.modified >=
-         (has_two_rows ? std::min(copying + std::chrono::minutes(5), hour) : copying + hour);
-}
-
-// Returns how many of the checkpoints, which are in the order of their writing, belong to the first run.
-std::size_t size_of_first_run(ItemSpan by_time) {
-  const bool has_two_rows = count_drops(by_time) == 1;
-  std::size_t highest = 0;
-  for (std::size_t position = 1; position < by_time.size(); ++position) {
-    if (by_time[position]->place >= by_time[highest]->place) {
-      highest = position;
-    } else if (is_of_later_run(by_time.subspan(highest, position - highest + 1), has_two_rows)) {
-      // The later run's first checkpoints may have come too soon to be told from a copy.
-      std::size_t start = position;
-      while (by_time[start - 1]->place < by_time[start]->place) --start;
-      return start;
-    }
-  }
-  return by_time.size();
+  return !repeats_a_moment(items) && (std::ranges::none_of(items, &ForeignItem::has_bare_number) ||
+                                      follows_number(items, &ForeignItem::stated_step) ||
+                                      follows_number(items, &ForeignItem::stated_epoch));
 }
 
 }  // namespace
