@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "api/import.hpp"
 #include "api/text.hpp"
 #include "command.hpp"
 #include "json.hpp"
@@ -44,10 +45,14 @@ class ImportCommand final : public Command {
     ProgressBar bar("importing");
     options_.log = bar.logger();
     options_.progress = bar.report();
-    const CheckpointInfo info = import_checkpoint(source, directory_, options_);
+    const auto [info, pinned, deleted] = internal::import_and_report(source, directory_, options_);
     bar.erase();
     if (json_) {
-      print_json(to_json(info));
+      Json json = to_json(info);
+      json["dry_run"] = options_.dry_run;
+      json["newly_pinned"] = pinned;
+      json["deleted"] = deleted;
+      print_json(json);
     } else if (options_.dry_run) {
       print_line(fmt::format("would import {} as {}, which would be the latest", source.info().id, info.id));
     } else {

@@ -34,6 +34,7 @@ endfunction()
 
 ckpt_add_tests(ckpt-tests 7
   cli/commands_test.cpp
+  cli/import_test.cpp
   cli/run_test.cpp
   events/appending_test.cpp
   events/events_test.cpp

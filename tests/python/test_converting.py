@@ -95,6 +95,49 @@ def test_a_step_that_was_given_replaces_the_files_own_and_settings_are_no_optimi
     assert assert_resumes(tmp_path / "again", model, optimizer).step == 9000
 
 
+def import_beside_a_whole_checkpoint(tmp_path, change):
+    """Returns the steps that a run with keep_last=1 has after the import, and the import's warnings."""
+    model, optimizer = trained()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    with ckpt.Manager(tmp_path / "run", keep_last=1) as manager:
+        manager.track(model=model, optimizer=optimizer, scheduler=scheduler)
+        manager.save(ckpt.Progress(1))
+    state = {
+        "model": model.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "scheduler": scheduler.state_dict(),
+    }
+    torch.save(state | change(state), tmp_path / "new.pt")
+    warnings = run_ckpt("import", tmp_path / "new.pt", tmp_path / "run", "--step", 2).stderr
+    return [it.step for it in ckpt.Store(tmp_path / "run").list()], warnings
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("optimizer", lambda _: None),
+        ("optimizer", lambda _: {}),
+        ("optimizer", lambda it: it | {"state": {}}),
+        ("scheduler", lambda _: None),
+        ("model", lambda it: dict(list(it.items())[1:])),
+        ("model", lambda it: {name: value.half() for name, value in it.items()}),
+        ("model", lambda it: {f"student.{name}": value for name, value in it.items()}),
+    ],
+)
+def test_a_stripped_import_pins_the_whole_checkpoint(tmp_path, part, change):
+    steps, warnings = import_beside_a_whole_checkpoint(tmp_path, lambda it: {part: change(it[part])})
+    assert steps == [1, 2]
+    assert f"is now pinned, because the import lacks its {part}" in warnings
+
+
+@pytest.mark.parametrize("prefix", ["", "_orig_mod.module."])
+def test_a_whole_import_pins_nothing(tmp_path, prefix):
+    def renamed(state):
+        return {"model": {prefix + name: value for name, value in state["model"].items()}}
+
+    assert import_beside_a_whole_checkpoint(tmp_path, renamed) == ([2], "")
+
+
 def test_an_export_is_ready_for_load_state_dict_and_comes_back_the_same(tmp_path):
     model, optimizer = trained()
     with ckpt.Manager(tmp_path / "run", config={"lr": 0.01}) as manager:

@@ -36,7 +36,7 @@ struct ImportOptions {
 
 // Adds `source` to the run in `directory` as its latest checkpoint. The names that other tools commonly give
 // the weights and the optimizer become "model" and "optimizer". The new checkpoint is durable on return. If
-// it lacks parts that the run's newest good checkpoint has, that one is pinned.
+// it lacks parts or tensors that the run's newest good checkpoint has, that one is pinned.
 CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem::path& directory,
                                  const ImportOptions& options = {});
 

@@ -1,3 +1,5 @@
+#include "convert/import.hpp"
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -90,13 +92,16 @@ std::int64_t step_to_import(const CheckpointInfo& info, const UsualLayout& layou
 
 // The pin comes before the commit, so that no prune, not even one after a crash, sees the import without it.
 void save_beside_fuller_checkpoint(const Context& context, Publisher& publisher, const Map& state,
-                                   const std::function<void()>& save) {
+                                   const std::function<void()>& save, ImportReport& report) {
   const auto fuller =
       publisher.with_writer([&](StoreWriter& writer) { return checkpoints_to_pin(writer.catalog(), state); });
   const auto set_pin = [&](bool pinned) {
     for (const FullerCheckpoint& it : fuller)
       publisher.with_writer([&](StoreWriter& writer) { set_pinned(writer.catalog(), it.id, pinned); });
   };
+  publisher.with_writer([&](StoreWriter& writer) {
+    for (const Item& item : writer.catalog().items()) report.deleted.push_back(item.name());
+  });
   set_pin(true);
   try {
     save();
@@ -104,16 +109,22 @@ void save_beside_fuller_checkpoint(const Context& context, Publisher& publisher,
     set_pin(false);
     throw;
   }
-  for (const FullerCheckpoint& it : fuller)
+  for (const FullerCheckpoint& it : fuller) {
     context.log.warn("{} is now pinned, because the import lacks its {}; `ckpt unpin` releases it", it.id,
                      it.parts);
-  publisher.with_writer([](StoreWriter& writer) { writer.mark_finished(); });
+    report.pinned.push_back(it.id);
+  }
+  publisher.with_writer([&](StoreWriter& writer) {
+    std::erase_if(report.deleted,
+                  [&](const std::string& id) { return writer.catalog().named(id) != nullptr; });
+    writer.mark_finished();
+  });
 }
 
 }  // namespace
 
-CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem::path& directory,
-                                 const ImportOptions& options) {
+ImportReport internal::import_and_report(const Checkpoint& source, const std::filesystem::path& directory,
+                                         const ImportOptions& options) {
   std::vector<Contents*> sources{&Contents::of(source)};
   UsualLayout layout = usual_layout(*sources[0], options.step);
   for (const std::string& warning : layout.warnings)
@@ -137,16 +148,23 @@ CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem
     state.set(name, device->views_of(part_in(contents, name), contents));
   }
   const Context context{directory_to_write(directory, Log(options.log)), Log(options.log)};
-  if (options.dry_run) return foresee_import(context, state, metadata, device->bytes());
 
-  std::uint64_t total = device->bytes();
+  std::uint64_t total = options.dry_run ? 0 : device->bytes();
   for (const Contents* contents : sources) total += contents->bytes_to_check();
   device->tick = ticks_toward(total, options.progress);
   for (Contents* contents : sources) with_context(contents->info.id, [&] { contents->check(device->tick); });
-  return save_once(context, {.config = layout.config}, state, metadata,
-                   [&](Publisher& publisher, const auto& save) {
-                     save_beside_fuller_checkpoint(context, publisher, state, save);
-                   });
+  if (options.dry_run) return foresee_import(context, state, metadata, device->bytes());
+  ImportReport report;
+  const auto wrapper = [&](Publisher& publisher, const auto& save) {
+    save_beside_fuller_checkpoint(context, publisher, state, save, report);
+  };
+  report.added = save_once(context, {.config = layout.config}, state, metadata, wrapper);
+  return report;
+}
+
+CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem::path& directory,
+                                 const ImportOptions& options) {
+  return import_and_report(source, directory, options).added;
 }
 
 }  // namespace ckpt

@@ -1,0 +1,5 @@
+#pragma once
+
+// An import that also tells what it has pinned and deleted, for the command's JSON.
+
+#include "convert/import.hpp"
