@@ -196,11 +196,10 @@ TEST_CASE("a copy is pruned by number, in whatever order its files were written"
 TEST_CASE("a slow copy is pruned by number") {
   Steps steps(GENERATE(12, 20));
   std::iota(steps.begin(), steps.end(), 1);
-  SECTION("by name") {
-    std::ranges::sort(steps, {}, [](std::int64_t it) { return std::to_string(it); });
-  }
-  SECTION("in reverse") { std::ranges::reverse(steps); }
-  SECTION("at random") { std::ranges::shuffle(steps, std::mt19937(GENERATE(1, 2, 3))); }
+  const std::string_view order = GENERATE("by name", "in reverse", "shuffled", "shuffled again");
+  if (order == "by name") std::ranges::sort(steps, {}, [](std::int64_t it) { return std::to_string(it); });
+  if (order == "in reverse") std::ranges::reverse(steps);
+  if (order.starts_with("shuffled")) std::ranges::shuffle(steps, std::mt19937(order.size()));
   const TempDir run;
   write_at_even_pace(run.path, steps, std::chrono::minutes(GENERATE(1, 15, 120)));
   for (int again = 0; again < 2; ++again) {

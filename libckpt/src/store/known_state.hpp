@@ -17,8 +17,8 @@ class KnownState {
   // The catalog has just passed check_state_is_current(), under the store lock.
   explicit KnownState(const Catalog& catalog);
 
-  // Takes up the catalog's state, unless that is older.
-  void note(const Catalog& catalog);
+  // The trainer has just written the catalog's state. That may have replaced a writer that saved nothing.
+  void note_written(const Catalog& catalog) { known_ = catalog.stored_state(); }
 
   // Reloads the catalog's state. If the file is missing, damaged or older, it writes the known state again
   // and warns. Returns whether the file was missing. The caller holds the store lock.
@@ -28,6 +28,7 @@ class KnownState {
   void check(Catalog& catalog);
 
  private:
+  void note(const Catalog& catalog);  // Takes up the catalog's state, unless that is older.
   void write_again(Catalog& catalog);
 
   std::optional<StoreState> known_;  // Empty until there has been a file.

@@ -172,7 +172,7 @@ void StoreWriter::register_writer_and_branch() {
   // The count is updated first, because a write that reports failure may still have happened.
   known_moves_ = state.moves.size();
   if (!catalog_->is_state_stored() || state != catalog_->state()) catalog_->store_state(std::move(state));
-  known_state_->note(*catalog_);
+  known_state_->note_written(*catalog_);
   if (branch_from_) note_event(context_, "rolled back", parent_, "resume passed over what followed it");
   branch_from_.reset();
   registered_from_ = first;
@@ -328,8 +328,19 @@ void StoreWriter::commit(const Manifest& manifest) {
   }
   reload_in_catalog(name);
   parent_ = name;
-  note_event(context_, "saved", name,
+  log_commit(manifest);
+}
+
+// A new log is made durable, because without one the next save's marker would prove nothing after a power
+// cut.
+void StoreWriter::log_commit(const Manifest& manifest) {
+  note_event(context_, "saved", manifest.identity.id,
              fmt::format("{}: {}", name_of(manifest.metadata.kind), manifest.metadata.reason));
+  try {
+    if (manifest.parent.empty()) sync_directory(*context_.fs, context_.directory);
+  } catch (const Error&) {
+    // Ignored: the checkpoint itself is durable.
+  }
 }
 
 void StoreWriter::warn_once(const std::string& message) {

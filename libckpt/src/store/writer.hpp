@@ -74,6 +74,7 @@ class StoreWriter {
   std::string create_folder(std::int64_t step);
   void write_origin(Manifest& manifest);
   void publish(const Manifest& manifest);
+  void log_commit(const Manifest& manifest);
   void reload_in_catalog(const std::string& name);
   void discard(const std::string& name);
   void warn_once(const std::string& message);
