@@ -63,6 +63,19 @@ def _connect_by_environment() -> Any:
     return store(*address, is_master=is_server, wait_for_workers=False, multi_tenant=True)
 
 
+def _separate_connection(store: Any) -> Any:
+    """Returns a new connection to `store`, so that the trainer's requests never wait behind ours."""
+    if hasattr(store, "clone"):
+        return store.clone()
+    # PyTorch has clone() from version 2.8.
+    inner = store
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    if not isinstance(inner, dist.TCPStore):
+        return store
+    return dist.TCPStore(inner.host, inner.port, wait_for_workers=False)
+
+
 def ranks_of_job() -> StoreRanks | None:
     """Returns the ranks of the default process group, or else those that the launcher's variables describe.
 
@@ -72,8 +85,8 @@ def ranks_of_job() -> StoreRanks | None:
         return None
     if dist.is_initialized():
         get_store: Callable[[], Any] = dist.distributed_c10d._get_default_store
-        # Cloning the store opens a separate connection, so the trainer's requests never wait behind ours.
-        return StoreRanks(dist.get_rank(), dist.get_world_size(), get_store().clone)
+        connect = functools.partial(_separate_connection, get_store())
+        return StoreRanks(dist.get_rank(), dist.get_world_size(), connect)
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (
         StoreRanks(int(rank), int(size), _connect_by_environment)
