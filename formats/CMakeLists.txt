@@ -33,6 +33,7 @@ ckpt_add_library(ckpt_formats
   tree/dtype.cpp
   tree/layout.cpp
   tree/numbers.cpp
+  tree/tagged.cpp
   tree/value.cpp
   tree/walk.cpp)
 target_include_directories(ckpt_formats PUBLIC include PRIVATE ${XXHASH_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR})
