@@ -7,7 +7,7 @@
 #SBATCH --signal=B:USR1@120
 
 # A shell acts on a signal only between commands, so the trainer runs in the background. With several
-# tasks, put srun in front: it passes SIGUSR1 on to each.
+# tasks, put srun in front: it passes SIGUSR1 on to each, and they become the ranks of one job.
 requeue=false
 trap 'requeue=true; kill -USR1 "$trainer"' USR1
 trap 'kill -USR1 "$trainer"' TERM # a preempted job is requeued by SLURM, and a cancelled one must not be

@@ -1,7 +1,7 @@
 """The model of ckpt-train-lm in Python, with mixed precision, a scheduler and a loader with workers.
 
 Stop it at any time and run the same command again: it goes on as if it had never stopped. Under
-torchrun it trains with DDP, or with FSDP2 if given --shard.
+torchrun or srun it trains with DDP, or with FSDP2 if given --shard.
 """
 
 import argparse
@@ -91,7 +91,7 @@ def parse_settings() -> argparse.Namespace:
 
 
 def distribute(model: Transformer, device: torch.device, shard: bool) -> nn.Module:
-    """Distributes the model over torchrun's ranks, and gives each rank its own random seed."""
+    """Distributes the model over the job's ranks, and gives each rank its own random seed."""
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     torch.manual_seed(dist.get_rank())
     if not shard:
@@ -112,11 +112,13 @@ def main() -> None:
     torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)
 
+    # Under srun, the Manager sets the variables that torchrun would, so it comes before the process group.
+    manager = ckpt.Manager(settings.dir, every=settings.every, keep_last=3, major_every=100)
     device, dtype = torch.device(settings.device), getattr(torch, settings.precision)
     if device == torch.device("cuda"):
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     plain = Transformer().to(device)
-    model = distribute(plain, device, settings.shard) if dist.is_torchelastic_launched() else plain
+    model = distribute(plain, device, settings.shard) if "RANK" in os.environ else plain
     rows = Rows(settings.data.read_bytes())
     sampler: DistributedSampler[int] | None = DistributedSampler(rows) if dist.is_initialized() else None
     loader = DataLoader(rows, settings.batch_size, shuffle=sampler is None, sampler=sampler, num_workers=2)
@@ -124,7 +126,7 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=50, gamma=0.95)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
-    with ckpt.Manager(settings.dir, every=settings.every, keep_last=3, major_every=100) as manager:
+    with manager:
         manager.track(model=model, optimizer=optimizer, scheduler=scheduler)
         if scaler.is_enabled():
             manager.track(scaler=scaler)

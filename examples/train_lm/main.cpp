@@ -27,8 +27,9 @@ torch::Device prepare_device(const std::string& name) {
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   torch::manual_seed(0);
   torch::Device device(name);
-  if (const char* local_rank = std::getenv("LOCAL_RANK");
-      local_rank && !device.is_cpu() && !device.has_index())
+  const char* local_rank = std::getenv("LOCAL_RANK");
+  if (!local_rank) local_rank = std::getenv("SLURM_LOCALID");
+  if (local_rank && !device.is_cpu() && !device.has_index())
     device.set_index(static_cast<torch::DeviceIndex>(std::stoi(local_rank)));
   return device;
 }

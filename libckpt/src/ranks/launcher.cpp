@@ -5,6 +5,7 @@
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
 #include "formats/text/units.hpp"
+#include "ranks/srun.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -17,8 +18,9 @@ std::optional<std::int64_t> count_in_environment(const char* name) {
 
 }  // namespace
 
-Partition partition_for(const Options& options) {
+Partition partition_for(const Context& context, const Options& options) {
   if (!options.distributed) return {};
+  if (!options.ranks) join_srun_tasks(context, options.rank_timeout_seconds);
   const auto size = options.ranks ? options.ranks->world_size() : count_in_environment("WORLD_SIZE");
   if (size.value_or(1) == 1) return {};
   const auto rank = options.ranks ? options.ranks->rank() : count_in_environment("RANK");

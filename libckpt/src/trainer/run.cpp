@@ -31,7 +31,7 @@ Run::Run(Context context, Options options, Machine machine)
       faults_(context_.log),
       tracked_(options_.runtime),
       guard_(context_, options_.health, tracked_, faults_, machine_.root),
-      team_(partition_for(options_), options_.rank_timeout_seconds),
+      team_(partition_for(context_, options_), options_.rank_timeout_seconds),
       position_(context_.directory, team_.size(), faults_),
       schedule_(options_),
       batch_sizer_(context_, team_, options_.micro_batch_size),
