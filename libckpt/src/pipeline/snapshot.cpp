@@ -13,7 +13,9 @@
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
 #include "formats/tree/layout.hpp"
+#include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
+#include "pipeline/scattered.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -69,6 +71,25 @@ std::vector<bool> assign_writes(const Snapshot& snapshot) {
   return is_ours;
 }
 
+// Moves the boxes of a scattered part into the snapshot's tensors. All boxes of one tensor get the same name,
+// by which the leader joins them. Returns the part with only those names left.
+Value take_boxes(Snapshot& snapshot, const std::string& part, const Value& tree) {
+  if (snapshot.partition.world_size == 1)
+    fail(ErrorCode::invalid_argument, "{} is sharded, and only all ranks together can save it", part);
+  std::unordered_set<std::string> taken;
+  return map_tagged(tree, boxes_tag, [&](const Value& content) -> Value {
+    const List& fields = content.as<Tuple>().items;
+    const std::string name = child_path(part, fields.at(0).as<std::string>());
+    const bool is_tied = !taken.insert(name).second;
+    for (const Value& box : is_tied ? List() : fields.at(1).as<List>()) {
+      with_context(name, [&] { validate(box.as<TensorView>()); });
+      snapshot.tensors.push_back(box.as<TensorView>());
+      snapshot.names.push_back(name);
+    }
+    return Tagged(boxes_tag, name);
+  });
+}
+
 }  // namespace
 
 std::uint64_t Staging::missing_bytes(std::span<const Slice> slices) const {
@@ -117,8 +138,14 @@ Snapshot::Snapshot(const Map& live_state, const Value& run_config, Partition own
     }
     return SavedTensor{.id = id};
   };
-  for (const auto& [name, value] : live_state)
-    state.set(name, map_leaves(value, to_string(name), number_tensor));
+  for (const auto& [name, value] : live_state) {
+    const std::string part = to_string(name);
+    if (!partition.prepartitioned && is_scattered(value)) {
+      state.set(name, map_leaves(take_boxes(*this, part, value), part, number_tensor));
+    } else {
+      state.set(name, map_leaves(value, part, number_tensor));
+    }
+  }
   if (tensors.size() > limits::tensors) {
     fail(ErrorCode::invalid_argument, "the state has {} tensors; the limit is {}", tensors.size(),
          limits::tensors);

@@ -5,7 +5,9 @@
 
 #include "formats/fail.hpp"
 #include "formats/native/index.hpp"
+#include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
+#include "pipeline/scattered.hpp"
 
 namespace ckpt {
 namespace {
@@ -61,7 +63,8 @@ Map Tracked::capture() {
   for (const auto& [name, state, scope] : parts_) {
     Value value = with_context(name, [&] { return state->capture(); });
     add_devices_of(value, found);
-    tree.set(name, scope == Scope::per_rank ? map_leaves(value, "", marked_per_rank) : std::move(value));
+    const bool is_own = scope == Scope::per_rank || content_if(value, partial_tag);
+    tree.set(name, is_own ? map_leaves(value, "", marked_per_rank) : std::move(value));
   }
   devices_ = std::move(found);
   if (runtime_) tree.set(std::string(rng_name), runtime_->capture_rng(devices_));

@@ -1,22 +1,9 @@
 """Handles modules that are wrapped in DDP or FSDP. It relies on private parts of both."""
 
-import sys
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-from .._types import Error
-
-
-def refuse_unsupported(module: nn.Module) -> None:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and any(isinstance(it, fsdp.FullyShardedDataParallel) for it in module.modules()):
-        raise Error(
-            "unsupported",
-            "FullyShardedDataParallel can't be tracked; use fully_shard, or torch.distributed.checkpoint "
-            "with ckpt.dcp",
-        )
 
 
 def reset_after_failed_pass(module: nn.Module) -> None:

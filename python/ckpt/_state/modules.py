@@ -85,7 +85,6 @@ def _steady_parameters(modules: list[nn.Module]) -> set[int]:
 
 class ModuleState(State):
     def __init__(self, module: nn.Module, reads: InPlaceReads, overlap: bool) -> None:
-        wrappers.refuse_unsupported(module)
         self.module = module
         self._reads = reads
         self._steady = SteadyTensors() if overlap else None

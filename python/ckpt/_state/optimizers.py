@@ -250,9 +250,7 @@ class OptimizerState(StateDictState):
             for key, it in saved["state"].items()
         }
         loader.wait()
-        self.owner.load_state_dict(state)
-        for key, parameter in parameters.items():
-            _undo_casts(self.owner.state.get(parameter), state["state"].get(key))
+        load_exactly(self.owner, state, parameters)
 
     def mark(self) -> Undo:
         def undo() -> None:
@@ -260,6 +258,13 @@ class OptimizerState(StateDictState):
                 parameter.grad = None
 
         return undo
+
+
+def load_exactly(optimizer: Any, state: dict[str, Any], parameters: dict[Any, torch.Tensor]) -> None:
+    """Calls load_state_dict(). `parameters` maps the numbers in `state` to the optimizer's parameters."""
+    optimizer.load_state_dict(state)
+    for key, parameter in parameters.items():
+        _undo_casts(optimizer.state.get(parameter), state["state"].get(key))
 
 
 def _undo_casts(loaded: Any, saved: Any) -> None:
