@@ -59,6 +59,7 @@ ckpt_add_tests(ckpt-tests 7
   health/probes_test.cpp
   health/rules_test.cpp
   manager/life_cycle_test.cpp
+  manager/missing_state_test.cpp
   manager/overlap_test.cpp
   manager/resume_test.cpp
   manager/save_path_test.cpp
@@ -69,6 +70,7 @@ ckpt_add_tests(ckpt-tests 7
   ranks/agreement_test.cpp
   ranks/commit_test.cpp
   ranks/restore_test.cpp
+  ranks/srun_test.cpp
   retention/decide_test.cpp
   retention/policy_test.cpp
   store/copies_test.cpp

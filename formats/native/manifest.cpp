@@ -123,6 +123,7 @@ std::string encode_manifest(const Manifest& manifest) {
   json.update(metadata_to_json(manifest.metadata));
   json["tensor_bytes"] = manifest.tensor_bytes;
   json["index"] = manifest.index;
+  if (manifest.lacks_values) json["features"] = Json::array({missing_values_feature});
   Json& files = json["files"] = Json::array();
   for (const FileEntry& file : manifest.files) {
     files.push_back({{"name", file.name}, {"size", file.size}});
@@ -140,6 +141,7 @@ Manifest parse_manifest(std::string_view text) {
                 .metadata = metadata_from_json(json),
                 .tensor_bytes = static_cast<std::uint64_t>(count_from_json(json.at("tensor_bytes"))),
                 .index = json.at("index")};
+    manifest.lacks_values = has_feature(json, missing_values_feature);
     for (const Json& file : array_from_json(json.at("files"))) manifest.files.push_back(file_from_json(file));
   });
   check_files(manifest);

@@ -41,6 +41,7 @@ struct Manifest {
   std::uint64_t tensor_bytes = 0;  // before compression
   std::string index{};
   std::vector<FileEntry> files{};
+  bool lacks_values = false;  // some of the state could not be stored
 
   const FileEntry* file(std::string_view name) const;
 };

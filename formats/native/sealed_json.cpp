@@ -1,5 +1,6 @@
 #include "formats/native/sealed_json.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -53,13 +54,18 @@ void check_support(const Json& json, std::string_view format) {
     fail(ErrorCode::unsupported, "it has format version {}; use a newer libckpt",
          dump(json.at("version"), -1));
   }
-  if (!array_from_json(json.at("features")).empty()) {
+  const auto is_known = [](const Json& feature) { return feature == Json(missing_values_feature); };
+  if (!std::ranges::all_of(array_from_json(json.at("features")), is_known)) {
     fail(ErrorCode::unsupported, "it needs the features {}; use a newer libckpt",
          dump(json.at("features"), -1));
   }
 }
 
 }  // namespace
+
+bool has_feature(const Json& sealed, std::string_view feature) {
+  return std::ranges::any_of(sealed.at("features"), [&](const Json& it) { return it == Json(feature); });
+}
 
 std::string seal(std::string_view format, const Json& fields) {
   Json json{{"format", format}, {"version", format_version}, {"features", Json::array()}};

@@ -12,7 +12,11 @@ namespace ckpt::internal {
 
 using Json = nlohmann::ordered_json;
 
-// Returns the text of a sealed file that holds `fields`.
+// A checkpoint with this feature must not displace the last one without it, which release 0.1.0 can't know.
+inline constexpr std::string_view missing_values_feature = "missing-values";
+bool has_feature(const Json& sealed, std::string_view feature);
+
+// Returns the text of a sealed file that holds `fields`. They may include its `features`.
 std::string seal(std::string_view format, const Json& fields);
 
 // Verifies the checksum, format and version, and passes the fields to `read`. Throws ErrorCode::damaged if a

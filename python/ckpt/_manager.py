@@ -106,7 +106,7 @@ class Manager:
         from ._state.tracking import TrackedStates
         from ._training.runtime import Runtime
 
-        ranks = ranks_of_job() if distributed else None
+        ranks = ranks_of_job(directory, rank_timeout_seconds) if distributed else None
         self._data_order = DataOrder(ranks.world_size() if ranks else 1)
         self._runtime = Runtime(self._data_order)
         self._tracked = TrackedStates(bool(overlap))
@@ -183,6 +183,7 @@ class Manager:
         only: str | Iterable[str] | None = None,
         skip: str | Iterable[str] | None = None,
         accept_unhealthy: bool = False,
+        allow_missing: str | Iterable[str] | None = None,
     ) -> Progress:
         """Restores the tracked objects and the global generators from the newest good checkpoint.
 
@@ -192,7 +193,7 @@ class Manager:
         options = (bool(required), os.fsencode(init_from or ""), names_of(only), names_of(skip))
         self._runtime.is_resuming = True
         try:
-            self._at = Progress(*self._core.resume(*options, bool(accept_unhealthy)))
+            self._at = Progress(*self._core.resume(*options, bool(accept_unhealthy), names_of(allow_missing)))
         finally:
             self._runtime.is_resuming = False
         self._runtime.buckets.replay()
@@ -232,7 +233,7 @@ class Manager:
             # The trainer may have called signal.signal() since the Manager was created. This puts our
             # handlers back in front, and they still call the trainer's.
             _core.reclaim_signals(self._core.signals)
-            self._tracked.warn_about_unsavable_state()
+            self._core.warn_of_unstorable_state()
         if self._overlap and self._tracked.has_optimizer:
             # If a GradScaler skipped the optimizer's step, the hook that calls before_update() did not run.
             self._core.before_update()

@@ -13,6 +13,8 @@
 #include "api/access.hpp"
 #include "api/base.hpp"
 #include "api/health.hpp"
+#include "api/launchers.hpp"
+#include "api/saves.hpp"
 #include "api/side_faults.hpp"
 #include "hooks.hpp"
 #include "options.hpp"
@@ -94,9 +96,9 @@ nb::object after_step(ManagerHandle& self, const Counts& at, nb::object measure)
 }
 
 Counts resume(ManagerHandle& self, bool required, const nb::bytes& init_from, std::vector<std::string> only,
-              std::vector<std::string> skip, bool accept_unhealthy) {
-  const ResumeOptions options{required, to_path(init_from), std::move(only), std::move(skip),
-                              accept_unhealthy};
+              std::vector<std::string> skip, bool accept_unhealthy, std::vector<std::string> allow_missing) {
+  const ResumeOptions options{required,        to_path(init_from), std::move(only),
+                              std::move(skip), accept_unhealthy,   std::move(allow_missing)};
   const Progress at = self.call([&](Manager& it) { return it.resume(options); });
   return {at.step, at.epoch, at.batch_index, at.samples, at.epoch_samples, at.world_size, at.rank};
 }
@@ -118,6 +120,14 @@ std::int64_t tune_batch_size(ManagerHandle& self, nb::handle step, const std::ar
   });
 }
 
+internal::Environment join_srun_tasks(const nb::bytes& directory, std::optional<double> timeout_seconds) {
+  // Nothing is logged, because the Manager will say the same about this path.
+  const internal::Context context =
+      internal::context_for(to_path(directory), [](LogLevel, std::string_view) {});
+  const nb::gil_scoped_release unlocked;
+  return internal::join_srun_tasks(context, timeout_seconds.value_or(Options().rank_timeout_seconds));
+}
+
 // KeyboardInterrupt and SystemExit do not derive from Exception.
 bool is_interrupt(const std::exception& error) {
   const auto* raised = dynamic_cast<const nb::python_error*>(&error);
@@ -130,6 +140,7 @@ bool is_interrupt(const std::exception& error) {
 
 void bind_manager(nb::module_& module) {
   internal::SideFaults::throw_interrupts(is_interrupt);
+  module.def("join_srun_tasks", &join_srun_tasks, nb::arg("directory"), nb::arg("timeout_seconds").none());
   nb::class_<ManagerHandle>(module, "Manager")
       .def(nb::init<const nb::bytes&, const nb::dict&>())
       .def_ro("signals", &ManagerHandle::signals)
@@ -148,6 +159,8 @@ void bind_manager(nb::module_& module) {
            [](ManagerHandle& self, const std::string& cause) {
              self.call([&](Manager& it) { internal::Access::note_out_of_memory(it, cause); });
            })
+      .def("warn_of_unstorable_state",
+           [](ManagerHandle& self) { self.call(internal::Access::warn_of_unstorable_state); })
       .def("track",
            [](ManagerHandle& self, const std::string& name, nb::object hooks, bool per_rank) {
              const auto state = stateful_of(std::move(hooks));

@@ -61,8 +61,8 @@ struct Options {
 
   std::shared_ptr<Runtime> runtime{};  // by default, the runtime of the tracked state
 
-  // Under torchrun, the Managers of all ranks save and resume together. Set this to false if this process has
-  // the run to itself.
+  // Under torchrun or srun, the Managers of all ranks save and resume together. Set this to false if this
+  // process has the run to itself.
   bool distributed = true;
   double rank_timeout_seconds = 600;  // how long one rank waits for another
   std::shared_ptr<Ranks> ranks{};     // the connection to the other ranks; by default, the runtime's
@@ -88,6 +88,10 @@ struct ResumeOptions {
   std::vector<std::string> skip{};
 
   bool accept_unhealthy = false;  // also take a checkpoint that holds NaN or is marked suspect
+
+  // Tracked names or paths that keep their present values if the checkpoint lacks them, as an imported one
+  // may. Unlike with `skip`, a later checkpoint that has them restores them.
+  std::vector<std::string> allow_missing{};
 };
 
 // What the trainer reports about the step that it has just finished.

@@ -18,6 +18,9 @@ struct Access {
   // Records a fatal out-of-memory error that was caught outside the Manager, so that the restart uses smaller
   // batches.
   static void note_out_of_memory(Manager& manager, const std::string& cause);
+
+  // Captures the tracked state now, and warns of what a save would have to leave out or refuse.
+  static void warn_of_unstorable_state(Manager& manager);
 };
 
 }  // namespace ckpt::internal

@@ -74,6 +74,8 @@ void Access::note_out_of_memory(Manager& manager, const std::string& cause) {
   manager.run().note_out_of_memory(cause);
 }
 
+void Access::warn_of_unstorable_state(Manager& manager) { manager.run().warn_of_unstorable_state(); }
+
 void Manager::wait() {
   if (run_) run().wait();
 }

@@ -154,6 +154,9 @@ class Decision {
     keep_newest(1, Reason::newest_good, [](const Candidate& it) { return is_sound_and_live(it) && it.good; });
     keep_newest(1, Reason::newest_good,
                 [](const Candidate& it) { return is_sound_and_live(it) && it.good && !it.first_rank_only; });
+    keep_newest(1, Reason::newest_with_all_values, [](const Candidate& it) {
+      return is_sound_and_live(it) && it.good && !it.first_rank_only && !it.lacks_values;
+    });
     // If no alarm was raised, this picks the newest sound checkpoint again and keeps nothing more.
     keep_newest(1, Reason::before_alarm,
                 [](const Candidate& it) { return is_sound_and_live(it) && !is_emergency(it) && !it.alarm; });
@@ -266,6 +269,8 @@ std::string explain(Reason reason, const Retention& policy) {
       return "the newest sound checkpoint";
     case Reason::newest_good:
       return "the newest good checkpoint";
+    case Reason::newest_with_all_values:
+      return "the last one that lacks no value";
     case Reason::before_alarm:
       return "the last one before an unresolved alarm";
     case Reason::before_spike:

@@ -44,6 +44,8 @@ struct Candidate {
   bool partial = false;
   bool kind_is_known = true;
   Timestamp changed{};  // When its folder or a file in it last changed.
+
+  bool lacks_values = false;  // Some of the state could not be stored.
 };
 
 // Says why a checkpoint is kept or deleted. The order matters: if several rules keep a checkpoint, the first
@@ -55,6 +57,7 @@ enum class Reason : std::uint8_t {
   best,
   newest_sound,
   newest_good,
+  newest_with_all_values,
   before_alarm,
   before_spike,
   for_diagnosis,

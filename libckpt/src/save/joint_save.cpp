@@ -3,9 +3,12 @@
 #include "base/names.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
+#include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
+#include "pipeline/missing_values.hpp"
 #include "pipeline/per_rank_state.hpp"
 #include "pipeline/rank_output.hpp"
+#include "pipeline/scattered.hpp"
 #include "ranks/backoff.hpp"
 #include "ranks/message.hpp"
 
@@ -48,16 +51,30 @@ void note_findings(const Map& report, std::size_t rank, Metadata& metadata, cons
   }
 }
 
-std::string joint_trees(const Snapshot& snapshot, const MergedOutputs& merged) {
+Map joint_state(const Snapshot& snapshot, const MergedOutputs& merged) {
   Map state = map_leaves(snapshot.state, "", [&](const std::string& /*path*/, const Value& leaf) -> Value {
                 const auto* tensor = leaf.get_if<SavedTensor>();
                 return tensor ? merged.named(snapshot.names[tensor->id]) : leaf;
               }).as<Map>();
   Map ranks;
-  for (std::size_t rank = 1; rank < merged.own.size(); ++rank)
-    ranks.set(static_cast<std::int64_t>(rank), merged.own[rank]);
+  for (std::size_t rank = 1; rank < merged.own.size(); ++rank) {
+    Map own;
+    for (const auto& [path, value] : merged.own[rank]) {
+      const Value* theirs = content_if(value, partial_tag);
+      const Value* ours = state.find(path) ? content_if(state.at(path), partial_tag) : nullptr;
+      if (ours && theirs) {
+        state.set(path, Tagged(partial_tag, union_of(*ours, *theirs)));
+      } else {
+        own.set(path, value);
+      }
+    }
+    ranks.set(static_cast<std::int64_t>(rank), std::move(own));
+  }
   state.set(ranks_name, Tagged(ranks_tag, std::move(ranks)));
-  return encode_trees(std::move(state), snapshot.config);
+  const Value whole = map_tagged(state, partial_tag, [](const Value& part) { return part; });
+  return map_tagged(whole, boxes_tag,
+                    [&](const Value& name) -> Value { return merged.named(name.as<std::string>()); })
+      .as<Map>();
 }
 
 // Another host may take a while to see the folder. The checksum proves that the folder belongs to this save,
@@ -110,7 +127,9 @@ std::string JointSave::lead(const Lead& leader) const {
       note_findings(reports[rank].as<Map>(), rank, manifest.metadata, context.log, leader.warned);
     }
     const MergedOutputs merged(outputs);
-    write_index(merged.written, joint_trees(snapshot, merged), *context.fs, folder, manifest);
+    const Map state = joint_state(snapshot, merged);
+    manifest.lacks_values = !missing_values(state).empty();
+    write_index(merged.written, encode_trees(state, snapshot.config), *context.fs, folder, manifest);
   };
   team.decide(round.phase("outcome"), [&] {
     leader.publisher.commit(manifest, fill);

@@ -3,6 +3,7 @@
 #include "base/parallel.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/walk.hpp"
+#include "pipeline/missing_values.hpp"
 #include "pipeline/rank_output.hpp"
 #include "ranks/message.hpp"
 #include "save/options.hpp"
@@ -111,6 +112,8 @@ CheckpointInfo PlannedSave::commit(const Map& outline, const std::vector<std::st
       if (!name) return leaf;
       return values.find(*name) ? values.at(*name) : merged.named(*name);
     });
+    saver_.warn_of_missing(state.as<Map>());
+    manifest.lacks_values = !missing_values(state.as<Map>()).empty();
     manifest.metadata.at.world_size = std::ssize(messages);
     write_index(merged.written, encode_trees(state, options_.config), *context_.fs, folder, manifest);
   };

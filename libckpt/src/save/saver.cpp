@@ -8,6 +8,7 @@
 #include "events/events.hpp"
 #include "formats/fail.hpp"
 #include "formats/text/units.hpp"
+#include "pipeline/missing_values.hpp"
 #include "pipeline/per_rank_state.hpp"
 #include "save/joint_save.hpp"
 #include "save/rules.hpp"
@@ -101,6 +102,13 @@ void Saver::stage(Job& job) {
                     format_size(snapshot.bytes));
 }
 
+void Saver::warn_of_missing(const Map& state) {
+  auto missing = missing_values(state);
+  std::erase_if(missing, [&](const auto& it) { return !missing_paths_.insert(it.first).second; });
+  if (!missing.empty())
+    context_.log.warn("checkpoints will lack what can't be stored: {}", describe_missing(missing));
+}
+
 Manifest Saver::begin(Metadata metadata) {
   return publisher_.begin(classified(std::move(metadata), major_every(), context_.now()));
 }
@@ -133,6 +141,7 @@ void Saver::save(const std::function<Map()>& capture, SaveRequest request) {
   try {
     job->snapshot =
         std::make_unique<Snapshot>(capture(), options_.config, job->round ? team_.partition() : Partition{});
+    warn_of_missing(job->snapshot->state);
     // Replicas are compared at saves 1, 2, 4, 8 and so on. That costs a copy for each tensor, and state that
     // is wrongly taken for replicated shows early. An offer is not counted, since not all ranks may see it.
     if (job->round && !offer && std::has_single_bit(++joint_saves_))
@@ -305,6 +314,7 @@ std::string Saver::commit(Job& job) {
     Manifest manifest = publisher_.begin(request.metadata);
     publisher_.commit(manifest, [&](const Path& folder, Manifest& filled) {
       write_index(write_data(folder / data_name(0)), snapshot.trees, *context_.fs, folder, filled);
+      filled.lacks_values = !missing_values(snapshot.state).empty();
       if (request.suspect) filled.metadata.suspect = request.suspect();
     });
     id = manifest.identity.id;

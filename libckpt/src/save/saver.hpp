@@ -48,6 +48,9 @@ class Saver {
   // Returns once the state may be changed again.
   void save(const std::function<Map()>& capture, SaveRequest request);
 
+  // Warns once of each value that the state lacks because it can't be stored. Every save does so too.
+  void warn_of_missing(const Map& state);
+
   // Makes the folder for a save whose data the caller writes itself, and then commits through publisher().
   Manifest begin(Metadata metadata);
 
@@ -121,6 +124,7 @@ class Saver {
   Publisher publisher_;
   std::int64_t agreed_major_every_ = 0;
   std::uint64_t joint_saves_ = 0;
+  std::set<std::string> missing_paths_;  // Those that have been warned of.
   std::atomic<double> save_seconds_ = 0;
 
   // These three belong to the save under way, on whichever thread it runs.

@@ -12,7 +12,9 @@
 
 #include "formats/fail.hpp"
 #include "formats/text/escape.hpp"
+#include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
+#include "pipeline/missing_values.hpp"
 #include "pipeline/per_rank_state.hpp"
 #include "pipeline/transfer.hpp"
 #include "store/usual_layout.hpp"
@@ -67,8 +69,9 @@ class Restorer final : public Check, public Loader {
     for (const auto* paths : {&selection_.only, &selection_.skip}) {
       for (const std::string& path : *paths) {
         if (!used_.contains(path))
-          mismatches_.push_back(escape_for_terminal(path) +
-                                " is in `only` or `skip`, but names nothing that can be chosen");
+          mismatches_.push_back(
+              escape_for_terminal(path) +
+              " is in `only`, `skip` or `allow_missing`, but names nothing that can be chosen");
       }
     }
     if (mismatches_.empty()) return;
@@ -109,7 +112,7 @@ class Restorer final : public Check, public Loader {
 
 void check_part(Restorer& restorer, Stateful& state, const Value* saved) {
   if (!saved) {
-    restorer.mismatch("", "is not in the checkpoint; to start it afresh, put it in `skip`");
+    restorer.mismatch("", "is not in the checkpoint; to start it afresh, put it in `allow_missing`");
     return;
   }
   try {
@@ -119,11 +122,47 @@ void check_part(Restorer& restorer, Stateful& state, const Value* saved) {
   }
 }
 
+bool has_path(const Map& saved, const std::string& path) {
+  const std::string name = path.substr(0, path.find('.'));
+  const Value* part = saved.find(name);
+  if (!part || name == path) return part != nullptr;
+  bool found = false;
+  for_each_leaf(*part, name, [&](const std::string& leaf, const Value&) { found |= is_within(leaf, path); });
+  return found;
+}
+
+// Returns the selection with those of `allow_missing` skipped that the checkpoint lacks.
+Selection with_absent_skipped(Selection selection, const Map& saved) {
+  for (const std::string& path : selection.allow_missing) {
+    if (!has_path(saved, path)) selection.skip.push_back(path);
+  }
+  return selection;
+}
+
+// Says what was not restored, although a resume usually restores it.
+void warn_of_gaps(const Tracked& tracked, const Map& saved, const Selection& asked,
+                  const MissingValues& missing, const Log& log) {
+  for (const std::string& path : asked.allow_missing) {
+    if (!has_path(saved, path)) log.warn("the checkpoint lacks '{}', which starts afresh", path);
+  }
+  for (const std::string& path : asked.skip) {
+    const auto holds_path = [&](const Tracked::Part& it) { return is_within(path, it.name); };
+    if (asked.weights_only || std::ranges::none_of(tracked.parts(), holds_path) || !has_path(saved, path))
+      continue;
+    log.warn(
+        "'{}' is in the checkpoint, but in `skip`, so it starts afresh; `allow_missing` would restore it",
+        path);
+  }
+  if (missing.empty()) return;
+  log.warn("the checkpoint lacks what could not be stored, so the run may not repeat bit for bit: {}",
+           describe_missing(missing));
+}
+
 }  // namespace
 
-void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log,
-             bool& changed) {
-  const Map saved = state_of_rank(reader.index().state.as<Map>(), selection.rank);
+void restore(Tracked& tracked, TensorReader& reader, const Selection& asked, const Log& log, bool& changed) {
+  const Map saved = state_of_rank(reader.index().state.as<Map>(), asked.rank);
+  const Selection selection = with_absent_skipped(asked, saved);
   Restorer restorer(reader, selection, log);
   std::vector<const Tracked::Part*> parts;
   for (const Tracked::Part& part : tracked.parts()) {
@@ -140,6 +179,7 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& selection,
     const bool is_tracked =
         name == rng_name || std::ranges::count(tracked.parts(), name, &Tracked::Part::name) > 0;
     if (is_tracked || is_imported_metadata(value) || !restorer.enter(name)) continue;
+    if (selection.only.empty() && config_in(key, value) == reader.index().config) continue;
     if (!selection.only.empty()) restorer.mismatch("", "is in `only`, but is not tracked");
     if (!selection.weights_only) untracked.push_back(name);
   }
@@ -148,11 +188,15 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& selection,
   restorer.throw_mismatches();
 
   changed = true;
+  MissingValues missing;
   for (const Tracked::Part* part : parts) {
     restorer.enter(part->name);
     part->state->restore(saved.at(part->name), restorer);
+    if (contains_tag(saved.at(part->name), missing_tag))
+      missing.merge(missing_values({{part->name, saved.at(part->name)}}));
   }
   restorer.wait();
+  if (!asked.is_backup) warn_of_gaps(tracked, saved, asked, missing, log);
   for (const std::string& name : untracked)
     log.warn("the checkpoint holds '{}', which is not tracked; later ones will lack it", name);
   tracked.find_devices();

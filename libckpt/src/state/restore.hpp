@@ -13,17 +13,18 @@ namespace ckpt::internal {
 struct Selection {
   std::vector<std::string> only{};
   std::vector<std::string> skip{};
+  std::vector<std::string> allow_missing{};
   bool weights_only = false;
   int rank = 0;
   // The checkpoint was saved without this rank, so it has no per-rank state for it.
   bool is_added_rank = false;
+  bool is_backup = false;  // The state is put back as it was a moment ago, so nothing is worth a warning.
 };
 
 // Checks every selected part against the checkpoint, and throws ErrorCode::mismatch with all that does not
 // fit. Only after that does it set `changed` and restore, so the caller knows whether an error left the state
 // untouched.
-void restore(Tracked& tracked, TensorReader& reader, const Selection& selection, const Log& log,
-             bool& changed);
+void restore(Tracked& tracked, TensorReader& reader, const Selection& asked, const Log& log, bool& changed);
 
 // Describes what can't be restored from a checkpoint that another number of ranks saved. Returns an empty
 // string if the number is the same.

@@ -266,7 +266,8 @@ Candidate Item::to_candidate(const Retention& policy) const {
                       .shared = entry.shared,
                       .partial = entry.status != Status::ok,
                       .kind_is_known = entry.manifest || (entry.origin && entry.origin->kind),
-                      .changed = entry.changed};
+                      .changed = entry.changed,
+                      .lacks_values = entry.manifest && entry.manifest->lacks_values};
   if (entry.origin) candidate.kind = entry.origin->kind.value_or(Kind::minor);
   if (const Metadata* known = metadata()) {
     candidate.kind = known->kind;

@@ -10,16 +10,20 @@
 
 #include "formats/fail.hpp"
 #include "formats/pt/pt.hpp"
+#include "formats/pt/unpickle.hpp"
 #include "formats/text/time.hpp"
 #include "formats/text/units.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/numbers.hpp"
+#include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
 
 namespace ckpt::internal {
 namespace {
 
 using KeyNames = std::initializer_list<const char*>;
+
+constexpr std::array config_names{"config", "cfg", "args", "hyper_parameters", "hparams"};
 
 bool is_tensor(const Value& value) {
   const auto* tagged = value.get_if<Tagged>();
@@ -50,6 +54,7 @@ class LayoutConverter {
       for (const auto& [key, value] : root_) {
         if (!taken_.contains(key)) add_other(key, value);
       }
+      take_config();
     }
     take_counts_from_text();
     if (originals_.size() > 0) add_other(imported_name, Tagged(imported_tag, std::move(originals_)));
@@ -60,6 +65,14 @@ class LayoutConverter {
   void add_other(Key key, Value value) {
     while (layout_.state.find(key)) key = "other_" + to_string(key);
     layout_.state.set(std::move(key), std::move(value));
+  }
+
+  // The entry also stays among the parts, so that it can be tracked, and an export gives it back.
+  void take_config() {
+    for (const char* key : config_names) {
+      if (layout_.config.is_none() && root_.find(key))
+        layout_.config = config_in(key, root_.at(key)).value_or(Value());
+    }
   }
 
   // Handles a file that holds only weights, or only an optimizer. Returns false for any other file.
@@ -219,6 +232,16 @@ class LayoutConverter {
 };
 
 }  // namespace
+
+std::optional<Value> config_in(const Key& key, const Value& value) {
+  if (std::ranges::count(config_names, to_string(key)) == 0 || holds_tensor(value)) return std::nullopt;
+  const Value* object = content_if(value, object_tag);
+  const Map* fields = object ? object->get_if<Map>() : nullptr;
+  const bool is_namespace = fields && fields->find("state") && fields->find("class") &&
+                            fields->at("class") == Value("argparse.Namespace");
+  const Map* entries = entries_in(is_namespace ? fields->at("state") : value);
+  return entries ? std::optional<Value>(*entries) : std::nullopt;
+}
 
 std::optional<double> number_in(const Value& given, Contents& contents) {
   std::set<std::string> ignored;

@@ -33,6 +33,10 @@ struct UsualLayout {
 // A `step` that is given replaces the file's own among the imported metadata.
 UsualLayout usual_layout(Contents& contents, std::optional<std::int64_t> step = std::nullopt);
 
+// Returns the settings that an entry of another tool's checkpoint holds, if it has a config's usual name and
+// no tensor.
+std::optional<Value> config_in(const Key& key, const Value& value);
+
 // Returns the value of a number, a NumPy scalar or a tensor of one element, and nothing for anything else.
 std::optional<double> number_in(const Value& given, Contents& contents);
 

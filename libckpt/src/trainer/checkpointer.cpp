@@ -1,6 +1,7 @@
 #include "trainer/checkpointer.hpp"
 
 #include "formats/tree/walk.hpp"
+#include "pipeline/scattered.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -102,12 +103,18 @@ void Checkpointer::write_as_offered(Metadata metadata, Until until) const {
 }
 
 bool Checkpointer::has_shards() const {
-  bool found = false;
-  for_each_leaf(tracked.capture(), "", [&](const std::string& /*path*/, const Value& leaf) {
+  const Value state = tracked.capture();
+  bool found = is_scattered(state);
+  for_each_leaf(state, "", [&](const std::string& /*path*/, const Value& leaf) {
     const auto* view = leaf.get_if<TensorView>();
     found |= view && view->whole_shape() != view->shape;
   });
   return found;
+}
+
+void Checkpointer::warn_of_unstorable_state() const {
+  faults.pass_over("as it is now, the state can't be saved",
+                   [&] { saver.warn_of_missing(tracked.capture()); });
 }
 
 void Checkpointer::before_update() const {

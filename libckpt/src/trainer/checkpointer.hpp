@@ -40,6 +40,7 @@ struct Checkpointer {
   void write_on_leader(Until until) const;
   void write_as_offered(Metadata metadata, Until until) const;
   bool has_shards() const;
+  void warn_of_unstorable_state() const;
 
   // These three end an overlapped copy. If the trainer gets to a later step first, that save fails.
   void before_update() const;

@@ -41,7 +41,7 @@ void Resumer::restore_weights(const ResumeOptions& wanted) {
   std::optional<Catalog> catalog;
   const SearchOptions search{worker_count(options_.threads), wanted.accept_unhealthy, false, context_.log};
   const auto use = [&](TensorReader& reader, const Metadata& metadata) {
-    restore_from(reader, metadata, {.only = wanted.only, .skip = wanted.skip, .weights_only = true});
+    restore_from(reader, metadata, {wanted.only, wanted.skip, wanted.allow_missing, /*weights_only=*/true});
   };
   const auto id = use_newest_together(
       team_, [&]() -> Catalog& { return catalog.emplace(catalog_for_reading(source)); }, source, search, use);
@@ -53,7 +53,8 @@ void Resumer::restore_weights(const ResumeOptions& wanted) {
 
 std::optional<Metadata> Resumer::restore_newest(const ResumeOptions& wanted) {
   // With `init_from`, `only` and `skip` choose among its weights, and a restart restores everything.
-  const Selection selection = wanted.init_from.empty() ? Selection{wanted.only, wanted.skip} : Selection{};
+  Selection selection = wanted.init_from.empty() ? Selection{wanted.only, wanted.skip} : Selection{};
+  selection.allow_missing = wanted.allow_missing;
   const SearchOptions search{worker_count(options_.threads), wanted.accept_unhealthy, true, context_.log};
   std::optional<Metadata> found;
   Value config;

@@ -47,6 +47,7 @@ class Run {
 
   // Records a fatal out-of-memory error, so that the restart uses smaller batches.
   void note_out_of_memory(const std::string& cause);
+  void warn_of_unstorable_state() { checkpointer_.warn_of_unstorable_state(); }
 
  private:
   void join();

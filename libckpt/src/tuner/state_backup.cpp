@@ -32,7 +32,7 @@ void StateBackup::remove_file() noexcept {
 
 void StateBackup::restore() {
   bool changed = false;
-  internal::restore(tracked_, *reader_, {}, context_.log, changed);
+  internal::restore(tracked_, *reader_, {.is_backup = true}, context_.log, changed);
 }
 
 }  // namespace ckpt::internal

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._types import Error
+from .. import _core
+from .._types import Error, PathLike
 
 
 class StoreRanks:
@@ -76,10 +77,10 @@ def _separate_connection(store: Any) -> Any:
     return dist.TCPStore(inner.host, inner.port, wait_for_workers=False)
 
 
-def ranks_of_job() -> StoreRanks | None:
+def ranks_of_job(directory: PathLike, timeout_seconds: float | None) -> StoreRanks | None:
     """Returns the ranks of the default process group, or else those that the launcher's variables describe.
 
-    Returns None if there is neither.
+    Returns None if there is neither. Tasks of srun find each other in `directory`.
     """
     if not dist.is_available():
         return None
@@ -87,6 +88,8 @@ def ranks_of_job() -> StoreRanks | None:
         get_store: Callable[[], Any] = dist.distributed_c10d._get_default_store
         connect = functools.partial(_separate_connection, get_store())
         return StoreRanks(dist.get_rank(), dist.get_world_size(), connect)
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        os.environ.update(_core.join_srun_tasks(os.fsencode(directory), timeout_seconds))
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (
         StoreRanks(int(rank), int(size), _connect_by_environment)

@@ -7,12 +7,15 @@ import torch
 
 from .._data.loaders import has_state
 from .._data.rng import GENERATORS
-from .._types import Error, logger
+from .._distributed.flat_shards import fsdp_modules
+from .._types import Error
 from .base import State, StateDictState
+from .fsdp import FsdpModuleState
 from .generators import GeneratorState
 from .in_place import InPlaceReads
 from .modules import ModuleState
 from .optimizers import OptimizerState
+from .sharded_optimizers import ShardedOptimizerState, is_sharded_optimizer
 from .values import CONTAINERS, ArrayState, ContainerState, TensorState
 
 
@@ -23,15 +26,19 @@ class TrackedStates:
         self._overlap = overlap
         self.has_optimizer = False
         self._states: dict[str, State] = {}
-        self._modules: list[ModuleState] = []
+        self._modules: list[Any] = []
         self._reads = InPlaceReads()
 
     def state_of(self, name: str, thing: Any) -> State:
         if isinstance(thing, State):
             return thing
         if isinstance(thing, torch.nn.Module):
+            if fsdp_modules(thing):
+                return FsdpModuleState(thing)
             return ModuleState(thing, self._reads, self._overlap)
         if isinstance(thing, torch.optim.Optimizer):
+            if is_sharded_optimizer(thing):
+                return ShardedOptimizerState(thing, self._modules)
             return OptimizerState(thing, self._modules, self._overlap)
         if has_state(thing):
             return StateDictState(thing)
@@ -51,17 +58,9 @@ class TrackedStates:
     def add(self, name: str, state: State) -> None:
         self._states[name] = state
         self.has_optimizer |= isinstance(state, OptimizerState)
-        if isinstance(state, ModuleState):
+        if isinstance(state, ModuleState | FsdpModuleState):
             self._modules.append(state)
 
     def has(self, thing: Any) -> bool:
         """Whether `thing` is tracked through its state_dict()."""
         return any(isinstance(it, StateDictState) and it.owner is thing for it in self._states.values())
-
-    def warn_about_unsavable_state(self) -> None:
-        """Tries to capture each state now, because the first save may be hours away."""
-        for name, state in self._states.items():
-            try:
-                state.capture()
-            except Error as error:
-                logger.warning("as it is now, '%s' can't be saved: %s", name, error)
