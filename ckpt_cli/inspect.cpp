@@ -50,8 +50,10 @@ Json tree_json(const Value& value) {
   if (const auto* text = value.get_if<std::string>()) return *text;
   if (const auto* bytes = value.get_if<Bytes>())
     return {{"bytes", bytes->size()}, {"hash", to_hex(hash_of(*bytes))}};
-  if (const auto* tagged = value.get_if<Tagged>())
+  if (const auto* tagged = value.get_if<Tagged>()) {
+    if (const Value items = unpacked(value); !items.get_if<Tagged>()) return tree_json(items);
     return {{"tag", tagged->tag()}, {"value", tree_json(tagged->value())}};
+  }
   if (const auto* tensor = value.get_if<SavedTensor>()) {
     return {{"dtype", name_of(tensor->dtype)},
             {"shape", tensor->shape},

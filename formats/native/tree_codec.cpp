@@ -167,4 +167,35 @@ Value read_tree(WireReader& reader, const std::function<SavedTensor(std::uint64_
   return TreeReader(reader, tensor_with_id).read(0);
 }
 
+void write_head(WireWriter& writer, ContainerHead head) {
+  writer.varint(static_cast<std::uint64_t>(Tag::list) + static_cast<std::uint64_t>(head.kind));
+  writer.varint(head.size);
+}
+
+std::optional<ContainerHead> read_head(WireReader& reader) {
+  WireReader ahead = reader;
+  const std::uint64_t kind = ahead.varint() - static_cast<std::uint64_t>(Tag::list);
+  if (kind > static_cast<std::uint64_t>(ContainerHead::Kind::map)) return std::nullopt;
+  const ContainerHead head{static_cast<ContainerHead::Kind>(kind), ahead.count("items", limits::index_bytes)};
+  reader = ahead;
+  return head;
+}
+
+Value read_plain(WireReader& reader) {
+  return read_tree(
+      reader, [](std::uint64_t) -> SavedTensor { fail(ErrorCode::damaged, "a packed node holds a tensor"); });
+}
+
+Value unpacked(const Value& value) {
+  const auto* tagged = value.get_if<Tagged>();
+  const auto* bytes = tagged && tagged->tag() == packed_tag ? tagged->value().get_if<Bytes>() : nullptr;
+  if (!bytes) return value;
+  try {
+    WireReader reader({reinterpret_cast<const char*>(bytes->data()), bytes->size()});
+    return read_plain(reader);
+  } catch (const Error&) {
+    return value;
+  }
+}
+
 }  // namespace ckpt::internal

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -78,6 +79,81 @@ nb::object dict_of(const Map& map) {
   return dict;
 }
 
+using internal::ContainerHead;
+
+// Writes Python's plain values straight to the bytes of a packed node. Types must match exactly, because an
+// instance of a subclass would be restored as its base class.
+class Packer {
+ public:
+  explicit Packer(std::size_t max_bytes) : max_bytes_(max_bytes) {}
+
+  // Returns false if the node holds a value that is not plain, or passes a limit.
+  bool write(nb::handle node, int depth_left) {
+    if (depth_left < 0 || wire_.bytes.size() > max_bytes_) return false;
+    if (PyList_CheckExact(node.ptr())) return write_items(ContainerHead::Kind::list, node, depth_left);
+    if (PyTuple_CheckExact(node.ptr())) return write_items(ContainerHead::Kind::tuple, node, depth_left);
+    if (PyDict_CheckExact(node.ptr())) return write_entries(nb::borrow<nb::dict>(node), depth_left);
+    const std::optional<Value> scalar = scalar_of(node);
+    if (scalar) internal::write_tree(wire_, *scalar);
+    return scalar.has_value();
+  }
+
+  nb::bytes bytes() const { return nb::bytes(wire_.bytes.data(), wire_.bytes.size()); }
+
+ private:
+  static std::optional<Value> scalar_of(nb::handle node) {
+    if (PyLong_CheckExact(node.ptr())) {
+      std::int64_t number = 0;
+      return nb::try_cast(node, number) ? std::optional<Value>(number) : std::nullopt;
+    }
+    if (PyFloat_CheckExact(node.ptr())) return nb::cast<double>(node);
+    if (PyUnicode_CheckExact(node.ptr())) return from_str(node);
+    const bool is_plain = node.is_none() || PyBool_Check(node.ptr()) || PyBytes_CheckExact(node.ptr());
+    return is_plain ? std::optional(to_value(node)) : std::nullopt;
+  }
+
+  bool write_items(ContainerHead::Kind kind, nb::handle items, int depth_left) {
+    internal::write_head(wire_, {kind, nb::len(items)});
+    bool is_plain = true;
+    for (auto item = items.begin(); is_plain && item != items.end(); ++item)
+      is_plain = write(*item, depth_left - 1);
+    return is_plain;
+  }
+
+  bool write_entries(const nb::dict& dict, int depth_left) {
+    internal::write_head(wire_, {ContainerHead::Kind::map, dict.size()});
+    bool is_plain = true;
+    for (auto entry = dict.begin(); is_plain && entry != dict.end(); ++entry) {
+      const auto [key, item] = *entry;
+      is_plain = (PyLong_CheckExact(key.ptr()) || PyUnicode_CheckExact(key.ptr())) &&
+                 write(key, depth_left - 1) && write(item, depth_left - 1);
+    }
+    return is_plain;
+  }
+
+  internal::WireWriter wire_;
+  std::size_t max_bytes_;
+};
+
+nb::object unpack(internal::WireReader& wire, int depth) {
+  if (depth > internal::limits::tree_depth)
+    throw Error(ErrorCode::damaged, "a packed node is nested too deep");
+  const auto head = internal::read_head(wire);
+  if (!head) return to_python(internal::read_plain(wire));
+  if (head->kind == ContainerHead::Kind::map) {
+    nb::dict dict;
+    for (std::size_t left = head->size; left > 0; --left) {
+      const nb::object key = unpack(wire, depth + 1);
+      dict[key] = unpack(wire, depth + 1);
+    }
+    return dict;
+  }
+  nb::list items;
+  for (std::size_t left = head->size; left > 0; --left) items.append(unpack(wire, depth + 1));
+  if (head->kind == ContainerHead::Kind::tuple) return nb::tuple(items);
+  return items;
+}
+
 }  // namespace
 
 Value to_value(nb::handle tree) { return ToValue(tree)(tree); }
@@ -120,6 +196,19 @@ void bind_tree(nb::module_& module) {
       .def_ro("id", &SavedTensor::id)
       .def_prop_ro("dtype", [](const SavedTensor& it) { return name_of(it.dtype); })
       .def_prop_ro("shape", [](const SavedTensor& it) { return nb::tuple(nb::cast(it.shape)); });
+
+  module.attr("MAX_TREE_DEPTH") = internal::limits::tree_depth;
+  module.attr("MAX_TREE_NODES") = internal::limits::tree_nodes;
+  module.attr("MAX_INDEX_BYTES") = internal::limits::index_bytes;
+  module.def("pack", [](nb::handle container, int max_depth, std::size_t max_bytes) -> nb::object {
+    Packer packer(max_bytes);
+    if (!packer.write(container, max_depth)) return nb::none();
+    return packer.bytes();
+  });
+  module.def("unpack", [](const nb::bytes& packed) {
+    internal::WireReader wire({packed.c_str(), packed.size()});
+    return unpack(wire, 0);
+  });
 
   module.def(
       "describe", [](nb::handle tree) { return to_str(describe(to_value(tree))); }, nb::arg("tree").none());

@@ -89,6 +89,10 @@ def read_node(index, tensors):
     def zigzag(number):
         return number >> 1 ^ -(number & 1)
 
+    def tagged():
+        tag, value = index.text().decode(), node()
+        return read_node(Index(bytes.fromhex(value)), []) if tag == "ckpt.packed" else {tag: value}
+
     return [
         lambda: None,
         lambda: False,
@@ -100,7 +104,7 @@ def read_node(index, tensors):
         lambda: index.many(node),
         lambda: index.many(node),
         lambda: dict(index.many(lambda: (node(), node()))),
-        lambda: {index.text().decode(): node()},
+        tagged,
         lambda: tensors[index.int()],
     ][index.int()]()
 

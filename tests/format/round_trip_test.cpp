@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "formats/native/tree_codec.hpp"
 #include "formats/tree/numbers.hpp"
 #include "support/process.hpp"
 #include "support/random_tree.hpp"
@@ -88,6 +89,19 @@ TEST_CASE("statistics count NaN and infinities apart from the numbers") {
       checkpoint.stats(checkpoint.state().at("tree").as<SavedTensor>()).value_or(TensorStats{});
   CHECK(std::tuple(stats.min, stats.max, stats.mean, stats.nans, stats.infinities) ==
         std::tuple(-3.0, 8.0, 2.0, 2U, 1U));
+}
+
+TEST_CASE("a list that Python has packed is restored into a vector") {
+  const TempDir temp;
+  WireWriter wire;
+  write_tree(wire, List{3, -1, 2});
+  const ByteSpan packed = bytes_of(wire.bytes);
+  saved(temp.path, Tagged(packed_tag, Bytes(packed.begin(), packed.end())));
+  std::vector<int> order;
+  Manager manager(temp.path);
+  manager.track("tree", state_of(order));
+  manager.resume();
+  CHECK(order == std::vector{3, -1, 2});
 }
 
 TEST_CASE("a reader written from the format's description reads our files") {

@@ -174,4 +174,12 @@ class Value {
 std::string describe(const Value& value);
 std::string to_string(const Key& key);
 
+namespace internal {
+
+// Returns the list, tuple or map that a node tagged "ckpt.packed" holds. Any other node is returned as it is,
+// and so is one that holds more nodes than a tree may have.
+Value unpacked(const Value& value);
+
+}  // namespace internal
+
 }  // namespace ckpt

@@ -134,8 +134,9 @@ struct Plain<std::vector<T>> {
     return list;
   }
   static std::vector<T> decode(const Value& saved) {
+    const Value list = unpacked(saved);
     std::vector<T> items;
-    for (const Value& item : saved.as<List>()) items.push_back(Plain<T>::decode(item));
+    for (const Value& item : list.as<List>()) items.push_back(Plain<T>::decode(item));
     return items;
   }
 };

@@ -1,7 +1,9 @@
 #pragma once
 
-// Walking a state tree, and the sizes and hashes of its tensors.
+// Walking a state tree, packing its long lists, and the sizes and hashes of its tensors.
 
 #include "formats/native/hash.hpp"
+#include "formats/native/limits.hpp"
+#include "formats/native/tree_codec.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
