@@ -62,10 +62,7 @@ class Pickler {
                             write_marked(items, Op::appends);
                           },
                           [&](const Tuple& tuple) { write_marked(tuple.items, Op::tuple); },
-                          [&](const Map&) {
-                            put(Op::empty_dict);
-                            write_entries(value);
-                          },
+                          [&](const Map&) { write_dict(value); },
                           [&](const Tagged& tagged) { write_tagged(tagged); },
                           [&](const SavedTensor& tensor) { write_tensor(tensor); },
                           [&](const TensorView&) {
@@ -100,6 +97,22 @@ class Pickler {
     put(Op::mark);
     for (const Value& item : items) write(item);
     put(end);
+  }
+
+  // PyTorch keeps a module's metadata in an attribute of an OrderedDict, and not in an entry.
+  void write_dict(const Value& dict) {
+    const Value* metadata = dict.as<Map>().find(module_metadata_key);
+    if (!metadata || !is_module_metadata(*metadata)) {
+      put(Op::empty_dict);
+      return write_entries(dict);
+    }
+    Map entries;
+    for (const auto& [key, value] : dict.as<Map>()) {
+      if (&value != metadata) entries.set(key, value);
+    }
+    write(Tagged("python.OrderedDict", std::move(entries)));
+    write(Map{{module_metadata_key, metadata->as<Tagged>().value()}});
+    put(Op::build);
   }
 
   void write_entries(const Value& dict) {

@@ -10,6 +10,11 @@ const List* items_of(const Value& value) {
 
 }  // namespace
 
+bool is_module_metadata(const Value& entry) {
+  const auto* tagged = entry.get_if<Tagged>();
+  return tagged && tagged->tag() == "torch.metadata";
+}
+
 std::string child_path(const std::string& parent, const std::string& child) {
   if (parent.empty() || child.empty()) return parent + child;
   std::string path;

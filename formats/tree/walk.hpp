@@ -14,6 +14,10 @@ struct Overloaded : Cases... {
 template <typename... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
+// A Python module whose classes have versions keeps them in one more entry of its map, under this key.
+inline constexpr const char* module_metadata_key = "_metadata";
+bool is_module_metadata(const Value& entry);
+
 // Joins two paths: "model" and "head.weight" give "model.head.weight".
 std::string child_path(const std::string& parent, const std::string& child);
 

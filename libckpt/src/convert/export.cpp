@@ -112,7 +112,9 @@ using NamedTensors = std::vector<std::pair<std::string, SavedTensor>>;
 void collect_tensors(const Value& value, const std::string& path, NamedTensors& tensors,
                      std::size_t& others) {
   if (const auto* tagged = value.get_if<Tagged>()) {
-    if (tagged->tag() == "torch.quantized" || tagged->tag().starts_with("torch.sparse_"))
+    if (is_module_metadata(value)) return;
+    if (tagged->tag() == "torch.quantized" || tagged->tag() == "torch.subclass" ||
+        tagged->tag().starts_with("torch.sparse_"))
       fail(ErrorCode::unsupported, "{} is a {} tensor, which safetensors can't hold; export to .pt", path,
            tagged->tag());
     return collect_tensors(tagged->value(), path, tensors, others);

@@ -102,6 +102,8 @@ class ModuleState final : public TorchState {
     }
     for (const auto& [key, entry] : entries) {
       const std::string name = to_string(key);
+      const auto* tagged = entry.get_if<Tagged>();
+      if (tagged && tagged->tag() == "torch.metadata") continue;  // Only Python's modules have versions.
       if (!names.contains(name) && check.wanted(name)) check.mismatch(name, "is only in the checkpoint");
     }
   }
