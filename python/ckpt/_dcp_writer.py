@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from . import _core
 from ._arguments import Retention
+from ._encoding import tensors
 from ._encoding.encode import encode
 from ._one_call import save_request
 from ._types import Error, PathLike, Progress
@@ -87,7 +88,7 @@ class StorageWriter(storage.StorageWriter):
                     raise Error("unsupported", f"{name} is no tensor, so it needs a DefaultSavePlanner")
                 values[name] = encode(planner.lookup_object(item.index), name)
                 continue
-            view = encode(planner.resolve_data(item), name)
+            view = encode(tensors.without_subclass(planner.resolve_data(item)), name)
             if not isinstance(view, _core.TensorView):
                 raise Error("unsupported", f"{name} is {_core.describe(view)}, not a dense tensor")
             view.set_shard(item.tensor_data.size, item.tensor_data.chunk.offsets, 1, 0)

@@ -11,8 +11,8 @@ from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 
 from . import _core
 from ._arguments import Retention, counts_of, int_if_whole, names_of, numbers_of, setting_texts
+from ._encoding.config import encode_config
 from ._encoding.decode import decode_without_tensors
-from ._encoding.encode import encode
 from ._training.metrics import StepMetrics
 from ._training.tensorboard import TensorBoardLogger
 from ._types import Advice, MicroBatch, PathLike, Progress, logger
@@ -135,7 +135,7 @@ class Manager:
         self._tensorboard = (
             TensorBoardLogger(directory, tensorboard) if tensorboard is not None and is_rank_zero else None
         )
-        self._core = _core.Manager(os.fsencode(directory), settings | {"config": encode(config, "config")})
+        self._core = _core.Manager(os.fsencode(directory), settings | {"config": encode_config(config)})
         signal_watchers.add(self)
         self._at: Progress | None = None
         self._has_stepped = False
@@ -167,8 +167,8 @@ class Manager:
     def _track(self, things: Mapping[str, Any], per_rank: bool) -> None:
         for name, thing in things.items():
             state = self._tracked.state_of(name, thing)
-            self._core.track(name, state, per_rank or state.is_per_rank)
-            self._tracked.add(name, state)
+            self._core.track(name, self._tracked.part(name, state), per_rank or state.is_per_rank)
+            self._tracked.add(name, state, thing)
             self._runtime.buckets.watch(thing)
 
     def stored_config(self) -> Any:

@@ -6,7 +6,9 @@ from typing import Any, SupportsFloat, Unpack
 
 from . import _core
 from ._arguments import Retention, counts_of, setting_texts
-from ._encoding.encode import encode
+from ._encoding.config import encode_config
+from ._encoding.encode import encode, has_state_dict
+from ._encoding.scope import Scope
 from ._store import Ref, Store
 from ._training.metrics import StepMetrics
 from ._types import CheckpointInfo, Counts, Error, PathLike, Progress
@@ -25,7 +27,7 @@ def save_request(
         counts_of(at),
         bool(major),
         StepMetrics(loss, dict(metrics or {}))(),
-        {"retention": setting_texts(retention), "config": encode(config, "config")},
+        {"retention": setting_texts(retention), "config": encode_config(config)},
     )
 
 
@@ -44,15 +46,16 @@ def save(
 ) -> CheckpointInfo:
     """Adds a checkpoint to the run in `directory`, and prunes by the run's policy.
 
-    The checkpoint is durable when this returns.
+    A part with state_dict() is saved as what that returns. The checkpoint is durable when this returns.
     """
     if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
         raise Error(
             "invalid_argument", 'the state must be a dict by names, such as {"model": model.state_dict()}'
         )
+    parts = {name: it.state_dict() if has_state_dict(it) else it for name, it in state.items()}
     return _core.save_once(
         os.fsencode(directory),
-        encode(dict(state)),
+        {name: encode(it, name, scope=Scope()) for name, it in parts.items()},
         *save_request(Progress(step, epoch, batch_index), loss, metrics, major, config, retention),
     )
 

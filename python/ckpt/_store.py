@@ -9,6 +9,7 @@ from typing import Any, Self, SupportsFloat, Unpack
 from . import _core
 from ._arguments import Retention, names_of, numbers_of, setting_texts
 from ._encoding.decode import Decoder, decode_without_tensors, entries_of
+from ._encoding.scope import Scope
 from ._types import CheckpointInfo, Error, PathLike, PruneReport, RollbackReport, Tagged
 
 Ref = int | str
@@ -65,6 +66,7 @@ class Checkpoint:
         """Loads the state onto the CPU.
 
         `only` names the parts to load, such as "model" or "model.head". The other parts are not read.
+        An object is returned as a Tagged value unless its class was passed to add_safe_globals().
         """
         if self._core is None:
             raise Error("invalid_state", f"{self.info.id} is closed")
@@ -78,7 +80,7 @@ class Checkpoint:
                 parts = ", ".join(repr(key) for key in list(state)[:20])
                 raise Error("not_found", f"{self.info.id} has no {missing[0]!r}; it has {parts}")
         reads = ReadQueue(self._core)
-        loaded: dict[str, Any] = Decoder(reads).decode(chosen)
+        loaded: dict[str, Any] = Decoder(reads, Scope(saved=state)).decode(chosen)
         reads.wait()
         return loaded
 

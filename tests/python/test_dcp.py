@@ -40,11 +40,9 @@ def test_it_reads_what_a_manager_has_saved(tmp_path):
     assert_same(loaded["model"], small_model(1).state_dict())
 
 
-def test_nothing_is_pickled_and_a_failed_save_does_not_block_the_next(tmp_path):
-    with pytest.raises(
-        CheckpointException, match=r"hook: a builtins\.builtin_function_or_method can't be stored"
-    ):
-        dcp.save({"hook": print}, storage_writer=StorageWriter(tmp_path))
+def test_a_failed_save_does_not_block_the_next(tmp_path):
+    with pytest.raises(CheckpointException, match="not a dense tensor"):
+        dcp.save({"graph": torch.eye(2).to_sparse()}, storage_writer=StorageWriter(tmp_path))
     dcp.save(state(1), storage_writer=StorageWriter(tmp_path))
     assert [(it.step, it.status) for it in ckpt.Store(tmp_path).list(all=True)] == [(1, "ok")]
 

@@ -1,8 +1,7 @@
-import enum
 import random
-from collections import defaultdict, namedtuple
+import sys
+import threading
 
-import numpy as np
 import pytest
 import torch
 from support import DEVICE, assert_same
@@ -50,36 +49,35 @@ def test_tied_tensors_are_stored_once_and_come_back_tied(tmp_path):
 
 def containing_itself():
     loop = []
-    loop.append(loop)
+    loop += [loop, loop]
     return loop
 
 
-class Colour(enum.IntEnum):
-    RED = 1
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
 
 
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        (lambda: 0, "builtins.function"),
-        (Colour.RED, "Colour"),
-        (namedtuple("Point", "x")(1), "Point"),
-        (torch.nn.ReLU(), "state_dict"),
-        (np.array([{}]), "dtype object"),
-        (np.ma.array([1]), "MaskedArray"),
-        (defaultdict(lambda: 1), "defaultdict"),
+        (lambda: 0, "the function <lambda>"),
+        (threading.Lock(), "lock"),
+        (threading.Event(), "running process"),
+        (sys.__stdout__, "TextIOWrapper"),
+        ((it for it in "ab"), "generator"),
         (torch.empty(2, device="meta"), "meta"),
-        (torch.nn.UninitializedParameter(), "lazy"),
         (torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged), "NestedTensor"),
         (containing_itself(), "contains itself"),
+        (nested(200), "nested over"),
     ],
     ids=lambda it: it if isinstance(it, str) else "",
 )
-def test_anything_else_is_refused_with_its_path(tmp_path, value, cause):
-    with pytest.raises(ckpt.Error, match=rf"^extra\.history\.1[.0]*: .*{cause}") as refusal:
-        ckpt.save(tmp_path / "run", {"extra": {"history": [0, value]}}, step=1)
-    assert refusal.value.code == "invalid_argument"
-    assert not (tmp_path / "run").exists()
+def test_what_cannot_be_stored_is_replaced_by_the_reason(tmp_path, value, cause):
+    before, lost, after = round_trip(tmp_path, [0, value, torch.ones(2)])
+    while isinstance(lost, list):
+        lost = lost[0]
+    assert lost.tag == "ckpt.missing" and cause in lost.value
+    assert_same([before, after], [0, torch.ones(2)])
 
 
 @pytest.mark.parametrize(
@@ -90,6 +88,9 @@ def test_anything_else_is_refused_with_its_path(tmp_path, value, cause):
         ckpt.Tagged("python.defaultdict", ("eval", {})),
         ckpt.Tagged("python.bytearray", 10**12),
         ckpt.Tagged("torch.dtype", "load"),
+        ckpt.Tagged("torch.constant", "load"),
+        ckpt.Tagged("torch.Tensor", {"data": torch.ones(2, 2), "stride": (1, 1)}),
+        ckpt.Tagged("numpy.scalars", ("|O", [1])),
         ckpt.Tagged(
             "torch.sparse_coo",
             {"shape": (2,), "indices": torch.tensor([[7]]), "values": torch.ones(1), "coalesced": True},

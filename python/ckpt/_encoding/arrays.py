@@ -41,6 +41,23 @@ def dtype_of(descriptor: Any) -> np.dtype:
     return dtype
 
 
+def bytes_in_index(array: np.ndarray) -> int:
+    return 0 if array.dtype in _TENSOR_DTYPES else array.nbytes
+
+
+def as_numbers(container: Any) -> tuple[Any, str | None]:
+    """Converts a list of NumPy numbers of one type to Python's numbers, and returns it with their dtype.
+
+    Any other container is returned as it is, with no dtype.
+    """
+    first = container[0] if type(container) is list else None
+    is_exact = isinstance(first, np.bool_ | np.number) and first.dtype in _TENSOR_DTYPES
+    if not is_exact or len(set(map(type, container))) > 1:
+        return container, None
+    array = np.array(container)
+    return array.tolist(), array.dtype.str
+
+
 def encode_array(array: np.ndarray) -> Tagged:
     if array.dtype not in _TENSOR_DTYPES:
         return Tagged("numpy.ndarray", (_descriptor_of(array.dtype), array.shape, array.tobytes()))

@@ -36,6 +36,45 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
+def _constant_named(name: str) -> Any:
+    constant = vars(torch).get(name)
+    if not isinstance(constant, torch.layout | torch.memory_format | torch.qscheme):
+        raise ValueError(f"this PyTorch has no {name!r}")
+    return constant
+
+
+CONSTANTS: dict[str, Callable[[Any], Any]] = {
+    "torch.Size": torch.Size,
+    "torch.dtype": dtype_named,
+    "torch.device": torch.device,
+    "torch.constant": _constant_named,
+}
+
+
+def encode_constant(value: Any) -> Any:
+    """Encodes a value of PyTorch that is no tensor. Returns None for any other value."""
+    if isinstance(value, torch.Size):
+        return Tagged("torch.Size", tuple(value))
+    if isinstance(value, torch.dtype):
+        return Tagged("torch.dtype", dtype_name(value))
+    if isinstance(value, torch.device):
+        return Tagged("torch.device", str(value))
+    if isinstance(value, torch.layout | torch.memory_format | torch.qscheme):
+        return Tagged("torch.constant", str(value).removeprefix("torch."))
+    return str(value) if isinstance(value, torch.torch_version.TorchVersion) else None
+
+
+def without_subclass(value: Any) -> Any:
+    """Returns a dense tensor of a subclass as a plain tensor, for where the live one supplies the class."""
+    if (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        or shards.is_sharded(value)
+        or not is_viewable(value)
+    ):
+        return value
+    return torch.Tensor._make_subclass(torch.Tensor, value)
+
+
 def is_viewable(tensor: Any) -> bool:
     """Whether the core can read and write the tensor's values directly in its memory, through view_of()."""
     return (

@@ -30,6 +30,9 @@ class State:
 
     is_per_rank = False
 
+    # Whether `only` and `skip` may choose among the entries of the saved dict.
+    has_selectable_entries = False
+
     def capture(self) -> Any:
         raise NotImplementedError
 
@@ -38,6 +41,10 @@ class State:
 
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         raise NotImplementedError
+
+    def survey(self) -> None:
+        """Encodes the live state, which tells the active scope the classes that it holds."""
+        self.capture()
 
     def devices(self) -> list[_core.Device]:
         return []
@@ -73,6 +80,10 @@ class StateDictState(State):
 
     def capture(self) -> Any:
         return encode(self.owner.state_dict())
+
+    def survey(self) -> None:
+        owners = (self.owner.dataset, self.owner.sampler) if self._is_loader else (self.owner,)
+        encode([it.state_dict() for it in owners if hasattr(it, "state_dict")])
 
     def devices(self) -> list[_core.Device]:
         return tensors.devices_of(tensors_in(self._live()))

@@ -1,6 +1,8 @@
 """The state adapter for a torch.nn.Module."""
 
+import inspect
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain, product
 from typing import Any
 
@@ -8,13 +10,17 @@ import torch
 from torch import nn
 
 from .. import _core
-from .._distributed import wrappers
-from .._encoding import tensors
-from .._encoding.decode import Decoder, entries_of
-from .._encoding.encode import encode
+from .._distributed import shards, wrappers
+from .._encoding import subclasses, tensors
+from .._encoding.decode import Decoder, with_metadata
+from .._encoding.encode import encode_module_state
+from .._encoding.nodes import METADATA, METADATA_KEY, entries_of, fields_of, has_tag, set_per_rank
+from .._types import Error
 from .base import State, Undo
-from .in_place import InPlaceReads
+from .emptied import EmptiedModule, untied_names
+from .in_place import InPlaceDecoder, InPlaceReads
 from .overlap import FindChanged, SteadyTensors
+from .own_loading import OwnLoading, metadata_to_store
 
 _WRAPPER_CHILDREN = ("module", "_orig_mod")
 
@@ -83,18 +89,47 @@ def _steady_parameters(modules: list[nn.Module]) -> set[int]:
     return {id(it) for module in modules for it in module._parameters.values()}.difference(renormalized)
 
 
+def _is_tensor_entry(name: str, value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
+
+
+def _takes_keep_vars(module: nn.Module) -> bool:
+    """A module's own state_dict() may take no arguments."""
+    parameters = inspect.signature(module.state_dict).parameters.values()
+    return any(it.name == "keep_vars" or it.kind is it.VAR_KEYWORD for it in parameters)
+
+
+def _differing_names(saved: dict[Any, Any], live: dict[str, Any]) -> set[Any]:
+    """Returns the names that only one side has, and those of parameters whose shapes differ."""
+    return (saved.keys() ^ live.keys()) | {
+        name
+        for name, it in saved.items()
+        if isinstance(it, _core.SavedTensor)
+        and type(live.get(name)) is nn.Parameter
+        and it.shape != tuple(live[name].shape)
+    }
+
+
 class ModuleState(State):
+    has_selectable_entries = True
+
     def __init__(self, module: nn.Module, reads: InPlaceReads, overlap: bool) -> None:
         self.module = module
         self._reads = reads
         self._steady = SteadyTensors() if overlap else None
+        self._unwrap = partial(unwrapped_name, module)
+        self._keeps_vars = _takes_keep_vars(module)
+        self._emptied: EmptiedModule | None = None
+        self._warned: set[str] = set()
+
+    def _state_dict(self) -> dict[str, Any]:
+        return self.module.state_dict(keep_vars=True) if self._keeps_vars else self.module.state_dict()
 
     def _entries(self) -> dict[str, Any]:
-        state = self.module.state_dict(keep_vars=True)
-        return {unwrapped_name(self.module, name): value for name, value in state.items()}
+        return {self._unwrap(name): value for name, value in self._state_dict().items()}
 
     def _saved_entries(self, saved: Any, live: Iterable[str]) -> dict[Any, Any]:
-        entries = entries_of(saved) or {}
+        entries = {key: it for key, it in (entries_of(saved) or {}).items() if not has_tag(it, METADATA)}
         return {name: entries[key] for key, name in match_names(entries, list(live)).items()}
 
     def parameter_names(self) -> dict[int, str]:
@@ -108,14 +143,17 @@ class ModuleState(State):
         return tensors.devices_of(chain(self.module.parameters(), self.module.buffers()))
 
     def capture(self) -> Any:
-        entries = self._entries()
-        encoded = encode(entries)
+        state, modules = self._state_dict(), list(self.module.modules())
+        entries = {self._unwrap(name): value for name, value in state.items()}
+        metadata = metadata_to_store(modules, getattr(state, "_metadata", {}), self._unwrap)
+        encoded = encode_module_state(entries, metadata)
         # Buffers are saved per rank, because each rank's forward passes update them differently.
-        modules = list(self.module.modules())
         buffers = {id(it) for module in modules for it in module._buffers.values()}
         for name, value in entries.items():
             if isinstance(encoded[name], _core.TensorView) and id(value) in buffers:
                 encoded[name].set_per_rank()
+            elif id(value) in buffers and has_tag(encoded[name], "torch.subclass"):
+                set_per_rank(encoded[name])
         if self._steady:
             steady = _steady_parameters(modules)
             self._steady.mark((), {name: it for name, it in entries.items() if id(it) in steady}, encoded)
@@ -128,43 +166,123 @@ class ModuleState(State):
         if entries_of(saved) is None:
             check.mismatch("", f"is {_core.describe(saved)} in the checkpoint and a module here")
             return
-        live = self._entries()
+        live, own = self._entries(), OwnLoading(self.module, self._unwrap)
+        self._emptied = self._emptied or EmptiedModule(self.module)
         entries = self._saved_entries(saved, live)
         present = {id(it) for name, it in live.items() if name in entries and isinstance(it, torch.Tensor)}
         for name, value in live.items():
             if not check.wanted(name):
                 continue
-            if name not in entries and id(value) in present:
-                continue  # A safetensors file stores tied weights under only one of their names.
             if name not in entries:
-                check.mismatch(name, "is not in the checkpoint")
-            elif isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
+                # A safetensors file stores tied weights under only one of their names.
+                if id(value) not in present and not own.may_be_absent(name):
+                    check.mismatch(name, "is not in the checkpoint")
+            elif _is_tensor_entry(name, value) and not own.decides(name):
                 self._reads.check(name, entries[name], value, check)
         for name in entries:
-            if name not in live and check.wanted(str(name)):
+            if name not in live and check.wanted(str(name)) and not own.may_be_absent(name):
                 check.mismatch(str(name), "is only in the checkpoint")
 
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         self._reads.begin()
-        state = self.module.state_dict(keep_vars=True)
-        keys = {unwrapped_name(self.module, key): key for key in state}
+        before, own = self._state_dict(), OwnLoading(self.module, self._unwrap)
+        keys = {self._unwrap(key): key for key in before}
+        live = {name: before[key] for name, key in keys.items()}
         entries = self._saved_entries(saved, keys)
-        if entries.keys() != (entries_of(saved) or {}).keys():
+        if not entries.keys() <= (entries_of(saved) or {}).keys():
             loader.warn(
                 "the saved names have a wrapper's 'module' or '_orig_mod' in them, which was left out"
             )
-        decoder = Decoder(loader)
-        for name, key in keys.items():
-            if not loader.wanted(name) or name not in entries:
-                continue
-            if tensors.is_viewable(state[key]) and not name.endswith("_extra_state"):
-                loader.read_into(entries[name], tensors.view_of(state[key]))
-            else:
-                state[key] = decoder.decode(entries[name], state[key])
+        entries = {name: it for name, it in entries.items() if loader.wanted(str(name))}
+        wanted = {name: it for name, it in live.items() if loader.wanted(name)}
+        values = {name: it for name, it in live.items() if name not in wanted}
+        values |= self._read(entries, wanted, own, loader)
+        state = {key: values.pop(name) for name, key in keys.items() if name in values}
+        state |= {own.key_of(name): it for name, it in values.items()}
+        metadata = fields_of((entries_of(saved) or {}).get(METADATA_KEY), METADATA)
+        differing = _differing_names(entries, wanted)
+        versions = own.metadata(
+            getattr(before, "_metadata", {}),
+            Decoder(loader).decode(metadata) if metadata else None,
+            entries,
+            differing,
+            partial(self._warn_once, loader),
+        )
         loader.wait()
-        # This loads the entries that were not read in place, and runs the module's load hooks. It copies
-        # nothing for the tensors that were.
-        self.module.load_state_dict(state)
+        self._load(with_metadata(state, versions), before, own, loader)
+        self._compare_after_loading(entries, own, loader)
+
+    def _read(
+        self, entries: dict[Any, Any], live: dict[str, Any], own: OwnLoading, loader: _core.Loader
+    ) -> dict[Any, Any]:
+        """Starts to read the saved entries, and returns the values to give load_state_dict()."""
+        values = {}
+        copies, in_place = Decoder(loader), InPlaceDecoder(loader, self._reads)
+        for name, entry in entries.items():
+            value: Any = live.get(name)
+            if own.decides(name) or not _is_tensor_entry(str(name), value):
+                # The module's code may still need the live value. A copy of a weight waits on the host.
+                is_weight = type(value) is nn.Parameter and isinstance(entry, _core.SavedTensor)
+                values[name] = copies.decode(entry, None if is_weight else value)
+            elif tensors.is_viewable(value) and isinstance(entry, _core.SavedTensor):
+                loader.read_into(entry, tensors.view_of(value))
+                values[name] = value
+            else:
+                values[name] = in_place.decode(entry, value)
+        tied = {id(live[name]): it for name, it in values.items() if isinstance(live.get(name), torch.Tensor)}
+        return {name: tied[id(it)] for name, it in live.items() if id(it) in tied} | values
+
+    def _load(self, state: Any, live: dict[str, Any], own: OwnLoading, loader: _core.Loader) -> None:
+        """Loads the entries that were not read in place, and runs the module's load hooks."""
+        # Copying a dense tensor onto itself does nothing, but a subclass may not know how to copy at all.
+        done = [
+            key
+            for key, it in state.items()
+            if it is live.get(key)
+            and subclasses.is_wrapper(shards.local_part(it))
+            and not own.may_be_absent(self._unwrap(key))
+        ]
+        try:
+            if not done or own.has_own_method:
+                result = self.module.load_state_dict(state)
+            else:
+                for key in done:
+                    del state[key]
+                result = self.module.load_state_dict(state, strict=False)
+                if odd := [it for it in (*result.missing_keys, *result.unexpected_keys) if it not in done]:
+                    raise KeyError(", ".join(odd))
+        except (Error, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The module's own code may raise anything to refuse a state.
+            raise Error(
+                "mismatch",
+                f"the load_state_dict() of {type(self.module).__name__} refuses it, and the tracked state is "
+                f"now partly restored: {type(error).__name__}: {error}",
+            ) from error
+        missing = getattr(result, "missing_keys", ())
+        if left := [self._unwrap(it) for it in missing if it in live and it not in done]:
+            self._warn_once(loader, f"load_state_dict() has left {', '.join(left[:5])} as it was")
+
+    def _compare_after_loading(self, entries: dict[Any, Any], own: OwnLoading, loader: _core.Loader) -> None:
+        """Says where the module is still not what was saved."""
+        named = chain(self.module.named_parameters(remove_duplicate=False), self.module.named_buffers())
+        live = {self._unwrap(name): it for name, it in named}
+        cast = []
+        for name, entry in entries.items():
+            if name not in live or not isinstance(entry, _core.SavedTensor):
+                continue
+            if live[name].is_meta:
+                raise Error("mismatch", f"{name} is on the meta device here; call to_empty() before resume()")
+            if own.decides(name) and entry.dtype != (dtype := tensors.dtype_name(live[name].dtype)):
+                cast.append(f"{name} is {entry.dtype} in the checkpoint, and was converted to {dtype}")
+        emptied = self._emptied.warnings(untied_names(entries, live)) if self._emptied else []
+        for message in cast[:1] + emptied:
+            self._warn_once(loader, message)
+
+    def _warn_once(self, loader: _core.Loader, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            loader.warn(message)
 
     # A forward pass may update buffers, such as BatchNorm's, before it fails. So they are backed up.
     def mark(self) -> Undo:

@@ -65,7 +65,7 @@ class _StateDecoder(Decoder):
 
     def __init__(self, reader: Reader, parameter: torch.Tensor) -> None:
         super().__init__(reader)
-        self._parameter = parameter
+        self._parameter = self.neighbor = parameter
 
     def allocate(self, saved: _core.SavedTensor, live: Any) -> torch.Tensor:
         if not saved.shape:  # load_state_dict() moves scalars, such as step counts, to the right device.

@@ -12,11 +12,12 @@ from .._types import Error
 from .base import State, StateDictState
 from .fsdp import FsdpModuleState
 from .generators import GeneratorState
-from .in_place import InPlaceReads
+from .in_place import CONTAINERS, InPlaceReads
 from .modules import ModuleState
 from .optimizers import OptimizerState
+from .parts import Part, Surroundings
 from .sharded_optimizers import ShardedOptimizerState, is_sharded_optimizer
-from .values import CONTAINERS, ArrayState, ContainerState, TensorState
+from .values import ArrayState, ContainerState, TensorState
 
 
 class TrackedStates:
@@ -28,6 +29,7 @@ class TrackedStates:
         self._states: dict[str, State] = {}
         self._modules: list[Any] = []
         self._reads = InPlaceReads()
+        self._surroundings = Surroundings(self._states)
 
     def state_of(self, name: str, thing: Any) -> State:
         if isinstance(thing, State):
@@ -55,8 +57,13 @@ class TrackedStates:
             advice = "iterate over manager.batches(loader, at) instead"
         raise Error("invalid_argument", f"can't track '{name}', a {type(thing).__name__}: {advice}")
 
-    def add(self, name: str, state: State) -> None:
+    def part(self, name: str, state: State) -> Part:
+        """Returns the object whose methods the core calls for this state."""
+        return Part(name, state, self._surroundings)
+
+    def add(self, name: str, state: State, thing: Any) -> None:
         self._states[name] = state
+        self._surroundings.tracked[name] = thing
         self.has_optimizer |= isinstance(state, OptimizerState)
         if isinstance(state, ModuleState | FsdpModuleState):
             self._modules.append(state)

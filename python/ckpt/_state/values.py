@@ -1,53 +1,49 @@
 """The state adapters for plain containers, tensors and arrays. All of them restore in place."""
 
-from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from .. import _core
-from .._encoding import arrays, tensors
-from .._encoding.decode import Decoder, child_of, decode_without_tensors, entries_of
-from .._encoding.encode import encode
+from .._data.rng import GENERATORS, accessors
+from .._encoding import arrays, objects, tensors
+from .._encoding.decode import Decoder, decode_without_tensors
+from .._encoding.encode import encode, has_state_dict
+from .._encoding.nodes import MISSING, child_of, fields_of, has_tag, unpacked
 from .._types import Tagged
 from .base import State, Undo, tensors_in
-from .in_place import InPlaceDecoder, InPlaceReads, describe_saved
-
-Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
-CONTAINERS = (dict, list, set, deque)
-
-
-def _refill(container: Container, contents: Any) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in contents.items():
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(contents)
-    else:
-        container.extend(contents)
-
-
-def _reuse_containers(live: Any, new: Any, taken: set[int]) -> Any:
-    """Returns the value `new`, moved into the live containers wherever the types match.
-
-    The trainer may hold references to those containers. `taken` has the ids of the ones already reused.
-    """
-    if not isinstance(live, CONTAINERS) or type(live) is not type(new) or id(live) in taken:
-        return new
-    taken.add(id(live))
-    if isinstance(new, dict):
-        new = {key: _reuse_containers(child_of(live, key), value, taken) for key, value in new.items()}
-    elif isinstance(new, list):
-        new = [_reuse_containers(child_of(live, key), value, taken) for key, value in enumerate(new)]
-    _refill(live, new)
-    return live
+from .in_place import CONTAINERS, Container, InPlaceDecoder, InPlaceReads, describe_saved, refill
 
 
 def _as_builtin(container: Container) -> Any:
     """Copies the contents to a dict or list. The class is not stored, since a restore refills in place."""
     return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _contents(saved: Any) -> Any:
+    return unpacked(saved.value if has_tag(saved, "python.OrderedDict") else saved)
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _check_state_dicts(path: str, saved: Any, live: Any, check: _core.Check) -> None:
+    """Checks that each object that was saved through its state_dict() has a live one to be loaded into."""
+    if "state_dict" in (fields := fields_of(saved, "python.object")):
+        if not has_state_dict(live):
+            check.mismatch(
+                path, f"is a {fields.get('class')} in the checkpoint; put one there before resume()"
+            )
+    elif isinstance(
+        saved := saved.value if has_tag(saved, "python.OrderedDict") else saved, dict | list | tuple
+    ):
+        for key, child in saved.items() if isinstance(saved, dict) else enumerate(saved):
+            if isinstance(child, Tagged | dict | list | tuple):
+                _check_state_dicts(_joined(path, key), child, child_of(live, key), check)
 
 
 class ContainerState(State):
@@ -56,19 +52,21 @@ class ContainerState(State):
         self._reads = reads
 
     def capture(self) -> Any:
-        return encode(_as_builtin(self._container))
+        return encode(_as_builtin(self._container), by_state_dict=True)
 
     def devices(self) -> list[_core.Device]:
         return tensors.devices_of(tensors_in(self._container))
 
     def check(self, saved: Any, check: _core.Check) -> None:
         self._reads.prepare()
-        if isinstance(self._container, dict):
-            fits = entries_of(saved) is not None or (isinstance(saved, Tagged) and saved.tag == "python.dict")
+        saved, live = _contents(saved), _as_builtin(self._container)
+        if isinstance(live, dict):
+            fits = isinstance(saved, dict) or has_tag(saved, "python.dict")
         else:
-            fits = isinstance(saved, list)
+            fits = isinstance(saved, list) or has_tag(saved, "numpy.scalars")
         if fits:
-            self._check_parameters("", saved, _as_builtin(self._container), check)
+            self._check_parameters("", saved, live, check)
+            _check_state_dicts("", saved, live, check)
         else:
             kind = type(self._container).__name__
             check.mismatch("", f"is {_core.describe(saved)} in the checkpoint and a {kind} here")
@@ -78,21 +76,27 @@ class ContainerState(State):
         if isinstance(live, torch.Tensor) and live.requires_grad and live.is_leaf:
             self._reads.check(path, saved, live, check)
         elif isinstance(live, dict | list | tuple) and path.count(".") < 8:
+            if has_tag(saved, MISSING):
+                return
+            saved = fields_of(saved, "python.object").get("entries", saved)
+            saved = _contents(saved)
             for key, value in live.items() if isinstance(live, dict) else enumerate(live):
-                inner = child_of(entries_of(saved) or saved, key)
-                self._check_parameters(f"{path}.{key}" if path else str(key), inner, value, check)
+                if isinstance(value, torch.Tensor | dict | list | tuple):
+                    self._check_parameters(_joined(path, key), child_of(saved, key), value, check)
 
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         self._reads.begin()
         live = _as_builtin(self._container)
-        new = InPlaceDecoder(loader, self._reads).decode(saved, live)
+        decoder = InPlaceDecoder(loader, self._reads)
+        new = decoder.decode(saved, live)
         loader.wait()
-        _refill(self._container, _reuse_containers(live, _as_builtin(new), set()))
+        refill(self._container, decoder.merged(live, _as_builtin(new)))
 
     def mark(self) -> Undo:
         containers: dict[int, tuple[Container, Any]] = {}
         scalars: list[tuple[torch.Tensor, torch.Tensor]] = []
         parameters: list[torch.Tensor] = []
+        generators: list[Callable[[], object]] = []
         waiting: list[Any] = [self._container]
         while waiting:
             value = waiting.pop()
@@ -106,10 +110,17 @@ class ContainerState(State):
                 waiting.extend(
                     value.values() if isinstance(value, dict) else value if len(value) <= 256 else ()
                 )
+            elif isinstance(value, GENERATORS):
+                get_state, set_state = accessors(value)
+                generators.append(partial(set_state, get_state()))
+            elif objects.is_plain_object(value) and not has_state_dict(value):
+                waiting.append(vars(value))
 
         def undo() -> None:
+            for reset in generators:
+                reset()
             for container, contents in containers.values():
-                _refill(container, contents)
+                refill(container, contents)
             for tensor, backup in scalars:
                 tensor.detach().copy_(backup)
             for parameter in parameters:
@@ -124,7 +135,7 @@ class TensorState(State):
         self._reads = reads
 
     def capture(self) -> Any:
-        return encode(self._tensor)
+        return encode(tensors.without_subclass(self._tensor))
 
     def devices(self) -> list[_core.Device]:
         return tensors.devices_of([self._tensor])
@@ -138,12 +149,15 @@ class TensorState(State):
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         self._reads.begin()
         if tensors.is_viewable(self._tensor):
-            loader.read_into(saved, tensors.view_of(self._tensor))
+            loader.read_into(
+                fields_of(saved, "torch.Tensor").get("data", saved), tensors.view_of(self._tensor)
+            )
             return
-        values = Decoder(loader).decode(saved, self._tensor)
+        values = InPlaceDecoder(loader, self._reads).decode(saved, self._tensor)
         loader.wait()
-        with torch.no_grad():
-            self._tensor.copy_(values)
+        if values is not self._tensor:
+            with torch.no_grad():
+                self._tensor.copy_(values)
 
     def mark(self) -> Undo:
         return ContainerState([self._tensor], self._reads).mark()
@@ -154,13 +168,15 @@ class ArrayState(State):
         self._array = array
 
     def capture(self) -> Any:
-        return encode(self._array)
+        return encode(np.asarray(self._array))
 
     def check(self, saved: Any, check: _core.Check) -> None:
         inner = saved.value if isinstance(saved, Tagged) and saved.tag == "numpy.ndarray" else saved
         if isinstance(inner, tuple) and inner is not saved:
             array = decode_without_tensors(saved)
             form = arrays.describe(array)
+        elif has_tag(saved, "numpy.objects"):
+            form = f"object{list(saved.value[0])}"
         else:
             form = describe_saved(inner)
         if form != arrays.describe(self._array):
