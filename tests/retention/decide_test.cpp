@@ -43,6 +43,17 @@ std::string kept(const std::vector<Candidate>& all, const Retention& policy, Tim
 
 }  // namespace
 
+TEST_CASE("a step that was saved twice takes one slot of keep_last") {
+  std::vector<Candidate> all = history("mmmmmm");
+  all[2].step = all[3].step = 3;
+  all[4].step = all[5].step = 4;
+  CHECK(kept(all, {.keep_last = 1}) == ".....K");
+  CHECK(kept(all, {.keep_last = 2}) == "...KKK");
+  CHECK(kept(all, {.keep_last = 3}) == ".K.KKK");
+  all[3].first_rank_only = true;
+  CHECK(kept(all, {.keep_last = 2}) == "..K.KK");
+}
+
 TEST_CASE("retention follows its table") {
   const auto [letters, policy, expected] = GENERATE(table<const char*, Retention, const char*>({
       {"meeedddam", {}, "KKKKKKKKK"},

@@ -117,6 +117,12 @@ class Decision {
   void keep_windows() {
     keep_newest(policy_.keep_last.value_or(0), Reason::last,
                 [](const Candidate& it) { return is_sound_and_live(it) && !is_emergency(it); });
+    // A step may be saved twice, as at the end of an epoch. That must not push an earlier step out.
+    std::optional<std::int64_t> step;
+    keep_newest(policy_.keep_last.value_or(0), Reason::last, [&](const Candidate& it) {
+      return is_sound_and_live(it) && !is_emergency(it) && !it.first_rank_only &&
+             std::exchange(step, it.step) != it.step;
+    });
     keep_newest(policy_.keep_emergency.value_or(default_keep_emergency), Reason::emergency,
                 [](const Candidate& it) { return is_sound_and_live(it) && is_emergency(it); });
     keep_newest(policy_.keep_major.value_or(0), Reason::major,
