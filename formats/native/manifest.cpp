@@ -45,7 +45,8 @@ Metadata metadata_from_json(const Json& json) {
       .alarm = json.at("alarm"),
       .suspect = json.at("suspect")};
   if (json.contains("world_size")) metadata.at.world_size = std::max<std::int64_t>(count("world_size"), 1);
-  metadata.first_rank_only = json.value("first_rank_only", false);
+  metadata.mid_step = json.value("mid_step", false);
+  metadata.first_rank_only = json.value("first_rank_only", false) && !json.value("all_ranks", false);
   if (!json.at("loss").is_null()) metadata.loss = number_from_json(json.at("loss"));
   return metadata;
 }
@@ -106,8 +107,11 @@ Json metadata_to_json(const Metadata& metadata) {
           {"finite", metadata.finite},
           {"alarm", metadata.alarm},
           {"suspect", metadata.suspect},
-          {"first_rank_only", metadata.first_rank_only}};
+          {"first_rank_only", metadata.first_rank_only},
+          {"mid_step", metadata.mid_step}};
 }
+
+bool is_resume_point(const Metadata& metadata) { return !metadata.first_rank_only && !metadata.mid_step; }
 
 std::string data_name(int rank) { return fmt::format("rank-{:05}.data", rank); }
 
@@ -121,6 +125,9 @@ std::string encode_manifest(const Manifest& manifest) {
   json["parent"] = manifest.parent;
   json["earlier_stores"] = manifest.earlier_stores;
   json.update(metadata_to_json(manifest.metadata));
+  // Release 0.1.0 knows only `first_rank_only`, which makes it keep and prefer the checkpoint before this one.
+  if (manifest.metadata.mid_step)
+    json.update({{"first_rank_only", true}, {"all_ranks", !manifest.metadata.first_rank_only}});
   json["tensor_bytes"] = manifest.tensor_bytes;
   json["index"] = manifest.index;
   if (manifest.lacks_values) json["features"] = Json::array({missing_values_feature});

@@ -17,6 +17,9 @@ inline constexpr std::string_view metrics_name = "metrics.json";
 inline constexpr std::string_view index_name = "rank-00000.index";
 std::string data_name(int rank);
 
+// Whether the checkpoint holds all that a run needs to go on exactly.
+bool is_resume_point(const Metadata& metadata);
+
 // Identifies a checkpoint, even if its folder has been renamed or copied.
 struct Identity {
   std::string id;             // the name that its folder was given

@@ -65,6 +65,10 @@ struct Metadata {
   // True if rank 0 saved the checkpoint alone, in Manager::record(). It then lacks the per-rank state of the
   // other ranks.
   bool first_rank_only = false;
+
+  // True if it was saved while gradients were being accumulated, or while other weights were swapped in to be
+  // evaluated. It can be the best checkpoint, but training does not go on exactly from it.
+  bool mid_step = false;
 };
 
 }  // namespace ckpt

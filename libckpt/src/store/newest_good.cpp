@@ -31,15 +31,21 @@ std::vector<std::string> names_to_try(const Catalog& catalog, const Log& log) {
   return names;
 }
 
-// Only a checkpoint that all ranks saved resumes exactly, so those that rank 0 saved alone are tried last.
-void prefer_all_ranks(const Catalog& catalog, const Log& log, std::vector<std::string>& names) {
+// Only a checkpoint that all ranks saved between two steps resumes exactly, so the others are tried last.
+void prefer_resume_points(const Catalog& catalog, const Log& log, std::vector<std::string>& names) {
   const auto has_all = [&](const std::string& name) {
     const Item* item = catalog.named(name);
-    return !item || !item->metadata() || !item->metadata()->first_rank_only;
+    return !item || !item->metadata() || is_resume_point(*item->metadata());
   };
   const std::string newest = names.front();
   std::ranges::stable_partition(names, has_all);
-  if (names.front() != newest) log.warn("passing over {}, which rank 0 saved alone", newest);
+  if (names.front() == newest) return;
+  const Item& passed = *catalog.named(newest);
+  if (!passed.metadata()->mid_step) {
+    log.warn("passing over {}, which rank 0 saved alone", newest);
+  } else if (passed.entry.step != catalog.named(names.front())->entry.step) {
+    log.warn("passing over {}, which was saved in the middle of a step; accept_unhealthy takes it", newest);
+  }
 }
 
 // Recorded damage may have been found in a copy that was under way. The store's writer reads such a
@@ -87,7 +93,7 @@ std::optional<std::string> use_newest_good(Catalog& catalog, const SearchOptions
     refuse_to_start_over(catalog);
     return std::nullopt;
   }
-  if (search.is_writer && !search.accept_unhealthy) prefer_all_ranks(catalog, search.log, names);
+  if (search.is_writer && !search.accept_unhealthy) prefer_resume_points(catalog, search.log, names);
   std::string newest_problem;
   bool any_unhealthy = false;
   for (const std::string& name : names) {

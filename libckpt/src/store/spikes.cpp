@@ -19,7 +19,7 @@ constexpr std::size_t max_spikes = 100;
 
 const Item* last_good_before(const Catalog& catalog, const Spike& spike) {
   const auto found = std::find_if(catalog.items().rbegin(), catalog.items().rend(), [&](const Item& it) {
-    return it.ours && it.live && it.is_good() && !it.metadata()->first_rank_only &&
+    return it.ours && it.live && it.is_good() && is_resume_point(*it.metadata()) &&
            it.entry.step <= last_step_before(spike);
   });
   return found == catalog.items().rend() ? nullptr : &*found;

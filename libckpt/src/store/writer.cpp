@@ -137,11 +137,14 @@ void StoreWriter::apply_wanted_policy() {
 
 void StoreWriter::continue_from(const Item& item) {
   parent_ = item.name();
-  const auto follows = [&](const Item& it) {
-    return it.live && it.is_sound() && it.sequence > item.sequence;
-  };
-  branch_from_ =
-      std::ranges::any_of(catalog_->items(), follows) ? std::optional(item.sequence) : std::nullopt;
+  std::int64_t last = item.sequence;
+  const auto follows = [&](const Item& it) { return it.live && it.is_sound() && it.sequence > last; };
+  // Weights that were scored at this step stay on the live line, because they may be the best.
+  for (const Item& it : catalog_->items()) {
+    if (follows(it) && it.entry.step == item.entry.step && it.is_good() && !is_resume_point(*it.metadata()))
+      last = it.sequence;
+  }
+  branch_from_ = std::ranges::any_of(catalog_->items(), follows) ? std::optional(last) : std::nullopt;
   if (!wanted_) return;
   try {
     const Lock lock = lock_store(context_);

@@ -26,7 +26,7 @@ std::optional<CheckpointInfo> last_good_checkpoint(const Context& context) {
   try {
     const Catalog catalog(context);
     for (const Item& item : catalog.items()) {
-      if (item.live && item.is_good() && !item.metadata()->first_rank_only) last = catalog.info(item);
+      if (item.live && item.is_good() && is_resume_point(*item.metadata())) last = catalog.info(item);
     }
   } catch (const Error& error) {
     context.log.warn("{}", error.what());
