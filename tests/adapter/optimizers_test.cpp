@@ -307,6 +307,47 @@ TEST_CASE("a plateau scheduler goes on counting") {
   CHECK(second.param_groups()[0].options().get_lr() == 0.5);
 }
 
+TEST_CASE("a resume says when saved options replace new ones, and can keep the new ones") {
+  const TempDir temp;
+  std::vector<std::string> warnings;
+  // Trains one more step, in which the scheduler halves the rate. Returns the options that the step had.
+  const auto train = [&](const optim::AdamWOptions& options, bool keep_new_options) {
+    warnings.clear();
+    auto net = small_net();
+    optim::AdamW optimizer(net->parameters(), options);
+    ckpt::Manager manager(temp.path, {.log = [&](ckpt::LogLevel level, std::string_view text) {
+                            if (level == ckpt::LogLevel::warning) warnings.emplace_back(text);
+                          }});
+    manager.track("optimizer", ckpt::state_of(optimizer));
+    ckpt::Progress at = manager.resume({.keep_new_options = keep_new_options});
+    auto& live = static_cast<optim::AdamWOptions&>(optimizer.param_groups()[0].options());
+    const optim::AdamWOptions resumed = live;
+    take_step(net, optimizer);
+    live.lr() /= 2;
+    at.advance();
+    manager.close(at);
+    return std::pair(resumed.lr(), resumed.weight_decay());
+  };
+  const auto old_options = optim::AdamWOptions(1).weight_decay(0.5);
+  const auto new_options = optim::AdamWOptions(4).weight_decay(0.25);
+  train(old_options, false);
+  CHECK(train(old_options, false) == std::pair(0.5, 0.5));
+  CHECK(warnings.empty());
+
+  for (const double rate : {0.25, 0.125}) {
+    CHECK(train(new_options, false) == std::pair(rate, 0.5));
+    REQUIRE(warnings.size() == 1);
+    CHECK_THAT(warnings[0], ContainsSubstring("param_groups.0.lr is 1, not 4") &&
+                                ContainsSubstring("weight_decay is 0.5, not 0.25") &&
+                                ContainsSubstring("keep_new_options"));
+  }
+  CHECK(train(new_options, true) == std::pair(0.25, 0.25));
+  CHECK(warnings.empty());
+  CHECK(train(new_options, true) == std::pair(0.125, 0.25));
+  CHECK(train(new_options, false) == std::pair(0.0625, 0.25));
+  CHECK(warnings.empty());
+}
+
 TEST_CASE("with overlap, a version counter gives away an early change, and max_norm is copied at once") {
   const TempDir temp;
   torch::nn::Sequential model(torch::nn::Embedding(torch::nn::EmbeddingOptions(9, 64).max_norm(0.1)),

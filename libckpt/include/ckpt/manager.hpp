@@ -92,6 +92,10 @@ struct ResumeOptions {
   // Tracked names or paths that keep their present values if the checkpoint lacks them, as an imported one
   // may. Unlike with `skip`, a later checkpoint that has them restores them.
   std::vector<std::string> allow_missing{};
+
+  // If the code now gives an optimizer other options than it gave the saved run, the saved ones replace them,
+  // with a warning. If this is true, the new ones stay.
+  bool keep_new_options = false;
 };
 
 // What the trainer reports about the step that it has just finished.

@@ -47,6 +47,9 @@ class Loader {
 
   // Returns a copy of `saved` with its tensors read into new host memory.
   virtual Value load(const Value& saved) = 0;
+
+  // Returns ResumeOptions::keep_new_options.
+  virtual bool keeps_new_options() const { return false; }
 };
 
 // A part of the trainer's state that can be saved and restored, such as a model or an optimizer. Implement it

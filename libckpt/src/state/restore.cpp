@@ -84,6 +84,7 @@ class Restorer final : public Check, public Loader {
   void read_into(const SavedTensor& saved, TensorView target) override {
     queue_.emplace_back(saved, std::move(target));
   }
+  bool keeps_new_options() const override { return selection_.keep_new_options; }
   void wait() override { reader_.read(std::exchange(queue_, {})); }
   Value load(const Value& saved) override {
     return load_tensors(saved, [&](const TensorReads& reads) { reader_.read(reads); });

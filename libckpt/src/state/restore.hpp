@@ -19,6 +19,7 @@ struct Selection {
   // The checkpoint was saved without this rank, so it has no per-rank state for it.
   bool is_added_rank = false;
   bool is_backup = false;  // The state is put back as it was a moment ago, so nothing is worth a warning.
+  bool keep_new_options = false;
 };
 
 // Checks every selected part against the checkpoint, and throws ErrorCode::mismatch with all that does not

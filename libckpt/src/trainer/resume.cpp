@@ -55,6 +55,7 @@ std::optional<Metadata> Resumer::restore_newest(const ResumeOptions& wanted) {
   // With `init_from`, `only` and `skip` choose among its weights, and a restart restores everything.
   Selection selection = wanted.init_from.empty() ? Selection{wanted.only, wanted.skip} : Selection{};
   selection.allow_missing = wanted.allow_missing;
+  selection.keep_new_options = wanted.keep_new_options;
   const SearchOptions search{worker_count(options_.threads), wanted.accept_unhealthy, true, context_.log};
   std::optional<Metadata> found;
   Value config;

@@ -1,7 +1,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "optimizer_fields.hpp"
+#include "optimizer_options.hpp"
 
 namespace ckpt {
 namespace internal {
@@ -27,7 +27,7 @@ class OptimizerState final : public TorchState {
 
  public:
   OptimizerState(optim::Optimizer& optimizer, const torch::nn::Module* model)
-      : optimizer_(optimizer), model_(model) {}
+      : optimizer_(optimizer), model_(model), initial_(optimizer) {}
 
   Value capture() override {
     const Names names = parameter_names();
@@ -35,9 +35,7 @@ class OptimizerState final : public TorchState {
     List groups;
     std::int64_t number = 0;
     for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
-      Map saved;
-      fields(options_of(group),
-             [&](const char* name, const auto& field) { saved.set(name, encode_field(field)); });
+      Map saved = InitialOptions<Options>::encode(options_of(group));
       if (is_adam) saved.set("decoupled_weight_decay", is_decoupled);
       List numbers;
       List labels;
@@ -50,7 +48,9 @@ class OptimizerState final : public TorchState {
       if (!names.empty()) saved.set("param_names", std::move(labels));
       groups.emplace_back(std::move(saved));
     }
-    return Map{{"state", std::move(states)}, {"param_groups", std::move(groups)}};
+    return Map{{"state", std::move(states)},
+               {"param_groups", std::move(groups)},
+               {InitialOptions<Options>::key, initial_.capture()}};
   }
 
   std::function<std::optional<std::string>()> watch() override {
@@ -87,11 +87,7 @@ class OptimizerState final : public TorchState {
 
   void restore(const Value& saved, Loader& loader) override {
     const List& groups = saved.as<Map>().at("param_groups").as<List>();
-    for (std::size_t group = 0; group < groups.size(); ++group) {
-      fields(options_of(optimizer_.param_groups()[group]), [&](const char* name, auto& field) {
-        FieldDecoder{&loader}(groups[group].as<Map>().at(name), field);
-      });
-    }
+    initial_.restore(saved.as<Map>(), loader);
     const Map& states = saved.as<Map>().at("state").as<Map>();
     for (const Match& match : match_parameters(groups, nullptr)) {
       void* key = match.parameter.unsafeGetTensorImpl();
@@ -231,6 +227,7 @@ class OptimizerState final : public TorchState {
 
   optim::Optimizer& optimizer_;
   const torch::nn::Module* model_;
+  InitialOptions<Options> initial_;
 };
 
 std::shared_ptr<Stateful> optimizer_state(optim::Optimizer& optimizer, const torch::nn::Module* model) {
