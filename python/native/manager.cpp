@@ -167,6 +167,11 @@ void bind_manager(nb::module_& module) {
              self.call(
                  [&](Manager& it) { it.track(name, state, per_rank ? Scope::per_rank : Scope::replicated); });
            })
+      .def("note_changes",
+           [](ManagerHandle& self, bool is_mid_step, bool has_other_weights) {
+             self.call(
+                 [&](Manager& it) { internal::Access::note_changes(it, is_mid_step, has_other_weights); });
+           })
       .def("stored_config",
            [](ManagerHandle& self) {
              return to_python(self.call([](Manager& it) { return it.stored_config(); }));

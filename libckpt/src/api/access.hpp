@@ -15,6 +15,9 @@ struct Access {
     return Public(std::forward<Args>(args)...);
   }
 
+  // Tells the next call what has happened to the tracked state. trainer/position.hpp explains the two flags.
+  static void note_changes(Manager& manager, bool is_mid_step, bool has_other_weights);
+
   // Records a fatal out-of-memory error that was caught outside the Manager, so that the restart uses smaller
   // batches.
   static void note_out_of_memory(Manager& manager, const std::string& cause);

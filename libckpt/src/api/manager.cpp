@@ -70,6 +70,10 @@ std::int64_t Manager::tune_batch_size(const std::function<void(std::int64_t)>& s
   return run().tune_batch_size(step, options);
 }
 
+void Access::note_changes(Manager& manager, bool is_mid_step, bool has_other_weights) {
+  manager.run().note_changes({is_mid_step, has_other_weights});
+}
+
 void Access::note_out_of_memory(Manager& manager, const std::string& cause) {
   manager.run().note_out_of_memory(cause);
 }

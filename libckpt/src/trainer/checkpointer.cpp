@@ -85,9 +85,8 @@ void Checkpointer::write(Metadata metadata, Until until) const {
   if (is_scheduled) schedule.note_save(seconds());
 }
 
-void Checkpointer::write_on_leader(Until until) const {
-  SaveRequest request{.metadata = describe(Kind::minor, "metrics recorded on rank 0"),
-                      .durable = until == Until::durable};
+void Checkpointer::write_on_leader(Metadata metadata, Until until) const {
+  SaveRequest request{.metadata = std::move(metadata), .durable = until == Until::durable};
   request.metadata.first_rank_only = true;
   send_to_saver(*this, std::move(request));
   position.note_saved(false);

@@ -37,7 +37,7 @@ struct Checkpointer {
 
   // For these three, the caller has waited for the save before. The second needs a state without shards.
   void write(Metadata metadata, Until until) const;
-  void write_on_leader(Until until) const;
+  void write_on_leader(Metadata metadata, Until until) const;
   void write_as_offered(Metadata metadata, Until until) const;
   bool has_shards() const;
   void warn_of_unstorable_state() const;

@@ -11,6 +11,12 @@ namespace ckpt::internal {
 // Reads what is costly to read, and turns the named fields into metrics.
 void complete(StepInfo& info, SideFaults& faults);
 
+// What an adapter has seen happen to the tracked state since the Manager's last call.
+struct StateChanges {
+  bool is_mid_step = false;        // Training could not go on exactly from a checkpoint that is saved now.
+  bool has_other_weights = false;  // The weights have changed, and the step has not.
+};
+
 // The trainer's place in the run: the last step boundary, what was measured there, and how much of it is
 // saved.
 //

@@ -86,9 +86,14 @@ void Recorder::record_on_past_step(std::int64_t step, const Metrics& metrics, co
   fail(ErrorCode::not_found, "step {} has no checkpoint to record on, and training has moved on", step);
 }
 
-Recorder::Save Recorder::choose_save(const Round& round, const Metrics& metrics, const Hooks& hooks) {
+Recorder::Save Recorder::choose_save(const Round& round, const Metrics& metrics, StateChanges changes,
+                                     const Hooks& hooks) {
   const Progress& at = *position_.at();
-  if (!may_wait()) {
+  if (changes.has_other_weights && is_offer_open()) {
+    log_without_shards(at.step, metrics);
+    return Save::under_way;
+  }
+  if (!changes.has_other_weights && !may_wait()) {
     if (offered_) hold(metrics);
     if (!offered_ || offered_->at.step == at.step) attach_after_save(at.step, metrics);
     return Save::under_way;
@@ -97,7 +102,7 @@ Recorder::Save Recorder::choose_save(const Round& round, const Metrics& metrics,
 
   // A checkpoint at this step that an earlier start left, and that was not resumed, has other weights.
   const bool is_saved = position_.is_step_saved(at.step) || (held_ && held_->is_saved_by_leader);
-  if (is_saved && attach(at.step, metrics)) {
+  if (is_saved && !changes.has_other_weights && attach(at.step, metrics)) {
     if (held_) held_->metrics.insert(metrics.begin(), metrics.end());
     return Save::none;
   }
@@ -105,17 +110,18 @@ Recorder::Save Recorder::choose_save(const Round& round, const Metrics& metrics,
 
   hold(metrics);
   // If an epoch is about to start, all ranks save then. Otherwise rank 0 saves what it has, which is enough
-  // to keep the best weights unless they are sharded.
-  if (starts_epochs_ && at.batch_index == 0) return Save::none;
+  // to keep the best weights unless they are sharded. Weights that were swapped in may be gone by then.
+  const bool can_wait = !changes.is_mid_step && !changes.has_other_weights;
+  if (starts_epochs_ && at.batch_index == 0 && can_wait) return Save::none;
   return hooks.has_shards() ? Save::offered : Save::by_leader;
 }
 
-Recorder::Save Recorder::record(const Metrics& metrics, const Hooks& hooks) {
+Recorder::Save Recorder::record(const Metrics& metrics, StateChanges changes, const Hooks& hooks) {
   const std::int64_t step = position_.at()->step;
   const Round round = team_.next_round("record", step, fmt::format("to record on step {}", step));
   if (team_.rank() == 1) team_.messages().post(recording_key, round.key);
   const Value choice =
-      team_.decide(round, [&] { return static_cast<int>(choose_save(round, metrics, hooks)); });
+      team_.decide(round, [&] { return static_cast<int>(choose_save(round, metrics, changes, hooks)); });
   last_round_ = round;
   const auto save = static_cast<Save>(choice.as<std::int64_t>());
   if (team_.is_leader() || save == Save::under_way) return save;

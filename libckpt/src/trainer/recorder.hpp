@@ -42,7 +42,7 @@ class Recorder {
 
   // Throws ErrorCode::not_found if that step has no checkpoint.
   void record_on_past_step(std::int64_t step, const Metrics& metrics, const Hooks& hooks);
-  Save record(const Metrics& metrics, const Hooks& hooks);
+  Save record(const Metrics& metrics, StateChanges changes, const Hooks& hooks);
 
   // After Save::offered, this calls `save` with what the Saver needs to know.
   void save_as_offered(const std::function<void(SaveRequest::Offer)>& save);
@@ -79,7 +79,7 @@ class Recorder {
     std::optional<Metrics> left_metrics{};  // What was held, once training has moved on from that step.
   };
 
-  Save choose_save(const Round& round, const Metrics& metrics, const Hooks& hooks);
+  Save choose_save(const Round& round, const Metrics& metrics, StateChanges changes, const Hooks& hooks);
   bool may_wait() { return !is_offer_open() && !saver_.needs_other_trainers(); }
   bool attach(std::int64_t step, const Metrics& metrics);
   void attach_after_save(std::int64_t step, const Metrics& metrics);

@@ -114,6 +114,12 @@ Progress Run::resume(const ResumeOptions& options) {
     position_.restart(*found);
     recorder_.forget_held();
     batch_sizer_.resume_from(*found);
+    if (found->mid_step) {
+      LeaderLog(context_, team_)
+          .warn(
+              "the checkpoint was saved with gradients pending or other weights swapped in, so the run will "
+              "not repeat bit for bit");
+    }
   } else {
     LeaderLog(context_, team_).event("started", "");
   }
@@ -163,7 +169,8 @@ Proposal Run::own_proposal(const Progress& at, double seconds, bool is_due) {
   const Moment now{at.step, seconds, schedule_.steps_until_safe(at, seconds, saver_.save_seconds())};
   Proposal proposal = guard_.check(now, batch_sizer_.is_reduced());
   if (!team_.is_leader()) return proposal;
-  if (!is_due) proposal.save = schedule_.due_by_clock(seconds);
+  if (!is_due) proposal.save = schedule_.due_as_repeat();
+  if (!is_due && proposal.save.empty()) proposal.save = schedule_.due_by_clock(seconds);
   if (const std::int64_t stored = saver_.publisher().major_every(); stored != saver_.major_every())
     proposal.major_every = stored;
   return proposal;
@@ -183,9 +190,13 @@ void Run::save_for_guard(const Proposal& granted, const std::string& due) {
 }
 
 Advice Run::after_step(const Progress& at, const StepInfo& info) {
+  const StateChanges changes = std::exchange(changes_, {});
   recorder_.note_joint_call();
   move_to(at);
   position_.set_info(info);
+  // A record() before this call has saved weights that were only swapped in.
+  if (changes.has_other_weights && position_.latest_step() == at.step)
+    schedule_.repeat_save("metrics recorded");
   guard_.find_devices();
   if (team_.is_leader()) journal_.add(at.step, info, guard_.gpus());
 
@@ -211,27 +222,58 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
 }
 
 // The other ranks wait here for rank 0, which may have validated alone and hold metrics that need a
-// checkpoint.
+// checkpoint. In the middle of a step, the save stays due for the next after_step().
 void Run::start_epoch(const Progress& at) {
+  const StateChanges changes = std::exchange(changes_, {});
   recorder_.note_joint_call();
   move_to(at);
   recorder_.wait_for_answer(team_.timeout_seconds());
   recorder_.note_epoch_start();
   const std::string due = schedule_.due_for_epoch(at);
-  if (!team_.decide_at_step("epoch", at.step, [&] { return !due.empty() || recorder_.holds_metrics(); }))
-    return;
+  const auto is_due = [&] { return !changes.is_mid_step && (!due.empty() || recorder_.holds_metrics()); };
+  if (!team_.decide_at_step("epoch", at.step, is_due)) return;
   if (!due.empty()) schedule_.note_epoch_saved(at);
   checkpointer_.save(checkpointer_.describe(Kind::minor, due.empty() ? "metrics recorded" : due));
 }
 
+bool Run::has_resume_point() const {
+  return position_.is_step_saved(position_.at()->step) && schedule_.due_as_repeat().empty();
+}
+
 void Run::save(const Progress& at, const SaveOptions& options) {
+  const StateChanges changes = std::exchange(changes_, {});
   recorder_.note_joint_call();
   move_to(at);
   position_.add_info(options);
-  checkpointer_.save(checkpointer_.describe(options.major ? Kind::major : Kind::minor, "manual"));
+  Metadata metadata = checkpointer_.describe(options.major ? Kind::major : Kind::minor, "manual");
+  metadata.mid_step = changes.is_mid_step;
+  const bool needs_repeat = changes.is_mid_step && !has_resume_point();
+  checkpointer_.save(std::move(metadata));
+  if (needs_repeat) schedule_.repeat_save("manual");
+}
+
+void Run::save_for_metrics(Recorder::Save save, const Metrics& metrics, StateChanges changes, Until until) {
+  if (save == Recorder::Save::none || save == Recorder::Save::under_way) return;
+  const bool is_alone = save == Recorder::Save::by_leader;
+  Metadata metadata =
+      checkpointer_.describe(Kind::minor, is_alone ? "metrics recorded on rank 0" : "metrics recorded");
+  for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
+  metadata.mid_step = changes.is_mid_step;
+  const bool needs_repeat =
+      (changes.is_mid_step || (is_alone && changes.has_other_weights)) && !has_resume_point();
+  if (is_alone)
+    checkpointer_.write_on_leader(std::move(metadata), until);
+  else if (save == Recorder::Save::offered)
+    checkpointer_.write_as_offered(std::move(metadata), until);
+  else
+    checkpointer_.write(std::move(metadata), until);
+  if (needs_repeat) schedule_.repeat_save("metrics recorded");
+  // A later save of this step may have other weights, and must not get these metrics.
+  if (changes.has_other_weights) recorder_.leave_step(position_.at()->step);
 }
 
 void Run::record(const Progress& at, const Metrics& metrics) {
+  const StateChanges changes = std::exchange(changes_, {});
   checkpointer_.check_copy_has_ended(at);
   journal_.flush();  // Attaching metrics prunes, and a spike must be on record before that.
   checkpointer_.finish_copy();
@@ -242,16 +284,8 @@ void Run::record(const Progress& at, const Metrics& metrics) {
     recorder_.record_on_past_step(at.step, metrics, hooks);
   } else {
     move_to(at);
-    const Recorder::Save save = recorder_.record(metrics, hooks);
-    const Until until = failure ? Until::durable : Until::copied;
-    const auto describe = [&] {
-      Metadata metadata = checkpointer_.describe(Kind::minor, "metrics recorded");
-      for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
-      return metadata;
-    };
-    if (save == Recorder::Save::by_leader) checkpointer_.write_on_leader(until);
-    if (save == Recorder::Save::by_all_ranks) checkpointer_.write(describe(), until);
-    if (save == Recorder::Save::offered) checkpointer_.write_as_offered(describe(), until);
+    const Recorder::Save save = recorder_.record(metrics, changes, hooks);
+    save_for_metrics(save, metrics, changes, failure ? Until::durable : Until::copied);
   }
   if (failure) std::rethrow_exception(failure);
 }
@@ -351,6 +385,7 @@ void Run::close(const std::optional<Progress>& at) {
 }
 
 void Run::save_and_finish(const std::optional<Progress>& at) {
+  const StateChanges changes = std::exchange(changes_, {});
   if (at) checkpointer_.check_copy_has_ended(*at);
   const auto failure = checkpointer_.wait_for_failure();
   const bool is_mid_step = position_.open_step() && !(at && position_.is_past_open_step(*at));
@@ -362,10 +397,14 @@ void Run::save_and_finish(const std::optional<Progress>& at) {
     const std::optional<Progress>& last = position_.at();
     const auto is_unsaved = [&] {
       return failure || recorder_.holds_metrics() || position_.has_moved_since_save() ||
-             !schedule_.due_for_epoch(*last).empty();
+             !schedule_.due_for_epoch(*last).empty() || !schedule_.due_as_repeat().empty();
     };
     if (last && team_.decide_at_step("close", last->step, is_unsaved)) {
-      checkpointer_.write(checkpointer_.describe(Kind::minor, "closing"), Until::durable);
+      Metadata metadata = checkpointer_.describe(Kind::minor, "closing");
+      // No step boundary follows. If a resume passed over the only checkpoint of this step, steps would be
+      // lost.
+      metadata.mid_step = changes.is_mid_step && has_resume_point();
+      checkpointer_.write(std::move(metadata), Until::durable);
       schedule_.note_epoch_saved(*last);
     }
   }

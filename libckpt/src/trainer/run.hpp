@@ -49,11 +49,17 @@ class Run {
   void note_out_of_memory(const std::string& cause);
   void warn_of_unstorable_state() { checkpointer_.warn_of_unstorable_state(); }
 
+  // These hold for the next call that may save. With several ranks, only the leader's count.
+  void note_changes(StateChanges changes) { changes_ = changes; }
+
  private:
   void join();
   void check_may_save();
   void move_to(const Progress& at);
   Proposal own_proposal(const Progress& at, double seconds, bool is_due);
+  bool has_resume_point() const;
+  void save_for_metrics(Recorder::Save save, const Metrics& metrics, StateChanges changes,
+                        Checkpointer::Until until);
   void save_and_finish(const std::optional<Progress>& at);
   void save_for_guard(const Proposal& granted, const std::string& due);
   [[noreturn]] void give_up_for_memory(const Progress& at, const std::string& cause);
@@ -69,6 +75,7 @@ class Run {
   Team team_;
   std::optional<StepVote> vote_;  // Set once the ranks have joined.
   Position position_;
+  StateChanges changes_;
   Schedule schedule_;
   BatchSizer batch_sizer_;
   Saver saver_;

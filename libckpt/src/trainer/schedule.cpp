@@ -23,6 +23,11 @@ void Schedule::restart(const Progress& at, double seconds) {
   note_epoch_saved(at);
 }
 
+void Schedule::note_save(double seconds) {
+  saved_seconds_ = seconds;
+  repeat_.clear();
+}
+
 std::string Schedule::due_for_epoch(const Progress& at) const {
   if (!passes_multiple(saved_epoch_, at.epoch, options_.every_epochs)) return {};
   return options_.every_epochs == 1 ? "every epoch" : fmt::format("every {} epochs", options_.every_epochs);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "ckpt/manager.hpp"
 
@@ -21,7 +22,11 @@ class Schedule {
   std::string due_by_clock(double seconds) const;
   std::string due_for_epoch(const Progress& at) const;
 
-  void note_save(double seconds) { saved_seconds_ = seconds; }
+  void note_save(double seconds);
+
+  // A save in the middle of a step is no place to resume from, so another is due at the next step boundary.
+  void repeat_save(std::string reason) { repeat_ = std::move(reason); }
+  const std::string& due_as_repeat() const { return repeat_; }
 
   // Call this only for a save at a point where the epoch's closing work, such as a scheduler's step, is sure
   // to be done.
@@ -38,6 +43,7 @@ class Schedule {
   double saved_seconds_ = 0;
   double step_ended_ = 0;
   double step_seconds_ = 0;
+  std::string repeat_;
 };
 
 }  // namespace ckpt::internal
