@@ -125,7 +125,8 @@ std::string encode_manifest(const Manifest& manifest) {
   json["parent"] = manifest.parent;
   json["earlier_stores"] = manifest.earlier_stores;
   json.update(metadata_to_json(manifest.metadata));
-  // Release 0.1.0 knows only `first_rank_only`, which makes it keep and prefer the checkpoint before this one.
+  // Release 0.1.0 knows only `first_rank_only`, which makes it keep and prefer the checkpoint before this
+  // one.
   if (manifest.metadata.mid_step)
     json.update({{"first_rank_only", true}, {"all_ranks", !manifest.metadata.first_rank_only}});
   json["tensor_bytes"] = manifest.tensor_bytes;

@@ -102,13 +102,16 @@ class Manager:
         from ._data.epochs import DataOrder
         from ._data.workers import signal_watchers
         from ._distributed.ranks import ranks_of_job
+        from ._state.options import DeclaredOptions
         from ._state.overlap import hook_optimizers
+        from ._state.steps import Steps
         from ._state.tracking import TrackedStates
         from ._training.runtime import Runtime
 
         ranks = ranks_of_job(directory, rank_timeout_seconds) if distributed else None
         self._data_order = DataOrder(ranks.world_size() if ranks else 1)
-        self._runtime = Runtime(self._data_order)
+        self._options = DeclaredOptions()
+        self._runtime = Runtime(self._data_order, self._options)
         self._tracked = TrackedStates(bool(overlap))
         if isinstance(max_staging_bytes, str):
             max_staging_bytes = _core.parse_size(max_staging_bytes)
@@ -137,6 +140,7 @@ class Manager:
         )
         self._core = _core.Manager(os.fsencode(directory), settings | {"config": encode_config(config)})
         signal_watchers.add(self)
+        self._steps = Steps(self._core, self._data_order)
         self._at: Progress | None = None
         self._has_stepped = False
         # A finalizer also runs at exit, before the interpreter is torn down.
@@ -165,11 +169,20 @@ class Manager:
         self._track(things, per_rank=True)
 
     def _track(self, things: Mapping[str, Any], per_rank: bool) -> None:
+        from ._data.loaders import has_state, is_prepared
+        from ._state.overlap import hook_mode_switches
+
         for name, thing in things.items():
+            if is_prepared(thing) and not has_state(thing):
+                continue  # It has a state_dict() that can't work, and batches() restores its place.
             state = self._tracked.state_of(name, thing)
             self._core.track(name, self._tracked.part(name, state), per_rank or state.is_per_rank)
             self._tracked.add(name, state, thing)
             self._runtime.buckets.watch(thing)
+            self._options.watch(name, thing)
+            self._steps.watch(thing)
+            if self._overlap:
+                weakref.finalize(self, hook_mode_switches(thing, self._core))
 
     def stored_config(self) -> Any:
         """Returns the config of the checkpoint that resume() would restore, or None in a new directory."""
@@ -184,12 +197,18 @@ class Manager:
         skip: str | Iterable[str] | None = None,
         accept_unhealthy: bool = False,
         allow_missing: str | Iterable[str] | None = None,
+        keep_new_options: bool = False,
     ) -> Progress:
         """Restores the tracked objects and the global generators from the newest good checkpoint.
 
         Returns the position to continue from. In a new directory its counts are zero. After a step, it
         raises "invalid_state" if there is no checkpoint to go back to.
+
+        keep_new_options: if the code has changed an option of an optimizer or a scheduler since the saved
+            run, keep the new value. By default the saved one replaces it, with a warning.
         """
+        self._options.before_resume(bool(keep_new_options))
+        self._steps.before_resume()
         options = (bool(required), os.fsencode(init_from or ""), names_of(only), names_of(skip))
         self._runtime.is_resuming = True
         try:
@@ -197,6 +216,8 @@ class Manager:
         finally:
             self._runtime.is_resuming = False
         self._runtime.buckets.replay()
+        self._options.after_resume(bool(keep_new_options), self._at.rank)
+        self._steps.after_resume(self._at)
         return self._at
 
     def batches(self, loader: Iterable[Batch], at: Progress) -> Iterator[Batch]:
@@ -204,21 +225,10 @@ class Manager:
 
         It calls start_epoch(at) before an epoch's first batch, and at.next_epoch() after the last.
         """
+        self._data_order.count.note(at)
         if at.batch_index == 0:
             self.start_epoch(at)
-        yielded, step, lead = at.batch_index, at.step, None
-        for batch in self._data_order.remaining_batches(loader, at, self._tracked.has(loader)):
-            yield batch
-            yielded += 1
-            if at.step != step:
-                # A prefetcher stays a fixed number of batches ahead, so only a change in the lead is wrong.
-                if lead is not None and yielded - at.batch_index != lead:
-                    self._data_order.warn_once(
-                        "at.batch_index does not follow the loader, so a resume would start at the wrong "
-                        "batch; pass the number of batches that a step took to at.advance()"
-                    )
-                step, lead = at.step, yielded - at.batch_index
-        at.next_epoch()
+        yield from self._data_order.follow(loader, at, self._tracked.has)
 
     def after_step(
         self, at: Progress, /, loss: SupportsFloat | None = None, **metrics: SupportsFloat | None
@@ -240,7 +250,7 @@ class Manager:
         if self._tensorboard:
             self._tensorboard.poll()
         self._at = at
-        return Advice(*self._core.after_step(counts_of(at), StepMetrics(loss, metrics)))
+        return self._steps.after_step(at, StepMetrics(loss, metrics))
 
     def before_update(self) -> None:
         """With `overlap`, waits until the snapshot that after_step began has been copied.
@@ -253,7 +263,7 @@ class Manager:
     def start_epoch(self, at: Progress) -> None:
         """Takes the `every_epochs` save. Call it before an epoch's first batch unless you use batches()."""
         self._at = at
-        self._core.start_epoch(counts_of(at))
+        self._steps.start_epoch(at)
 
     def save(
         self,
@@ -264,16 +274,19 @@ class Manager:
         loss: SupportsFloat | None = None,
         **metrics: SupportsFloat,
     ) -> None:
-        """Saves a checkpoint now. Returns once the tracked state may be changed again."""
+        """Saves a checkpoint now. Returns once the tracked state may be changed again.
+
+        While gradients are being accumulated, the checkpoint to resume from follows after the next step.
+        """
         self._at = at
-        self._core.save(counts_of(at), bool(major), StepMetrics(loss, metrics)())
+        self._steps.save(at, bool(major), StepMetrics(loss, metrics)())
 
     def record(self, at: Progress, /, **metrics: SupportsFloat) -> None:
         """Attaches metrics to the checkpoint of `at.step`, and saves one if there is none.
 
-        Rank 0 may call it without the other ranks.
+        It also saves one if the weights have changed since then. Rank 0 may call it without the other ranks.
         """
-        self._core.record(counts_of(at), numbers_of(metrics))
+        self._steps.record(at, numbers_of(metrics))
 
     def run_micro_batches(self, at: Progress, batch_size: int, run: Callable[[MicroBatch], Any]) -> Any:
         """Runs a step's forward and backward passes in slices, and returns the weighted sum of the losses.
@@ -352,8 +365,7 @@ class Manager:
 
     def _close(self, at: Progress | None) -> None:
         if self._core.is_open():
-            at = at or self._at
-            self._core.close(None if at is None else counts_of(at))
+            self._steps.close(at or self._at)
 
     def _release(self) -> None:
         _release(self._core, self._tensorboard)

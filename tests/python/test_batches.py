@@ -144,7 +144,7 @@ def test_unseeded_transforms_in_workers_are_reported_once(tmp_path, caplog):
     assert ["not seeded per sample" in it for it in warnings_in(caplog)] == [True]
 
 
-def test_a_stream_with_no_state_is_read_again_and_reported_once(tmp_path, caplog):
+def test_a_stream_with_no_state_is_read_again(tmp_path, caplog):
     def make_loader():
         return DataLoader(Stream(), 4)
 
@@ -152,7 +152,7 @@ def test_a_stream_with_no_state_is_read_again_and_reported_once(tmp_path, caplog
         tmp_path / "broken", make_loader, seed=1
     )
     assert seen == train(tmp_path / "unbroken", make_loader)
-    assert ["no tracked state" in it for it in warnings_in(caplog)] == [True]
+    assert warnings_in(caplog) == []
 
 
 @pytest.mark.parametrize(("sampler", "advice"), [(Counting, "set_epoch"), (Drawing, "as it goes")])

@@ -11,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from support import EXAMPLE, FIXED_TEXT, HERE, first_line_of, run_ckpt, steps_in
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import ckpt
 
@@ -24,6 +24,8 @@ DEV_TASK = re.compile(r"\./dev (?!exec )(\w+)(.*)")
 
 BUILDS = re.compile(r"^(pip install|cmake) ", re.M)
 FRAMEWORKS = re.compile("lightning|huggingface")
+# test_loops.py runs these, and stops and resumes them.
+RECIPES = re.findall(r"^```python\n(.*?)^```$", (ROOT / "docs/loops.md").read_text(), re.M | re.S)
 
 # This stands in for ./dev exec, which would build first.
 DEV = """#!/bin/sh
@@ -236,7 +238,7 @@ def test_cmake_lines_are_those_that_the_install_test_builds(code):
     assert lines and set(lines) <= {it.strip() for it in project.splitlines()}
 
 
-@pytest.mark.parametrize("code", snippets("python"))
+@pytest.mark.parametrize("code", snippets("python", where=lambda it: it not in RECIPES))
 def test_python(tmp_path, monkeypatch, code):
     monkeypatch.chdir(tmp_path)
     model = nn.Sequential(nn.Linear(4, 1))
@@ -246,7 +248,7 @@ def test_python(tmp_path, monkeypatch, code):
     ckpt.save("runs/given", {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, step=1)
 
     def train_step(batch):
-        (loss := model(batch)).backward()
+        (loss := model(batch[0] if isinstance(batch, list) else batch)).backward()
         optimizer.step()
         return loss
 
@@ -262,7 +264,8 @@ def test_python(tmp_path, monkeypatch, code):
         "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 9),
         "state": {"model": model.state_dict()},
     }
-    names |= {"loader": DataLoader(torch.ones(8, 4), 4), "batch": torch.ones(4, 4), "validate": lambda: 1.0}
+    pairs = TensorDataset(torch.ones(8, 4), torch.ones(8))
+    names |= {"loader": DataLoader(pairs, 4), "batch": torch.ones(4, 4), "validate": lambda: 1.0}
     names |= {
         "largest_batch": lambda size: torch.ones(size, 4),
         "epochs": 2,
@@ -282,3 +285,5 @@ def test_python(tmp_path, monkeypatch, code):
         exec(code, names | {"manager": manager, "at": manager.resume()})
     for run in {"runs/given", *re.findall(r'"(runs/\w+)"', code)}:
         assert {it.status for it in ckpt.Store(run).verify()} == {"ok"}, run
+    if "manager.batches(" in code and '"runs/gpt"' in code:
+        assert ckpt.Store("runs/gpt").find("latest").samples == names["epochs"] * len(pairs)

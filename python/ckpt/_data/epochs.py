@@ -1,29 +1,17 @@
-"""Resumes within an epoch: replays the start of the epoch, and skips the batches that were trained."""
+"""Starts each epoch so that a resume can repeat it, and decides how a resumed run gets back to its place."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler
 
 from .._types import Progress, logger
 from . import loaders, rng
-
-
-class EpochStart(TypedDict):
-    """What is needed to repeat an epoch's order. Checkpoints store these keys, so they must not change."""
-
-    epoch: int
-    rng: dict[str, Any]  # the states of the global generators
-    generators: list[Any]  # the states of the loader's own generators
-    workers_were_up: bool  # If persistent workers were already running, iter(loader) drew no seed for them.
-    # The batch size and the world size may change at a resume. These values have applied since batch
-    # `from_batch`, which starts at this rank's sample `from_sample`.
-    batch_size: int
-    world_size: int
-    from_batch: int
-    from_sample: int
+from .counting import BatchCount
+from .cursor import Cursor, Place
+from .holders import Holders
+from .replay import EpochStart, Replay, restart_workers
 
 
 class DataOrder:
@@ -35,16 +23,34 @@ class DataOrder:
         self._generators: list[Any] = []
         # The samplers and their integer attributes, as they were when the last epoch started.
         self._counters: tuple[list[Any], list[tuple[str, int]]] = ([], [])
+        # The digest of the states that are not tracked, as the last epoch left them.
+        self._untracked: str | None = None
         # The restored states of the loader's generators. They wait here until the trainer passes the loader.
         self._resumed_states: list[Any] | None = None
+        self._resumed_place: Place | None = None
+        # A restored state that had run out may give an empty epoch first, as that of many samplers does.
+        self._may_be_spent = False
+        self._was_restored = False
         self._warnings: set[str] = set()
+        self.count = BatchCount(self.warn_once)
+        # What the Manager says about the checkpoint that it is saving, and said about the restored one.
+        self.notes: dict[str, Any] = {}
+        self.resumed_notes: dict[str, Any] = {}
 
     def capture(self) -> dict[str, Any]:
         states = loaders.states_of(self._generators) if self._resumed_states is None else self._resumed_states
-        return {"start": self._start, "generators": states}
+        place = self.count.place()
+        if self._resumed_place:  # A part that was restored may not report its place until it has been used.
+            place = self._resumed_place | {"is_held": False}
+        more = {"place": place, "lead": self.count.lead, "untracked": self._untracked, "notes": self.notes}
+        return {"start": self._start, "generators": states} | {key: it for key, it in more.items() if it}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._start, self._resumed_states = saved["start"], saved["generators"]
+        self._resumed_place, self._untracked = saved.get("place"), saved.get("untracked")
+        self.count = BatchCount(self.warn_once, saved.get("lead", 0))
+        self.resumed_notes = saved.get("notes", {})
+        self._was_restored = self._may_be_spent = True
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -54,35 +60,77 @@ class DataOrder:
     def warn_inexact(self, cause: str) -> None:
         self.warn_once(f"{cause}, so the resumed run will not repeat an unbroken one bit for bit")
 
-    def remaining_batches(
-        self, loader: Iterable[Any], at: Progress, is_tracked: bool = False
-    ) -> Iterator[Any]:
-        """Returns the batches of this epoch from position `at` on.
+    def follow(self, loader: Iterable[Any], at: Progress, is_tracked: Callable[[Any], bool]) -> Iterator[Any]:
+        """Yields the rest of this epoch while it keeps `at` and the loader in step, then ends the epoch."""
+        holders = Holders(loader, is_tracked)
+        may_be_spent = self._may_be_spent and bool(holders) and at.batch_index == 0
+        self._may_be_spent = False
+        batches, place = self._open(loader, at, holders)
+        cursor = Cursor(loader, at, holders, place)
+        start_again = (lambda: self._start_again(loader)) if may_be_spent else None
+        yield from self.count.follow(cursor, cursor.follow(batches, start_again))
+        self._untracked = holders.digest(only_untracked=True)
 
-        The generators end up in the same state as in an uninterrupted run. A loader that `is_tracked`
-        restores its own position, so nothing is skipped for it.
+    def remaining_batches(self, loader: Iterable[Any], at: Progress) -> Iterator[Any]:
+        """Returns the batches of this epoch from position `at` on, for a framework that counts them itself.
+
+        The generators end up in the same state as in an uninterrupted run.
         """
-        for sampler in (*loaders.samplers_of(loader), loader):
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(at.epoch)
+        return self._open(loader, at, Holders(loader, lambda _part: False))[0]
+
+    def _open(
+        self, loader: Iterable[Any], at: Progress, holders: Holders
+    ) -> tuple[Iterator[Any], Place | None]:
+        """Returns the rest of the epoch, and the restored place if it still applies."""
+        loaders.set_epoch(loader, at.epoch)
         is_resumed = self._resumed_states is not None
         self._generators = loaders.generators_of(loader)
         loaders.set_states(self._generators, self._resumed_states or ())
-        self._resumed_states = None
-        if is_tracked:
-            return loaders.start(loader)
+        place, self._resumed_place, self._resumed_states = self._resumed_place, None, None
         self._check_counters(loader)
-        if at.batch_index > 0 or (
-            self._start and self._start["epoch"] == at.epoch and self._start["from_sample"]
-        ):
-            return self._replay(loader, at)
+        start = self._start if self._start and self._start["epoch"] == at.epoch else None
+        if at.batch_index == 0 and not (start and (start["from_sample"] or (place and place["fetched"]))):
+            return self._begin(loader, at, holders, is_resumed), None
+
+        if start is None:
+            if not isinstance(loader, Sequence) and not holders.are_tracked:
+                self.warn_inexact("the checkpoint does not hold the order of this epoch's data")
+            self._start, place = self._start_of(loader, at, None), None
+        has_same_ranks = not start or start.get("world_size", 1) == self._world_size
+        if self._adapt_to_new_sizes(loader, at) and place:
+            place = place | {"fetched": at.batch_index, "draws": {}, "has_ended": False}
+            place["is_held"] &= has_same_ranks
+        assert self._start is not None
+        replay = Replay(loader, self._generators, self._start, place, holders, self.warn_inexact)
+        if not (replay.is_left_to_holders(at.batch_index, is_resumed) if start else holders.are_tracked):
+            return replay.skip_to(at.batch_index), place
+        self._may_be_spent = bool(place and place["is_spent"])
+        return iter(()) if self._may_be_spent else replay.go_on(), place
+
+    def _begin(
+        self, loader: Iterable[Any], at: Progress, holders: Holders, is_resumed: bool
+    ) -> Iterator[Any]:
+        """Starts an epoch from its first batch."""
+        if loaders.is_prepared(loader) and loaders.has_state(loader):
+            # Accelerate has started this loader to get its state, at a time that a resume can't repeat.
+            loaders.base_of(loader).load_state_dict({})
+        if self._was_restored:
+            holders.forget_stream_places()
+        if is_resumed and self._untracked not in (None, holders.digest(only_untracked=True)):
+            self.warn_inexact("the loader's sampler or stream has a state_dict() but is not tracked")
         had_workers = self._start is not None and (
             self._start["workers_were_up"] or self._start["epoch"] == 0
         )
+        self._start = self._start_of(loader, at, holders.capture() if holders.need_observing else None)
         if is_resumed and had_workers and at.epoch > 0 and loaders.has_persistent_workers(loader):
-            self._start = self._start_of(loader, at) | {"workers_were_up": True}
-            return self._start_workers_first(loader)
-        self._start = self._start_of(loader, at)
+            self._start["workers_were_up"] = True
+            restart_workers(loader, self.warn_inexact)
+        return loaders.start(loader)
+
+    def _start_again(self, loader: Iterable[Any]) -> Iterator[Any]:
+        assert self._start is not None
+        rng.restore(self._start["rng"])
+        loaders.set_states(self._generators, self._start["generators"])
         return loaders.start(loader)
 
     def _check_counters(self, loader: Iterable[Any]) -> None:
@@ -136,7 +184,7 @@ class DataOrder:
         }
         return True
 
-    def _start_of(self, loader: Iterable[Any], at: Progress) -> EpochStart:
+    def _start_of(self, loader: Iterable[Any], at: Progress, holders: str | None) -> EpochStart:
         return EpochStart(
             epoch=at.epoch,
             rng=rng.capture(),
@@ -146,74 +194,5 @@ class DataOrder:
             world_size=self._world_size,
             from_batch=0,
             from_sample=0,
+            holders=holders,
         )
-
-    def _start_workers_first(self, loader: Any) -> Iterator[Any]:
-        """Starts an epoch after a resume, where an uninterrupted run's workers would be running already."""
-        if not loaders.is_map_style(loader):
-            self.warn_inexact("the stream's persistent workers start anew")
-            loaders.start_persistent_workers(loader)
-            return loaders.start(loader)
-        return self._skip_indices(loader, loaders.SkippingSampler(loader, 0, 0), workers_were_up=True)
-
-    def _replay(self, loader: Iterable[Any], at: Progress) -> Iterator[Any]:
-        """Starts the loader with the generators as they were at the epoch's start, and skips to `at`."""
-        if self._start is None or self._start["epoch"] != at.epoch:
-            if not isinstance(loader, Sequence):
-                self.warn_inexact("the checkpoint does not hold the order of this epoch's data")
-            self._start = self._start_of(loader, at)
-        self._adapt_to_new_sizes(loader, at)
-        start = self._start
-        now = loaders.states_of(self._generators)
-        with rng.preserved():
-            rng.restore(start["rng"])
-            loaders.set_states(self._generators, start["generators"])
-            if loaders.is_map_style(loader):
-                sampler = loaders.SkippingSampler(
-                    loader, start["from_sample"], at.batch_index - start["from_batch"]
-                )
-                batches = self._skip_indices(loader, sampler, start["workers_were_up"])
-            else:
-                batches = self._skip_batches(
-                    loader, at.batch_index - start["from_batch"], start["workers_were_up"]
-                )
-        loaders.set_states(self._generators, now)
-        return batches
-
-    def _skip_batches(self, loader: Iterable[Any], count: int, workers_were_up: bool) -> Iterator[Any]:
-        """Skips `count` batches by loading and dropping them."""
-        if not isinstance(loader, Sequence):
-            self.warn_once(
-                "this loader has no tracked state and no indices, so the batches that this epoch has had "
-                "are read again and dropped; that is exact only if it gives the same ones each time"
-            )
-        if workers_were_up and loaders.has_persistent_workers(loader):
-            loaders.start_persistent_workers(loader)
-        batches = loaders.start(loader)
-        for _ in islice(batches, count):
-            pass
-        return batches
-
-    def _skip_indices(
-        self, loader: Any, sampler: loaders.SkippingSampler, workers_were_up: bool
-    ) -> Iterator[Any]:
-        """Skips batches in the sampler, so that they are never loaded."""
-        loader._iterator = None  # A persistent iterator would keep using the old sampler.
-        with loaders.replaced(loader, sampler.attribute, sampler):
-            if workers_were_up and loaders.has_persistent_workers(loader):
-                sampler.is_paused = True
-                loaders.start_persistent_workers(loader)
-                sampler.is_paused = False
-            batches = loaders.start(loader)
-        sampler.skip()
-        if sampler.draws_while_iterating:
-            self.warn_inexact("the sampler draws from a global generator as it goes")
-        elif loader.num_workers:
-            self._check_workers(loader, sampler)
-        return batches
-
-    def _check_workers(self, loader: DataLoader[Any], sampler: loaders.SkippingSampler) -> None:
-        if not getattr(loader, "in_order", True):
-            self.warn_inexact("the loader has in_order=False")
-        elif sampler.first is not None and not loaders.loads_repeatably(loader, sampler.first):
-            self.warn_inexact("the loader's workers apply random transforms that are not seeded per sample")

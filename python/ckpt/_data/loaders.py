@@ -1,6 +1,8 @@
 """Starts a DataLoader in the middle of an epoch. It relies on private parts of DataLoader."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeGuard
@@ -12,8 +14,19 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from . import rng, workers
 
 
+def is_prepared(loader: object) -> bool:
+    """Whether this is one of Accelerate's wrappers. They start lazily, and load one batch ahead."""
+    return type(loader).__module__.startswith("accelerate.") and hasattr(loader, "base_dataloader")
+
+
+def base_of(loader: Any) -> Any:
+    """Returns the DataLoader inside Accelerate's wrapper. Any other loader is returned as it is."""
+    return loader.base_dataloader if is_prepared(loader) else loader
+
+
 def has_state(loader: object) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    # Accelerate's wrappers have both methods even if they can't work.
+    return hasattr(base_of(loader), "state_dict") and hasattr(base_of(loader), "load_state_dict")
 
 
 def is_torch_loader(loader: object) -> TypeGuard[DataLoader[Any]]:
@@ -26,15 +39,37 @@ def is_map_style(loader: object) -> TypeGuard[DataLoader[Any]]:
 
     The batches of such a loader can be skipped by their indices, without loading them.
     """
-    return (
-        is_torch_loader(loader) and not isinstance(loader.dataset, IterableDataset) and not has_state(loader)
-    )
+    return has_indices(loader) and not has_state(loader)
+
+
+def has_indices(loader: object) -> TypeGuard[DataLoader[Any]]:
+    return is_torch_loader(loader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def can_skip_indices(loader: object) -> bool:
+    """Like is_map_style(), and also true for Accelerate's wrapper if each rank loads its own batches."""
+    if is_prepared(loader):
+        return type(loader).__name__ == "DataLoaderShard" and has_indices(base_of(loader))
+    return is_map_style(loader)
+
+
+def set_epoch(loader: object, epoch: int) -> None:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    found = (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None), loader)
+    for it in {id(it): it for it in found}.values():
+        if it is not None and hasattr(it, "set_epoch"):
+            it.set_epoch(epoch)
 
 
 def samplers_of(loader: object) -> list[Any]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    found = (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
-    return list({id(it): it for it in found if it is not None}.values())
+    """Returns the loader's samplers and those that they wrap. Checkpoints rely on the order."""
+    found = [loader]
+    for owner in found:
+        for name in ("sampler", "batch_sampler"):
+            inner = getattr(owner, name, None)
+            if inner is not None and all(inner is not it for it in found) and len(found) < 16:
+                found.append(inner)
+    return found[1:]
 
 
 def _attributes_of(owners: Iterable[Any]) -> list[tuple[str, Any]]:
@@ -42,29 +77,51 @@ def _attributes_of(owners: Iterable[Any]) -> list[tuple[str, Any]]:
 
 
 def generators_of(loader: object) -> list[Any]:
-    """Returns the generators that belong to the loader and its samplers, without PyTorch's global one."""
-    found = [getattr(loader, "generator", None), *(it for _, it in _attributes_of(samplers_of(loader)))]
+    """Returns the generators of the loader, its samplers and its stream, without PyTorch's global one."""
+    stream = getattr(loader, "dataset", None)
+    owners = samplers_of(loader) + ([stream] if isinstance(stream, IterableDataset) else [])
+    found = [getattr(loader, "generator", None), *(it for _, it in _attributes_of(owners))]
     own = (it for it in found if isinstance(it, rng.GENERATORS) and it is not torch.default_generator)
     return list({id(it): it for it in own}.values())
 
 
 def counters_of(loader: object) -> list[tuple[str, int]]:
-    """Returns the integer attributes of the samplers that lack set_epoch().
+    """Returns the integer attributes of the samplers that have neither set_epoch() nor a state.
 
     If one of them changes between epochs, the sampler is counting epochs by itself.
     """
-    samplers = [it for it in samplers_of(loader) if not hasattr(it, "set_epoch")]
+    samplers = [it for it in samplers_of(loader) if not hasattr(it, "set_epoch") and not has_state(it)]
     return [(name, it) for name, it in _attributes_of(samplers) if type(it) is int]
 
 
 def batch_size_of(loader: object) -> int:
     """Returns the batch size, or 0 if the samples can't be regrouped into batches of another size."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    return batch_sampler.batch_size if type(batch_sampler) is BatchSampler and is_map_style(loader) else 0
+    outer: Any = getattr(loader, "batch_sampler", None)
+    inner = outer.batch_sampler if _is_shard(outer) else outer
+    if type(inner) is not BatchSampler or not can_skip_indices(loader):
+        return 0
+    size: int = inner.batch_size // (outer.num_processes if _is_shard(outer) and outer.split_batches else 1)
+    return size
+
+
+def _is_shard(batch_sampler: object) -> bool:
+    """Whether this is Accelerate's batch sampler, which deals out another one's batches to the ranks."""
+    return type(batch_sampler).__name__ == "BatchSamplerShard"
+
+
+def _without_samples(batch_sampler: Any, count: int) -> Any:
+    """Returns a batch sampler that leaves out the first `count` samples of this rank."""
+    if _is_shard(batch_sampler):
+        shard = copy.copy(batch_sampler)
+        shard.batch_sampler = _without_samples(shard.batch_sampler, count * shard.num_processes)
+        return shard
+    rest = islice(batch_sampler.sampler, count, None)
+    return BatchSampler(rest, batch_sampler.batch_size, batch_sampler.drop_last)
 
 
 def has_persistent_workers(loader: object) -> bool:
-    return is_torch_loader(loader) and loader.persistent_workers and not has_state(loader)
+    base = base_of(loader)
+    return is_torch_loader(base) and base.persistent_workers and not has_state(base)
 
 
 def has_live_workers(loader: object) -> bool:
@@ -94,6 +151,35 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
         return iter(loader)
 
 
+def length_of(loader: Any) -> int | None:
+    """Returns the number of batches in an epoch. A stream's length may be an estimate, and is not trusted."""
+    base = base_of(loader)
+    if is_torch_loader(base) and not is_map_style(base):
+        return None
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def has_run_dry(batches: object) -> bool:
+    """Whether a DataLoader has reached the end of its stream, which it does early for a short last batch."""
+    return bool(getattr(getattr(batches, "_dataset_fetcher", None), "ended", False))
+
+
+def on_short_batch(loader: Any, batches: Any, notify: Callable[[], None]) -> None:
+    """Calls `notify` when the iterator `batches` takes a short batch, for which its sampler has run out."""
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+
+    def check(indices: Any) -> Any:
+        if len(indices) < size:
+            notify()
+        return indices
+
+    if isinstance(size, int) and hasattr(batches, "_sampler_iter"):
+        batches._sampler_iter = map(check, batches._sampler_iter)
+
+
 def states_of(generators: Iterable[Any]) -> list[Any]:
     return [rng.accessors(it)[0]() for it in generators]
 
@@ -112,7 +198,7 @@ def start_persistent_workers(loader: Iterable[Any]) -> None:
     generators = generators_of(loader)
     states = states_of(generators)
     with rng.preserved():
-        start(loader)
+        start(base_of(loader))
     set_states(generators, states)
 
 
@@ -131,10 +217,17 @@ class SkippingSampler:
         self.draws_while_iterating = (
             False  # whether the sampler drew from a global generator after that batch
         )
+        self.on_first: Callable[[Any], None] = lambda _indices: None
         self.is_paused = False  # While this is True the sampler yields nothing, so that workers start idle.
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+    # Accelerate reads the batch size from the sampler when it starts an epoch.
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("batch_size", "num_processes", "split_batches"):
+            raise AttributeError(name)
+        return getattr(self._sampler, name)
 
     def __iter__(self) -> Iterator[Any]:
         if self.is_paused:
@@ -150,11 +243,7 @@ class SkippingSampler:
         """Does the skipping on the first call. Every call returns the same iterator over what remains."""
         if self._remaining is None and self._skip is not None:
             (samples, batches), sampler = self._skip, self._sampler
-            if samples:
-                sampler = BatchSampler(
-                    islice(sampler.sampler, samples, None), sampler.batch_size, sampler.drop_last
-                )
-            indices = iter(sampler)
+            indices = iter(_without_samples(sampler, samples) if samples else sampler)
             head = list(islice(indices, 1))
             self.first = head[0] if head else None
             rng_after_shuffle = rng.capture()
@@ -163,7 +252,21 @@ class SkippingSampler:
                 pass
             self.draws_while_iterating = rng.capture() != rng_after_shuffle
             self._skip = None
+            self.on_first(self.first)
         return self._remaining or iter(())
+
+
+class Resumed:
+    """Gives the batches that were loaded ahead, and then the rest of the loader's."""
+
+    def __init__(self, ahead: list[Any], batches: Iterator[Any]) -> None:
+        self._ahead, self.batches = deque(ahead), batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._ahead.popleft() if self._ahead else next(self.batches)
 
 
 def _is_same(first: Any, second: Any) -> bool:

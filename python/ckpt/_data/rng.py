@@ -63,6 +63,31 @@ def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
     }
 
 
+class Glimpse:
+    """The states of the host's global generators. Unlike capture(), it is cheap enough for every batch."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state(legacy=False)
+        self._torch = bytes_of(torch.get_rng_state())
+
+    def _numpy_key(self) -> list[Any]:
+        return [it.tobytes() if isinstance(it, np.ndarray) else it for it in self._numpy["state"].values()]
+
+    def drawn_since(self, earlier: "Glimpse") -> set[str]:
+        """Returns the names of the generators that have moved."""
+        moved = {
+            "python": self._python != earlier._python,
+            "numpy": self._numpy_key() != earlier._numpy_key(),
+            "torch": self._torch != earlier._torch,
+        }
+        return {name for name, has_moved in moved.items() if has_moved}
+
+    def capture(self) -> dict[str, Any]:
+        states = {"python": json_of(self._python), "numpy": json_of(self._numpy), "torch": self._torch}
+        return states | {"cuda": []}
+
+
 def restore(saved: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
     """Restores a capture(). Devices match by position, so that a run can move from cuda:0 to cuda:3."""
     random.setstate(python_state_of(saved["python"]))

@@ -4,6 +4,7 @@ A hook makes each optimizer step wait for that copy. PyTorch's version counters 
 changed in some other way before it was copied.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -64,3 +65,25 @@ def hook_optimizers(core: _core.Manager) -> RemovableHandle:
         core.before_update()
 
     return register_optimizer_step_pre_hook(torch.compiler.disable(before_step))
+
+
+def hook_mode_switches(thing: object, core: _core.Manager) -> Callable[[], None]:
+    """Makes a schedule-free optimizer's eval() and train() wait for the copy, since they change the weights.
+
+    Returns a function that removes the hooks.
+    """
+    is_optimizer = hasattr(thing, "param_groups") and hasattr(thing, "__dict__")
+    names = [it for it in ("eval", "train") if is_optimizer and hasattr(type(thing), it)]
+    owner = weakref.ref(thing) if names else lambda: None
+
+    def switch(name: str, *args: Any, **kwargs: Any) -> Any:
+        core.before_update()
+        return getattr(type(owner()), name)(owner(), *args, **kwargs)
+
+    def remove() -> None:
+        for name in names:
+            getattr(owner(), "__dict__", {}).pop(name, None)
+
+    for name in names:
+        vars(thing)[name] = functools.partial(switch, name)
+    return remove

@@ -1,7 +1,7 @@
 """What the core needs from PyTorch besides tensors: the random state, and out-of-memory errors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -37,26 +37,39 @@ def translate_out_of_memory(action: Callable[[], Result]) -> Result:
     raise Error("out_of_memory", cause)
 
 
+class Notes(Protocol):
+    """Something small that is saved with the random state."""
+
+    resumed: str | None
+
+    def capture(self) -> str | None: ...
+
+
 class Runtime:
     """Implements the core's Runtime interface (ckpt/device.hpp).
 
-    The order of this epoch's data and the order of DDP's gradients are saved with the random state.
+    The order of this epoch's data, the order of DDP's gradients and the options that the code gave the
+    optimizers are saved with the random state.
     """
 
-    def __init__(self, data_order: DataOrder) -> None:
+    def __init__(self, data_order: DataOrder, options: Notes) -> None:
         self._data_order = data_order
+        self._options = options
         self.buckets = GradientBuckets()
         # The core also restores the random state to undo a failed pass. The loader is still running then, so
         # the data order is restored only while this is True.
         self.is_resuming = False
 
     def capture_rng(self, devices: Sequence[CudaDevice]) -> Tagged:
-        orders = {"data": self._data_order.capture(), "buckets": self.buckets.capture()}
+        orders: dict[str, Any] = {"data": self._data_order.capture(), "buckets": self.buckets.capture()}
+        if options := self._options.capture():
+            orders["options"] = options
         return Tagged(_TAG, rng.capture([it.device for it in devices]) | orders)
 
     def adopt_data_order(self, saved: Any) -> None:
         if isinstance(saved, Tagged) and saved.tag == _TAG and self.is_resuming:
             self.buckets.saved = saved.value.get("buckets", [])
+            self._options.resumed = saved.value.get("options")
             self._data_order.restore(saved.value["data"])
 
     def restore_rng(self, saved: Any, devices: Sequence[CudaDevice]) -> str:

@@ -1,0 +1,198 @@
+"""Makes the calls of the core that may save, and first tells it whether the trainer is between two steps."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .. import _core
+from .._arguments import counts_of
+from .._data import rng
+from .._data.epochs import DataOrder
+from .._types import Advice, Progress, logger
+from .boundary import Boundary
+
+Measures = tuple[float | None, dict[str, float]]
+
+_PENDING = "the checkpoint was saved while gradients were being accumulated, and lacks them"
+_PENDING_IN_AFTER_STEP = f"{_PENDING} (call after_step only after the optimizer's step)"
+_UNTRAINED = "the checkpoint was saved while the last batches of an epoch were prefetched and not trained"
+_RECORDED_AGAIN = (
+    "record() has saved the checkpoint of step {} after its evaluation, and the resumed run has evaluated that "
+    "step again (evaluate at the end of a step, not at its start)"
+)
+
+
+def _unless_it_fails(look: Callable[[], bool | None]) -> bool:
+    """No fault in looking at the weights may keep them from being saved."""
+    try:
+        return bool(look())
+    except Exception as error:
+        logger.debug("the weights and gradients can't be watched: %s", error)
+        return False
+
+
+def _modes_of(optimizer: torch.optim.Optimizer) -> set[bool]:
+    """A schedule-free optimizer notes in its groups whether the model has the weights to train on."""
+    return {it["train_mode"] for it in optimizer.param_groups if "train_mode" in it}
+
+
+class Steps:
+    """Watches the step boundaries of one Manager."""
+
+    def __init__(self, core: _core.Manager, data_order: DataOrder) -> None:
+        self._core = core
+        self._data = data_order
+        self._boundary = Boundary()
+        self._optimizers: list[Any] = []
+        self._step: int | None = None  # the step of the last mark
+        self._has_changed_in_step = False
+        self._steps_move_versions: bool | None = None
+        self._has_recorded_early = False  # record() has come before this step's after_step()
+        self._were_training: list[Any] = []
+        self._resumed_rng: rng.Glimpse | None = None  # set after a resume from a checkpoint of record()
+        self._warning = ""
+
+    def watch(self, thing: Any) -> None:
+        self._boundary.watch(thing)
+        self._step = None
+        if isinstance(thing, torch.optim.Optimizer):
+            self._optimizers.append(thing)
+
+    def before_resume(self) -> None:
+        self._data.resumed_notes = {}
+        self._were_training = [it for it in self._optimizers if _modes_of(it) == {True}]
+
+    def after_resume(self, at: Progress) -> None:
+        for optimizer in self._were_training:
+            if False in _modes_of(optimizer):
+                optimizer.train()
+        notes = self._data.resumed_notes
+        if notes.get("inexact") and at.rank == 0:
+            self._data.warn_inexact(notes["inexact"])
+        self._resumed_rng = rng.Glimpse() if notes.get("recorded") else None
+        self._step, self._has_recorded_early = None, False
+        self._mark(at, is_saved=True)
+
+    def _mark(self, at: Progress, is_saved: bool) -> None:
+        _unless_it_fails(lambda: self._boundary.mark_weights(is_saved))
+        if at.step != self._step:
+            self._step, self._has_changed_in_step = at.step, False
+            _unless_it_fails(self._boundary.mark_gradients)
+
+    def _has_other_weights(self, at: Progress) -> bool:
+        has_changed = at.step == self._step and _unless_it_fails(self._boundary.have_weights_changed)
+        self._has_changed_in_step |= has_changed
+        return has_changed
+
+    def _is_accelerate_accumulating(self) -> bool:
+        states = (getattr(it, "gradient_state", None) for it in self._optimizers)
+        return any(it is not None and not it.sync_gradients for it in states)
+
+    def _is_accumulating(self, at: Progress) -> bool:
+        """Whether there are gradients that no optimizer step has used yet."""
+        boundary, count = self._boundary, self._data.count
+        if at.step != self._step:
+            return self._is_accelerate_accumulating()
+        has_gradients = _unless_it_fails(boundary.has_new_gradients) or bool(
+            count.unstepped and boundary.may_hide_gradients()
+        )
+        if not has_gradients or (count.unstepped and at.step > 0):
+            return has_gradients
+        # If the weights have changed, this may be a loop that steps its optimizer and does not count steps.
+        return not (self._has_other_weights(at) or self._has_changed_in_step)
+
+    def _is_mid_step(self, at: Progress) -> bool:
+        return self._data.count.has_untrained_batches or self._is_accumulating(at)
+
+    def _has_skipped_the_optimizer(self) -> bool:
+        """Whether after_step() is being called for a batch whose gradients are only accumulated."""
+        boundary = self._boundary
+        if self._step is None or not self._optimizers or self._steps_move_versions is False:
+            return False
+        if boundary.have_versions_moved():
+            self._steps_move_versions = True
+            return False
+        # The values are compared only until the counters have proved useful or not, since that waits for a GPU.
+        if not self._steps_move_versions and boundary.have_weights_changed():
+            self._steps_move_versions = False
+            return False
+        return boundary.has_new_gradients()
+
+    @contextmanager
+    def _saving(self, is_mid_step: bool, has_other_weights: bool = False, **notes: Any) -> Iterator[None]:
+        if is_mid_step or has_other_weights:
+            self._core.note_changes(is_mid_step, has_other_weights)
+        self._data.notes = {name: it for name, it in notes.items() if it}
+        try:
+            yield
+        finally:
+            self._data.notes, self._data.count.reported = {}, None
+
+    def _note(self, at: Progress) -> None:
+        counts_of(at)  # This refuses anything that is no Progress.
+        self._data.count.note(at)
+
+    def after_step(self, at: Progress, measure: Callable[[], Measures]) -> Advice:
+        self._note(at)
+        if self._is_accelerate_accumulating() and not _unless_it_fails(self._boundary.have_weights_changed):
+            return Advice(False, False, self._core.micro_batch_size())
+        if self._warning and at.rank == 0:
+            self._data.warn_inexact(self._warning)
+        self._warning, self._resumed_rng = "", None
+        count = self._data.count
+        position = count.reported = count.position_after_step(at)
+        inexact = _UNTRAINED if count.has_untrained_batches and position is at else ""
+        if at.step != self._step and _unless_it_fails(self._has_skipped_the_optimizer):
+            inexact = _PENDING_IN_AFTER_STEP
+        was_swapped = self._has_recorded_early and self._has_other_weights(at)
+        self._has_recorded_early = False
+        with self._saving(False, was_swapped, inexact=inexact):
+            advice = Advice(*self._core.after_step(counts_of(position), measure))
+        # If a save of this step has come first, later changes count from that one.
+        if advice.saved or at.step != self._step:
+            self._mark(at, advice.saved)
+        return advice
+
+    def start_epoch(self, at: Progress) -> None:
+        self._note(at)
+        with self._saving(self._is_mid_step(at)):
+            self._core.start_epoch(counts_of(at))
+
+    def save(self, at: Progress, major: bool, measures: Measures) -> None:
+        self._note(at)
+        with self._saving(self._is_mid_step(at)):
+            self._core.save(counts_of(at), major, measures)
+        self._mark(at, is_saved=True)
+
+    def record(self, at: Progress, metrics: Mapping[str, float]) -> None:
+        self._note(at)
+        if self._step is not None and at.step < self._step:
+            self._core.record(counts_of(at), metrics)
+            return
+        has_other_weights = self._has_other_weights(at) or (
+            at.step == self._step and _unless_it_fails(self._boundary.have_buffers_changed)
+        )
+        if self._resumed_rng and at.step == self._step:
+            has_drawn = rng.Glimpse().drawn_since(self._resumed_rng)
+            self._warning = _RECORDED_AGAIN.format(at.step) if has_drawn or has_other_weights else ""
+        # In evaluation mode, a schedule-free optimizer's state tells how to get the training weights back.
+        is_undone_by_train = any(False in _modes_of(it) for it in self._optimizers)
+        # Before the first step, a change of the weights is their initialization.
+        is_swapped = has_other_weights and not is_undone_by_train and at.step > 0
+        is_mid_step = is_swapped or self._is_mid_step(at)
+        self._has_recorded_early |= at.step != self._step and not is_undone_by_train
+        with self._saving(is_mid_step, has_other_weights, recorded=True):
+            self._core.record(counts_of(at), metrics)
+        self._mark(at, is_saved=True)
+
+    def close(self, at: Progress | None) -> None:
+        if at is None:
+            self._core.close(None)
+            return
+        self._note(at)
+        inexact = _PENDING if self._is_accumulating(at) else ""
+        inexact = inexact or (_UNTRAINED if self._data.count.has_untrained_batches else "")
+        with self._saving(bool(inexact), inexact=inexact):
+            self._core.close(counts_of(at))
