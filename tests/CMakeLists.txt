@@ -155,4 +155,13 @@ if(CKPT_PYTHON AND CKPT_TORCH)
   ckpt_add_pytest("the frameworks and torchrun" "not slow and (frameworks or torchrun)")
   ckpt_add_pytest("slow torchrun jobs" "slow and torchrun" LABELS slow)
   ckpt_add_pytest("other slow tests" "slow and not torchrun" LABELS slow)
+
+  # Another Python can load the extension only if it uses the stable ABI.
+  if(Python_VERSION VERSION_GREATER_EQUAL 3.12)
+    add_test(NAME "python: the oldest versions" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/oldest/run)
+    set_tests_properties("python: the oldest versions" PROPERTIES
+      LABELS slow TIMEOUT 1200 COST 100 ENVIRONMENT OMP_NUM_THREADS=1
+      ENVIRONMENT_MODIFICATION
+        "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin;PYTHONPATH=set:${PROJECT_BINARY_DIR}/python")
+  endif()
 endif()

@@ -1,35 +1,13 @@
 # Sourced by ./dev: creates the environment of environment.yml under .dev/ and puts it in reach.
 
 prefix=$root/.dev/env
-
-create_with_rattler() {
-  local client=$root/.dev/rattler
-  if ! python3 -m pip --version >/dev/null 2>&1; then
-    echo "dev: this needs micromamba, mamba, conda, or python3 with pip" >&2
-    return 1
-  fi
-  python3 -m pip install --quiet --upgrade --target "$client" 'py-rattler>=0.22,<1' 'pyyaml>=6,<7'
-  PYTHONPATH=$client python3 "$root/tools/create_environment.py" "$root/environment.yml" "$prefix"
-}
-
-create_environment() {
-  echo "dev: installing the tools and libraries of environment.yml into .dev/env" >&2
-  rm -rf "$prefix" "$root"/build/{dev,asan,tsan,fuzz}
-  if command -v micromamba >/dev/null; then
-    micromamba create --yes --quiet --prefix "$prefix" --file "$root/environment.yml"
-  elif command -v mamba >/dev/null; then
-    mamba env create --yes --quiet --prefix "$prefix" --file "$root/environment.yml"
-  elif command -v conda >/dev/null; then
-    conda env create --quiet --prefix "$prefix" --file "$root/environment.yml"
-  else
-    create_with_rattler
-  fi
-}
+source "$root/tools/conda.sh"
 
 # The stamp holds the location too, since neither an environment nor a build survives a move.
 stamp="$prefix $(cksum <"$root/environment.yml")"
 if [[ $(cat "$prefix/.stamp" 2>/dev/null) != "$stamp" ]]; then
-  create_environment >&2
+  rm -rf "$root"/build/{dev,asan,tsan,fuzz}
+  create_environment "$root/environment.yml" "$prefix" >&2
   echo "$stamp" >"$prefix/.stamp"
 fi
 
