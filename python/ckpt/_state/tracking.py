@@ -16,6 +16,7 @@ from .in_place import CONTAINERS, InPlaceReads
 from .modules import ModuleState
 from .optimizers import OptimizerState
 from .parts import Part, Surroundings
+from .pretrained import PretrainedState, pretrained_model_in
 from .sharded_optimizers import ShardedOptimizerState, is_sharded_optimizer
 from .values import ArrayState, ContainerState, TensorState
 
@@ -37,7 +38,8 @@ class TrackedStates:
         if isinstance(thing, torch.nn.Module):
             if fsdp_modules(thing):
                 return FsdpModuleState(thing)
-            return ModuleState(thing, self._reads, self._overlap)
+            kind = ModuleState if pretrained_model_in(thing) is None else PretrainedState
+            return kind(thing, self._reads, self._overlap)
         if isinstance(thing, torch.optim.Optimizer):
             if is_sharded_optimizer(thing):
                 return ShardedOptimizerState(thing, self._modules)
