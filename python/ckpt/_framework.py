@@ -1,8 +1,9 @@
 """What the Lightning and Hugging Face adapters have in common. In both, the framework owns the loop."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,23 +11,69 @@ import torch
 from . import _core
 from ._arguments import names_of
 from ._data import rng
+from ._distributed import shards
 from ._encoding.decode import Decoder
 from ._encoding.encode import encode
 from ._manager import Manager
 from ._state.base import State, tensors_in
-from ._store import Store
-from ._types import Error, PathLike, Progress
+from ._store import Store, is_bookkeeping
+from ._types import CheckpointInfo, Error, PathLike, Progress, Tagged
+
+# A framework's entry with fewer bytes of tensors than this is saved by every rank.
+_PER_RANK_BYTES = 1 << 20
+
+
+def require_version(name: str, version: str, oldest: tuple[int, int]) -> None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        raise Error(
+            "unsupported", f"libckpt needs {name} {oldest[0]}.{oldest[1]} or later, and this is {version}"
+        )
+
+
+@contextmanager
+def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Patches a method until the block ends: a call becomes `wrapper(original, *args, **kwargs)`."""
+    if not hasattr(owner, name):
+        raise Error(
+            "unsupported", f"this version of {type(owner).__module__} has no {name}, which libckpt needs"
+        )
+    method, was_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
+    try:
+        yield
+    finally:
+        if was_own:
+            setattr(owner, name, method)
+        else:
+            delattr(owner, name)
+
+
+def _set_per_rank(encoded: Any) -> None:
+    if isinstance(encoded, _core.TensorView):
+        encoded.set_per_rank()
+    elif isinstance(encoded, Tagged):
+        _set_per_rank(encoded.value)
+    elif isinstance(encoded, dict | list | tuple):
+        for item in encoded.values() if isinstance(encoded, dict) else encoded:
+            _set_per_rank(item)
 
 
 class DeferredState(State):
     """Saves what `capture` returns. A restore only fills `restored`, which the adapter applies later."""
 
-    def __init__(self, capture: Callable[[], Any]) -> None:
+    def __init__(self, capture: Callable[[], dict[str, Any]]) -> None:
         self._capture = capture
         self.restored: Any = None
 
     def capture(self) -> Any:
-        return encode(self._capture())
+        entries = self._capture()
+        encoded = encode(entries)
+        # Loaders and callbacks differ between ranks. One tensor that is stored only once would make the core
+        # keep only rank 0's values, so that is left to large ones, such as averaged weights.
+        for key, value in entries.items() if isinstance(encoded, dict) else ():
+            if sum(it.numel() * it.element_size() for it in tensors_in(value)) < _PER_RANK_BYTES:
+                _set_per_rank(encoded.get(key))
+        return encoded
 
     def check(self, saved: Any, check: _core.Check) -> None:
         pass
@@ -67,19 +114,50 @@ class FrameworkRun:
         self.cleanup.push(lambda _kind, error, _traceback: self.manager._record_failure(error))
         self.at = Progress()
         self.metrics: dict[str, float] = {}  # the results of any validation since the last step
+        # The number of ranks that train on different batches. None means all of them.
+        self.replicas: int | None = None
+        # After a resume from a checkpoint that no adapter wrote, its entries that are not tracked.
+        self.imported: dict[str, Any] | None = None
+        self._parts: set[str] = set()
         self._loss: Any = None
         self._rng: dict[str, Any] = {}
         self._gpus: list[torch.device] = []
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Patches a method until the run ends: a call becomes `wrapper(original, *args, **kwargs)`."""
-        if not hasattr(owner, name):
-            raise Error(
-                "unsupported", f"this version of {type(owner).__module__} has no {name}, which libckpt needs"
-            )
-        method, was_own = getattr(owner, name), name in vars(owner)
-        setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
-        self.cleanup.callback(lambda: setattr(owner, name, method) if was_own else delattr(owner, name))
+        self.cleanup.enter_context(wrapped(owner, name, wrapper))
+
+    def track(self, **things: Any) -> None:
+        self.manager.track(**things)
+        self._parts.update(things)
+
+    def latest(self) -> CheckpointInfo | None:
+        try:
+            return Store(self._directory).find("latest")
+        except Error as error:
+            if error.code != "not_found":
+                raise
+            return None
+
+    def _resume_imported(self, options: Mapping[str, Any], counters: str) -> bool:
+        """Resumes from a latest checkpoint that lacks the part `counters`. Returns False if it has that."""
+        latest = self.latest()
+        if latest is None:
+            return False
+        with Store(self._directory).open(latest.id) as checkpoint:
+            parts = checkpoint._core.state() if checkpoint._core else {}
+            if counters in parts:
+                return False
+            others = [key for key, it in parts.items() if key not in self._parts and not is_bookkeeping(it)]
+            # Only Lightning's files hold entries that the framework takes back. Of any other, resume() warns.
+            others = [str(it) for it in others] if counters == "lightning" and "loops" in parts else []
+            # These options choose among the weights of init_from, which a run with a checkpoint never reads.
+            unused = ("init_from", "only", "skip") if options.get("init_from") else ()
+            options = {name: it for name, it in options.items() if name not in unused}
+            skipped = names_of(options.get("skip"))
+            self.at = self.manager.resume(**options | {"skip": [*skipped, counters, *others]})
+            self.imported = checkpoint.load([it for it in others if it not in skipped])
+        return True
 
     def resume(self, model: torch.nn.Module, options: Mapping[str, Any], counters: str) -> None:
         """Resumes the run. `counters` names the tracked state that holds the framework's step and epoch."""
@@ -91,10 +169,26 @@ class FrameworkRun:
                 )
             if only := names_of(options.get("only")):
                 options = {**options, "only": [*only, counters]}
-        self.at = self.manager.resume(**options)
+        try:
+            self.at = self.manager.resume(**options)
+        except Error as error:
+            if error.code != "mismatch":
+                raise
+            mismatch: Error | None = error
+        else:
+            mismatch = None
+        # This is outside the `except` block, so that an error of the second try stands alone.
+        if mismatch and not self._resume_imported(options, counters):
+            raise mismatch
         self._keeps_best = bool(Store(self._directory).policy().get("keep_best"))
         self._gpus = list(dict.fromkeys(it.device for it in model.parameters() if it.is_cuda))
         self._rng = rng.capture(self._gpus)
+
+    def share_resumed_rng(self, group: Any) -> None:
+        """Gives all ranks of the process group `group` the resumed generators of its first rank."""
+        shared = [self._rng]
+        torch.distributed.broadcast_object_list(shared, torch.distributed.get_global_rank(group, 0), group)
+        self._rng = shared[0]
 
     def restore_resumed_rng(self) -> None:
         """Resets the global generators to their state after resume().
@@ -106,10 +200,13 @@ class FrameworkRun:
     def record_batch(self, batch: Any, loss: Any) -> None:
         """Counts the batch's samples and adds `loss` to the step's loss, which may span several batches."""
         first = next((it for it in tensors_in(batch) if it.dim() > 0), ())
-        self.at.samples += len(first) * self.at.world_size
-        self.at.epoch_samples += len(first) * self.at.world_size
+        samples = len(first) * (self.replicas or self.at.world_size)
+        self.at.samples += samples
+        self.at.epoch_samples += samples
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
+            value: Any = loss.detach()
+            value = value.full_tensor() if shards.is_sharded(value) else value
+            self._loss = value if self._loss is None else self._loss + value
 
     def close(self) -> None:
         """Closes the Manager. If a signal came after the last step, it then raises SystemExit."""

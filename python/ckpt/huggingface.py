@@ -3,35 +3,70 @@
 import dataclasses
 import functools
 import json
+import math
+import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_callback import ExportableState
+import transformers.trainer
+from transformers import trainer_callback
 
 from ._data import loaders, rng
-from ._framework import DeferredState, FrameworkRun, scalars_of
+from ._framework import DeferredState, FrameworkRun, require_version, scalars_of
 from ._types import Error, PathLike, logger
 
 __all__ = ["attach"]
 
 Trainer = TypeVar("Trainer")
 
+# The Trainer's methods that read a checkpoint's folder.
+_LOADERS = (
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_load_scaler",
+    "_load_callback_state",
+    "_load_rng_state",
+)
+
+
+def _reshard(model: Any) -> None:
+    """Puts FSDP2's shards back in place of the whole parameters that an evaluation has left behind."""
+    for module in model.modules():
+        if hasattr(module, "reshard") and hasattr(module, "unshard"):
+            module.reshard()
+
+
+def _callback_states(saved: Mapping[str, Any]) -> list[Any]:
+    """Returns pairs of a callback's class name and its state."""
+    if "callbacks" in saved:
+        return list(json.loads(saved["callbacks"]))
+    own = json.loads(saved["state"]).get("stateful_callbacks") or {}  # The checkpoint was imported.
+    return [(name, it) for name, all_ in own.items() for it in (all_ if isinstance(all_, list) else [all_])]
+
 
 class _TrainCall:
     """The patches and state for one call of Trainer.train().
 
-    To resume, the Trainer gets a temporary folder that holds only its state file, and resumes as usual.
-    The methods that would load the rest from that folder are patched to use what libckpt restored.
+    To resume, the Trainer gets a temporary folder that holds only its state file, and resumes as usual. Its
+    methods that would load the rest from that folder are switched off, since libckpt has restored it.
     """
 
-    def __init__(self, trainer: Any, run: FrameworkRun) -> None:
+    def __init__(self, trainer: Any, run: FrameworkRun, resume_options: Mapping[str, Any]) -> None:
         self._trainer = trainer
         self._run = run
+        self._resume_options = resume_options
         self._scheduler = DeferredState(lambda: trainer.lr_scheduler.state_dict())
         self._loop_state = DeferredState(self._capture)
+        self._state_file: Path | None = None
+        self._resumed_at = dataclasses.replace(run.at)
+        self._optimizer: Any = None  # It is set when the run has resumed.
+        self._optimizer_groups: list[dict[str, Any]] = []
+        self._optimizer_state: dict[Any, Any] = {}
+        self._steps_per_epoch = 1
+        # How far the step count is ahead of what the place in the data implies, after a change of batch size.
+        self._extra_steps = 0
         self._is_epoch_over = False
         self._fetches = 0
         # The global generators at the start of this epoch. A sampler may have shuffled with them.
@@ -39,37 +74,97 @@ class _TrainCall:
         self._has_stopped_early = False
 
     def _stateful_callbacks(self) -> list[Any]:
-        return [it for it in self._trainer.callback_handler.callbacks if isinstance(it, ExportableState)]
+        callbacks = self._trainer.callback_handler.callbacks
+        return [it for it in callbacks if isinstance(it, trainer_callback.ExportableState)]
+
+    def _replicas(self) -> int:
+        """Returns how many batches the ranks train on at once."""
+        trainer, args = self._trainer, self._trainer.args
+        if args.accelerator_config.split_batches:
+            return 1
+        per_rank = trainer._train_batch_size * args.gradient_accumulation_steps
+        return int(trainer.get_total_train_batch_size(args) // per_rank)
 
     def _capture(self) -> dict[str, Any]:
         self._trainer.store_flos()
         return {
             "epoch_rng": self._epoch_rng,
             "batch_size": self._trainer._train_batch_size,
+            "replicas": self._replicas(),
+            "accumulation": self._trainer.args.gradient_accumulation_steps,
+            "extra_steps": self._extra_steps,
             "state": json.dumps(dataclasses.asdict(self._trainer.state)),
             "callbacks": json.dumps([(type(it).__name__, it.state()) for it in self._stateful_callbacks()]),
         }
 
-    def start(self, resume_options: Mapping[str, Any]) -> str | None:
-        """Resumes the run and patches the Trainer. Returns the folder that it should resume from, if any."""
+    def start(self, own_checkpoint: Any) -> Any:
+        """Patches the Trainer, and returns what it should resume from: our folder, or `own_checkpoint`."""
         trainer, run = self._trainer, self._run
-        trainer.create_optimizer()
-        run.manager.track(model=trainer.model, optimizer=trainer.optimizer, scheduler=self._scheduler)
-        if trainer.accelerator.scaler is not None:
-            run.manager.track(scaler=trainer.accelerator.scaler)
-        run.manager.track(trainer=self._loop_state)
-        run.resume(trainer.model, resume_options, "trainer")
-        run.wrap(trainer, "_init_training_state", self._find_position)
+        run.wrap(trainer, "set_initial_training_values", self._plan)
+        run.wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
         run.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
+        run.wrap(trainer, "get_batch_samples", self._fetch)
         run.wrap(trainer, "training_step", self._train_batch)
-        run.wrap(trainer, "_evaluate", self._evaluate)
+        run.wrap(trainer, "evaluate", self._evaluate)
         run.wrap(trainer.callback_handler, "on_epoch_end", self._end_epoch)
         run.wrap(trainer, "_maybe_log_save_evaluate", self._finish_step)
-        return None if self._loop_state.restored is None else self._prepare_resume(self._loop_state.restored)
+        if trainer.is_fsdp_enabled:
+            # The shards to restore don't exist until train() has begun, so _plan() resumes.
+            if run.latest() is None:
+                return own_checkpoint
+        else:
+            self._resume()
+            if self._loop_state.restored is None:
+                return own_checkpoint
+        for name in _LOADERS:
+            if hasattr(trainer, name):
+                run.wrap(trainer, name, lambda *_, **__: None)
+        folder = run.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckpt-"))
+        self._state_file = Path(folder, transformers.trainer.TRAINER_STATE_NAME)
+        # From this first version, train() reads only the batch size that auto_find_batch_size had found.
+        saved = self._loop_state.restored if trainer.args.auto_find_batch_size else None
+        self._state_file.write_text(saved["state"] if saved else "{}", encoding="utf-8")
+        return folder
 
-    def _prepare_resume(self, saved: dict[str, Any]) -> str:
+    def _shard(self) -> None:
+        """Shards the model and its optimizer now, with the call that the Trainer is about to make."""
+        trainer = self._trainer
+        prepared = trainer.accelerator.prepare(trainer.model, trainer.optimizer)
+        trainer.optimizer = prepared[1]
+
+        def prepare_once(prepare: Callable[..., Any], *things: Any, **kwargs: Any) -> Any:
+            return prepared if len(things) == 2 and things[1] is prepared[1] else prepare(*things, **kwargs)
+
+        self._run.wrap(trainer.accelerator, "prepare", prepare_once)
+
+    def _resume(self) -> None:
         trainer, run = self._trainer, self._run
-        states = json.loads(saved.get("callbacks", "[]"))
+        _reshard(trainer.model)
+        trainer.create_optimizer()
+        # A subclass's method might make another optimizer when the Trainer calls it again.
+        run.wrap(trainer, "create_optimizer", lambda *_, **__: trainer.optimizer)
+        optimizer = self._optimizer = trainer.optimizer
+        if trainer.is_fsdp_enabled:
+            self._shard()
+        run.track(model=trainer.model, optimizer=optimizer, scheduler=self._scheduler)
+        if trainer.accelerator.scaler is not None:
+            run.track(scaler=trainer.accelerator.scaler)
+        run.track(trainer=self._loop_state)
+        run.resume(trainer.model, self._resume_options, "trainer")
+        if run.imported is not None:  # The import had no trainer_state.json, so only the step is known.
+            self._loop_state.restored = {"state": json.dumps({"global_step": run.at.step})}
+        if (saved := self._loop_state.restored) is None:
+            return
+        self._resumed_at = dataclasses.replace(run.at)
+        self._restore_callbacks(_callback_states(saved))
+        self._epoch_rng = saved.get("epoch_rng") if run.at.batch_index > 0 else None
+        # During set-up, Accelerate moves and casts the optimizer's state, and the new scheduler overwrites
+        # the learning rates. So the restored values are kept here and put back afterwards.
+        self._optimizer_groups = [dict(group) for group in optimizer.param_groups]
+        self._optimizer_state = {parameter: dict(it) for parameter, it in optimizer.state.items()}
+        run.wrap(transformers.trainer, "skip_first_batches", self._skip_batches)
+
+    def _restore_callbacks(self, states: list[Any]) -> None:
         for callback in self._stateful_callbacks():
             if found := next((it for it in states if it[0] == type(callback).__name__), None):
                 states.remove(found)
@@ -78,49 +173,97 @@ class _TrainCall:
             if patience is not None and callback.early_stopping_patience_counter >= max(patience, 1):
                 self._has_stopped_early = True
                 logger.warning("this run has stopped early; to train on, roll it back")
-        self._epoch_rng = saved.get("epoch_rng") if run.at.batch_index > 0 else None
-        if saved.get("batch_size", trainer._train_batch_size) != trainer._train_batch_size:
-            run.at.batch_index = run.at.batch_index * saved["batch_size"] // trainer._train_batch_size
+
+    def _plan(self, plan: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Writes the state file, once the Trainer has counted the steps of an epoch and of the whole run."""
+        epochs, self._steps_per_epoch, *others, max_steps = plan(*args, **kwargs)
+        if self._optimizer is None:
+            self._resume()
+        saved = self._loop_state.restored
+        if saved is None:
+            if self._state_file:
+                self._state_file.unlink(missing_ok=True)
+            return epochs, self._steps_per_epoch, *others, max_steps
+        if self._state_file is None:
+            raise Error("invalid_state", "the run's directory changed while the job started; start it again")
+        state = json.loads(saved["state"])
+        has_changed = self._find_position(saved, state["global_step"])
+        if self._trainer.args.max_steps <= 0:
+            max_steps += self._extra_steps
+        elif epochs != sys.maxsize:  # That value stands for a stream of unknown length.
+            epochs = math.ceil((max_steps - self._extra_steps) / self._steps_per_epoch)
+        if has_changed:
             logger.warning(
-                "the batch size was %d and is now %d: the place in the data is kept, but the Trainer "
-                "counts its last step and its schedule as if it had always been so; set max_steps",
-                *(saved["batch_size"], trainer._train_batch_size),
+                "a step now trains on another number of samples. The place in the data is kept, and the "
+                "run and its learning rate schedule end at step %d",
+                max_steps,
             )
-        # During set-up, Accelerate moves and casts the optimizer's state, and the new scheduler overwrites
-        # the learning rates. So the restored values are kept here and put back afterwards.
-        optimizer = trainer.optimizer
-        groups = [dict(group) for group in optimizer.param_groups]
-        state = {parameter: dict(it) for parameter, it in optimizer.state.items()}
+        # The Trainer derives its epoch and batch from the step count. That is wrong for a stream, and after a
+        # change of batch size. So it reads the count that leads to our position, until training begins.
+        state |= {"global_step": self._implied_step(), "train_batch_size": self._trainer._train_batch_size}
+        self._state_file.write_text(json.dumps(state), encoding="utf-8")
+        return epochs, self._steps_per_epoch, *others, max_steps
 
-        def load_optimizer_and_scheduler(*_: Any) -> None:
-            if self._scheduler.restored is not None:
-                trainer.lr_scheduler.load_state_dict(self._scheduler.restored)
-                for group, options in zip(optimizer.param_groups, groups, strict=True):
-                    group.update(options)
-            optimizer.state.update(state)
+    def _implied_step(self) -> int:
+        at, accumulation = self._run.at, int(self._trainer.args.gradient_accumulation_steps)
+        return at.epoch * self._steps_per_epoch + at.batch_index // accumulation
 
-        run.wrap(trainer, "_load_optimizer_and_scheduler", load_optimizer_and_scheduler)
-        run.wrap(trainer, "_load_rng_state", lambda *_: run.restore_resumed_rng())
-        run.wrap(trainer, "get_batch_samples", self._fetch)
-        for name in ("_load_from_checkpoint", "_load_scaler", "_load_callback_state"):
-            run.wrap(trainer, name, lambda *_: None)
-        folder = run.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckpt-"))
-        Path(folder, TRAINER_STATE_NAME).write_text(saved["state"], encoding="utf-8")
-        return folder
+    def _take_position_from(self, step: int) -> None:
+        at = self._run.at
+        at.step, at.epoch = step, step // self._steps_per_epoch
+        at.batch_index = step % self._steps_per_epoch * self._trainer.args.gradient_accumulation_steps
 
-    # The Trainer derives its epoch and batch from the step count. That is wrong for a stream, and after a
-    # change of batch size, so the saved position is used where there is one.
-    def _find_position(
-        self, find: Callable[..., tuple[int, int]], *args: Any, **kwargs: Any
-    ) -> tuple[int, int]:
-        at, (epoch, batch_index) = self._run.at, find(*args, **kwargs)
-        if "batch_size" not in (self._loop_state.restored or {}):
-            # The run is new, or it continues from a checkpoint that the Trainer wrote itself.
-            at.step, at.epoch, at.batch_index = self._trainer.state.global_step, epoch, batch_index
-        elif self._trainer.args.ignore_data_skip:
+    def _find_position(self, saved: Mapping[str, Any], step: int) -> bool:
+        """Sets the position for the present batch size and ranks. Returns whether a step's size changed."""
+        trainer, at, has_changed = self._trainer, self._run.at, False
+        if "batch_size" in saved:
+            accumulation = trainer.args.gradient_accumulation_steps
+            before = saved["batch_size"] * saved.get("replicas", self._replicas())
+            now = trainer._train_batch_size * self._replicas()
+            has_changed = before * saved.get("accumulation", accumulation) != now * accumulation
+            steps, rest = divmod(self._resumed_at.batch_index * before, now * accumulation)
+            if rest and not has_changed:  # A stream ran out within the last step.
+                steps += 1
+            at.epoch = self._resumed_at.epoch
+            at.batch_index = min(steps, self._steps_per_epoch - 1) * accumulation
+            self._extra_steps = step - self._implied_step() if has_changed else saved.get("extra_steps", 0)
+        else:  # The checkpoint was imported.
+            self._take_position_from(step)
+        if trainer.args.ignore_data_skip:
             at.batch_index = 0
-        at.batch_index -= at.batch_index % self._trainer.args.gradient_accumulation_steps
-        return at.epoch, at.batch_index
+        return has_changed
+
+    def _begin_training(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer, at = self._trainer, self._run.at
+        if trainer.optimizer.param_groups is not self._optimizer.param_groups:
+            raise Error(
+                "unsupported",
+                "train() has replaced the optimizer that libckpt saves; make yours in create_optimizer(), "
+                "or pass it to the Trainer as `optimizers`",
+            )
+        if not trainer.args.accelerator_config.split_batches:
+            self._run.replicas = self._replicas()
+        if self._loop_state.restored is None:
+            # The run is new, or it continues from a checkpoint that the Trainer has loaded itself.
+            self._take_position_from(trainer.state.global_step)
+            at.batch_index = 0 if trainer.args.ignore_data_skip else at.batch_index
+            return begin(*args, **kwargs)
+        trainer.state.global_step = at.step
+        # The Trainer has copied the count from the state file, to take the mean of the loss since then.
+        trainer._globalstep_last_logged = trainer._initial_global_step = at.step
+        if self._scheduler.restored is not None:
+            trainer.lr_scheduler.load_state_dict(self._scheduler.restored)
+            for group, options in zip(trainer.optimizer.param_groups, self._optimizer_groups, strict=True):
+                group.update(options)
+        trainer.optimizer.state.update(self._optimizer_state)
+        return begin(*args, **kwargs)
+
+    # Older versions of Accelerate return a loader that has forgotten its epoch, and shuffles as in the first.
+    def _skip_batches(self, skip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loader = skip(*args, **kwargs)
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(self._run.at.epoch)
+        return loader
 
     def _begin_epoch(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         control = begin(*args, **kwargs)
@@ -146,17 +289,21 @@ class _TrainCall:
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
+        if self._loop_state.restored is None:
+            return fetch(*args, **kwargs)
         # The Trainer would train one more step before it noticed that the resumed run is already over.
         if trainer.state.global_step >= trainer.state.max_steps or self._has_stopped_early:
             trainer.control.should_training_stop = True
             return [], None
         self._fetches += 1
         # Only the second fetch is checked for random draws. The first also starts the loader, which draws.
-        if self._fetches != 2:
-            return fetch(*args, **kwargs)
-        before = rng.capture()
+        before = rng.capture() if self._fetches == 2 else None
         batches = fetch(*args, **kwargs)
-        if self._run.at.batch_index > 0 and rng.capture() != before:
+        if self._run.at.batch_index == 0:
+            return batches
+        if self._fetches == 1:
+            self._run.restore_resumed_rng()  # The loader has replayed the start of its epoch.
+        elif before is not None and rng.capture() != before:
             self._run.manager._data_order.warn_inexact(
                 "the dataset or the collator draws from a global generator"
             )
@@ -194,7 +341,9 @@ class _TrainCall:
             return
         if is_epoch_over and at.batch_index > 0 and (is_whole_epoch or not control.should_training_stop):
             at.next_epoch()
-        self._run.finish_step(state.global_step)
+        # Transformers 4 carries the gradients of a stream's last batches over into the next epoch.
+        if self._trainer.accelerator.sync_gradients:
+            self._run.finish_step(state.global_step)
         if is_epoch_over and control.should_training_stop:
             # Save now, before load_best_model_at_end replaces the weights.
             self._run.close()
@@ -209,19 +358,20 @@ def attach(
     `resume` holds the options of Manager.resume. After a preemption signal, train() raises
     SystemExit(ckpt.EXIT_PREEMPTED).
     """
+    require_version("Transformers", sys.modules["transformers"].__version__, (4, 57))
     patched: Any = trainer
-    if patched.model_init is not None or patched.is_deepspeed_enabled or patched.is_fsdp_enabled:
-        raise Error(
-            "unsupported", "a Trainer with model_init, DeepSpeed or FSDP builds its model inside train()"
-        )
+    if patched.model_init is not None or patched.is_deepspeed_enabled:
+        raise Error("unsupported", "a Trainer with model_init or DeepSpeed builds its model inside train()")
+    if patched.is_fsdp_enabled and getattr(patched.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
+        raise Error("unsupported", "libckpt can't save a Trainer's FSDP1 model; set the FSDP version to 2")
     original = patched.train
 
     @functools.wraps(original)
     def train(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = FrameworkRun(directory, options)
         with run.cleanup:
-            folder = _TrainCall(patched, run).start(resume or {})
-            output = original(folder or resume_from_checkpoint, *args, **kwargs)
+            folder = _TrainCall(patched, run, resume or {}).start(resume_from_checkpoint)
+            output = original(folder, *args, **kwargs)
             run.close()
             return output
 

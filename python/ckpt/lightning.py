@@ -1,5 +1,7 @@
 """The adapter for Lightning: Trainer(callbacks=[ckpt.lightning.Checkpoints("runs/x", every=100)])."""
 
+import copy
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -7,15 +9,34 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ._data import loaders, rng
-from ._framework import DeferredState, FrameworkRun, scalars_of
+from ._distributed import shards
+from ._framework import DeferredState, FrameworkRun, require_version, scalars_of, wrapped
+from ._lightning_import import state_of_import
 from ._types import Error, PathLike, Progress, logger
 
-if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys.modules:
+__all__ = ["Checkpoints"]
+
+
+def _base_classes() -> tuple[type, ...]:
+    """Returns the Checkpoint class under each of Lightning's package names that is installed.
+
+    A Trainer recognizes only its own package's classes, and the program may not have imported that yet.
+    """
+    classes, errors = [], []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            classes.append(importlib.import_module(f"{package}.callbacks").Checkpoint)
+        except Exception as error:  # A broken package must not stop a program that uses the other one.
+            errors.append(error)
+    if not classes:
+        raise ImportError("ckpt.lightning needs lightning or pytorch_lightning, 2.4 or later") from errors[0]
+    return tuple(dict.fromkeys(classes))
+
+
+if TYPE_CHECKING:
     from lightning.pytorch.callbacks import Checkpoint
 else:
-    from pytorch_lightning.callbacks import Checkpoint
-
-__all__ = ["Checkpoints"]
+    Checkpoint = type("Checkpoint", _base_classes(), {})
 
 # The keys of Lightning's checkpoint that are not saved. Optimizers and schedulers are tracked separately, and
 # hyperparameters come from the user's code.
@@ -53,9 +74,18 @@ def _is_same_memory(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool
     return first.keys() == second.keys() and all(
         not isinstance(it, torch.Tensor)
         or it.layout != torch.strided
-        or it.data_ptr() == second[name].data_ptr()
+        or shards.local_part(it).data_ptr() == shards.local_part(second[name]).data_ptr()
         for name, it in first.items()
     )
+
+
+def _is_model_parallel(strategy: Any) -> bool:
+    return any(it.__name__ == "ModelParallelStrategy" for it in type(strategy).__mro__)
+
+
+def _local_optimizer_state(_gather: Any, optimizer: Any) -> Any:
+    # A ZeroRedundancyOptimizer has no state_dict() until its state has been gathered.
+    return {} if hasattr(optimizer, "consolidate_state_dict") else optimizer.state_dict()
 
 
 class _FitCall:
@@ -74,17 +104,24 @@ class _FitCall:
         self._is_catching_up = False  # True from the resume until the loop reaches the saved position.
         self._is_closed = False
         self._known_metrics: dict[str, float] = {}
+        self._mesh = trainer.strategy.device_mesh if _is_model_parallel(trainer.strategy) else None
 
     def start(self, resume_options: Mapping[str, Any]) -> None:
         trainer, run = self._trainer, self.run
-        run.manager.track(model=trainer.lightning_module)
+        if self._mesh is not None:
+            # The ranks of a tensor-parallel group all train on the same batch.
+            run.replicas = run.manager._data_order._world_size = self._mesh["data_parallel"].size()
+        run.track(model=trainer.lightning_module)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for name, things in (("optimizer", trainer.optimizers), ("scheduler", schedulers)):
-            run.manager.track(**{f"{name}_{index}" if index else name: it for index, it in enumerate(things)})
-        run.manager.track(lightning=self._loop_state)
+            run.track(**{f"{name}_{index}" if index else name: it for index, it in enumerate(things)})
+        run.track(lightning=self._loop_state)
         run.resume(trainer.lightning_module, resume_options, "lightning")
+        if run.imported is not None:
+            self._loop_state.restored = state_of_import(trainer, run.imported, run.at)
         if self._loop_state.restored is not None:
             self._restore(self._loop_state.restored)
+            self._adapt_to_ranks(self._loop_state.restored)
         if run.manager._core.signals:
             run.wrap(trainer._signal_connector, "register_signal_handlers", lambda _register: None)
         run.wrap(self._fit_loop, "_load_combined_loader_states", self._wrap_loader)
@@ -95,20 +132,48 @@ class _FitCall:
         run.wrap(self._fit_loop, "on_run_end", self._finish_training)
 
     def _capture(self) -> dict[str, Any]:
-        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        strategy, weights = self._trainer.strategy, self._trainer.lightning_module.state_dict()
+        # A sharding strategy would copy the weights and the optimizer's state to the host, or gather them.
+        with (
+            wrapped(strategy, "lightning_module_state_dict", lambda _gather: copy.copy(weights)),
+            wrapped(strategy, "optimizer_state", _local_optimizer_state),
+        ):
+            checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         state = {key: it for key, it in checkpoint.items() if key not in _EXCLUDED_KEYS}
         # The model is tracked separately. Its weights are kept here only if a callback has substituted
         # others, as weight averaging does.
-        if _is_same_memory(state.get("state_dict", {}), self._trainer.lightning_module.state_dict()):
+        if _is_same_memory(state.get("state_dict", {}), weights):
             state.pop("state_dict", None)
         # Metrics are stored as floats, because a NaN in a tensor would mark the checkpoint as not finite.
         state["callback_metrics"] = scalars_of(self._trainer.callback_metrics)
         state["loader_made_in_epoch"] = self._fit_loop._last_train_dl_reload_epoch
+        state["ranks"] = self._ranks()
         state["frozen"] = [not it.requires_grad for it in self._trainer.lightning_module.parameters()]
         state["validation_workers_were_up"] = [
             loaders.has_live_workers(it) for it in self._validation_loaders()
         ]
         return state
+
+    def _ranks(self) -> list[int]:
+        """Returns the number of data-parallel and of tensor-parallel ranks."""
+        return [self._trainer.world_size, 1] if self._mesh is None else list(self._mesh.shape)
+
+    def _adapt_to_ranks(self, state: dict[str, Any]) -> None:
+        before, now = state.get("ranks", self._ranks()), self._ranks()
+        if before == now:
+            return
+        if self._mesh is not None and now[1] > 1:
+            # Ranks that hold one layer between them must draw the same dropout masks and transforms.
+            self.run.share_resumed_rng(self._mesh["tensor_parallel"].get_group())
+        if before[0] != now[0] and self._fit_loop._combined_loader_states_to_load and self.run.at.batch_index:
+            self.run.manager._data_order.warn_once(
+                f"the loader saved its place for {before[0]} data-parallel ranks and there are now {now[0]}, "
+                "so this epoch may repeat or leave out samples"
+            )
+        elif before[0] * before[1] == now[0] * now[1]:  # Of another number of ranks, resume() has warned.
+            self.run.manager._data_order.warn_inexact(
+                f"the data-parallel size was {before[0]} and is now {now[0]}"
+            )
 
     def _validation_loaders(self) -> list[Any]:
         return list(getattr(self._epoch_loop.val_loop._combined_loader, "flattened", ()))
@@ -122,6 +187,8 @@ class _FitCall:
         connector.restore_precision_plugin_state()
         # This also discards any checkpoint from ckpt_path, because the run has trained past it.
         connector._loaded_checkpoint = {}
+        if self._trainer.strategy.restore_checkpoint_after_setup:  # Such a strategy has yet to load it.
+            self.run.wrap(connector, "resume_start", lambda *_, **__: None)
         self._load_counters()
         self._is_catching_up = True
         # A fine-tuning callback unfreezes layers only once, and may have done so before this checkpoint.
@@ -139,7 +206,9 @@ class _FitCall:
         self._fit_loop.load_state_dict(self._loop_state.restored["loops"]["fit_loop"])
         self._fit_loop.restarting = False
         for loop in (self._fit_loop, self._epoch_loop, self._epoch_loop.val_loop):
-            loop.on_iteration_done()
+            loop._restarting = False  # With max_steps, the property above ignores what it is given.
+            if hasattr(loop, "on_iteration_done"):  # Lightning 2.5 added more flags, which this clears.
+                loop.on_iteration_done()
 
     def _wrap_loader(self, load_states: Callable[[], None]) -> None:
         load_states()
@@ -212,9 +281,9 @@ class _FitCall:
         if not isinstance(train_loaders[0], _ResumableLoader):
             self.run.restore_resumed_rng()
         # This flag makes Lightning keep the iterator that was created above.
-        self._fit_loop._resuming_from_checkpoint = True
+        self._epoch_loop._restarting = True
         start(fetcher)
-        self._fit_loop._resuming_from_checkpoint = False
+        self._epoch_loop._restarting = False
 
     def _finish_batch(self, finish: Callable[[Any], None], fetcher: Any) -> None:
         finish(fetcher)
@@ -276,9 +345,13 @@ class Checkpoints(Checkpoint):
         self.best_model_path = ""
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.world_size > 1 and not type(trainer.strategy).__name__.startswith("DDP"):
+        package = type(trainer.fit_loop).__module__.partition(".")[0]
+        require_version("Lightning", sys.modules[package].__version__, (2, 4))
+        name = type(trainer.strategy).__name__
+        if trainer.world_size > 1 and not name.startswith("DDP") and not _is_model_parallel(trainer.strategy):
             raise Error(
-                "unsupported", "of Lightning's strategies for several processes, only DDP can be used"
+                "unsupported",
+                f"libckpt can't save under {name}; use DDP, or ModelParallelStrategy to shard the model",
             )
         if not trainer.fast_dev_run:
             self._fit = _FitCall(trainer, FrameworkRun(self._directory, self._options))

@@ -38,6 +38,8 @@ def train(output, directory=None, saving=None, at_step_begin=None, collator=None
     )
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (20, 8))]
     dataset = options.pop("dataset", list)(rows)
+    kind, resume_from = options.pop("kind", transformers.Trainer), options.pop("resume_from", None)
+    model = options.pop("model", lambda: transformers.GPT2LMHeadModel(config))()
     defaults = {
         "num_train_epochs": 3,
         "per_device_train_batch_size": 4,
@@ -46,8 +48,8 @@ def train(output, directory=None, saving=None, at_step_begin=None, collator=None
     }
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
     watcher = Watcher(at_step_begin)
-    trainer = transformers.Trainer(
-        transformers.GPT2LMHeadModel(config),
+    trainer = kind(
+        model,
         transformers.TrainingArguments(str(output), **(defaults | quiet | options)),
         collator,
         train_dataset=dataset,
@@ -56,7 +58,7 @@ def train(output, directory=None, saving=None, at_step_begin=None, collator=None
     )
     if directory:
         ckpt.huggingface.attach(trainer, directory, **(saving or {"every": 1}))
-    trainer.train()
+    trainer.train(resume_from and str(resume_from))
     trainer.steps_trained = watcher.steps
     return trainer
 
@@ -71,7 +73,10 @@ VARIANTS = {
     "accumulating": {"gradient_accumulation_steps": 2, "eval_strategy": "epoch"},
     "by steps": {"max_steps": 8, "eval_strategy": "steps", "eval_steps": 3, "lr_scheduler_type": "cosine"},
     "stream": {"dataset": Stream, "max_steps": 12},
-    "by length": {"train_sampling_strategy": "group_by_length"},
+    "accumulating stream": {"dataset": Stream, "max_steps": 7, "gradient_accumulation_steps": 2},
+    "by length": {"group_by_length": True}
+    if transformers.__version__.startswith("4.")
+    else {"train_sampling_strategy": "group_by_length"},
     "plateau": {
         "eval_strategy": "epoch",
         "lr_scheduler_type": "reduce_lr_on_plateau",
@@ -156,6 +161,51 @@ def test_a_collator_that_draws_at_random_is_reported(tmp_path, caplog, workers):
     ckpt.Store(tmp_path / "run").rollback(6)
     train(tmp_path, tmp_path / "run", collator=collate, dataloader_num_workers=workers)
     assert ["collator" in it for it in warnings_in(caplog)] == [True]
+
+
+@pytest.mark.parametrize(("batch_size", "end"), [(2, {}), (6, {}), (2, {"max_steps": 15})])
+def test_another_batch_size_keeps_the_place_in_the_data(tmp_path, caplog, batch_size, end):
+    def rows_trained(**options):
+        seen = []
+
+        def collate(rows):
+            seen.extend(it["input_ids"].tolist() for it in rows)
+            return transformers.default_data_collator(rows)
+
+        trainer = train(tmp_path, tmp_path / "run", collator=collate, **end, **options)
+        return seen, trainer
+
+    rows, _ = rows_trained()
+    ckpt.Store(tmp_path / "run").rollback(13)
+    rest, trainer = rows_trained(per_device_train_batch_size=batch_size)
+    # The loader reads one batch ahead of the last one that is trained.
+    assert rest == (rows[52:58] if end else rows[52:])
+    assert trainer.state.global_step == trainer.state.max_steps
+    assert [it.endswith(f"end at step {trainer.state.max_steps}") for it in warnings_in(caplog)] == [True]
+    ckpt.Store(tmp_path / "run").rollback(14)
+    assert_same(outcome(rows_trained(per_device_train_batch_size=batch_size)[1]), outcome(trainer))
+    assert len(warnings_in(caplog)) == 1
+
+
+def test_a_run_moves_over_from_a_folder_of_the_trainers_own(tmp_path):
+    own = train(tmp_path, save_strategy="steps", save_steps=7)
+    moved = train(tmp_path, tmp_path / "run", resume_from=tmp_path / "checkpoint-7")
+    assert_same(outcome(moved), outcome(own))
+    ckpt.Store(tmp_path / "run").rollback(9)
+    resumed = train(tmp_path, tmp_path / "run", resume_from=tmp_path / "checkpoint-7")
+    assert resumed.steps_trained[0] == 9
+    assert_same(outcome(resumed), outcome(own))
+
+
+def test_a_subclass_may_make_its_own_optimizer(tmp_path):
+    class Own(transformers.Trainer):
+        def create_optimizer(self, *_):
+            self.optimizer = torch.optim.RMSprop(self.model.parameters(), 0.01)
+            return self.optimizer
+
+    unbroken = train(tmp_path, tmp_path / "run", kind=Own, max_steps=4)
+    ckpt.Store(tmp_path / "run").rollback(2)
+    assert_same(outcome(train(tmp_path, tmp_path / "run", kind=Own, max_steps=4)), outcome(unbroken))
 
 
 def test_the_health_guard_takes_a_snapshot(tmp_path):

@@ -1,3 +1,4 @@
+import inspect
 import os
 import signal
 
@@ -56,7 +57,8 @@ def fit(directory, variant=None, at_batch_start=None, saving=None, **more):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = quiet | {"max_epochs": 3, "enable_checkpointing": bool(directory)} | options
     trainer = lightning.Trainer(callbacks=extra, **{"accelerator": DEVICE, "devices": 1} | options)
-    trainer.fit(module, loader, DataLoader(data, 10, **validation), ckpt_path=ckpt_path, weights_only=False)
+    loading = {"weights_only": False} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
+    trainer.fit(module, loader, DataLoader(data, 10, **validation), ckpt_path=ckpt_path, **loading)
     return module, trainer
 
 
@@ -68,6 +70,7 @@ VARIANTS = {
     "plain": {"enable_progress_bar": True},
     "accumulating": {"accumulate_grad_batches": 2, "precision": "bf16-mixed"},
     "validating often": {"val_check_interval": 2, "limit_train_batches": 4},
+    "by steps": {"max_steps": 12, "max_epochs": -1},
     "reloading": {"reload_dataloaders_every_n_epochs": 1},
     "workers": {
         "loader": lambda *it, **options: DataLoader(*it, **options, num_workers=1, persistent_workers=True)

@@ -23,7 +23,7 @@ ROWS = [
     ["_encoding", "_training"],
     ["_state", "_store"],
     ["_health", "_manager", "_one_call"],
-    ["_dcp_writer", "_framework"],
+    ["_dcp_writer", "_framework", "_lightning_import"],
     ["_dcp_reader"],
     ["__init__", "dcp", "huggingface", "lightning"],
 ]
