@@ -1,7 +1,6 @@
 """What the Lightning and Hugging Face adapters have in common. In both, the framework owns the loop."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,20 +13,14 @@ from ._data import rng
 from ._distributed import shards
 from ._encoding.decode import Decoder
 from ._encoding.encode import encode
+from ._encoding.nodes import set_per_rank
 from ._manager import Manager
 from ._state.base import State, tensors_in
 from ._store import Store, is_bookkeeping
-from ._types import CheckpointInfo, Error, PathLike, Progress, Tagged
+from ._types import CheckpointInfo, Error, PathLike, Progress
 
 # A framework's entry with fewer bytes of tensors than this is saved by every rank.
 _PER_RANK_BYTES = 1 << 20
-
-
-def require_version(name: str, version: str, oldest: tuple[int, int]) -> None:
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
-        raise Error(
-            "unsupported", f"libckpt needs {name} {oldest[0]}.{oldest[1]} or later, and this is {version}"
-        )
 
 
 @contextmanager
@@ -48,16 +41,6 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
             delattr(owner, name)
 
 
-def _set_per_rank(encoded: Any) -> None:
-    if isinstance(encoded, _core.TensorView):
-        encoded.set_per_rank()
-    elif isinstance(encoded, Tagged):
-        _set_per_rank(encoded.value)
-    elif isinstance(encoded, dict | list | tuple):
-        for item in encoded.values() if isinstance(encoded, dict) else encoded:
-            _set_per_rank(item)
-
-
 class DeferredState(State):
     """Saves what `capture` returns. A restore only fills `restored`, which the adapter applies later."""
 
@@ -72,7 +55,7 @@ class DeferredState(State):
         # keep only rank 0's values, so that is left to large ones, such as averaged weights.
         for key, value in entries.items() if isinstance(encoded, dict) else ():
             if sum(it.numel() * it.element_size() for it in tensors_in(value)) < _PER_RANK_BYTES:
-                _set_per_rank(encoded.get(key))
+                set_per_rank(encoded.get(key))
         return encoded
 
     def check(self, saved: Any, check: _core.Check) -> None:

@@ -16,6 +16,7 @@ from ._encoding.decode import decode_without_tensors
 from ._training.metrics import StepMetrics
 from ._training.tensorboard import TensorBoardLogger
 from ._types import Advice, MicroBatch, PathLike, Progress, logger
+from ._versions import require_version
 
 Batch = TypeVar("Batch")
 
@@ -98,7 +99,10 @@ class Manager:
         retention: settings to write to ckpt.toml. For each setting the latest change wins, whether it was
             made here or in that file.
         """
-        # These modules import PyTorch. They are imported late so that Store works without PyTorch installed.
+        # PyTorch and the modules that use it are imported late, so that Store works without it.
+        import torch
+
+        require_version("PyTorch", torch.__version__)
         from ._data.epochs import DataOrder
         from ._data.workers import signal_watchers
         from ._distributed.ranks import ranks_of_job
@@ -204,6 +208,7 @@ class Manager:
         Returns the position to continue from. In a new directory its counts are zero. After a step, it
         raises "invalid_state" if there is no checkpoint to go back to.
 
+        allow_missing: tracked names or paths that start afresh if the checkpoint lacks them.
         keep_new_options: if the code has changed an option of an optimizer or a scheduler since the saved
             run, keep the new value. By default the saved one replaces it, with a warning.
         """

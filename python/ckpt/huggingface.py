@@ -14,8 +14,9 @@ import transformers.trainer
 from transformers import trainer_callback
 
 from ._data import loaders, rng
-from ._framework import DeferredState, FrameworkRun, require_version, scalars_of
+from ._framework import DeferredState, FrameworkRun, scalars_of
 from ._types import Error, PathLike, logger
+from ._versions import require_version
 
 __all__ = ["attach"]
 
@@ -358,7 +359,7 @@ def attach(
     `resume` holds the options of Manager.resume. After a preemption signal, train() raises
     SystemExit(ckpt.EXIT_PREEMPTED).
     """
-    require_version("Transformers", sys.modules["transformers"].__version__, (4, 57))
+    require_version("Transformers", sys.modules["transformers"].__version__)
     patched: Any = trainer
     if patched.model_init is not None or patched.is_deepspeed_enabled:
         raise Error("unsupported", "a Trainer with model_init or DeepSpeed builds its model inside train()")

@@ -10,9 +10,10 @@ import torch
 
 from ._data import loaders, rng
 from ._distributed import shards
-from ._framework import DeferredState, FrameworkRun, require_version, scalars_of, wrapped
+from ._framework import DeferredState, FrameworkRun, scalars_of, wrapped
 from ._lightning_import import state_of_import
 from ._types import Error, PathLike, Progress, logger
+from ._versions import require_version
 
 __all__ = ["Checkpoints"]
 
@@ -346,7 +347,7 @@ class Checkpoints(Checkpoint):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         package = type(trainer.fit_loop).__module__.partition(".")[0]
-        require_version("Lightning", sys.modules[package].__version__, (2, 4))
+        require_version("Lightning", sys.modules[package].__version__)
         name = type(trainer.strategy).__name__
         if trainer.world_size > 1 and not name.startswith("DDP") and not _is_model_parallel(trainer.strategy):
             raise Error(

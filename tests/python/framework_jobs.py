@@ -291,7 +291,7 @@ def trainer_shards_imported_experts():
     model = experts()
     on_rank_0(model.save_pretrained, FOLDER / "experts")
     on_rank_0(run_ckpt, "import", FOLDER / "experts", FOLDER / "imported", "--step", 0)
-    saving = {"resume": {"skip": ["optimizer", "scheduler"]}}
+    saving = {"resume": {"allow_missing": ["optimizer", "scheduler"]}}
     trainer = train(FOLDER / "imported", saving, model=experts, max_steps=1)
     expected = transformers.MixtralForCausalLM.from_pretrained(FOLDER / "experts")
     assert_same(trainer.at_start["model"], dict(expected.state_dict()))

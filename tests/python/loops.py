@@ -72,7 +72,7 @@ class PairStream(IterableDataset):
 
 
 def run_recipe(word, directory, options, **names):
-    """Runs the manual's snippet that has `word`, with other options for its Manager. Returns its variables."""
+    """Runs the manual's snippet that has `word`, with other Manager options. Returns its variables."""
     (code,) = [it for it in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S) if word in it]
 
     def manager(_directory, **given):

@@ -73,7 +73,7 @@ def test_lightning_goes_on_from_the_file_of_a_plain_loop(tmp_path):
     with pytest.raises(ckpt.Error, match="optimizer is not in the checkpoint") as refusal:
         test_lightning.fit(tmp_path / "run")
     assert "lightning is not" not in str(refusal.value)
-    resume = {"skip": ["optimizer", "scheduler", "scheduler_1", "scheduler_2"]}
+    resume = {"allow_missing": ["optimizer", "scheduler", "scheduler_1", "scheduler_2"]}
     module, _ = test_lightning.fit(tmp_path / "run", saving={"resume": resume})
     assert [it[:2] for it in module.seen] == [(2, it) for it in range(10, 15)]
     assert module.net[1].num_batches_tracked == 6
@@ -102,7 +102,7 @@ def test_a_trainer_goes_on_from_a_folder_of_weights(tmp_path):
     with pytest.raises(ckpt.Error, match="optimizer is not in the checkpoint") as refusal:
         test_huggingface.train(tmp_path, tmp_path / "run")
     assert "trainer is not" not in str(refusal.value)
-    saving = {"resume": {"skip": ["optimizer", "scheduler"]}}
+    saving = {"resume": {"allow_missing": ["optimizer", "scheduler"]}}
     assert test_huggingface.train(tmp_path, tmp_path / "run", saving).steps_trained == [12, 13, 14]
 
 

@@ -87,6 +87,13 @@ def test_an_older_transformers_is_refused_before_the_first_step(tmp_path, monkey
     assert not (tmp_path / "run").exists()
 
 
+def test_an_older_pytorch_is_refused_before_the_first_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.4.1+cu121")
+    with pytest.raises(ckpt.Error, match=r"needs PyTorch 2\.5 or later, and this is 2\.4\.1"):
+        ckpt.Manager(tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_the_manual_names_the_versions_that_are_tested():
     def pins(*files):
         text = "".join((HERE.parents[1] / it).read_text() for it in files)

@@ -19,7 +19,7 @@ SOURCE = Path(__file__).parents[2] / "python" / "ckpt"
 # A module or subpackage may import only from itself and from earlier rows.
 ROWS = [
     ["_core", "_types"],
-    ["_arguments", "_cuda", "_data", "_distributed"],
+    ["_arguments", "_cuda", "_data", "_distributed", "_versions"],
     ["_encoding", "_training"],
     ["_state", "_store"],
     ["_health", "_manager", "_one_call"],

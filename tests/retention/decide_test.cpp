@@ -50,7 +50,7 @@ TEST_CASE("a step that was saved twice takes one slot of keep_last") {
   CHECK(kept(all, {.keep_last = 1}) == ".....K");
   CHECK(kept(all, {.keep_last = 2}) == "...KKK");
   CHECK(kept(all, {.keep_last = 3}) == ".K.KKK");
-  all[3].first_rank_only = true;
+  all[3].is_resume_point = false;
   CHECK(kept(all, {.keep_last = 2}) == "..K.KK");
 }
 

@@ -165,7 +165,7 @@ std::vector<FullerCheckpoint> checkpoints_to_pin(const Catalog& catalog, const M
     const std::vector<std::string> lacking = parts_lacking(catalog, *item, comparison);
     if (!item->pinned && !lacking.empty())
       fuller.push_back({item->name(), fmt::format("{}", fmt::join(lacking, ", "))});
-    if (item->is_good() && !item->metadata()->first_rank_only) break;
+    if (item->is_good() && is_resume_point(*item->metadata())) break;
   }
   return fuller;
 }

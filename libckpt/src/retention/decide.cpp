@@ -120,7 +120,7 @@ class Decision {
     // A step may be saved twice, as at the end of an epoch. That must not push an earlier step out.
     std::optional<std::int64_t> step;
     keep_newest(policy_.keep_last.value_or(0), Reason::last, [&](const Candidate& it) {
-      return is_sound_and_live(it) && !is_emergency(it) && !it.first_rank_only &&
+      return is_sound_and_live(it) && !is_emergency(it) && it.is_resume_point &&
              std::exchange(step, it.step) != it.step;
     });
     keep_newest(policy_.keep_emergency.value_or(default_keep_emergency), Reason::emergency,
@@ -159,9 +159,9 @@ class Decision {
     keep_newest(1, Reason::newest_sound, is_sound_and_live);
     keep_newest(1, Reason::newest_good, [](const Candidate& it) { return is_sound_and_live(it) && it.good; });
     keep_newest(1, Reason::newest_good,
-                [](const Candidate& it) { return is_sound_and_live(it) && it.good && !it.first_rank_only; });
+                [](const Candidate& it) { return is_sound_and_live(it) && it.good && it.is_resume_point; });
     keep_newest(1, Reason::newest_with_all_values, [](const Candidate& it) {
-      return is_sound_and_live(it) && it.good && !it.first_rank_only && !it.lacks_values;
+      return is_sound_and_live(it) && it.good && it.is_resume_point && !it.lacks_values;
     });
     // If no alarm was raised, this picks the newest sound checkpoint again and keeps nothing more.
     keep_newest(1, Reason::before_alarm,

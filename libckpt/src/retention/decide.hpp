@@ -30,7 +30,7 @@ struct Candidate {
   bool sound = true;
   bool good = true;
   bool alarm = false;
-  bool first_rank_only = false;  // Also set for any other checkpoint that is no exact place to resume from.
+  bool is_resume_point = true;  // All ranks saved it, between two steps.
   bool pinned = false;
   std::optional<Timestamp> abandoned_at{};  // When it was rolled back. Empty on the live line.
   std::optional<double> score{};            // The value of the policy's metric.

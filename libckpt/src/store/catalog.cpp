@@ -273,7 +273,7 @@ Candidate Item::to_candidate(const Retention& policy) const {
     candidate.kind = known->kind;
     candidate.timestamp = known->timestamp;
     candidate.alarm = known->alarm;
-    candidate.first_rank_only = !is_resume_point(*known);
+    candidate.is_resume_point = is_resume_point(*known);
     candidate.score = score_of(*known, policy);
   }
   return candidate;

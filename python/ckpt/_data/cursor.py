@@ -42,7 +42,7 @@ class Cursor:
         self._loader = loader
         self._first = at.batch_index
         self._resumed = resumed
-        # Batches are compared only if a resume would load them again. With indices, the first shows the order.
+        # Only batches that a resume would load again are compared. With indices, the first shows the order.
         self._digests_below: float = 1 if loaders.has_indices(loaders.base_of(loader)) else math.inf
         if loaders.can_skip_indices(loader):
             self._digests_below = 0

@@ -100,7 +100,7 @@ class Holders:
         """Whether the states are those after the last batch that the loader gave, and are all it needs."""
         if self._has_workers or self._is_prepared or any(map(_has_shuffle_buffer, self._streams)):
             return False
-        # A restored StatefulDataLoader starts its workers at once, before the trainer sets the stream's epoch.
+        # A restored StatefulDataLoader starts its workers before the trainer sets the stream's epoch.
         has_workers = any(_is_torchdata(it) and it.num_workers for it in self._all)
         return not (has_workers and epoch > 0 and any(it.epoch for it in self._streams))
 

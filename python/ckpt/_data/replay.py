@@ -1,4 +1,4 @@
-"""Brings a loader to a place within an epoch: from the states of its parts, or by repeating the epoch's start."""
+"""Brings a loader to a place within an epoch, from the states of its parts or by repeating the epoch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -84,7 +84,7 @@ class Replay:
         self._has_found_data = False
 
     def is_left_to_holders(self, batch_index: int, is_resumed: bool) -> bool:
-        """Whether the tracked parts of the loader are at the place already, so that nothing may be skipped."""
+        """Whether the loader's tracked parts are at the place already, so that nothing may be skipped."""
         holders, place = self._holders, self._place
         if not holders.are_tracked:
             return False

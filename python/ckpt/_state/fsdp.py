@@ -52,6 +52,8 @@ def restore_span(saved: Any, span: Span, flat: torch.Tensor, offset: int, loader
 
 
 class FsdpModuleState(State):
+    has_selectable_entries = True
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.spans = flat_shards.spans_of(module)

@@ -123,7 +123,7 @@ class PretrainedState(ModuleState):
                 raise Error(
                     "mismatch",
                     f"{name} can't be put together as {live.dtype} from what save_pretrained() wrote; load "
-                    "that with from_pretrained(), save it with save_original_format=False, and import it again",
+                    "that with from_pretrained(), save it with save_original_format=False, and import that",
                 )
             if loader.wanted(name):
                 _fill(live, values[live.dtype].split(sizes)[index].view(live.shape))

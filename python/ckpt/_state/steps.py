@@ -19,8 +19,8 @@ _PENDING = "the checkpoint was saved while gradients were being accumulated, and
 _PENDING_IN_AFTER_STEP = f"{_PENDING} (call after_step only after the optimizer's step)"
 _UNTRAINED = "the checkpoint was saved while the last batches of an epoch were prefetched and not trained"
 _RECORDED_AGAIN = (
-    "record() has saved the checkpoint of step {} after its evaluation, and the resumed run has evaluated that "
-    "step again (evaluate at the end of a step, not at its start)"
+    "record() has saved the checkpoint of step {} after its evaluation, and the resumed run has evaluated "
+    "that step again (evaluate at the end of a step, not at its start)"
 )
 
 
@@ -114,7 +114,7 @@ class Steps:
         if boundary.have_versions_moved():
             self._steps_move_versions = True
             return False
-        # The values are compared only until the counters have proved useful or not, since that waits for a GPU.
+        # Comparing values waits for a GPU, so it ends once the counters have proved useful or useless.
         if not self._steps_move_versions and boundary.have_weights_changed():
             self._steps_move_versions = False
             return False
