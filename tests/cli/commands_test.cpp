@@ -7,7 +7,7 @@
 TEST_CASE("list --json has its documented fields, oldest first") {
   const TempDir temp;
   {
-    ToyTrainer trainer(temp.path, {.every = 20, .retention = {.keep_last = 3, .major_every = 100}});
+    ToyTrainer trainer(temp.path, {.every = 20, .retention = {.keep_last = 2, .major_every = 100}});
     trainer.train_to(120);
     trainer.manager.save(trainer.at, {.loss = NAN});
   }

@@ -258,8 +258,8 @@ TEST_CASE("an import of weights alone pins the checkpoint that can be resumed, a
   write_text(temp / "average.pt", pt_file(1));
 
   const auto before = contents_of(temp.path);
-  const auto dry = run_ckpt({"import", temp / "average.pt", temp / "run", "--step", "2", "--dry-run"});
-  CHECK_THAT(dry.out, ContainsSubstring("would import average.pt as step-00000002-2"));
+  const auto dry = run_ckpt({"import", temp / "average.pt", temp / "run", "--step", "3", "--dry-run"});
+  CHECK_THAT(dry.out, ContainsSubstring("would import average.pt as step-00000003"));
   CHECK_THAT(dry.err,
              ContainsSubstring("step-00000002 would be pinned, because the import lacks its optimizer"));
   CHECK_THAT(dry.err, ContainsSubstring("step-00000001 would be deleted"));
