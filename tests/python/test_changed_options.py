@@ -116,7 +116,7 @@ def test_what_is_skipped_replaces_nothing(tmp_path, caplog):
     train(tmp_path, build(SCHEDULES["none"]), 1)
     train(tmp_path, build(SCHEDULES["none"], lr=0.5), 2, skip="optimizer")
     assert train(tmp_path, build(SCHEDULES["none"], lr=0.5), 3)[0]["lr"] == 0.5
-    assert warnings_in(caplog) == []
+    assert ["in `skip`" in it for it in warnings_in(caplog)] == [True]
 
 
 @pytest.mark.parametrize("name", ["none", "step", "one cycle"])

@@ -57,7 +57,8 @@ def test_a_trainer_resumes_from_the_usual_dictionaries(tmp_path, caplog, model_k
     info = ckpt_json("import", tmp_path / "old.pt", tmp_path / "run")
     assert (info["loss"], info["timestamp"]) == (0.25, "2026-01-02T03:04:05.000000Z")
     assert assert_resumes(tmp_path / "run", model, optimizer) == ckpt.Progress(70, 2, 5)
-    assert ["no random state" in it for it in warnings_in(caplog)] == [True]
+    first, second = warnings_in(caplog)
+    assert "no random state" in first and "lr is 0.01, not 1.01" in second
 
 
 def test_the_step_comes_from_the_name_or_is_asked_for(tmp_path):

@@ -94,7 +94,8 @@ def test_python_resumes_what_cpp_began(tmp_path, text, caplog):
     assert_same(model.state_dict(), saved["model"])
     assert_same_optimizer(optimizer.state_dict(), saved["optimizer"])
     assert optimizer.param_groups[0]["lr"] == 3e-3 * 0.95
-    assert ["skipped" in it for it in warnings_in(caplog)] == [True, True]
+    assert ["skipped" in it for it in warnings_in(caplog)] == [True, True, False]
+    assert "weight_decay is 0.01, not 0.5" in warnings_in(caplog)[2]
     output, _ = run_python(*command(tmp_path, text, "--epochs", ckpt.Store(tmp_path).find(55).epoch + 2))
     assert output.startswith("step 56 loss ") and float(output.split()[3]) < 4
 

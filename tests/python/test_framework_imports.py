@@ -120,7 +120,7 @@ def test_experts_that_save_pretrained_has_split_are_joined(tmp_path, tied):
 
     model = experts(tie_word_embeddings=tied).bfloat16()
     resume_tracked(
-        tmp_path / "new", {"init_from": tmp_path / "model", "skip": "model.model.layers.1"}, model=model
+        tmp_path / "new", {"init_from": tmp_path / "run", "skip": "model.model.layers.1"}, model=model
     )
     for index, layer in enumerate(model.model.layers):
         same = layer.mlp.experts.gate_up_proj.equal(saved.model.layers[index].mlp.experts.gate_up_proj)

@@ -91,7 +91,7 @@ def test_other_readers_see_the_list(tmp_path):
         json.loads(run_python(HERE.parent / "format/read_checkpoint.py", first.path)[0])["state"]["order"]
         == order
     )
-    assert f"order.{COUNT - 1}" in run_ckpt("diff", first.path, second.path, expect=1).stdout
+    assert f"order.{COUNT - 1}" in run_ckpt("diff", first.path, second.path, expect=5).stdout
     run_ckpt("export", first.path, "-o", tmp_path / "out.pt")
     exported = torch.load(tmp_path / "out.pt")
     assert (exported["order"], exported["seen"]) == (order, set(order))

@@ -303,7 +303,7 @@ def test_a_resume_passes_over_what_was_saved_within_a_window(tmp_path, caplog, b
         return accumulate(directory, fuse, seed, between=between, keep_last=1)
 
     assert_exact_after_crashes(tmp_path, run, [14, 9])
-    assert warnings_in(caplog) == []
+    assert ["passing over step-00000003" in it for it in warnings_in(caplog)] == [True]
 
 
 def test_a_checkpoint_that_lacks_gradients_says_so_if_it_has_to_be_resumed(tmp_path, caplog):
@@ -315,7 +315,7 @@ def test_a_checkpoint_that_lacks_gradients_says_so_if_it_has_to_be_resumed(tmp_p
 
 
 def test_closing_within_a_window_resumes_from_the_saved_step(tmp_path, caplog):
-    accumulate(tmp_path / "broken", Fuse(), 0, epochs=1, every=1, keep_last=1)
+    accumulate(tmp_path / "broken", Fuse(), 0, epochs=1, every=1)
     assert accumulate(tmp_path / "broken", Fuse(), 1) == accumulate(tmp_path / "unbroken", Fuse(), 0)
     assert warnings_in(caplog) == []
 

@@ -81,16 +81,27 @@ def test_a_second_trainer_is_refused_and_a_dropped_one_lets_go(tmp_path):
 
 
 def test_what_cannot_be_saved_is_reported_at_the_first_step(tmp_path, caplog):
-    stats = {"hook": print}
+    stats = {"hook": lambda: None}
     with ckpt.Manager(tmp_path, every=2) as manager:
         manager.track(stats=stats)
         at = manager.resume()
         step(manager, at)
-        assert ["'stats' can't be saved: hook" in it for it in warnings_in(caplog)] == [True]
-        with pytest.raises(ckpt.Error, match="stats: hook"):
-            step(manager, at)
-        del stats["hook"]
-    assert steps_in(tmp_path) == [2]
+        assert ["can't be stored: stats.hook" in it for it in warnings_in(caplog)] == [True]
+        step(manager, at)
+    assert steps_in(tmp_path) == [2] and len(warnings_in(caplog)) == 1
+
+
+def test_the_best_metric_is_missed_only_once_it_should_have_come(tmp_path, caplog):
+    for name, scores in (("misspelled", {"val_loss": 1}), ("never recorded", None)):
+        caplog.clear()
+        with ckpt.Manager(tmp_path / name, every=1, keep_best=1, best_metric="val", async_=False) as manager:
+            manager.track(weights=torch.zeros(1))
+            step(manager, at := manager.resume())
+            assert warnings_in(caplog) == []
+            if scores:
+                manager.record(at, **scores)
+                assert len(warnings_in(caplog)) == 1
+        assert warnings_in(caplog) == ["keep_best ranks by 'val', which no checkpoint has"]
 
 
 class Interrupting:

@@ -406,7 +406,7 @@ def test_objects_survive_an_export_and_an_import(tmp_path):
         ckpt.save(tmp_path / "run", {"model": small_model(), "holder": Holder(state(step))}, step=step)
     assert "holder.value.1.tensors.codes" in run_ckpt("inspect", tmp_path / "run", "--stats").stdout
     first, second = (it.path for it in ckpt.Store(tmp_path / "run").list())
-    assert "holder.value.0.attributes.basis.data" in run_ckpt("diff", first, second, expect=1).stdout
+    assert "holder.value.0.attributes.basis.data" in run_ckpt("diff", first, second, expect=5).stdout
     assert "python.object" in run_ckpt("export", tmp_path / "run", "-o", tmp_path / "out.pt").stderr
     assert_same(torch.load(tmp_path / "out.pt")["model"], small_model().state_dict())
     refusal = run_ckpt("export", tmp_path / "run", "-o", tmp_path / "out.safetensors", expect=1)

@@ -32,13 +32,13 @@ def train(folder, make, last, seed):
     return model.state_dict()
 
 
-def assert_resumes_exactly(folder, make, caplog):
+def assert_resumes_exactly(folder, make, caplog, warnings=0):
     whole = train(folder, make, 6, seed=0)
     unbroken = ckpt.Store(folder).find(6).path
     ckpt.Store(folder).rollback(2)
     assert_same(train(folder, make, 6, seed=1), whole)
     run_ckpt("diff", unbroken, ckpt.Store(folder).find("latest").path)
-    assert warnings_in(caplog) == []
+    assert len(warnings_in(caplog)) == warnings
 
 
 @pytest.fixture
@@ -113,7 +113,8 @@ def test_omegaconf_in_a_scheduler(tmp_path, caplog):
         schedulers.append(Steps(optimizer, config))
         return {"optimizer": optimizer, "scheduler": schedulers[-1]}
 
-    assert_resumes_exactly(tmp_path, make, caplog)
+    assert_resumes_exactly(tmp_path, make, caplog, warnings=1)
+    assert "milestones is [1, 3, 5], not [1, 4, 5]" in warnings_in(caplog)[0]
     assert type(schedulers[1].milestones) is ListConfig and schedulers[1].milestones == [1, 3, 5]
     assert OmegaConf.is_struct(schedulers[1].config)
 

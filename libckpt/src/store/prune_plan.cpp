@@ -64,6 +64,10 @@ std::string PrunePlan::reason(const Item& item) const {
   return explain(verdict_.reasons[static_cast<std::size_t>(position)], policy_);
 }
 
+std::string missing_metric_warning(const Retention& policy) {
+  return fmt::format("keep_best ranks by '{}', which no checkpoint has", best_metric(policy));
+}
+
 std::vector<std::string> PrunePlan::warnings() const {
   std::vector<std::string> warnings;
   if (verdict_.bytes_over_budget > 0) {
@@ -85,9 +89,7 @@ std::vector<std::string> PrunePlan::warnings() const {
                     fmt::join(names, ", "), format_size(bytes),
                     policy_.max_bytes > 0U ? ", and counts against max_bytes," : ""));
   }
-  if (verdict_.metric_missing) {
-    warnings.push_back(fmt::format("keep_best ranks by '{}', which no checkpoint has", best_metric(policy_)));
-  }
+  if (verdict_.metric_missing) warnings.push_back(missing_metric_warning(policy_));
   return warnings;
 }
 

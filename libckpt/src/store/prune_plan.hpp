@@ -38,4 +38,7 @@ class PrunePlan {
   std::vector<const Item*> to_delete_;
 };
 
+// This is one of PrunePlan::warnings().
+std::string missing_metric_warning(const Retention& policy);
+
 }  // namespace ckpt::internal

@@ -21,6 +21,7 @@
 #include "store/membership.hpp"
 #include "store/policy_file.hpp"
 #include "store/prune.hpp"
+#include "store/prune_plan.hpp"
 #include "store/removal.hpp"
 #include "store/repair.hpp"
 #include "store/state.hpp"
@@ -394,11 +395,29 @@ std::uint64_t StoreWriter::make_room(std::uint64_t bytes, bool dry_run) {
   }
 }
 
+// A trainer often saves before its first evaluation. A single save, whose tokens differ, has no later one.
+bool StoreWriter::may_be_scored_later() const {
+  return line_token_ == record_.token && std::ranges::none_of(catalog_->items(), [](const Item& it) {
+           return it.entry.has_recorded_metrics ||
+                  (it.metadata() && it.metadata()->reason.starts_with(recorded_reason));
+         });
+}
+
+void StoreWriter::mark_finished() {
+  record_.phase = WriterRecord::Phase::finished;
+  if (awaits_first_score_) warn_once(missing_metric_warning(policy_));
+}
+
 void StoreWriter::prune() {
   try {
     if (!prepare_prune()) return;
     const PruneReport report = prune_as_writer(*catalog_, [this] { reload_checked_state(); });
-    for (const std::string& warning : report.warnings) warn_once(warning);
+    awaits_first_score_ = false;
+    for (const std::string& warning : report.warnings) {
+      const bool is_early = warning == missing_metric_warning(policy_) && may_be_scored_later();
+      awaits_first_score_ |= is_early;
+      if (!is_early) warn_once(warning);
+    }
     for (const std::string& error : report.errors) warn_once(error);
   } catch (const Error& error) {
     warn_once(fmt::format("nothing is pruned: {}", error.what()));

@@ -11,6 +11,9 @@
 
 namespace ckpt::internal {
 
+// The reason of a checkpoint that was saved to hold metrics begins with this.
+inline constexpr const char* recorded_reason = "metrics recorded";
+
 enum class WriterKind : std::uint8_t {
   trainer,
   // A save without a Manager. All of them in one directory count as one writer, so that state.json does not
@@ -58,7 +61,7 @@ class StoreWriter {
   // Prunes ahead of a save of `bytes`, as store/prune.hpp describes, and only warns of a failure.
   std::uint64_t make_room(std::uint64_t bytes, bool dry_run);
 
-  void mark_finished() { record_.phase = WriterRecord::Phase::finished; }
+  void mark_finished();
 
  private:
   void apply_wanted_policy();
@@ -71,6 +74,7 @@ class StoreWriter {
   void restore_own_files();
   void reload_checked_state();
   bool prepare_prune();
+  bool may_be_scored_later() const;
   std::string create_folder(std::int64_t step);
   void write_origin(Manifest& manifest);
   void publish(const Manifest& manifest);
@@ -90,6 +94,8 @@ class StoreWriter {
   std::optional<Catalog> catalog_;
   std::optional<KnownState> known_state_;
   bool has_repaired_ = false;
+  bool awaits_first_score_ =
+      false;  // The policy's metric is missing, and may come with the first evaluation.
   std::set<std::string> not_discarded_;  // The folders of failed saves that are still to be removed.
   Retention policy_;
   std::size_t known_moves_ = 0;

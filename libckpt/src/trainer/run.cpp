@@ -195,8 +195,7 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
   move_to(at);
   position_.set_info(info);
   // A record() before this call has saved weights that were only swapped in.
-  if (changes.has_other_weights && position_.latest_step() == at.step)
-    schedule_.repeat_save("metrics recorded");
+  if (changes.has_other_weights && position_.latest_step() == at.step) schedule_.repeat_save(recorded_reason);
   guard_.find_devices();
   if (team_.is_leader()) journal_.add(at.step, info, guard_.gpus());
 
@@ -233,7 +232,7 @@ void Run::start_epoch(const Progress& at) {
   const auto is_due = [&] { return !changes.is_mid_step && (!due.empty() || recorder_.holds_metrics()); };
   if (!team_.decide_at_step("epoch", at.step, is_due)) return;
   if (!due.empty()) schedule_.note_epoch_saved(at);
-  checkpointer_.save(checkpointer_.describe(Kind::minor, due.empty() ? "metrics recorded" : due));
+  checkpointer_.save(checkpointer_.describe(Kind::minor, due.empty() ? recorded_reason : due));
 }
 
 bool Run::has_resume_point() const {
@@ -256,7 +255,7 @@ void Run::save_for_metrics(Recorder::Save save, const Metrics& metrics, StateCha
   if (save == Recorder::Save::none || save == Recorder::Save::under_way) return;
   const bool is_alone = save == Recorder::Save::by_leader;
   Metadata metadata =
-      checkpointer_.describe(Kind::minor, is_alone ? "metrics recorded on rank 0" : "metrics recorded");
+      checkpointer_.describe(Kind::minor, recorded_reason + std::string(is_alone ? " on rank 0" : ""));
   for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
   metadata.mid_step = changes.is_mid_step;
   const bool needs_repeat =
@@ -267,7 +266,7 @@ void Run::save_for_metrics(Recorder::Save save, const Metrics& metrics, StateCha
     checkpointer_.write_as_offered(std::move(metadata), until);
   else
     checkpointer_.write(std::move(metadata), until);
-  if (needs_repeat) schedule_.repeat_save("metrics recorded");
+  if (needs_repeat) schedule_.repeat_save(recorded_reason);
   // A later save of this step may have other weights, and must not get these metrics.
   if (changes.has_other_weights) recorder_.leave_step(position_.at()->step);
 }

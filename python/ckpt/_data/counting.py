@@ -16,12 +16,12 @@ class BatchCount:
     the new epoch.
     """
 
-    def __init__(self, warn: Callable[[str], None], lead: int = 0) -> None:
+    def __init__(self, warn: Callable[[str], None], lead: int = 0, last_lead: int | None = None) -> None:
         self._warn = warn
         self._cursor: Cursor | None = None
         self._step, self._index = 0, 0  # `at` as it was last seen
         self._uncounted = 0  # batches of earlier epochs
-        self._last_lead: int | None = None
+        self.last_lead = last_lead  # how many it was ahead at the last step of this epoch
         self.lead = lead  # how many batches a prefetcher stays ahead, once two steps have shown it
         self.unstepped = 0  # the batches that the trainer has finished with since its last step
         self.reported: Progress | None = None  # the position of the checkpoint under way, if it is not `at`
@@ -33,7 +33,9 @@ class BatchCount:
 
     def follow(self, cursor: Cursor, batches: Iterator[Any]) -> Iterator[Any]:
         at = cursor.at
-        self._cursor, self._step, self._index, self._last_lead = cursor, at.step, at.batch_index, None
+        if self._cursor or at.batch_index == 0:  # Otherwise a resumed run goes on with its epoch.
+            self.last_lead = None
+        self._cursor, self._step, self._index = cursor, at.step, at.batch_index
         for batch in batches:
             yield batch
             if at.step == self._step:
@@ -68,15 +70,15 @@ class BatchCount:
     def _check_lead(self, cursor: Cursor, lead: int) -> None:
         if self._uncounted:
             return
-        if self._last_lead not in (None, lead):
+        if self.last_lead not in (None, lead):
             cursor.is_miscounted = True
             self._warn(
                 "at.batch_index does not follow the loader, so a resume would start at the wrong batch; pass "
                 "the number of batches that a step took to at.advance()"
             )
-        if self._last_lead is not None:
+        if self.last_lead is not None:
             self.lead = 0 if cursor.is_miscounted else max(lead, 0)
-        self._last_lead = lead
+        self.last_lead = lead
 
     def position_after_step(self, at: Progress) -> Progress:
         """Returns the position to save after a step, which is usually `at`.

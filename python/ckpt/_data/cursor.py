@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypedDict
 
@@ -21,6 +22,7 @@ class Place(TypedDict):
     is_spent: bool  # Its sampler or stream has run out, and may have gone back to its start already.
     is_held: bool  # The states of the loader's parts are exactly those at `at`.
     moves: bool | None  # Whether those states change with each batch. None until two batches have shown it.
+    shuffles_globally: bool  # Starting the epoch drew from a global generator.
     # The global generators before the last few batches, by the batch's number, if loading it drew from them.
     draws: dict[int, dict[str, Any]]
     loader_draws: list[str]  # the global generators that the loader has drawn from after its first batch
@@ -47,7 +49,7 @@ class Cursor:
         if loaders.can_skip_indices(loader):
             self._digests_below = 0
         self._moves = resumed["moves"] if resumed else None if holders.need_observing else True
-        self._shuffles_globally = False
+        self._shuffles_globally = bool(resumed and resumed["shuffles_globally"])
         self._draws: dict[int, rng.Glimpse] = {}
         self._last: rng.Glimpse | None = None
         self._loader_draws = set(resumed["loader_draws"] if resumed else ())
@@ -60,7 +62,7 @@ class Cursor:
         """Yields `batches`. If there are none, it yields those of `start_again()`."""
         source = batches.batches if isinstance(batches, loaders.Resumed) else batches
         if self.holders and loaders.is_map_style(self._loader):
-            loaders.on_short_batch(self._loader, source, self._note_spent)
+            loaders.on_short_batch(self._loader, source, weakref.WeakMethod(self._note_spent))
         while True:
             before = rng.Glimpse()
             is_observed = self._moves is None and self.fetched > self._first
@@ -75,7 +77,7 @@ class Cursor:
                 has_changed = digest is None or digest != self.holders.digest()
                 self._moves = has_changed and (bool(drawn) or not self._shuffles_globally)
             elif self.fetched == 0:
-                self._shuffles_globally = bool(drawn)
+                self._shuffles_globally |= bool(drawn)
             if self.fetched < self._digests_below and self.fetched & (self.fetched + 1) == 0:
                 self._digests.setdefault(self.fetched, plain.digest(batch))
             self.is_spent |= loaders.has_run_dry(source)
@@ -122,6 +124,7 @@ class Cursor:
             is_spent=self.is_spent or self.fetched == loaders.length_of(self._loader),
             is_held=is_held and fetched == batch_index,
             moves=self._moves,
+            shuffles_globally=self._shuffles_globally,
             draws=draws,
             loader_draws=sorted(self._loader_draws),
             trainer_draws=sorted(self._trainer_draws),

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch.utils.data import BatchSampler
@@ -12,6 +13,12 @@ from .counting import BatchCount
 from .cursor import Cursor, Place
 from .holders import Holders
 from .replay import EpochStart, Replay, restart_workers
+
+
+def _warn_once(given: set[str], message: str) -> None:
+    if message not in given:
+        given.add(message)
+        logger.warning("%s", message)
 
 
 class DataOrder:
@@ -31,7 +38,8 @@ class DataOrder:
         # A restored state that had run out may give an empty epoch first, as that of many samplers does.
         self._may_be_spent = False
         self._was_restored = False
-        self._warnings: set[str] = set()
+        # A method would put the loader into a cycle, in which it takes seconds to shut its workers down.
+        self.warn_once = partial(_warn_once, set())
         self.count = BatchCount(self.warn_once)
         # What the Manager says about the checkpoint that it is saving, and said about the restored one.
         self.notes: dict[str, Any] = {}
@@ -42,20 +50,21 @@ class DataOrder:
         place = self.count.place()
         if self._resumed_place:  # A part that was restored may not report its place until it has been used.
             place = self._resumed_place | {"is_held": False}
-        more = {"place": place, "lead": self.count.lead, "untracked": self._untracked, "notes": self.notes}
+        more = {
+            "place": place,
+            "lead": self.count.lead,
+            "last_lead": self.count.last_lead,
+            "untracked": self._untracked,
+            "notes": self.notes,
+        }
         return {"start": self._start, "generators": states} | {key: it for key, it in more.items() if it}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._start, self._resumed_states = saved["start"], saved["generators"]
         self._resumed_place, self._untracked = saved.get("place"), saved.get("untracked")
-        self.count = BatchCount(self.warn_once, saved.get("lead", 0))
+        self.count = BatchCount(self.warn_once, saved.get("lead", 0), saved.get("last_lead"))
         self.resumed_notes = saved.get("notes", {})
         self._was_restored = self._may_be_spent = True
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning(message)
 
     def warn_inexact(self, cause: str) -> None:
         self.warn_once(f"{cause}, so the resumed run will not repeat an unbroken one bit for bit")
@@ -121,7 +130,7 @@ class DataOrder:
         had_workers = self._start is not None and (
             self._start["workers_were_up"] or self._start["epoch"] == 0
         )
-        self._start = self._start_of(loader, at, holders.capture() if holders.need_observing else None)
+        self._start = self._start_of(loader, at, holders.capture())
         if is_resumed and had_workers and at.epoch > 0 and loaders.has_persistent_workers(loader):
             self._start["workers_were_up"] = True
             restart_workers(loader, self.warn_inexact)

@@ -87,6 +87,13 @@ class Holders:
         self._tracked = [it for it in self._all if is_tracked(it)]
         # These are known to hold their place. What any other state means has to be observed.
         self._unknown = [it for it in self._all if not isinstance(it, DataLoader) and not _is_huggingface(it)]
+        # A StatefulDataLoader can be taken back to its start, but it does not take its stream along.
+        streams = [
+            it.dataset for it in self._all if _is_torchdata(it) and isinstance(it.dataset, IterableDataset)
+        ]
+        self._rewound = self._unknown + [
+            it for it in streams if loaders.has_state(it) and not _is_huggingface(it)
+        ]
         self._has_workers = any(
             loaders.is_torch_loader(it) and it.num_workers and not is_holder(it) for it in outer
         )
@@ -114,14 +121,14 @@ class Holders:
 
     def capture(self) -> str | None:
         """Returns what rewind() needs to come back here, or None if the states can't be kept."""
-        return plain.to_text([_state_of(it) for it in self._unknown])
+        return plain.to_text([_state_of(it) for it in self._rewound]) if self._rewound else None
 
     def can_rewind(self, states: str | None) -> bool:
         is_known = all(_is_torchdata(it) for it in self._all if isinstance(it, DataLoader))
-        return is_known and (states is not None or not self._unknown)
+        return is_known and (states is not None or not self._rewound)
 
     def load(self, states: str | None) -> None:
-        for holder, state in zip(self._unknown, plain.from_text(states or '["list",[]]'), strict=False):
+        for holder, state in zip(self._rewound, plain.from_text(states or '["list",[]]'), strict=False):
             holder.load_state_dict(state)
 
     def rewind(self, states: str | None) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeGuard
+from weakref import WeakMethod
 
 import numpy as np
 import torch
@@ -167,13 +168,16 @@ def has_run_dry(batches: object) -> bool:
     return bool(getattr(getattr(batches, "_dataset_fetcher", None), "ended", False))
 
 
-def on_short_batch(loader: Any, batches: Any, notify: Callable[[], None]) -> None:
-    """Calls `notify` when the iterator `batches` takes a short batch, for which its sampler has run out."""
+def on_short_batch(loader: Any, batches: Any, notify: WeakMethod[Callable[[], None]]) -> None:
+    """Calls `notify` when the iterator `batches` takes a short batch, for which its sampler has run out.
+
+    The reference is weak, because an iterator in a cycle takes seconds to shut its workers down.
+    """
     size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
 
     def check(indices: Any) -> Any:
-        if len(indices) < size:
-            notify()
+        if len(indices) < size and (method := notify()):
+            method()
         return indices
 
     if isinstance(size, int) and hasattr(batches, "_sampler_iter"):
@@ -217,7 +221,7 @@ class SkippingSampler:
         self.draws_while_iterating = (
             False  # whether the sampler drew from a global generator after that batch
         )
-        self.on_first: Callable[[Any], None] = lambda _indices: None
+        self.on_first: Callable[[Any], None] | None = None  # It is called once, with `first`.
         self.is_paused = False  # While this is True the sampler yields nothing, so that workers start idle.
 
     def __len__(self) -> int:
@@ -252,7 +256,9 @@ class SkippingSampler:
                 pass
             self.draws_while_iterating = rng.capture() != rng_after_shuffle
             self._skip = None
-            self.on_first(self.first)
+            if on_first := self.on_first:
+                self.on_first = None  # It may refer to the loader, which refers to this sampler.
+                on_first(self.first)
         return self._remaining or iter(())
 
 

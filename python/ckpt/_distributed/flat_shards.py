@@ -83,6 +83,9 @@ class Span(NamedTuple):
 
     def boxes(self, flat: torch.Tensor, offset: int) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
         """Views the range, which begins at `flat[offset]`, as boxes. Yields each with its offset."""
+        if flat.ndim > 1:  # Without sharding, an original parameter's state has its whole shape.
+            yield (0,) * flat.ndim, flat.detach()
+            return
         # FSDP flattens a parameter in the order of its memory, which for channels_last is not row-major.
         order = sorted(range(self.whole.ndim), key=lambda it: -self.whole.stride(it))
         inverse = [order.index(it) for it in range(self.whole.ndim)]

@@ -192,6 +192,6 @@ def _restore_entries(
             example = boxes[0] if boxes else value
             dtype = span.shard.dtype if boxes == [] else tensors.dtype_named(example.dtype)
             is_whole = span.original is not None and not span.handle.uses_sharded_strategy
-            shape = member.whole.shape if is_whole else (_holder_size(member, span),)
-            state[key] = span.shard.new_zeros(shape, dtype=dtype)
+            like = member.whole if is_whole else torch.empty(_holder_size(member, span), device="meta")
+            state[key] = torch.zeros_like(like, dtype=dtype, device=span.shard.device)
         restore_span(value, span, state[key], member.offset, loader)
