@@ -115,7 +115,7 @@ def fit(run, tensor_ranks=1, saving=None, loader=None, ckpt_path=None, callbacks
         **quiet | options,
     )
     module = Layers()
-    loader = loader or DataLoader(range(24), 2, shuffle=True)
+    loader = DataLoader(range(24), 2, shuffle=True) if loader is None else loader
     trainer.fit(module, loader, DataLoader(range(4), 2), ckpt_path=ckpt_path)
     return module
 

@@ -65,7 +65,21 @@ def gathered(model, optimizer):
         state = optimizer.state_dict()["state"] if RANK == 0 else {}
         return model.module.state_dict(), {order[number]: it for number, it in state.items()}
     with Fsdp.state_dict_type(model, StateDictType.FULL_STATE_DICT):
-        return model.state_dict(), Fsdp.optim_state_dict(model, optimizer).get("state")
+        weights = model.state_dict()
+        if not model._use_orig_params:
+            return weights, Fsdp.optim_state_dict(model, optimizer).get("state")
+    # With the original parameters on CPUs, PyTorch's own gather returns one moment in the place of the other.
+    pieces = [None] * RANKS
+    own = {name.replace("_fsdp_wrapped_module.", ""): optimizer.state.get(it) for name, it in model.named_parameters()}
+    dist.all_gather_object(pieces, own)
+    moments = {}
+    for name, like in plain_model().named_parameters():
+        states = [it[name] for it in pieces if it[name]]
+        moments[name] = {"step": states[0]["step"]}
+        for key in ("exp_avg", "exp_avg_sq"):
+            joined = torch.cat([it[key].flatten() for it in states])
+            moments[name][key] = joined.as_strided(like.shape, like.stride())
+    return weights, moments
 
 
 def by_name(tree):
