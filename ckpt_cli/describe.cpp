@@ -45,6 +45,7 @@ std::string status_text(const CheckpointInfo& info) {
   std::string text(name_of(info.status));
   if (info.metadata && !info.metadata->finite) text += ", not finite";
   if (info.metadata && !info.metadata->suspect.empty()) text += ", suspect";
+  if (info.metadata && info.metadata->mid_step) text += ", mid-step";
   if (info.pinned) text += ", pinned";
   if (info.copied_in) text += ", copied in";
   if (!info.live && !info.copied_in && (info.status != Status::incomplete || !info.series.empty()))

@@ -43,7 +43,7 @@ std::string kept(const std::vector<Candidate>& all, const Retention& policy, Tim
 
 }  // namespace
 
-TEST_CASE("a step that was saved twice takes one slot of keep_last") {
+TEST_CASE("a step that was saved twice takes one slot of keep_last and of keep_major") {
   std::vector<Candidate> all = history("mmmmmm");
   all[2].step = all[3].step = 3;
   all[4].step = all[5].step = 4;
@@ -52,6 +52,7 @@ TEST_CASE("a step that was saved twice takes one slot of keep_last") {
   CHECK(kept(all, {.keep_last = 3}) == ".K.KKK");
   all[3].is_resume_point = false;
   CHECK(kept(all, {.keep_last = 2}) == "..K.KK");
+  CHECK(kept(all, {.major_every = 1, .keep_major = 2}) == "..K.KK");
 }
 
 TEST_CASE("retention follows its table") {

@@ -114,19 +114,23 @@ class Decision {
     }
   }
 
-  void keep_windows() {
-    keep_newest(policy_.keep_last.value_or(0), Reason::last,
-                [](const Candidate& it) { return is_sound_and_live(it) && !is_emergency(it); });
-    // A step may be saved twice, as at the end of an epoch. That must not push an earlier step out.
+  // A step may be saved twice, as at the end of an epoch. That must not push an earlier step out.
+  template <typename Filter>
+  void keep_newest_steps(std::int64_t count, Reason reason, Filter wanted) {
+    keep_newest(count, reason, wanted);
     std::optional<std::int64_t> step;
-    keep_newest(policy_.keep_last.value_or(0), Reason::last, [&](const Candidate& it) {
-      return is_sound_and_live(it) && !is_emergency(it) && it.is_resume_point &&
-             std::exchange(step, it.step) != it.step;
+    keep_newest(count, reason, [&](const Candidate& it) {
+      return wanted(it) && it.is_resume_point && std::exchange(step, it.step) != it.step;
     });
+  }
+
+  void keep_windows() {
+    keep_newest_steps(policy_.keep_last.value_or(0), Reason::last,
+                      [](const Candidate& it) { return is_sound_and_live(it) && !is_emergency(it); });
     keep_newest(policy_.keep_emergency.value_or(default_keep_emergency), Reason::emergency,
                 [](const Candidate& it) { return is_sound_and_live(it) && is_emergency(it); });
-    keep_newest(policy_.keep_major.value_or(0), Reason::major,
-                [&](const Candidate& it) { return is_sound_and_live(it) && is_major(it); });
+    keep_newest_steps(policy_.keep_major.value_or(0), Reason::major,
+                      [&](const Candidate& it) { return is_sound_and_live(it) && is_major(it); });
     if (!is_on(policy_.keep_within)) return;
     // One checkpoint from a host with a wrong clock must not push out all the others.
     Timestamp newest{};

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "formats/fail.hpp"
+#include "store/resolve.hpp"
 #include "store/verify.hpp"
 
 namespace ckpt::internal {
@@ -23,7 +24,9 @@ std::vector<std::string> names_to_try(const Catalog& catalog, const Log& log) {
   std::vector<std::string> names;
   const Item* latest = catalog.latest();
   for (const Item& item : catalog.items()) {
-    if (item.live) names.insert(names.begin(), item.name());
+    // A mid-step checkpoint comes after the one of its step that holds the trained weights.
+    const bool is_twin = item.live && !names.empty() && trained_twin(catalog, item).name() == names.front();
+    if (item.live) names.insert(names.begin() + (is_twin ? 1 : 0), item.name());
     if (item.live || item.abandoned_at || (latest && item.entry.step < latest->entry.step)) continue;
     log.warn("passing over {}: {}", item.name(),
              item.entry.is_committed() ? "it was copied in from elsewhere" : "it is incomplete");

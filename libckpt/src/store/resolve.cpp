@@ -29,6 +29,12 @@ const Item* select_live(const Catalog& catalog, const Reference& ref, const Rete
   return found;
 }
 
+// A step's number means the weights that were trained, and not those that were swapped in for an evaluation.
+const Item* select_trained(const Catalog& catalog, const Reference& ref, const Retention& policy) {
+  const Item* found = select_live(catalog, ref, policy);
+  return found && !ref.is_best() ? &trained_twin(catalog, *found) : found;
+}
+
 // A shell completes a checkpoint to its path, as in runs/gpt/step-00000100.
 const Item* at_path(const Catalog& catalog, const Path& path) {
   const Context& context = catalog.context();
@@ -60,6 +66,14 @@ const Item* named(const Catalog& catalog, const Reference& ref) {
 
 }  // namespace
 
+const Item& trained_twin(const Catalog& catalog, const Item& item) {
+  if (!item.metadata() || !item.metadata()->mid_step) return item;
+  const auto twin = std::find_if(catalog.items().rbegin(), catalog.items().rend(), [&](const Item& it) {
+    return it.live && it.entry.step == item.entry.step && it.is_good() && !it.metadata()->mid_step;
+  });
+  return twin == catalog.items().rend() ? item : *twin;
+}
+
 const Item* live_at_step(const Catalog& catalog, std::int64_t step) {
   return select_live(catalog, Reference(std::to_string(step)), {});
 }
@@ -71,7 +85,7 @@ const Item& resolve(const Catalog& catalog, std::string_view text) {
   const Item* item = ref.is_latest() || ref.is_best() ? nullptr : named(catalog, ref);
   if (!item)
     item = ref.is_latest() && !context.only.empty() ? catalog.named(context.only)
-                                                    : select_live(catalog, ref, policy);
+                                                    : select_trained(catalog, ref, policy);
   if (item) return *item;
 
   if (ref.is_latest()) fail(ErrorCode::not_found, "{} has no live checkpoint", context.directory.native());

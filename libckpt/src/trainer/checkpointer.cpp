@@ -30,7 +30,7 @@ Metadata Checkpointer::describe(Kind kind, std::string reason) const {
           .loss = info.loss,
           .metrics = std::move(metrics),
           .timestamp = context.now(),
-          .kind = kind,
+          .kind = kind == Kind::minor ? schedule.repeat_kind() : kind,
           .reason = std::move(reason),
           .micro_batch_size = batch_sizer.size(),
           .full_micro_batch_size = batch_sizer.requested(),

@@ -246,9 +246,10 @@ void Run::save(const Progress& at, const SaveOptions& options) {
   position_.add_info(options);
   Metadata metadata = checkpointer_.describe(options.major ? Kind::major : Kind::minor, "manual");
   metadata.mid_step = changes.is_mid_step;
-  const bool needs_repeat = changes.is_mid_step && !has_resume_point();
+  const bool needs_repeat = changes.is_mid_step && (options.major || !has_resume_point());
+  const Kind kind = metadata.kind;
   checkpointer_.save(std::move(metadata));
-  if (needs_repeat) schedule_.repeat_save("manual");
+  if (needs_repeat) schedule_.repeat_save("manual", kind);
 }
 
 void Run::save_for_metrics(Recorder::Save save, const Metrics& metrics, StateChanges changes, Until until) {
@@ -260,13 +261,14 @@ void Run::save_for_metrics(Recorder::Save save, const Metrics& metrics, StateCha
   metadata.mid_step = changes.is_mid_step;
   const bool needs_repeat =
       (changes.is_mid_step || (is_alone && changes.has_other_weights)) && !has_resume_point();
+  const Kind kind = metadata.kind;
   if (is_alone)
     checkpointer_.write_on_leader(std::move(metadata), until);
   else if (save == Recorder::Save::offered)
     checkpointer_.write_as_offered(std::move(metadata), until);
   else
     checkpointer_.write(std::move(metadata), until);
-  if (needs_repeat) schedule_.repeat_save(recorded_reason);
+  if (needs_repeat) schedule_.repeat_save(recorded_reason, kind);
   // A later save of this step may have other weights, and must not get these metrics.
   if (changes.has_other_weights) recorder_.leave_step(position_.at()->step);
 }

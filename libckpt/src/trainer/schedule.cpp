@@ -26,6 +26,7 @@ void Schedule::restart(const Progress& at, double seconds) {
 void Schedule::note_save(double seconds) {
   saved_seconds_ = seconds;
   repeat_.clear();
+  repeat_kind_ = Kind::minor;
 }
 
 std::string Schedule::due_for_epoch(const Progress& at) const {

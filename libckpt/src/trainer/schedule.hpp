@@ -25,7 +25,11 @@ class Schedule {
   void note_save(double seconds);
 
   // A save in the middle of a step is no place to resume from, so another is due at the next step boundary.
-  void repeat_save(std::string reason) { repeat_ = std::move(reason); }
+  void repeat_save(std::string reason, Kind kind = Kind::minor) {
+    repeat_ = std::move(reason);
+    if (kind == Kind::major) repeat_kind_ = kind;
+  }
+  Kind repeat_kind() const { return repeat_kind_; }
   const std::string& due_as_repeat() const { return repeat_; }
 
   // Call this only for a save at a point where the epoch's closing work, such as a scheduler's step, is sure
@@ -44,6 +48,7 @@ class Schedule {
   double step_ended_ = 0;
   double step_seconds_ = 0;
   std::string repeat_;
+  Kind repeat_kind_ = Kind::minor;
 };
 
 }  // namespace ckpt::internal
