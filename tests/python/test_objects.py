@@ -2,6 +2,7 @@
 
 import argparse
 import array
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -9,7 +10,9 @@ import enum
 import fractions
 import functools
 import io
+import itertools
 import logging
+import operator
 import random
 import re
 import sys
@@ -249,6 +252,93 @@ def test_no_function_or_reducer_is_called_even_if_it_is_allowed(tmp_path):
     assert (loaded["own"].x, loaded["named"], loaded["unimported"]) == (1, named, unimported)
     assert pickled.value["class"] == "test_objects.rebuild"
     assert CALLS == [] and "colorsys" not in sys.modules
+
+
+CALLS = []
+
+
+def noted(*arguments):
+    CALLS.append(arguments)
+
+
+def saved_object(name, **fields):
+    return ckpt.Tagged("python.object", {"class": name} | fields)
+
+
+def test_an_object_in_the_place_of_plain_data_cannot_get_a_function_called(tmp_path):
+    function = ckpt.Tagged("python.global", f"{__name__}.noted")
+    methods = dict.fromkeys(["keys", "items", "get", "__array__", "__getitem__"], function)
+    traps = [
+        saved_object("collections.defaultdict", entries={}, option=function),
+        saved_object("argparse.Namespace", attributes=methods),
+        saved_object("collections.OrderedDict", entries={}, attributes=methods),
+    ]
+    tags = ["python." + it for it in ("defaultdict", "Counter", "OrderedDict", "deque", "dict", "complex")]
+    tags += ["numpy.objects", "numpy.scalars", "numpy.ndarray", "torch.sparse_coo", "torch.Size"]
+    classes = ["random.Random", "uuid.UUID", "numpy.float64", "re.Pattern", "builtins.list_iterator"]
+    classes += ["builtins.dict", "argparse.Namespace", "torch._C.Generator"]
+    for number, trap in enumerate(traps):
+        nodes = [ckpt.Tagged(tag, it) for tag in tags for it in (trap, (trap, trap), [trap])]
+        for name in classes:
+            nodes += [saved_object(name, **{it: trap}) for it in ("state", "entries", "attributes", "arguments")]
+            nodes.append(saved_object(name, arguments=(trap,)))
+        ckpt.save(tmp_path, {f"n{index}": it for index, it in enumerate(nodes)}, step=number)
+        with safe_globals([noted]), ckpt.Store(tmp_path).open() as checkpoint:
+            for index in range(len(nodes)):
+                with contextlib.suppress(ckpt.Error):
+                    checkpoint.load([f"n{index}"])
+    assert CALLS == []
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+    def __call__(self):
+        pass
+
+
+class OwnDict(dict):
+    def __init__(self):
+        self.__dict__ = self
+
+
+def test_iterators_and_odd_dicts_come_back(tmp_path, caplog):
+    def state():
+        values = [iter([1, 2, 3]), iter(range(1, 9)), itertools.count(1), Attributes(), OwnDict()]
+        return Holder([*values, torch.zeros(2).max(0), ..., operator.itemgetter(1)])
+
+    saved, resumed = state(), state()
+    assert [next(it) for it in saved.value[:3]] == [1, 1, 1]
+    saved.value[3]["a"] = saved.value[4].a = 5
+    save_tracked(tmp_path, part=saved)
+    resume_tracked(tmp_path, part=resumed)
+    assert [next(it) for it in resumed.value[:3]] == [2, 2, 2]
+    attributes, own, largest, dots, second = resumed.value[3:]
+    assert (attributes.a, own.a, vars(own) is own, largest.values, dots, second("ab")) == (5, 5, True, 0, ..., "b")
+    assert warnings_in(caplog) == []
+
+
+def test_shared_lists_and_parameters_as_keys_stay_the_live_ones(tmp_path):
+    def parts(seed):
+        model, log = small_model(seed), [seed]
+        return {"model": model, "more": {"a": log, "b": log}, "ema": {it: it + 1 for it in model.parameters()}}
+
+    save_tracked(tmp_path, **parts(1))
+    resume_tracked(tmp_path, **(live := parts(2)))
+    assert live["more"]["a"] is live["more"]["b"] == [1]
+    assert all(live["ema"][it].equal(it + 1) for it in live["model"].parameters())
+
+
+def test_a_dense_subclass_that_is_not_allowed_resumes_as_a_plain_tensor(tmp_path, caplog):
+    class Image(torch.Tensor):
+        pass
+
+    best = torch.ones(2).as_subclass(Image)
+    best.meta = Plain()
+    save_tracked(tmp_path, state={"best": best})
+    resume_tracked(tmp_path, state=(live := {"best": None}))
+    assert_same(live, {"best": torch.ones(2)})
+    assert ["is a plain tensor now" in it for it in warnings_in(caplog)] == [True]
 
 
 def test_an_enum_member_that_is_gone_is_a_mismatch(tmp_path):

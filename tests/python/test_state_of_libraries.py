@@ -141,3 +141,13 @@ def test_on_two_ranks(tmp_path):
         resume_tracked(
             tmp_path / "sharded", model=model, optimizer=torchao.optim.AdamW8bit(model.parameters())
         )
+
+
+def test_a_config_keeps_its_interpolations_when_one_value_differs(tmp_path, monkeypatch):
+    omegaconf = pytest.importorskip("omegaconf").OmegaConf
+    written = {"a": {"twin": "${lr}", "rank": "${oc.env:OWN_RANK}"}, "lr": 1, "set": "${lr}"}
+    saved, live = omegaconf.create(written | {"lr": 2, "set": 7}), omegaconf.create(written)
+    for rank, (action, config) in enumerate([(save_tracked, saved), (resume_tracked, live)]):
+        monkeypatch.setenv("OWN_RANK", str(rank))
+        action(tmp_path, state={"config": config})
+    assert omegaconf.to_container(live) == written | {"lr": 2, "set": 7}

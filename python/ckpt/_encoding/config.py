@@ -1,10 +1,12 @@
 """Converts a run's config to plain values, so that any program can read it and two can be compared."""
 
+import contextlib
 import dataclasses
 import datetime
 import decimal
 import enum
 import fractions
+import inspect
 import sys
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -38,7 +40,8 @@ def _settings_of(value: Any) -> Any:
     # A class's own method comes first, because it may leave out secrets, as TrainingArguments does.
     for method in ("to_dict", "model_dump", "_asdict", "as_dict"):
         if callable(getattr(kind, method, None)):
-            return getattr(value, method)()
+            with contextlib.suppress(TypeError):  # It needs arguments, so it is not the method that is meant.
+                return getattr(value, method)()
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence | Set):
@@ -63,7 +66,8 @@ def _plain(value: Any, parents: tuple[int, ...], in_object: bool) -> Any:
         return value.value if type(value.value) in (bool, *_SCALARS) else value.name
     if isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor)):
         # A tensor that the caller has put into the config directly is refused by the core.
-        return value if not in_object else value.tolist() if np.prod(value.shape) <= 1024 else name_of(kind)
+        is_small = np.prod(value.shape) <= 1024 and not getattr(value, "is_meta", False)
+        return value if not in_object else value.tolist() if is_small else name_of(kind)
     if kind in _KEPT or isinstance(value, np.generic | np.dtype):
         return value
     if isinstance(value, PurePath):
@@ -75,7 +79,7 @@ def _plain(value: Any, parents: tuple[int, ...], in_object: bool) -> Any:
             return scalar.__getnewargs__(value)[0]
     if isinstance(value, _AS_TEXT):
         return str(value)
-    if callable(value) and hasattr(value, "__qualname__"):
+    if isinstance(value, type) or inspect.isroutine(value):
         return name_of(value)
     if id(value) in parents or len(parents) > _MAX_DEPTH:
         return name_of(kind)

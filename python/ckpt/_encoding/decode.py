@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from .. import _core
 from .._types import Error, Tagged
 from . import arrays, classes, objects
 from .encode import FACTORIES, has_state_dict
+from .forms import exactly, plain
 from .nodes import METADATA, METADATA_KEY, MISSING, PACKED, fields_of, has_tag, nodes_in, unpacked
 from .nodes import child_of as child_of
 from .nodes import entries_of as entries_of
@@ -35,18 +36,23 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "python.complex": lambda it: complex(*it),
     "python.bytearray": lambda it: bytearray(memoryview(it)),
     "python.range": lambda it: range(*it),
-    "python.deque": lambda it: deque(*it),
-    "python.Counter": lambda it: Counter(dict(it)),
-    "python.OrderedDict": OrderedDict,
-    "python.defaultdict": lambda it: defaultdict(FACTORIES[it[0]], it[1]),
     "python.Path": Path,
     "python.PurePosixPath": PurePosixPath,
     "python.PureWindowsPath": PureWindowsPath,
     "numpy.ndarray": lambda it: arrays.array_from_bytes(*it),
-    "numpy.objects": lambda it: np.fromiter(it[1], object).reshape(it[0]),
     "numpy.scalar": lambda it: arrays.array_from_bytes(*it)[()],
     "numpy.scalars": lambda it: list(np.array(it[1], arrays.dtype_of(it[0]))),
     "numpy.dtype": arrays.dtype_of,
+}
+# These hold any values, so each checks only its own outer form.
+_CONTAINERS: dict[str, Callable[[Any], Any]] = {
+    "python.deque": lambda it: deque(exactly(exactly(it, tuple)[0], list), plain(it[1])),
+    "python.Counter": lambda it: Counter(exactly(it, dict)),
+    "python.OrderedDict": lambda it: OrderedDict(exactly(it, dict)),
+    "python.defaultdict": lambda it: defaultdict(FACTORIES[exactly(it, tuple)[0]], exactly(it[1], dict)),
+    "numpy.objects": lambda it: np.fromiter(exactly(exactly(it, tuple)[1], list), object).reshape(
+        plain(it[0])
+    ),
 }
 _OBJECTS = ("python.object", "pickle.object", "torch.subclass")
 
@@ -56,7 +62,7 @@ _ABSENT = object()
 
 def _holds_inert_keys(saved: Any, decoded: Any) -> bool:
     """Whether a dict within a tagged node had to stay a list of pairs, so that the node can't be built."""
-    inner = decoded[-1] if has_tag(saved, "python.defaultdict") else decoded
+    inner = exactly(decoded, tuple)[-1] if has_tag(saved, "python.defaultdict") else decoded
     return has_tag(inner, "python.dict")
 
 
@@ -82,6 +88,11 @@ class Decoder:
         self._decoded: dict[tuple[str, int], Any] = {}
         self._in_object = False
 
+    def share_tensors_with(self, other: "Decoder") -> Self:
+        """Makes the two decode a tensor that both meet as one object."""
+        self._decoded = other._decoded
+        return self
+
     def decode(self, saved: Any, live: Any = None) -> Any:
         """Decodes `saved` to replace `live`. Each tensor goes to the device of the one that it replaces."""
         value = self._decode(saved, live)
@@ -106,7 +117,7 @@ class Decoder:
     def _entries(self, saved: Mapping[Any, Any], live: Any) -> dict[Any, Any]:
         if has_tag(metadata := saved.get(METADATA_KEY), METADATA):
             rest = {key: it for key, it in saved.items() if it is not metadata}
-            return with_metadata(self._entries(rest, live), self.decode(metadata.value))
+            return with_metadata(self._entries(rest, live), exactly(self.decode(metadata.value), dict))
         entries = {}
         for key, child in saved.items():
             if (value := self._decode(child, child_of(live, key))) is not _ABSENT:
@@ -185,18 +196,21 @@ class Decoder:
             live = (None, live)
         elif tag == "python.deque":
             live = (list(live),) if isinstance(live, deque) else None
-        value = self.decode(value, live if tag in _BUILDERS else None)
-        return (
-            _BUILDERS[tag](value)
-            if tag in _BUILDERS and not _holds_inert_keys(saved, value)
-            else Tagged(tag, value)
-        )
+        value = self.decode(value, live if tag in _CONTAINERS else None)
+        if tag in _CONTAINERS and not _holds_inert_keys(saved, value):
+            return _CONTAINERS[tag](value)
+        return _BUILDERS[tag](plain(value)) if tag in _BUILDERS else Tagged(tag, value)
 
     def _hashed(self, saved: Tagged, live: Any) -> Any:
         """Decodes a set, or a dict that is stored as pairs. It stays tagged if its keys are inert."""
         is_dict = saved.tag == "python.dict"
-        items = saved.value if isinstance(saved.value, list) else self.decode(saved.value)
-        keys = [self._decode(it[0] if is_dict else it, None) for it in items]
+        items = saved.value if isinstance(saved.value, list) else plain(self.decode(saved.value))
+        # A dict that has parameters for keys must go on having the live ones.
+        live_keys = list(live) if is_dict and isinstance(live, Mapping) and len(live) == len(items) else None
+        keys = [
+            self._decode(key, child_of(live_keys, index) if isinstance(key, _core.SavedTensor) else None)
+            for index, key in enumerate(it[0] if is_dict else it for it in items)
+        ]
         try:
             hash(tuple(keys))
         except TypeError:
@@ -275,7 +289,7 @@ class Decoder:
                 raise ValueError("it has no such member")
             return member
         if special := special_for(kind):
-            state = self.decode(saved["state"])
+            state = special.check(self.decode(saved["state"]))
             self.reader.wait()
             if live is None or special.set is None or not self.takes(live):
                 return special.make(kind, state)
@@ -301,6 +315,8 @@ class Decoder:
 
         before = _fields_if_any(subclasses.take_apart, live)
         fields = self.decode(saved, before)
+        for name in fields.keys() & {"tensors", "attributes"}:
+            exactly(fields[name], dict)
         if before and subclasses.is_unchanged(
             fields, before | subclasses.outline_of(live) | {"class": fields["class"]}
         ):
@@ -324,12 +340,12 @@ class Decoder:
                 lazy = torch.nn.UninitializedParameter if value else torch.nn.UninitializedBuffer
                 return live if torch.nn.parameter.is_lazy(live) else lazy()
             if tag in tensors.CONSTANTS:
-                return tensors.CONSTANTS[tag](value)
+                return tensors.CONSTANTS[tag](plain(value))
             if tag not in tensors.COMPOSITE_TAGS:
                 return Tagged(tag, value)
             # A sparse or quantized tensor can be assembled only after its parts have been read.
             self.reader.wait()
-            built = tensors.assemble(tag, value)
+            built = tensors.assemble(tag, plain(value))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -350,7 +366,7 @@ class Decoder:
                 before = {} if live is None or kind is None else objects.attributes_of(live)
                 attributes = self.decode(fields.get("attributes", {}), before) if kind else {}
             tensor = live if data is live else subclasses.with_details(data, kind, fields)
-            objects.set_attributes(tensor, attributes)
+            objects.set_attributes(tensor, exactly(attributes, dict))
             self._decoded["details", fields["data"].id] = tensor
         return self._decoded["details", fields["data"].id]
 

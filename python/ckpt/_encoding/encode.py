@@ -136,6 +136,12 @@ class _Encoder:
             reason = str(error)
         except Error as error:
             reason = str(error)
+        except MemoryError:
+            raise
+        except Exception as error:  # Even looking at an object runs its own code, which may raise anything.
+            if kind in _CONTAINERS or has_state_dict(value) or kind in _ENCODERS:
+                raise
+            reason = f"a {name_of(kind)} can't be stored: {error!r}"
         finally:
             self._open.discard(id(value))
         self._nodes, self._bytes = nodes, size

@@ -13,6 +13,7 @@ import enum
 import fractions
 import functools
 import io
+import operator
 import random
 import sys
 import types
@@ -22,6 +23,7 @@ from typing import Any
 
 import numpy as np
 
+from .forms import exactly, plain
 from .scope import name_of
 from .special import SPECIAL, special_for
 
@@ -32,7 +34,7 @@ _SEQUENCES = (list, deque, set, bytearray)
 # The __new__ of these built-in classes takes the arguments that their __reduce__ gives.
 _MADE_FROM_ARGUMENTS = (
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
-    *(decimal.Decimal, slice, array.array, types.SimpleNamespace),
+    *(decimal.Decimal, slice, array.array, types.SimpleNamespace, operator.itemgetter),
 )
 
 # A file may name these classes without their being allowed, because they hold nothing but data.
@@ -98,8 +100,12 @@ def has_own_reducer(kind: type) -> bool:
 
 def is_importable(thing: Any) -> bool:
     """Whether a function can be told by its name. A lambda or a closure can't."""
-    module = sys.modules.get(getattr(thing, "__module__", None) or "")
-    for name in (getattr(thing, "__qualname__", ""), getattr(thing, "__name__", "")):
+    try:
+        module = sys.modules.get(getattr(thing, "__module__", None) or "")
+        names = [getattr(thing, it, None) or "" for it in ("__qualname__", "__name__")]
+    except LookupError:  # A dict whose keys are also its attributes raises this for one that it lacks.
+        return False
+    for name in names:
         found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
         if found is not None and getattr(found, "__func__", found) is thing:
             return True
@@ -108,8 +114,8 @@ def is_importable(thing: Any) -> bool:
 
 def _flattened(state: Any) -> dict[Any, Any]:
     """Joins the two dicts that make up the state of an object with __slots__."""
-    own, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
-    return {**(own or {}), **(slots or {})}
+    parts = state if type(state) is tuple and len(state) == 2 else (state,)
+    return {name: it for part in parts if part is not None for name, it in dict.items(part)}
 
 
 def attributes_of(value: Any) -> dict[Any, Any]:
@@ -147,6 +153,8 @@ def _extension_fields(value: Any, base: type) -> dict[str, Any]:
     state = rest.pop(0) if rest else None
     if make is vars(copyreg)["__newobj__"]:
         arguments = arguments[1:]
+    elif make is kind and hasattr(kind, "n_sequence_fields"):  # a named tuple, such as torch.max() returns
+        return {"arguments": arguments}
     elif make is not kind or not (base in _MADE_FROM_ARGUMENTS or base is functools.partial or not arguments):
         raise TypeError("only a function can rebuild it")
     elif not arguments and not hasattr(kind, "__setstate__") and base not in _MADE_FROM_ARGUMENTS:
@@ -189,6 +197,8 @@ def take_apart(value: Any) -> dict[str, Any]:
         return _extension_fields(value, base)
     if base in (defaultdict, deque):
         fields["option"] = value.default_factory if base is defaultdict else value.maxlen
+    if base in _DICTS and kind.__dictoffset__ and vars(value) is value:
+        return fields | {"is_own_dict": True}
     return fields | _own_state(value, base)
 
 
@@ -217,9 +227,11 @@ def member_of(kind: type[enum.Enum], fields: dict[str, Any]) -> enum.Enum | None
 
 def create(kind: type, arguments: tuple[Any, ...]) -> Any:
     """Returns an instance of `kind` that holds only `arguments`, for fill() to complete."""
-    base = _builtin_base(kind)
+    base, arguments = _builtin_base(kind), exactly(arguments, tuple)
     if base is np.ndarray:
         return np.ndarray.view(arguments[0], kind)
+    if issubclass(base, np.generic):  # NumPy looks for methods such as __array__ on its argument.
+        plain(arguments)
     instance = base.__new__(kind, *arguments)
     if base is tuple and len(getattr(kind, "_fields", instance)) != len(instance):
         raise ValueError(f"it was saved with {len(instance)} fields")
@@ -236,15 +248,22 @@ def fill(instance: Any, fields: dict[str, Any], stale: list[Any]) -> None:
         base.__init__(instance, (), fields.get("option"))
     if base in _DICTS:
         base.clear(instance)
-        for key, value in fields.get("entries", {}).items():
+        for key, value in dict.items(fields.get("entries", {})):
             base.__setitem__(instance, key, value)
     elif base in _SEQUENCES:
         base.clear(instance)
         (base.update if base is set else base.extend)(instance, fields.get("items", ()))
+    if fields.get("is_own_dict"):
+        object.__setattr__(instance, "__dict__", instance)
+        return
     if "state" in fields and hasattr(kind, "__setstate__"):
+        if issubclass(kind, random.Random | uuid.UUID) and isinstance(fields["state"], defaultdict):
+            raise TypeError("its state is a defaultdict")
         instance.__setstate__(fields["state"])
         return
     attributes = _flattened(fields.get("attributes", fields.get("state")))
+    if kind is OrderedDict and any(hasattr(kind, str(it)) for it in attributes):
+        raise TypeError("it replaces a method")
     for name in set(stale).intersection(attributes_of(instance) if stale else ()).difference(attributes):
         object.__delattr__(instance, name)
     set_attributes(instance, attributes)

@@ -1,13 +1,18 @@
 """Stores the objects of well-known libraries whose attributes are hidden, or are more than their state."""
 
+import ast
+import itertools
 import json
 import logging
 import re
 import sys
+import zoneinfo
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from .forms import exactly, plain
 
 
 class Special(NamedTuple):
@@ -16,6 +21,9 @@ class Special(NamedTuple):
     get: Callable[[Any], Any]
     make: Callable[[Any, Any], Any]
     set: Callable[[Any, Any], object] | None = None
+    check: Callable[[Any], Any] = (
+        plain  # It is given a state from a file, and returns it if its form is right.
+    )
 
 
 BIT_GENERATORS = {
@@ -82,8 +90,8 @@ def plain_omegaconf(node: Any) -> Any:
 def _escaped(content: Any) -> Any:
     """Escapes interpolations, because OmegaConf would call the resolver that a text from a file names."""
     if isinstance(content, dict):
-        return {key: _escaped(it) for key, it in content.items()}
-    if isinstance(content, list | tuple):
+        return {key: _escaped(it) for key, it in dict.items(content)}
+    if type(content) in (list, tuple):
         return type(content)(map(_escaped, content))
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", content) if isinstance(content, str) else content
 
@@ -93,11 +101,59 @@ def _state_of_omegaconf(node: Any) -> dict[str, Any]:
     return {"content": plain_omegaconf(node), "flags": {name: it for name, it in flags.items() if it}}
 
 
+def _check_omegaconf(state: Any) -> Any:
+    plain(exactly(state, dict)["flags"])
+    return state
+
+
+def _update_omegaconf(node: Any, content: Any, is_last_pass: bool) -> None:
+    """Sets only what differs, so that the config keeps its interpolations and its schema."""
+    omegaconf, live = sys.modules["omegaconf"], plain_omegaconf(node)
+    if live == content:
+        return
+    with omegaconf.flag_override(node, ["struct", "readonly"], False):
+        if type(live) is not dict or type(content) is not dict:
+            node._set_value(_escaped(content))
+            return
+        for key in live.keys() - content.keys():
+            del node[key]
+        for key, value in content.items():
+            if key in live and live[key] == value:
+                continue
+            child = node._get_node(key) if key in live else None
+            # An interpolation may come right once the values that it refers to have. One with a resolver, such
+            # as ${oc.env:RANK}, is meant to differ between starts.
+            if child is not None and child._is_interpolation():
+                if is_last_pass and not re.search(r"\$\{[\w.]+:", child._value()):
+                    node[key] = _escaped(value)
+            elif omegaconf.OmegaConf.is_dict(child) and type(value) is dict:
+                _update_omegaconf(child, value, is_last_pass)
+            else:
+                node[key] = _escaped(value)
+
+
 def _set_omegaconf(node: Any, state: dict[str, Any]) -> None:
-    # An unchanged config is left alone, so that it keeps its interpolations and its schema.
-    if plain_omegaconf(node) != state["content"]:
-        with sys.modules["omegaconf"].flag_override(node, ["struct", "readonly"], False):
-            node._set_value(_escaped(state["content"]))
+    for is_last_pass in (False, True):
+        _update_omegaconf(node, state["content"], is_last_pass)
+
+
+def _state_of_iterator(iterator: Any) -> tuple[Any, int]:
+    _, (sequence,), *rest = iterator.__reduce__()
+    return sequence, rest[0] or 0 if rest else 0
+
+
+def _make_iterator(_kind: Any, state: tuple[Any, int]) -> Any:
+    if type(state[0]) not in (list, tuple, range):
+        raise TypeError("it holds no sequence")
+    iterator = iter(state[0])
+    iterator.__setstate__(state[1])
+    return iterator
+
+
+def _key_of_zone(zone: zoneinfo.ZoneInfo) -> str:
+    if zone.key is None:
+        raise TypeError("it was read from a file, and has no name")
+    return zone.key
 
 
 def is_omegaconf(kind: type) -> bool:
@@ -109,6 +165,7 @@ _OMEGACONF = Special(
     _state_of_omegaconf,
     lambda kind, state: kind(_escaped(state["content"]), flags=state["flags"]),
     _set_omegaconf,
+    _check_omegaconf,
 )
 _TORCH_GENERATOR = Special(
     lambda it: (str(it.device), it.get_state().numpy().tobytes()),
@@ -132,6 +189,16 @@ SPECIAL: dict[type, Special] = {
         lambda it, text: it.set_state(json.loads(text)),
     ),
     np.random.SeedSequence: Special(lambda it: _text_of(it.state), lambda kind, it: kind(**json.loads(it))),
+    **dict.fromkeys(
+        (type(iter(it)) for it in ([], (), range(0))),
+        Special(_state_of_iterator, _make_iterator, check=lambda it: exactly(it, tuple)),
+    ),
+    # Only its text shows where a count stands, without moving it.
+    itertools.count: Special(
+        lambda it: ast.literal_eval(f"[{repr(it)[len('count(') : -1]}]"), lambda kind, it: kind(*it)
+    ),
+    zoneinfo.ZoneInfo: Special(_key_of_zone, lambda kind, it: kind(it)),
+    type(...): Special(lambda _: None, lambda kind, _: kind()),
     re.Pattern: Special(lambda it: (it.pattern, it.flags), lambda _, it: re.compile(*it)),
     **dict.fromkeys(
         (logging.Logger, logging.RootLogger), Special(lambda it: it.name, lambda _, it: logging.getLogger(it))
