@@ -105,6 +105,9 @@ class _FitCall:
         self._is_catching_up = False  # True from the resume until the loop reaches the saved position.
         self._is_closed = False
         self._known_metrics: dict[str, float] = {}
+        # The loaders' states without the batch that Lightning has fetched ahead, and with it.
+        self._trained_place: list[Any] = []
+        self._fetched_place: list[Any] = []
         self._mesh = trainer.strategy.device_mesh if _is_model_parallel(trainer.strategy) else None
 
     def start(self, resume_options: Mapping[str, Any]) -> None:
@@ -145,6 +148,8 @@ class _FitCall:
         # others, as weight averaging does.
         if _is_same_memory(state.get("state_dict", {}), weights):
             state.pop("state_dict", None)
+        if self._trained_place and self._has_fetched_ahead():
+            state["loops"]["fit_loop"]["state_dict"]["combined_loader"] = self._trained_place
         # Metrics are stored as floats, because a NaN in a tensor would mark the checkpoint as not finite.
         state["callback_metrics"] = scalars_of(self._trainer.callback_metrics)
         state["loader_made_in_epoch"] = self._fit_loop._last_train_dl_reload_epoch
@@ -154,6 +159,14 @@ class _FitCall:
             loaders.has_live_workers(it) for it in self._validation_loaders()
         ]
         return state
+
+    def _has_fetched_ahead(self) -> bool:
+        """Lightning stays one batch ahead of a loader without a length, and its own resume drops that batch."""
+        return bool(getattr(self._fit_loop._data_fetcher, "batches", None))
+
+    def _note_place(self) -> None:
+        states = self._fit_loop._combined_loader._state_dicts() if self._has_fetched_ahead() else []
+        self._trained_place, self._fetched_place = self._fetched_place, copy.deepcopy(states)
 
     def _ranks(self) -> list[int]:
         """Returns the number of data-parallel and of tensor-parallel ranks."""
@@ -254,6 +267,7 @@ class _FitCall:
     def _start_batches(self, start: Callable[[Any], None], fetcher: Any) -> None:
         if not self._is_catching_up:
             start(fetcher)
+            self._note_place()
             if self._loop_state.restored is None and self.run.at.step == self.run.at.epoch == 0:
                 # The run is new, but Lightning may have resumed from a ckpt_path, so take its position.
                 done = self._epoch_loop.batch_progress.current.completed
@@ -285,9 +299,11 @@ class _FitCall:
         self._epoch_loop._restarting = True
         start(fetcher)
         self._epoch_loop._restarting = False
+        self._note_place()
 
     def _finish_batch(self, finish: Callable[[Any], None], fetcher: Any) -> None:
         finish(fetcher)
+        self._note_place()
         at = self.run.at
         at.epoch, at.batch_index = (
             self._trainer.current_epoch,

@@ -152,7 +152,7 @@ def lightning_on_other_ranks(name="lightning", tensor_ranks=1):
     run = FOLDER / name
     module = fit(run, tensor_ranks, max_epochs=1)
     assert_is_saved(module.at_start, run, 2)
-    assert len(WARNINGS) == 1, WARNINGS
+    assert len(WARNINGS) == 1 or (dist.get_rank() > 0 and not WARNINGS), WARNINGS
     before = {row for rank in torch.load(FOLDER / f"{name}.seen") for batch in rank for row in batch}
     after = [row for rank in gathered(module.seen)[::tensor_ranks] for batch in rank for row in batch]
     assert before | set(after) == set(range(24))

@@ -12,7 +12,7 @@ import pytest
 import torch
 from loops import Crash, seed_all
 from support import assert_same, warnings_in
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 import ckpt
 from ckpt._data import plain
@@ -86,6 +86,24 @@ class Wrapper(IterableDataset):
         return iter(self.inner)
 
 
+class Repeating(Wrapper):
+    """Like a stream that packs tokens, it holds samples that its source has passed."""
+
+    def __iter__(self):
+        return (it for item in self.inner for it in (item, item + 100, item + 200))
+
+
+class OwnNoise:
+    def __init__(self):
+        self.noise = np.random.default_rng(0)
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return index + self.noise.random()
+
+
 class Noisy:
     def __len__(self):
         return SIZE
@@ -112,7 +130,7 @@ def prefetched(batches, depth):
         yield queue.popleft()
 
 
-def train(directory, make, stop=None, seed=0, depth=0, sets_epoch=False, epochs=3):
+def train(directory, make, stop=None, seed=0, depth=0, sets_epoch=False, epochs=3, wrap=lambda it: it):
     """Returns what each step saw. `make()` gives the part to track, and the loader.
 
     `stop` is a kind and a step. The run crashes after that step, or closes at the next batch or epoch.
@@ -125,7 +143,7 @@ def train(directory, make, stop=None, seed=0, depth=0, sets_epoch=False, epochs=
         while at.epoch < epochs:
             if sets_epoch:
                 loader.dataset.set_epoch(at.epoch)
-            batches = manager.batches(loader, at)
+            batches = manager.batches(wrap(loader), at)
             for batch in prefetched(batches, depth) if depth else batches:
                 if stop == ("batch", at.step):
                     manager.save(at)
@@ -181,6 +199,8 @@ LOADERS = {
     "stream in a worker": lambda: by_stream(RingStream(), num_workers=1),
     "stream with no place": lambda: by_stream(EpochsStream()),
     "wrapped stream": lambda: (it := RingStream(), DataLoader(Wrapper(it), 4)),
+    "stream in a wrapper with a buffer": lambda: (it := RingStream(5), DataLoader(Repeating(it), 4)),
+    "dataset with a generator": lambda: (None, DataLoader(Subset(OwnNoise(), range(SIZE)), 4, shuffle=True)),
     "no DataLoader": lambda: itself(RingOfBatches(4)),
     "sampler": lambda: by_sampler(Ring(16)),
     "sampler with a short batch": lambda: by_sampler(Ring()),
@@ -212,6 +232,47 @@ def test_batches_that_were_fetched_ahead_are_trained_once(tmp_path, caplog, name
     stops = [("step", it) for it in range(1, 9)]
     assert len(assert_exact(tmp_path, LOADERS[name], stops, depth=depth)) == 12
     assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("wrap", [iter, lambda it: itertools.islice(it, 4), lambda it: (x for x, in zip(it))])
+def test_a_loader_that_is_passed_already_started_draws_its_seed_once(tmp_path, caplog, wrap):
+    assert_exact(tmp_path, lambda: (None, DataLoader(range(SIZE), 4, shuffle=True)), wrap=wrap)
+    assert warnings_in(caplog) == []
+
+
+class Rest:
+    """It has indices, and restores its place by leaving out what it has given."""
+
+    first = given = 0
+
+    def __len__(self):
+        return SIZE - self.first
+
+    def __getitem__(self, index):
+        self.given = self.first + index + 1
+        return self.first + index
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.first = self.given = state["given"]
+
+
+def test_a_dataset_with_indices_may_restore_its_place_by_getting_shorter(tmp_path, caplog):
+    assert_exact(tmp_path, lambda: by_stream(Rest()), [("step", 1), ("step", 3)], epochs=1)
+    assert warnings_in(caplog) == []
+
+
+def test_a_dataset_of_another_length_and_a_stream_that_counts_epochs_are_reported(tmp_path, caplog):
+    class Counting(IterableDataset):
+        __iter__, epoch = Epochs.__iter__, 0
+
+    train(tmp_path / "a", lambda: (None, DataLoader(range(14), 4)), ("step", 1))
+    train(tmp_path / "a", lambda: (None, DataLoader(range(13), 4)))
+    train(tmp_path / "b", lambda: (None, DataLoader(Counting(), 4)))
+    length, count = warnings_in(caplog)
+    assert "had 14 samples" in length and "counts epochs by itself" in count
 
 
 def test_a_stream_that_holds_its_place_is_not_read_again(tmp_path):

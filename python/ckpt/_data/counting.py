@@ -31,14 +31,20 @@ class BatchCount:
         """Whether a prefetcher still holds batches of an epoch that `at` has left."""
         return self.lead > 0 and self._uncounted > 0
 
+    @property
+    def has_stepped_on_all_batches(self) -> bool:
+        """Whether an epoch's loop has ended, and its last batch has had its step."""
+        return bool(self._cursor and self._cursor.end) and not self.unstepped and not self._uncounted
+
     def follow(self, cursor: Cursor, batches: Iterator[Any]) -> Iterator[Any]:
         at = cursor.at
         if self._cursor or at.batch_index == 0:  # Otherwise a resumed run goes on with its epoch.
             self.last_lead = None
         self._cursor, self._step, self._index = cursor, at.step, at.batch_index
         for batch in batches:
+            step = at.step
             yield batch
-            if at.step == self._step:
+            if at.step == step:
                 self.unstepped += 1
             self.note(at)
         if not cursor.is_miscounted:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, SequentialSampler
 
 from .._types import Progress, logger
 from . import loaders, rng
@@ -30,11 +30,13 @@ class DataOrder:
         self._generators: list[Any] = []
         # The samplers and their integer attributes, as they were when the last epoch started.
         self._counters: tuple[list[Any], list[tuple[str, int]]] = ([], [])
+        self._stream_counters: dict[str, int] = {}
         # The digest of the states that are not tracked, as the last epoch left them.
         self._untracked: str | None = None
         # The restored states of the loader's generators. They wait here until the trainer passes the loader.
         self._resumed_states: list[Any] | None = None
         self._resumed_place: Place | None = None
+        self.resumed_rng: dict[str, Any] | None = None  # the restored global generators, until the same time
         # A restored state that had run out may give an empty epoch first, as that of many samplers does.
         self._may_be_spent = False
         self._was_restored = False
@@ -74,7 +76,11 @@ class DataOrder:
         holders = Holders(loader, is_tracked)
         may_be_spent = self._may_be_spent and bool(holders) and at.batch_index == 0
         self._may_be_spent = False
-        batches, place = self._open(loader, at, holders)
+        # The seed that an already started loader has drawn is one that the saved run had drawn before.
+        resumed_rng, self.resumed_rng = self.resumed_rng, None
+        if resumed_rng and holders.is_started and (at.batch_index or self.resumed_notes.get("in_batches")):
+            rng.restore(resumed_rng)
+        batches, place = self._open(loader, at, holders, is_tracked(getattr(loader, "dataset", self)))
         cursor = Cursor(loader, at, holders, place)
         start_again = (lambda: self._start_again(loader)) if may_be_spent else None
         yield from self.count.follow(cursor, cursor.follow(batches, start_again))
@@ -88,7 +94,7 @@ class DataOrder:
         return self._open(loader, at, Holders(loader, lambda _part: False))[0]
 
     def _open(
-        self, loader: Iterable[Any], at: Progress, holders: Holders
+        self, loader: Iterable[Any], at: Progress, holders: Holders, is_dataset_tracked: bool = False
     ) -> tuple[Iterator[Any], Place | None]:
         """Returns the rest of the epoch, and the restored place if it still applies."""
         loaders.set_epoch(loader, at.epoch)
@@ -111,6 +117,16 @@ class DataOrder:
             place["is_held"] &= has_same_ranks
         assert self._start is not None
         replay = Replay(loader, self._generators, self._start, place, holders, self.warn_inexact)
+        before, now = start.get("samples") if start else None, loaders.samples_in(loader)
+        if is_resumed and before is not None and now is not None and now != before:
+            # A tracked dataset with indices restores its place by leaving out what has been trained.
+            is_held = is_dataset_tracked and now < before
+            if not is_held or not isinstance(getattr(loader, "sampler", None), SequentialSampler):
+                self.warn_inexact(
+                    f"the dataset had {before} samples when this epoch began, and now has {now}"
+                )
+            if is_held:
+                return replay.go_on(), place
         if not (replay.is_left_to_holders(at.batch_index, is_resumed) if start else holders.are_tracked):
             return replay.skip_to(at.batch_index), place
         self._may_be_spent = bool(place and place["is_spent"])
@@ -150,6 +166,12 @@ class DataOrder:
             self.warn_once(
                 "the sampler keeps a count of its own, which is not saved, so a resumed run would get "
                 "another order; give it set_epoch()"
+            )
+        earlier, self._stream_counters = self._stream_counters, loaders.stream_counters_of(loader)
+        if any(earlier.get(name) == it - 1 for name, it in self._stream_counters.items()):
+            self.warn_once(
+                "the stream counts epochs by itself, and that count is not saved, so a resumed run would get "
+                "another order; give it set_epoch() and call that, or give it state_dict() and track it"
             )
 
     def count_from(self, epoch: int, batch_index: int) -> None:
@@ -204,4 +226,5 @@ class DataOrder:
             from_batch=0,
             from_sample=0,
             holders=holders,
+            samples=loaders.samples_in(loader),
         )

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from . import loaders, plain
 
@@ -61,6 +62,12 @@ def _walk(loader: object, stops_at: Callable[[Any], bool]) -> list[Any]:
     return parts
 
 
+def _passes_items_on(part: object) -> bool:
+    """Whether this wrapper is known to keep nothing back between two batches."""
+    is_progress_bar = type(part).__module__.startswith("tqdm")
+    return isinstance(part, DataLoader) or type(part) is BatchSampler or is_progress_bar
+
+
 def _state_of(holder: Any) -> Any:
     try:
         return holder.state_dict()
@@ -97,6 +104,13 @@ class Holders:
         self._has_workers = any(
             loaders.is_torch_loader(it) and it.num_workers and not is_holder(it) for it in outer
         )
+        # Something like enumerate(loader) has started the loader before we could, and drawn its seed.
+        self.is_started = any(isinstance(it, _BaseDataLoaderIter) for it in self._parts)
+        # A wrapper without a state, such as one that packs tokens, may hold samples that its source has passed.
+        self._has_wrapper = not self.is_started and any(
+            not is_holder(it) and not _passes_items_on(it) and any(map(is_holder, _walk(it, is_holder)))
+            for it in outer
+        )
         self.are_tracked = bool(self._all) and len(self._tracked) == len(self._all)
         self.need_observing = bool(self._unknown)
 
@@ -105,7 +119,8 @@ class Holders:
 
     def follow_the_batches(self, epoch: int) -> bool:
         """Whether the states are those after the last batch that the loader gave, and are all it needs."""
-        if self._has_workers or self._is_prepared or any(map(_has_shuffle_buffer, self._streams)):
+        is_read_ahead = self._has_workers or self._is_prepared or self._has_wrapper
+        if is_read_ahead or any(map(_has_shuffle_buffer, self._streams)):
             return False
         # A restored StatefulDataLoader starts its workers before the trainer sets the stream's epoch.
         has_workers = any(_is_torchdata(it) and it.num_workers for it in self._all)

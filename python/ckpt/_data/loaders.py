@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeGuard
@@ -10,7 +10,7 @@ from weakref import WeakMethod
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, IterableDataset, Subset
 
 from . import rng, workers
 
@@ -77,10 +77,20 @@ def _attributes_of(owners: Iterable[Any]) -> list[tuple[str, Any]]:
     return [item for owner in owners for item in getattr(owner, "__dict__", {}).items()]
 
 
+def _datasets_of(loader: object) -> list[Any]:
+    """Returns the loader's dataset, and those that a Subset or a ConcatDataset in it wraps."""
+    found = [loader.dataset] if hasattr(loader, "dataset") else []
+    for outer in found:
+        if isinstance(outer, Subset):
+            found.append(outer.dataset)
+        elif isinstance(outer, ConcatDataset):
+            found += outer.datasets
+    return found
+
+
 def generators_of(loader: object) -> list[Any]:
-    """Returns the generators of the loader, its samplers and its stream, without PyTorch's global one."""
-    stream = getattr(loader, "dataset", None)
-    owners = samplers_of(loader) + ([stream] if isinstance(stream, IterableDataset) else [])
+    """Returns the generators of the loader, its samplers and its datasets, without PyTorch's global one."""
+    owners = samplers_of(loader) + _datasets_of(loader)
     found = [getattr(loader, "generator", None), *(it for _, it in _attributes_of(owners))]
     own = (it for it in found if isinstance(it, rng.GENERATORS) and it is not torch.default_generator)
     return list({id(it): it for it in own}.values())
@@ -93,6 +103,20 @@ def counters_of(loader: object) -> list[tuple[str, int]]:
     """
     samplers = [it for it in samplers_of(loader) if not hasattr(it, "set_epoch") and not has_state(it)]
     return [(name, it) for name, it in _attributes_of(samplers) if type(it) is int]
+
+
+def stream_counters_of(loader: object) -> dict[str, int]:
+    """The same for its stream. That may count samples too, so only a rise by one means an epoch."""
+    stream = getattr(loader, "dataset", None)
+    if not isinstance(stream, IterableDataset) or hasattr(stream, "set_epoch") or has_state(stream):
+        return {}
+    return {name: it for name, it in _attributes_of([stream]) if type(it) is int}
+
+
+def samples_in(loader: object) -> int | None:
+    """Returns the length of the loader's dataset, if that is one with indices."""
+    dataset = loader.dataset if has_indices(loader) else None
+    return len(dataset) if isinstance(dataset, Sized) else None
 
 
 def batch_size_of(loader: object) -> int:

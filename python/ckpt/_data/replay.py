@@ -27,6 +27,7 @@ class EpochStart(TypedDict):
     from_batch: int
     from_sample: int
     holders: str | None  # the states of the loader's parts, from Holders.capture(). Release 0.1.0 has none.
+    samples: int | None  # the length of the dataset, if it has one. Release 0.1.0 has none.
 
 
 @contextmanager
