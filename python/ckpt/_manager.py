@@ -232,7 +232,8 @@ class Manager:
         """
         self._data_order.count.note(at)
         if at.batch_index == 0:
-            self.start_epoch(at)
+            self._at = at
+            self._steps.start_epoch(at, in_batches=True)
         yield from self._data_order.follow(loader, at, self._tracked.has)
 
     def after_step(

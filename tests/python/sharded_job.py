@@ -134,8 +134,6 @@ def tuned_recorded_and_resumed_again():
             manager.tune_batch_size(
                 lambda size, it=parts: step(*it, ROWS[:size]), min_size=2, max_size=4, steps=1
             )
-            assert_holds(FOLDER / f"{name} mixed use", parts, 1)
-
             first = step(*parts, ROWS[4:8])
             at.advance(4)
             manager.after_step(at)

@@ -1,6 +1,7 @@
 """Whole training loops are stopped and resumed. Those of docs/loops.md run as they are printed."""
 
 import contextlib
+import copy
 import itertools
 
 import pytest
@@ -19,7 +20,7 @@ from loops import (
     seed_all,
     weights_of,
 )
-from support import HERE, ckpt_json, run_python, steps_in, warnings_in
+from support import HERE, ckpt_json, resume_tracked, run_ckpt, run_python, steps_in, warnings_in
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader
 
@@ -221,6 +222,65 @@ def test_swapped_weights_stay_the_best_and_are_never_trained_on(tmp_path, caplog
     assert ckpt.load(tmp_path, "best")["model"]["weight"].item() == -2
     assert [it["mid_step"] for it in ckpt_json("list", tmp_path) if it["step"] == 2][-1]
     assert warnings_in(caplog) == []
+
+
+def test_a_step_number_means_the_trained_weights_and_a_close_on_swapped_ones_is_reported(tmp_path, caplog):
+    model = torch.nn.Linear(1, 1)
+    with ckpt.Manager(tmp_path, every=2) as manager:
+        manager.track(model=model)
+        for step in (2, 3):
+            model.weight.data.fill_(step)
+            manager.after_step(at := ckpt.Progress(step))
+            model.weight.data *= -1
+            manager.record(at, loss=1)
+            manager.wait()
+            if step == 2:
+                assert [ckpt.load(tmp_path, *it)["model"]["weight"].item() for it in ([], [2])] == [2, 2]
+                assert ckpt.Store(tmp_path).find("latest").id == "step-00000002"
+    assert "ok, mid-step" in run_ckpt("list", tmp_path)
+    resume_tracked(tmp_path, model=model)
+    assert ["swapped in" in it for it in warnings_in(caplog)] == [True]
+
+
+@pytest.mark.parametrize("work", ["swap back", "average", "attack"])
+def test_work_between_epochs_that_leaves_the_weights_alone_is_no_half_step(tmp_path, work):
+    model = network().eval()
+    optimizer, average = torch.optim.SGD(model.parameters(), 0.1), torch.optim.swa_utils.AveragedModel(model)
+    with ckpt.Manager(tmp_path) as manager:
+        manager.track(average=average, model=model, optimizer=optimizer)
+        at = manager.resume()
+        for batch in manager.batches(torch.randn(3, 4, 4), at):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            at.advance()
+            manager.after_step(at)
+        if work == "swap back":
+            model.load_state_dict(copy.deepcopy(model.state_dict()))
+        elif work == "average":
+            average.update_parameters(model)
+        else:
+            model(batch).sum().backward()
+        manager.record(at, score=1)
+    assert {it["mid_step"] for it in ckpt_json("list", tmp_path)} == {False}
+
+
+def test_a_major_within_a_window_is_followed_by_one_to_resume_from(tmp_path):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with ckpt.Manager(tmp_path, every=1, keep_last=1) as manager:
+        manager.track(model=model, optimizer=optimizer)
+        at = manager.resume()
+        while at.step < 5:
+            optimizer.zero_grad()
+            model(torch.randn(4, 4)).sum().backward()
+            if at.step == 2:
+                manager.save(at, major=True)
+            optimizer.step()
+            at.advance()
+            manager.after_step(at)
+    saved = [(it["step"], it["kind"], it["mid_step"]) for it in ckpt_json("list", tmp_path)]
+    assert saved == [(2, "major", True), (3, "major", False), (5, "minor", False)]
 
 
 def test_record_saves_no_second_checkpoint_of_the_same_weights(tmp_path):

@@ -301,4 +301,6 @@ def test_what_to_empty_has_undone_is_reported_until_it_is_repaired(tmp_path, cap
     assert warnings_for(tied) == warnings_for(zeroed) == [buffers]
     assert warnings_for(computed) == [ties]
     fine = [repaired, Tied(), copy.deepcopy(Tied()), Tied().double().float()]
-    assert [warnings_for(it) for it in fine] == [[]] * 4
+    fine.append(copy.deepcopy(Tied()))
+    fine[-1].frequencies.fill_(-1e30)
+    assert [warnings_for(it) for it in fine] == [[]] * 5

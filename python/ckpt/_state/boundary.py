@@ -4,6 +4,7 @@ It goes by PyTorch's version counters, and by samples of the values, because a c
 fused kernel moves no counter. Taking a sample does not wait for a GPU; only comparing it does.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -71,7 +72,12 @@ class Boundary:
         self._versions: list[int] = []
         self._samples: list[_Sample] = []
         self._buffers: list[_Sample] = []
-        self._gradient: tuple[torch.Tensor, _Sample] | None = None  # one that the last step left in place
+        self._bystanders: set[int] = (
+            set()
+        )  # the ids of the modules that no optimizer trains, and of their weights
+        self._trained_samples: list[_Sample] = []
+        # A weight whose gradient the last step has left in place, that gradient, and a sample of it.
+        self._gradient: tuple[torch.Tensor, weakref.ref[Any], _Sample] | None = None
 
     def watch(self, thing: Any) -> None:
         self._things.append(thing)
@@ -91,30 +97,51 @@ class Boundary:
         usable = (it for it in found if it is not None and not nn.parameter.is_lazy(it))
         return list({id(it): it for it in usable if not it.is_inference()}.values())
 
+    def _find_bystanders(self) -> set[int]:
+        """Finds the parts of a moving average or a teacher that is tracked beside the trained model."""
+        optimizers = (it for it in self._things if isinstance(it, torch.optim.Optimizer))
+        trained = {id(it) for one in optimizers for group in one.param_groups for it in group["params"]}
+        modules = [it for it in self._things if isinstance(it, nn.Module)]
+        others = [it for it in modules if trained.isdisjoint(map(id, it.parameters()))]
+        if len(others) == len(modules):  # The optimizer has copies of the weights, or there is none.
+            return set()
+        return {id(it) for module in others for it in (*module.parameters(), *module.modules())}
+
     def mark_weights(self, is_saved: bool) -> None:
         """Marks the weights. This runs at every step, so it samples all of them only if they were saved."""
         if is_saved or not self._weights:
-            self._weights = self._find_weights()
+            self._bystanders = self._find_bystanders()
+            # An unsaved step samples the first weight, so that must be a trained one.
+            self._weights = sorted(self._find_weights(), key=lambda it: id(it) in self._bystanders)
         self._versions = [it._version for it in self._weights]
         sampled = self._weights
         if not is_saved:
-            sampled = [*sampled[:1], *islice((it for it in reversed(sampled) if it.requires_grad), 1)]
-        self._samples = [_Sample(partial(_itself, it)) for it in sampled]
-        self._buffers = [
-            _Sample(partial(module._buffers.get, name))
+            trained = (it for it in reversed(sampled) if it.requires_grad and id(it) not in self._bystanders)
+            sampled = [*sampled[:1], *islice(trained, 1)]
+        weights = [(it, _Sample(partial(_itself, it))) for it in sampled]
+        buffers = [
+            (module, _Sample(partial(module._buffers.get, name)))
             for module in (self._modules() if is_saved else ())
             for name in module._buffers.keys() - module._non_persistent_buffers_set
+        ]
+        self._samples, self._buffers = [it for _, it in weights], [it for _, it in buffers]
+        self._trained_samples = [
+            it for owner, it in (*weights, *buffers) if id(owner) not in self._bystanders
         ]
 
     def mark_gradients(self) -> None:
         last = next((it for it in reversed(self._weights) if it.is_leaf and it.grad is not None), None)
-        self._gradient = None if last is None else (last, _Sample(lambda: last.grad))
+        self._gradient = None if last is None else (last, weakref.ref(last.grad), _Sample(lambda: last.grad))
 
     def have_versions_moved(self) -> bool:
         return self._versions != [it._version for it in self._weights]
 
     def have_weights_changed(self) -> bool:
         return self.have_versions_moved() or any(it.has_changed() for it in self._samples)
+
+    def has_trained_model_changed(self) -> bool:
+        """Goes by the values alone, because putting the same weights back moves the version counters too."""
+        return any(it.has_changed() for it in self._trained_samples)
 
     # Only the values of buffers count, because DDP writes the same ones again in every forward pass.
     def have_buffers_changed(self) -> bool:
@@ -123,8 +150,8 @@ class Boundary:
     def has_new_gradients(self) -> bool:
         """Whether a backward pass since the mark has left gradients."""
         if self._gradient:
-            weight, sample = self._gradient
-            return sample.has_changed() and _is_accumulated(weight.grad)
+            weight, gradient, sample = self._gradient
+            return (weight.grad is not gradient() or sample.has_changed()) and _is_accumulated(weight.grad)
         return any(_is_accumulated(it.grad) for it in self._weights if it.is_leaf)
 
     def may_hide_gradients(self) -> bool:

@@ -96,6 +96,9 @@ class EmptiedModule:
         if not (self._has_blank_weights or self._has_new_weights or is_untied):
             return blank
         samples = {name: it for name, buffer in buffers.items() if (it := _sample(buffer)) is not None}
+        if not (self._has_blank_weights or is_untied):
+            # A copied model has new weights too, and a mask or a table of primes may look like garbage.
+            return blank + [name for name, it in samples.items() if it.itemsize > 1 and it.isnan().any()]
         garbage = [name for name, it in samples.items() if _is_garbage(it)]
         unwritten = [name for name in samples if _is_unwritten(buffers[name])]
         # Fresh memory is all zeros, but so are some buffers. If another has real values, all were recomputed.

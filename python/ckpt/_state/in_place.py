@@ -119,13 +119,10 @@ class InPlaceDecoder(Decoder):
 
     def merged(self, live: Any, new: Any) -> Any:
         """Returns the value `new`, moved into the live containers wherever the types match."""
-        if (
-            type(live) not in _BUILTIN_CONTAINERS
-            or type(live) is not type(new)
-            or live is new
-            or not self.takes(live)
-        ):
+        if type(live) not in _BUILTIN_CONTAINERS or type(live) is not type(new) or live is new:
             return new
+        if not self.takes(live):  # It is in two places, and stays shared if both have the same contents.
+            return live if subclasses.is_unchanged(new, live) else new
         if isinstance(new, dict):
             new = {key: self.merged(child_of(live, key), value) for key, value in new.items()}
         elif isinstance(new, list):

@@ -233,7 +233,8 @@ class OptimizerState(StateDictState):
         live = self._live()
         numbers = self._match(saved["param_groups"], lambda _path, _what: None)
         parameters = dict(zip((it for group in numbers for it in group), self._parameters(), strict=True))
-        state = Decoder(loader).decode({key: it for key, it in saved.items() if key != "state"}, live)
+        decoder = Decoder(loader)
+        state = decoder.decode({key: it for key, it in saved.items() if key != "state"}, live)
         # A checkpoint from C++ or an older PyTorch may lack an option. That option keeps its live value.
         state["param_groups"] = [
             {
@@ -244,9 +245,11 @@ class OptimizerState(StateDictState):
             for here, there, members in zip(live["param_groups"], state["param_groups"], numbers, strict=True)
         ]
         state["state"] = {
-            key: _StateDecoder(loader, parameters[key]).decode(it, self.owner.state.get(parameters[key]))
+            key: _StateDecoder(loader, parameters[key])
+            .share_tensors_with(decoder)
+            .decode(it, self.owner.state.get(parameters[key]))
             if key in parameters
-            else Decoder(loader).decode(it)
+            else decoder.decode(it)
             for key, it in saved["state"].items()
         }
         loader.wait()

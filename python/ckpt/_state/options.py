@@ -32,7 +32,7 @@ _MOST_NAMED = 6
 def _plain(value: Any) -> Any:
     """Returns the value as JSON would give it back. Raises TypeError if it is no small, plain value."""
     if isinstance(value, torch.Tensor | np.generic) and np.prod(value.shape) == 1:
-        return value.item()
+        value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Sequence | Mapping) and not isinstance(value, bytes) and len(value) <= 256:

@@ -61,11 +61,12 @@ class Part:
         return {key: it for key, it in (entries_of(saved) or {}).items() if selection.wanted(str(key))}
 
     # What an import could not rebuild stays inert data, as the trainer may never use it. An optimizer would.
+    # A dense tensor of an unknown subclass becomes a plain one.
     def _may_stay_inert(self, node: Any) -> bool:
         is_optimizer = isinstance(self._state, StateDictState) and isinstance(
             self._state.owner, torch.optim.Optimizer
         )
-        return has_tag(node, *classes.IMPORTED) and not is_optimizer
+        return has_tag(node, "torch.Tensor") or (has_tag(node, *classes.IMPORTED) and not is_optimizer)
 
     def capture(self) -> Any:
         with self._scope().active():
@@ -94,8 +95,10 @@ class Part:
         if has_tag(saved, MISSING):
             return
         scope = self._restoring(saved)
-        for path, _, reason in classes.obstacles(self._chosen(saved, loader), scope):
-            loader.warn(f"{_dotted(path) or 'it'} {reason}. It keeps its live value, or else is inert data")
+        for path, node, reason in classes.obstacles(self._chosen(saved, loader), scope):
+            is_dense = has_tag(node, "torch.Tensor")
+            outcome = "is a plain tensor now" if is_dense else "keeps its live value, or else is inert data"
+            loader.warn(f"{_dotted(path) or 'it'} {reason}. It {outcome}")
             break
         with scope.active():
             self._state.restore(saved, loader)

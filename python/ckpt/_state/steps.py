@@ -18,6 +18,7 @@ Measures = tuple[float | None, dict[str, float]]
 _PENDING = "the checkpoint was saved while gradients were being accumulated, and lacks them"
 _PENDING_IN_AFTER_STEP = f"{_PENDING} (call after_step only after the optimizer's step)"
 _UNTRAINED = "the checkpoint was saved while the last batches of an epoch were prefetched and not trained"
+_SWAPPED = "the checkpoint was saved by close() while other weights were swapped in for an evaluation"
 _RECORDED_AGAIN = (
     "record() has saved the checkpoint of step {} after its evaluation, and the resumed run has evaluated "
     "that step again (evaluate at the end of a step, not at its start)"
@@ -48,6 +49,7 @@ class Steps:
         self._optimizers: list[Any] = []
         self._step: int | None = None  # the step of the last mark
         self._has_changed_in_step = False
+        self._is_swapped = False  # The last record() of this step found other weights than the trained ones.
         self._steps_move_versions: bool | None = None
         self._has_recorded_early = False  # record() has come before this step's after_step()
         self._were_training: list[Any] = []
@@ -78,7 +80,7 @@ class Steps:
     def _mark(self, at: Progress, is_saved: bool) -> None:
         _unless_it_fails(lambda: self._boundary.mark_weights(is_saved))
         if at.step != self._step:
-            self._step, self._has_changed_in_step = at.step, False
+            self._step, self._has_changed_in_step, self._is_swapped = at.step, False, False
             _unless_it_fails(self._boundary.mark_gradients)
 
     def _has_other_weights(self, at: Progress) -> bool:
@@ -95,6 +97,8 @@ class Steps:
         boundary, count = self._boundary, self._data.count
         if at.step != self._step:
             return self._is_accelerate_accumulating()
+        if count.has_stepped_on_all_batches:  # Any gradients are those of an evaluation, such as an attack.
+            return False
         has_gradients = _unless_it_fails(boundary.has_new_gradients) or bool(
             count.unstepped and boundary.may_hide_gradients()
         )
@@ -155,9 +159,9 @@ class Steps:
             self._mark(at, advice.saved)
         return advice
 
-    def start_epoch(self, at: Progress) -> None:
+    def start_epoch(self, at: Progress, in_batches: bool = False) -> None:
         self._note(at)
-        with self._saving(self._is_mid_step(at)):
+        with self._saving(self._is_mid_step(at), in_batches=in_batches):
             self._core.start_epoch(counts_of(at))
 
     def save(self, at: Progress, major: bool, measures: Measures) -> None:
@@ -181,6 +185,9 @@ class Steps:
         is_undone_by_train = any(False in _modes_of(it) for it in self._optimizers)
         # Before the first step, a change of the weights is their initialization.
         is_swapped = has_other_weights and not is_undone_by_train and at.step > 0
+        is_swapped = is_swapped and _unless_it_fails(self._boundary.has_trained_model_changed)
+        if has_other_weights:
+            self._is_swapped = is_swapped
         is_mid_step = is_swapped or self._is_mid_step(at)
         self._has_recorded_early |= at.step != self._step and not is_undone_by_train
         with self._saving(is_mid_step, has_other_weights, recorded=True):
@@ -194,5 +201,7 @@ class Steps:
         self._note(at)
         inexact = _PENDING if self._is_accumulating(at) else ""
         inexact = inexact or (_UNTRAINED if self._data.count.has_untrained_batches else "")
+        if self._is_swapped and at.step == self._step and not self._has_other_weights(at):
+            inexact = inexact or _SWAPPED
         with self._saving(bool(inexact), inexact=inexact):
             self._core.close(counts_of(at))

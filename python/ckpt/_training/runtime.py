@@ -79,6 +79,8 @@ class Runtime:
         try:
             self.adopt_data_order(saved)
             rng.restore(saved.value, [it.device for it in devices])
+            if self.is_resuming:
+                self._data_order.resumed_rng = saved.value
         except (TypeError, ValueError, LookupError, RuntimeError) as error:
             return f"the random state does not fit these versions of NumPy and PyTorch ({error})"
         return (
