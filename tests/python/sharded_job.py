@@ -70,7 +70,10 @@ def gathered(model, optimizer):
             return weights, Fsdp.optim_state_dict(model, optimizer).get("state")
     # With the original parameters on CPUs, PyTorch's own gather returns one moment in the place of the other.
     pieces = [None] * RANKS
-    own = {name.replace("_fsdp_wrapped_module.", ""): optimizer.state.get(it) for name, it in model.named_parameters()}
+    own = {
+        name.replace("_fsdp_wrapped_module.", ""): optimizer.state.get(it)
+        for name, it in model.named_parameters()
+    }
     dist.all_gather_object(pieces, own)
     moments = {}
     for name, like in plain_model().named_parameters():

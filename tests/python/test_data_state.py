@@ -234,7 +234,9 @@ def test_batches_that_were_fetched_ahead_are_trained_once(tmp_path, caplog, name
     assert warnings_in(caplog) == []
 
 
-@pytest.mark.parametrize("wrap", [iter, lambda it: itertools.islice(it, 4), lambda it: (x for x, in zip(it))])
+@pytest.mark.parametrize(
+    "wrap", [iter, lambda it: itertools.islice(it, 4), lambda it: (x for (x,) in zip(it))]
+)
 def test_a_loader_that_is_passed_already_started_draws_its_seed_once(tmp_path, caplog, wrap):
     assert_exact(tmp_path, lambda: (None, DataLoader(range(SIZE), 4, shuffle=True)), wrap=wrap)
     assert warnings_in(caplog) == []

@@ -237,7 +237,7 @@ def test_a_step_number_means_the_trained_weights_and_a_close_on_swapped_ones_is_
             if step == 2:
                 assert [ckpt.load(tmp_path, *it)["model"]["weight"].item() for it in ([], [2])] == [2, 2]
                 assert ckpt.Store(tmp_path).find("latest").id == "step-00000002"
-    assert "ok, mid-step" in run_ckpt("list", tmp_path)
+    assert "ok, mid-step" in run_ckpt("list", tmp_path).stdout
     resume_tracked(tmp_path, model=model)
     assert ["swapped in" in it for it in warnings_in(caplog)] == [True]
 

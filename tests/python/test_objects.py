@@ -280,7 +280,9 @@ def test_an_object_in_the_place_of_plain_data_cannot_get_a_function_called(tmp_p
     for number, trap in enumerate(traps):
         nodes = [ckpt.Tagged(tag, it) for tag in tags for it in (trap, (trap, trap), [trap])]
         for name in classes:
-            nodes += [saved_object(name, **{it: trap}) for it in ("state", "entries", "attributes", "arguments")]
+            nodes += [
+                saved_object(name, **{it: trap}) for it in ("state", "entries", "attributes", "arguments")
+            ]
             nodes.append(saved_object(name, arguments=(trap,)))
         ckpt.save(tmp_path, {f"n{index}": it for index, it in enumerate(nodes)}, step=number)
         with safe_globals([noted]), ckpt.Store(tmp_path).open() as checkpoint:
@@ -314,14 +316,25 @@ def test_iterators_and_odd_dicts_come_back(tmp_path, caplog):
     resume_tracked(tmp_path, part=resumed)
     assert [next(it) for it in resumed.value[:3]] == [2, 2, 2]
     attributes, own, largest, dots, second = resumed.value[3:]
-    assert (attributes.a, own.a, vars(own) is own, largest.values, dots, second("ab")) == (5, 5, True, 0, ..., "b")
+    assert (attributes.a, own.a, vars(own) is own, largest.values, dots, second("ab")) == (
+        5,
+        5,
+        True,
+        0,
+        ...,
+        "b",
+    )
     assert warnings_in(caplog) == []
 
 
 def test_shared_lists_and_parameters_as_keys_stay_the_live_ones(tmp_path):
     def parts(seed):
         model, log = small_model(seed), [seed]
-        return {"model": model, "more": {"a": log, "b": log}, "ema": {it: it + 1 for it in model.parameters()}}
+        return {
+            "model": model,
+            "more": {"a": log, "b": log},
+            "ema": {it: it + 1 for it in model.parameters()},
+        }
 
     save_tracked(tmp_path, **parts(1))
     resume_tracked(tmp_path, **(live := parts(2)))

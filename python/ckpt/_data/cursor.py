@@ -23,7 +23,7 @@ class Place(TypedDict):
     is_held: bool  # The states of the loader's parts are exactly those at `at`.
     moves: bool | None  # Whether those states change with each batch. None until two batches have shown it.
     shuffles_globally: bool  # Starting the epoch drew from a global generator.
-    # The global generators before the last few batches, by the batch's number, if loading it drew from them.
+    # The generators before the last few batches, by the batch's number, if loading it drew from them.
     draws: dict[int, dict[str, Any]]
     loader_draws: list[str]  # the global generators that the loader has drawn from after its first batch
     trainer_draws: list[str]  # and those that the trainer has drawn from between batches
@@ -42,6 +42,7 @@ class Cursor:
         self.is_miscounted = False
         self.is_spent = bool(resumed and resumed["is_spent"])
         self._loader = loader
+        self._generators = loaders.generators_of(loader)
         self._first = at.batch_index
         self._resumed = resumed
         # Only batches that a resume would load again are compared. With indices, the first shows the order.
@@ -64,7 +65,7 @@ class Cursor:
         if self.holders and loaders.is_map_style(self._loader):
             loaders.on_short_batch(self._loader, source, weakref.WeakMethod(self._note_spent))
         while True:
-            before = rng.Glimpse()
+            before = rng.Glimpse(self._generators)
             is_observed = self._moves is None and self.fetched > self._first
             digest = self.holders.digest() if is_observed else None
             try:
@@ -95,8 +96,8 @@ class Cursor:
     def _note_draws(self, before: rng.Glimpse) -> set[str]:
         if self._last:
             self._trainer_draws |= before.drawn_since(self._last)
-        self._last = rng.Glimpse()
-        if drawn := self._last.drawn_since(before):
+        self._last = rng.Glimpse(self._generators)
+        if (drawn := self._last.drawn_since(before)) or self._last.own != before.own:
             self._draws[self.fetched] = before
             self._loader_draws |= drawn if self.fetched > 0 else set()
         self._draws.pop(self.fetched - _LONGEST_LEAD, None)

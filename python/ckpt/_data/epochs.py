@@ -78,7 +78,8 @@ class DataOrder:
         self._may_be_spent = False
         # The seed that an already started loader has drawn is one that the saved run had drawn before.
         resumed_rng, self.resumed_rng = self.resumed_rng, None
-        if resumed_rng and holders.is_started and (at.batch_index or self.resumed_notes.get("in_batches")):
+        had_fetched = at.batch_index or (self._resumed_place and self._resumed_place["fetched"])
+        if resumed_rng and holders.is_started and (had_fetched or self.resumed_notes.get("in_batches")):
             rng.restore(resumed_rng)
         batches, place = self._open(loader, at, holders, is_tracked(getattr(loader, "dataset", self)))
         cursor = Cursor(loader, at, holders, place)

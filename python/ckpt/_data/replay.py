@@ -143,6 +143,7 @@ class Replay:
         for index in range(first, max(place["fetched"] if place else 0, batch_index + least)):
             if index in draws:
                 rng.restore(draws[index])
+                loaders.set_states(self._generators, draws[index].get("own", ()))
             if (batch := next(batches, _END)) is _END:
                 is_same &= not self._has_found_data or not digests
                 break

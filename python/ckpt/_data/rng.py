@@ -64,9 +64,13 @@ def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
 
 
 class Glimpse:
-    """The states of the host's global generators. Unlike capture(), it is cheap enough for every batch."""
+    """The states of the host's global generators. Unlike capture(), it is cheap enough for every batch.
 
-    def __init__(self) -> None:
+    `own` are further generators, such as a dataset's.
+    """
+
+    def __init__(self, own: Sequence[Any] = ()) -> None:
+        self.own = [accessors(it)[0]() for it in own]
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state(legacy=False)
         self._torch = bytes_of(torch.get_rng_state())
@@ -75,7 +79,7 @@ class Glimpse:
         return [it.tobytes() if isinstance(it, np.ndarray) else it for it in self._numpy["state"].values()]
 
     def drawn_since(self, earlier: "Glimpse") -> set[str]:
-        """Returns the names of the generators that have moved."""
+        """Returns the names of the global generators that have moved."""
         moved = {
             "python": self._python != earlier._python,
             "numpy": self._numpy_key() != earlier._numpy_key(),
@@ -85,7 +89,7 @@ class Glimpse:
 
     def capture(self) -> dict[str, Any]:
         states = {"python": json_of(self._python), "numpy": json_of(self._numpy), "torch": self._torch}
-        return states | {"cuda": []}
+        return states | {"cuda": [], "own": self.own}
 
 
 def restore(saved: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
