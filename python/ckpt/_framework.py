@@ -138,7 +138,8 @@ class FrameworkRun:
             unused = ("init_from", "only", "skip") if options.get("init_from") else ()
             options = {name: it for name, it in options.items() if name not in unused}
             skipped = names_of(options.get("skip"))
-            self.at = self.manager.resume(**options | {"skip": [*skipped, counters, *others]})
+            options["skip"] = [*skipped, counters, *others]
+            self.at = self.manager.resume(**options)
             self.imported = checkpoint.load([it for it in others if it not in skipped])
         return True
 

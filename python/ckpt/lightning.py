@@ -161,7 +161,7 @@ class _FitCall:
         return state
 
     def _has_fetched_ahead(self) -> bool:
-        """Lightning stays one batch ahead of a loader without a length, and its own resume drops that batch."""
+        """Lightning stays a batch ahead of a loader without a length. Its own resume drops that batch."""
         return bool(getattr(self._fit_loop._data_fetcher, "batches", None))
 
     def _note_place(self) -> None:

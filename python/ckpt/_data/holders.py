@@ -106,7 +106,7 @@ class Holders:
         )
         # Something like enumerate(loader) has started the loader before we could, and drawn its seed.
         self.is_started = any(isinstance(it, _BaseDataLoaderIter) for it in self._parts)
-        # A wrapper without a state, such as one that packs tokens, may hold samples that its source has passed.
+        # A wrapper without a state, such as one that packs tokens, may hold samples from its source.
         self._has_wrapper = not self.is_started and any(
             not is_holder(it) and not _passes_items_on(it) and any(map(is_holder, _walk(it, is_holder)))
             for it in outer

@@ -197,7 +197,7 @@ def on_short_batch(loader: Any, batches: Any, notify: WeakMethod[Callable[[], No
 
     The reference is weak, because an iterator in a cycle takes seconds to shut its workers down.
     """
-    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    size: Any = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
 
     def check(indices: Any) -> Any:
         if len(indices) < size and (method := notify()):

@@ -87,7 +87,7 @@ class Span(NamedTuple):
             yield (0,) * flat.ndim, flat.detach()
             return
         # FSDP flattens a parameter in the order of its memory, which for channels_last is not row-major.
-        order = sorted(range(self.whole.ndim), key=lambda it: -self.whole.stride(it))
+        order = sorted(range(self.whole.ndim), key=lambda it: -self.whole.stride()[it])
         inverse = [order.index(it) for it in range(self.whole.ndim)]
         for corner, size in boxes_of_range(tuple(self.whole.permute(order).shape), self.start, self.stop):
             box = flat.detach().view(-1).narrow(0, offset, math.prod(size)).view(size)

@@ -70,11 +70,12 @@ def _separate_connection(store: Any) -> Any:
         return store.clone()
     # PyTorch has clone() from version 2.8.
     inner = store
-    while isinstance(inner, dist.PrefixStore):
+    while isinstance(inner, vars(dist)["PrefixStore"]):
         inner = inner.underlying_store
-    if not isinstance(inner, dist.TCPStore):
+    tcp_store = vars(dist)["TCPStore"]
+    if not isinstance(inner, tcp_store):
         return store
-    return dist.TCPStore(inner.host, inner.port, wait_for_workers=False)
+    return tcp_store(inner.host, inner.port, wait_for_workers=False)
 
 
 def ranks_of_job(directory: PathLike, timeout_seconds: float | None) -> StoreRanks | None:

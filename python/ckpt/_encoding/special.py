@@ -121,8 +121,8 @@ def _update_omegaconf(node: Any, content: Any, is_last_pass: bool) -> None:
             if key in live and live[key] == value:
                 continue
             child = node._get_node(key) if key in live else None
-            # An interpolation may come right once the values that it refers to have. One with a resolver, such
-            # as ${oc.env:RANK}, is meant to differ between starts.
+            # An interpolation may come right once the values that it refers to have. One with a resolver,
+            # such as ${oc.env:RANK}, is meant to differ between starts.
             if child is not None and child._is_interpolation():
                 if is_last_pass and not re.search(r"\$\{[\w.]+:", child._value()):
                     node[key] = _escaped(value)
@@ -190,7 +190,7 @@ SPECIAL: dict[type, Special] = {
     ),
     np.random.SeedSequence: Special(lambda it: _text_of(it.state), lambda kind, it: kind(**json.loads(it))),
     **dict.fromkeys(
-        (type(iter(it)) for it in ([], (), range(0))),
+        (type(iter([])), type(iter(())), type(iter(range(0)))),
         Special(_state_of_iterator, _make_iterator, check=lambda it: exactly(it, tuple)),
     ),
     # Only its text shows where a count stands, without moving it.

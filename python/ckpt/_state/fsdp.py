@@ -119,13 +119,13 @@ class FsdpModuleState(State):
             elif name not in entries:
                 if id(here) not in present:  # A file may hold tied weights under only one of their names.
                     check.mismatch(name, "is not in the checkpoint")
-            elif not self._fits(name, there, here):
+            elif isinstance(here, torch.Tensor) and not self._fits(name, there, here):
                 check.mismatch(
                     name, f"is {describe_saved(there)} in the checkpoint and {tensors.describe(here)} here"
                 )
 
-    def _fits(self, name: str, saved: Any, live: Any) -> bool:
-        if not isinstance(live, torch.Tensor) or name.endswith("_extra_state") or boxes_in(saved) is not None:
+    def _fits(self, name: str, saved: Any, live: torch.Tensor) -> bool:
+        if name.endswith("_extra_state") or boxes_in(saved) is not None:
             return True
         if not isinstance(saved, _core.SavedTensor) or saved.shape != tuple(live.shape):
             return False
