@@ -14,7 +14,6 @@ import torch.distributed.checkpoint as dcp
 from support import assert_same, small_model
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -42,6 +41,8 @@ def replicated():
 
 def sharded(seed=0):
     """The last layer has one row, so that some ranks hold nothing of it."""
+    from torch.distributed.fsdp import fully_shard  # PyTorch 2.5 lacks it, and runs other jobs of this file.
+
     torch.manual_seed(seed)
     model = nn.Sequential(
         nn.Linear(4, 7), nn.BatchNorm1d(7), nn.Linear(7, 7), nn.Linear(7, 7), nn.Linear(7, 1)

@@ -80,8 +80,12 @@ def gathered(model, optimizer):
         states = [it[name] for it in pieces if it[name]]
         moments[name] = {"step": states[0]["step"]}
         for key in ("exp_avg", "exp_avg_sq"):
-            joined = torch.cat([it[key].flatten() for it in states])
-            moments[name][key] = joined.as_strided(like.shape, like.stride())
+            if RANKS == 1:  # Nothing is sharded, so the state has the parameter's shape.
+                moments[name][key] = states[0][key]
+            else:
+                # PyTorch 2.5 flattens in row-major order, and later versions in the order of memory.
+                strides = like.stride() if torch.__version__ >= "2.6" else like.contiguous().stride()
+                moments[name][key] = torch.cat([it[key] for it in states]).as_strided(like.shape, strides)
     return weights, moments
 
 

@@ -97,7 +97,7 @@ def test_resumed_at_any_step_it_matches_a_run_without_us(tmp_path, caplog, varia
     for step in reversed(steps_in(run)):
         ckpt.Store(run).rollback(step)
         resumed = train(tmp_path, run, {"every": 1000}, **options)
-        assert resumed.steps_trained == plain.steps_trained[step:]
+        assert resumed.steps_trained == [it for it in plain.steps_trained if it >= step]
         assert_same(outcome(resumed), outcome(plain), f"from step {step}")
     assert warnings_in(caplog) == []
 
@@ -187,6 +187,7 @@ def test_another_batch_size_keeps_the_place_in_the_data(tmp_path, caplog, batch_
     assert len(warnings_in(caplog)) == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="the Trainer refuses to load its own folder there")
 def test_a_run_moves_over_from_a_folder_of_the_trainers_own(tmp_path):
     own = train(tmp_path, save_strategy="steps", save_steps=7)
     moved = train(tmp_path, tmp_path / "run", resume_from=tmp_path / "checkpoint-7")

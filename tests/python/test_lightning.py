@@ -66,6 +66,14 @@ def stateful(*arguments, **options):
     return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(*arguments, **options)
 
 
+def stateful_callbacks():
+    made = [callbacks.EarlyStopping("val_loss", patience=9)]
+    if hasattr(callbacks, "WeightAveraging"):  # Lightning 2.4 lacks it.
+        average = torch.optim.swa_utils.get_ema_avg_fn(0.5)
+        made.append(callbacks.WeightAveraging(avg_fn=average, use_buffers=False))
+    return made
+
+
 VARIANTS = {
     "plain": {"enable_progress_bar": True},
     "accumulating": {"accumulate_grad_batches": 2, "precision": "bf16-mixed"},
@@ -80,12 +88,7 @@ VARIANTS = {
         "num_sanity_val_steps": 0,
     },
     "stateful loader": {"loader": stateful},
-    "callbacks": {
-        "callbacks": lambda: [
-            callbacks.EarlyStopping("val_loss", patience=9),
-            callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.5), use_buffers=False),
-        ]
-    },
+    "callbacks": {"callbacks": stateful_callbacks},
 }
 
 

@@ -182,7 +182,9 @@ def test_generators_in_a_state_go_on_where_they_were(tmp_path):
         return [random.Random(seed), torch.Generator().manual_seed(seed), *numpy]
 
     def draw(own, generator, modern, twister, legacy):
-        numbers = [it.normal() for it in (modern, modern.spawn(1)[0], twister, legacy)]
+        # NumPy 1 has no way to give a live generator its seed sequence back.
+        children = [] if np.__version__.startswith("1.") else modern.spawn(1)
+        numbers = [it.normal() for it in (modern, *children, twister, legacy)]
         return [own.gauss(0, 1), torch.rand(1, generator=generator).item(), *numbers]
 
     first, second, holder = make(0), make(1), Holder()

@@ -182,7 +182,8 @@ def test_plain_ddp_and_compiled_models_interchange(tmp_path, process_group, save
     assert names[0] == "module.0.weight"
     for wrap in WRAPPERS.values():
         other = wrap(WithChildNamedModule(1))
-        other_optimizer = optim.AdamW(other.named_parameters())
+        takes_names = torch.__version__ >= "2.6"
+        other_optimizer = optim.AdamW(other.named_parameters() if takes_names else other.parameters())
         resume_tracked(tmp_path, model=other, optimizer=other_optimizer)
         assert_same(list(other.state_dict().values()), list(model.state_dict().values()))
         assert_same(other_optimizer.state_dict()["state"], optimizer.state_dict()["state"])

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from .forms import exactly, plain
-from .scope import name_of
+from .scope import module_name_of, name_of
 from .special import SPECIAL, special_for
 
 _VALUES = (int, float, complex, str, bytes, tuple, frozenset)
@@ -101,7 +101,7 @@ def has_own_reducer(kind: type) -> bool:
 def is_importable(thing: Any) -> bool:
     """Whether a function can be told by its name. A lambda or a closure can't."""
     try:
-        module = sys.modules.get(getattr(thing, "__module__", None) or "")
+        module = sys.modules.get(module_name_of(thing) or "")
         names = [getattr(thing, it, None) or "" for it in ("__qualname__", "__name__")]
     except LookupError:  # A dict whose keys are also its attributes raises this for one that it lacks.
         return False

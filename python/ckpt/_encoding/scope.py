@@ -8,10 +8,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+
+def module_name_of(thing: Any) -> str | None:
+    # NumPy's functions know their module only from version 2.2.
+    return getattr(thing, "__module__", "numpy" if isinstance(thing, np.ufunc) else None)
+
 
 def name_of(thing: Any) -> str:
     """Returns the stored name of a class or function. It is the one that PyTorch's allow list uses."""
-    return f"{getattr(thing, '__module__', None)}.{getattr(thing, '__qualname__', None) or thing.__name__}"
+    return f"{module_name_of(thing)}.{getattr(thing, '__qualname__', None) or thing.__name__}"
 
 
 def _allowed(name: str) -> Any:
