@@ -10,18 +10,27 @@
 namespace ckpt::internal {
 namespace {
 
+// Some file systems need free space to rename.
+void rename_or_remove(FileSystem& fs, const Path& file, const Path& new_name) {
+  try {
+    fs.rename(file, new_name);
+  } catch (const SystemError& error) {
+    if (error.code() != ErrorCode::no_space) throw;
+    fs.remove_file(file);
+  }
+}
+
 // The digits in the name of a deletion's marker begin with these.
 constexpr std::string_view deletion_digits = "de1e7ed0";
 
 // Renames the file to `marker`. Returns false if the file is not there.
 bool claim(FileSystem& fs, const Path& file, const Path& marker) {
   try {
-    fs.rename(file, marker);
+    rename_or_remove(fs, file, marker);
   } catch (const SystemError& error) {
+    if (error.number() != ENOENT) throw;
     // NFS repeats a request whose answer was lost, and then reports that the source is gone.
-    if (error.number() == ENOENT) return fs.status(marker).has_value();
-    if (error.code() != ErrorCode::no_space) throw;
-    fs.remove_file(file);  // Some file systems need free space to rename.
+    return fs.status(marker).has_value();
   }
   return true;
 }
