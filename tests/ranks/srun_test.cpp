@@ -53,6 +53,7 @@ TEST_CASE("under srun, the user's own address holds") {
   auto other = start_task(temp.path, srun_task(1, 2));
   CHECK(start_task(temp.path, environment).get() ==
         Environment{{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"LOCAL_RANK", "0"}});
+  CHECK(other.get().at("RANK") == "1");
 }
 
 TEST_CASE("a batch script's shell, a single task and torchrun's workers look for no other tasks") {
