@@ -55,6 +55,7 @@ ckpt_add_tests(ckpt-tests 7
   format/parsers_test.cpp
   format/round_trip_test.cpp
   health/guard_test.cpp
+  health/loss_curves_test.cpp
   health/nvml_declarations_test.cpp
   health/probes_test.cpp
   health/rules_test.cpp

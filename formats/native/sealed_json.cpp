@@ -54,7 +54,9 @@ void check_support(const Json& json, std::string_view format) {
     fail(ErrorCode::unsupported, "it has format version {}; use a newer libckpt",
          dump(json.at("version"), -1));
   }
-  const auto is_known = [](const Json& feature) { return feature == Json(missing_values_feature); };
+  const auto is_known = [](const Json& feature) {
+    return feature == Json(missing_values_feature) || feature == Json(held_divergence_feature);
+  };
   if (!std::ranges::all_of(array_from_json(json.at("features")), is_known)) {
     fail(ErrorCode::unsupported, "it needs the features {}; use a newer libckpt",
          dump(json.at("features"), -1));

@@ -14,6 +14,8 @@ using Json = nlohmann::ordered_json;
 
 // A checkpoint with this feature must not displace the last one without it, which release 0.1.0 can't know.
 inline constexpr std::string_view missing_values_feature = "missing-values";
+// A state with this feature holds a checkpoint for an earlier divergence, by a rule that 0.1.0 does not have.
+inline constexpr std::string_view held_divergence_feature = "held-divergence";
 bool has_feature(const Json& sealed, std::string_view feature);
 
 // Returns the text of a sealed file that holds `fields`. They may include its `features`.

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <random>
 
+#include "events/events.hpp"
 #include "support/process.hpp"
 #include "support/toy_trainer.hpp"
 
@@ -10,7 +11,8 @@ Steps spikes_in(const std::function<double(std::int64_t)>& loss_at, std::int64_t
   SpikeRule rule;
   Steps found;
   for (std::int64_t step = 1; step <= steps; ++step) {
-    if (const auto spike = rule.observe(step, loss_at(step))) found.push_back(spike->step);
+    const auto news = rule.observe(step, loss_at(step));
+    if (news && (found.empty() || found.back() != news->spike.step)) found.push_back(news->spike.step);
   }
   return found;
 }
@@ -114,10 +116,65 @@ TEST_CASE(
   };
   for (const std::int64_t steps : {3000, 300}) {
     train_with_losses({temp.path}, steps, loss_at, options);
+    // Only the longer run has later spikes, for which an older prune might end the hold.
+    CHECK((read_text(temp / "state.json").find("held-divergence") != std::string::npos) == (steps == 3000));
     const RollbackReport report = Store(temp.path).rollback_before_spike();
     CHECK(report.latest.step == 100);
     CHECK_THAT(report.reason, ContainsSubstring("at step 105"));
   }
+}
+
+TEST_CASE("a harder stage is not taken for the start of a later divergence, also across restarts") {
+  const TempDir temp;
+  const auto loss_at = [](std::int64_t step) { return step < 200 ? 1 : step < 650 ? 2 : 40; };
+  for (const std::int64_t steps : {210, 660, 800})
+    train_with_losses({temp.path}, steps, loss_at, {.every = 100, .retention = {.keep_last = 2}});
+  CHECK(Store(temp.path).rollback_before_spike().latest.step == 600);
+  const std::string log = run_ckpt({"log", temp.path}).out;
+  CHECK_THAT(log, ContainsSubstring("the run has diverged: at step 650") &&
+                      !ContainsSubstring("diverged: at step 200"));
+}
+
+TEST_CASE("a run that gives back most of what it has learned has diverged") {
+  const auto [untrained, trained, collapsed] =
+      GENERATE(table<double, double, double>({{10.8, 3.2, 7.4}, {10.8, 4.5, 10.8}, {0.1, -100, 0}}));
+  SpikeRule rule;
+  Steps diverged;
+  for (std::int64_t step = 1; step <= 1300; ++step) {
+    const double healthy = trained + (untrained - trained) * std::exp(static_cast<double>(-step) / 100);
+    const auto news = rule.observe(step, step < 1000 ? healthy : collapsed);
+    if (news && news->spike.has_diverged) diverged.push_back(news->spike.step);
+  }
+  CHECK(diverged == Steps{1000});
+}
+
+TEST_CASE("a restart does not judge an old spike again") {
+  const TempDir temp;
+  const bool has_diverged = GENERATE(false, true);
+  // The odd batch leaves the part of the log that a restart reads, and the loss then outgrows its limit.
+  const auto loss_at = [&](std::int64_t step) {
+    if (has_diverged) return step > 4000 && step < 4300 ? 40 : 1.0;
+    return (0.7 + 2 * (1 - std::exp(static_cast<double>(-step) / 1500))) * (step == 150 ? 6 : 1);
+  };
+  for (const std::int64_t steps : {4500, 4510, 4600})
+    train_with_losses({temp.path}, steps, loss_at, {.every = 5000});
+  std::vector<std::string> events;
+  for (const Json& event : EventReader(Context{temp.path}).next()) {
+    const std::string name = text_in(event, "event");
+    if (name == "diverged" || name == "recovered") events.push_back(name);
+  }
+  CHECK(events ==
+        (has_diverged ? std::vector<std::string>{"diverged", "recovered"} : std::vector<std::string>{}));
+}
+
+TEST_CASE("a rise too slow to be a spike is still a divergence, and counts from before it began") {
+  const Steps found = spikes_in(
+      [](auto step) {
+        return (2 + 8 * std::exp(-step / 50.0)) * std::exp(std::max(step - 1000.0, 0.0) / 1500);
+      },
+      3000);
+  REQUIRE(found.size() == 1);
+  CHECK((found[0] > 800 && found[0] <= 1100));
 }
 
 TEST_CASE("a ragged divergence does not hide itself while the early fall is still in the window") {

@@ -1,98 +1,172 @@
 #include "health/spike_rule.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <limits>
+#include <span>
+#include <utility>
 
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t min_history = 20;
-// A loss that stays high for more steps than this has reached a new level.
+// Evidence is the logarithm of how much likelier the losses are in a spike, where this share of them is high,
+// than in good health. Three high losses of a smooth curve are enough, and about ten of a noisy one.
+constexpr double share_high_in_spike = 0.9;
+constexpr double enough_evidence = 20;
+
+// These count losses. A spike has passed once `calm_losses` are back, and is judged after each
+// `judged_losses`. One that is still falling, or that has overshot, has until `patient_losses`.
+constexpr std::size_t overshoot_losses = 5;
+constexpr std::size_t calm_losses = 20;
+constexpr std::size_t judged_losses = 50;
+constexpr std::int64_t patient_losses = 200;
+
+// After this many steps even a diverged run's losses count as usual, so that what follows is seen.
 constexpr std::int64_t longest_spike = 1000;
 
-// These four are distances from the median, in the standard deviations that normally distributed noise would
-// have.
-constexpr double deviations_to_90th = 1.28;
-constexpr double raised = 2.5;
-constexpr double high = 5;
-constexpr double extreme = 15;
-constexpr int high_steps = 3;
+// A slow rise is measured over `most_marks` windows. A noisy curve must rise this many times as far as a
+// smooth one.
+constexpr std::size_t most_marks = 20;
+constexpr double noisy_slow_rise = 20;
 
-// The standard deviation counts as at least this fraction of the usual loss, so that a small wobble in a
-// smooth curve is no spike.
-constexpr double min_deviation = 0.02;
+bool exceeds(double loss, double level) { return !std::isfinite(loss) || loss > level; }
 
-// Returns how many standard deviations `loss` lies above the usual loss. Positive losses are compared by
-// their logarithms, because their noise has a long upper tail.
-double deviations(double loss, const Spike& baseline) {
-  if (!std::isfinite(loss)) return std::numeric_limits<double>::infinity();
-  if (!(loss > baseline.usual)) return 0;
-  if (baseline.usual > 0) {
-    const double deviation = std::log1p(baseline.spread / baseline.usual) / deviations_to_90th;
-    return std::log(loss / baseline.usual) / std::max(deviation, min_deviation);
-  }
-  // A loss that is usually zero, such as a hinge loss, has too few other values to show their spread.
-  if (baseline.usual == 0) return 0;
-  return (loss - baseline.usual) /
-         std::max(baseline.spread / deviations_to_90th, -min_deviation * baseline.usual);
+template <typename Test>
+double share_of(std::span<const double> losses, Test test) {
+  return static_cast<double>(std::ranges::count_if(losses, test)) / static_cast<double>(losses.size());
+}
+
+double share_above(std::span<const double> losses, double level) {
+  return share_of(losses, [&](double it) { return exceeds(it, level); });
 }
 
 }  // namespace
 
-// A small lasting shift, such as new data causes, counts as recovered. Otherwise the spike would stay open
-// and hide later ones.
+// A small lasting shift, such as new data causes, counts as recovered.
 bool has_recovered(double loss, const Spike& spike) {
-  return deviations(loss, spike) < high ||
-         (std::isfinite(loss) && loss - spike.usual < std::abs(spike.usual) / 2);
+  return !exceeds(loss, std::max(spike.high, spike.usual + std::abs(spike.usual) / 2));
 }
 
-void SpikeRule::remember(double loss) {
-  if (recent_.size() == window) recent_.pop_front();
-  recent_.push_back(loss);
+std::optional<SpikeNews> SpikeRule::observe(std::int64_t step, double loss) {
+  if (open_) return follow(*open_, step, loss);
+  if (const auto news = look_for_spike(step, loss)) return news;
+  return suspects_ ? std::nullopt : look_for_slow_rise(step);
 }
 
-Spike SpikeRule::baseline() const {
-  if (recent_.size() < min_history) return {.usual = std::numeric_limits<double>::quiet_NaN()};
-  std::array<double, window> buffer{};
-  const auto end = std::ranges::copy(recent_, buffer.begin()).out;
-  const auto median = buffer.begin() + std::ssize(recent_) / 2;
-  const auto ninetieth = buffer.begin() + std::ssize(recent_) * 9 / 10;
-  std::nth_element(buffer.begin(), ninetieth, end);
-  std::nth_element(buffer.begin(), median, ninetieth);
-  return {.usual = *median, .spread = *ninetieth - *median};
+void SpikeRule::resume_spike(const Spike& spike) {
+  suspects_.reset();
+  open_ = {spike, history_.baseline()};
 }
 
-void SpikeRule::wait_for_recovery(const Spike& spike, std::int64_t step, double loss) {
-  recovered_in_a_row_ = has_recovered(loss, spike) ? recovered_in_a_row_ + 1 : 0;
-  if (recovered_in_a_row_ > 0) remember(loss);
-  const bool is_new_level =
-      step - spike.step > longest_spike && std::isfinite(loss) && recovered_in_a_row_ == 0;
-  if (is_new_level) recent_.clear();
-  if (is_new_level || recovered_in_a_row_ == static_cast<int>(min_history)) open_.reset();
-}
-
-std::optional<Spike> SpikeRule::observe(std::int64_t step, double loss) {
-  if (open_) {
-    wait_for_recovery(*open_, step, loss);
-    return std::nullopt;
-  }
-  Spike spike = baseline();
-  const double score = deviations(loss, spike);
-  raised_since_ = score < raised ? std::nullopt : std::optional(raised_since_.value_or(step));
-  high_in_a_row_ = score < high ? 0 : high_in_a_row_ + 1;
-  if (score < extreme && high_in_a_row_ < high_steps) {
-    // High losses are left out of the history. Otherwise an uneven rise would widen the spread until it went
-    // unnoticed.
-    if (score < high) remember(loss);
-    return std::nullopt;
-  }
-  spike.step = raised_since_.value_or(step);
-  spike.loss = loss;
+SpikeNews SpikeRule::open(SpikeNews::Kind kind, std::int64_t step, double loss, const Baseline& baseline) {
+  const Spike spike{step,
+                    loss,
+                    baseline.usual,
+                    baseline.spread,
+                    baseline.high,
+                    baseline.limit,
+                    kind == SpikeNews::Kind::diverged};
+  open_ = {spike, baseline};
+  suspects_.reset();
   raised_since_.reset();
-  high_in_a_row_ = recovered_in_a_row_ = 0;
-  return open_ = spike;
+  return {kind, spike, true};
+}
+
+std::optional<SpikeNews> SpikeRule::look_for_spike(std::int64_t step, double loss) {
+  const Baseline baseline = suspects_ ? suspects_->baseline : history_.baseline();
+  raised_since_ = exceeds(loss, baseline.raised) ? std::optional(raised_since_.value_or(step)) : std::nullopt;
+  const bool is_high = exceeds(loss, baseline.high);
+  if (!is_high && !suspects_) {
+    history_.add(loss);
+    return std::nullopt;
+  }
+  Suspects& suspects = suspects_ ? *suspects_ : suspects_.emplace(baseline, raised_since_.value_or(step));
+  suspects.losses.push_back(loss);
+  suspects.evidence += is_high ? std::log(share_high_in_spike / baseline.share_high)
+                               : std::log((1 - share_high_in_spike) / (1 - baseline.share_high));
+  if (exceeds(loss, baseline.extreme) || suspects.evidence >= enough_evidence)
+    return open(SpikeNews::Kind::begun, suspects.since, loss, baseline);
+  if (suspects.evidence > 0 && suspects.losses.size() < LossHistory::window) return std::nullopt;
+  for (const double it : suspects.losses) history_.add(it);
+  suspects_.reset();
+  return std::nullopt;
+}
+
+// The baseline follows a slow rise, so it is compared with earlier ones. Only a run that had learned counts:
+// the loss of a critic or a generator may well grow from the start.
+std::optional<SpikeNews> SpikeRule::look_for_slow_rise(std::int64_t step) {
+  if (!marks_.empty() && step - marks_.back().step < static_cast<std::int64_t>(LossHistory::window))
+    return std::nullopt;
+  const Baseline now = history_.baseline();
+  if (std::isnan(now.usual)) return std::nullopt;
+  if (marks_.size() == most_marks) marks_.pop_front();
+  marks_.push_back({step, now});
+  const Baseline best =
+      std::ranges::min(marks_, {}, [](const Mark& it) { return it.baseline.usual; }).baseline;
+  const double allowed = (best.limit - best.usual) * (best.is_smooth ? 1 : noisy_slow_rise);
+  if (!best.has_learned || now.usual <= best.usual + allowed) return std::nullopt;
+  const auto last_low = std::find_if(marks_.rbegin(), marks_.rend(), [&](const Mark& it) {
+    return it.baseline.usual <= best.usual + best.spread;
+  });
+  const std::int64_t since = last_low->step - static_cast<std::int64_t>(LossHistory::window);
+  marks_.clear();
+  return open(SpikeNews::Kind::diverged, std::max<std::int64_t>(since, 1), now.usual, best);
+}
+
+std::optional<SpikeNews> SpikeRule::follow(OpenSpike& open, std::int64_t step, double loss) {
+  if (open.losses.size() == judged_losses) open.losses.erase(open.losses.begin());
+  open.losses.push_back(loss);
+  ++open.count;
+  const std::span<const double> losses = open.losses;
+  Spike spike = open.spike;
+  if (has_recovered(loss, spike)) history_.add(loss);
+  if (open.baseline.is_smooth && losses.size() >= overshoot_losses)
+    open.has_overshot |= exceeds(median_of(losses.last(overshoot_losses)), spike.limit);
+
+  const auto is_up = [&](double it) { return !has_recovered(it, spike); };
+  if (losses.size() >= calm_losses &&
+      share_of(losses.last(calm_losses), is_up) <= 2 * open.baseline.share_high &&
+      (open.baseline.is_smooth || share_above(losses, open.baseline.extreme) == 0)) {
+    open_.reset();
+    if (!std::exchange(spike.has_diverged, false)) return std::nullopt;
+    return SpikeNews{SpikeNews::Kind::recovered_from_divergence, spike};
+  }
+  if (step - spike.step > longest_spike && std::isfinite(loss) && is_up(loss) &&
+      (spike.has_diverged || open.count > patient_losses)) {
+    accept_new_level(open.losses);
+    return std::nullopt;
+  }
+  const bool is_due = !spike.has_diverged && open.count % static_cast<std::int64_t>(judged_losses) == 0;
+  return is_due ? judge(open) : std::nullopt;
+}
+
+// Harder data lifts the loss at once, and by little. A divergence goes far up, or goes on climbing until it
+// does. It may then settle lower, where the model has forgotten what it knew.
+std::optional<SpikeNews> SpikeRule::judge(OpenSpike& open) {
+  Spike& spike = open.spike;
+  const std::span<const double> losses = open.losses;
+  const double earlier = median_of(losses.first(judged_losses / 2)),
+               later = median_of(losses.last(judged_losses / 2));
+  // A classifier whose weights have blown up gets most samples exactly right, and a few enormously wrong.
+  const bool is_far = share_above(losses, spike.limit) >= 0.4 + 1.5 * open.baseline.share_high ||
+                      (!open.baseline.is_smooth && share_above(losses, open.baseline.extreme) >= 0.05);
+  const bool is_coming_back = later - spike.usual < 0.8 * (earlier - spike.usual);
+  const bool is_climbing = later > earlier + std::max(spike.spread, std::abs(spike.usual) / 100);
+  const bool is_late = open.count >= patient_losses;
+
+  spike.has_diverged =
+      is_far ? is_late || !is_coming_back : is_late && open.has_overshot && !has_recovered(later, spike);
+  if (spike.has_diverged) return SpikeNews{SpikeNews::Kind::diverged, spike};
+  if (!is_far && !is_climbing && (is_late || !open.has_overshot)) accept_new_level(open.losses);
+  return std::nullopt;
+}
+
+void SpikeRule::accept_new_level(const std::vector<double>& losses) {
+  history_.start_level();
+  for (const double loss : losses) {
+    if (std::isfinite(loss)) history_.add(loss);
+  }
+  marks_.clear();
+  open_.reset();
 }
 
 }  // namespace ckpt::internal

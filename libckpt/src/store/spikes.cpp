@@ -44,11 +44,25 @@ const SpikeRecord* spike_to_rewind(const std::vector<SpikeRecord>& spikes) {
   const SpikeRecord* chosen = newest;
   for (const SpikeRecord* it = newest; it && it != spikes.data();) {
     --it;
-    const bool never_ended =
-        !std::isnan(chosen->spike.usual) && !has_recovered(chosen->spike.usual, it->spike);
+    const bool never_ended = it->spike.has_diverged && !std::isnan(chosen->spike.usual) &&
+                             !has_recovered(chosen->spike.usual, it->spike);
     if (!it->rolled_back && newest->time - it->time < spike_hold && never_ended) chosen = it;
   }
   return chosen;
+}
+
+bool rewinds_past_newest_spike(const std::vector<SpikeRecord>& spikes) {
+  return spike_to_rewind(spikes) != newest_on_line(spikes);
+}
+
+void add_spike(std::vector<SpikeRecord>& spikes, const SpikeRecord& record) {
+  if (!spikes.empty() && !spikes.back().rolled_back && spikes.back().spike.step == record.spike.step) {
+    spikes.back().spike.has_diverged = record.spike.has_diverged;
+    return;
+  }
+  spikes.push_back(record);
+  if (spikes.size() > max_spikes)
+    spikes.erase(spikes.begin() + (spike_to_rewind(spikes) == spikes.data() ? 1 : 0));
 }
 
 std::string record_spike(Catalog& catalog, const Spike& spike) {
@@ -56,9 +70,7 @@ std::string record_spike(Catalog& catalog, const Spike& spike) {
   catalog.rescan();  // Another process may have pruned since the last scan.
   const Item* good = last_good_before(catalog, spike);
   StoreState state = catalog.state();
-  state.spikes.push_back({spike, catalog.context().now(), good ? good->sequence : 0});
-  if (state.spikes.size() > max_spikes)
-    state.spikes.erase(state.spikes.begin() + (spike_to_rewind(state.spikes) == state.spikes.data() ? 1 : 0));
+  add_spike(state.spikes, {spike, catalog.context().now(), good ? good->sequence : 0});
   catalog.store_state(std::move(state));
   const Item* target = last_good_before(catalog, spike_to_rewind(catalog.state().spikes)->spike);
   return target ? target->name() : "";

@@ -12,9 +12,15 @@ namespace ckpt::internal {
 
 std::string describe_spike(const Spike& spike);
 
-// Returns the newest spike that has not been rolled back, or an earlier one from which the loss had never
-// recovered. Returns null if there is none.
+// Returns the newest spike that has not been rolled back, or an earlier divergence from which the loss had
+// never recovered. Returns null if there is none.
 const SpikeRecord* spike_to_rewind(const std::vector<SpikeRecord>& spikes);
+
+// Whether that is such an earlier divergence.
+bool rewinds_past_newest_spike(const std::vector<SpikeRecord>& spikes);
+
+// Adds the record, or updates the last one if that is of the same spike.
+void add_spike(std::vector<SpikeRecord>& spikes, const SpikeRecord& record);
 
 // Records the spike, so that retention keeps the last good checkpoint before it. Returns the id that a
 // rollback would now go to, or an empty string.

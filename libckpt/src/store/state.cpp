@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "base/names.hpp"
 #include "formats/fail.hpp"
@@ -9,6 +10,7 @@
 #include "formats/native/limits.hpp"
 #include "formats/native/sealed_json.hpp"
 #include "formats/text/time.hpp"
+#include "store/spikes.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -30,10 +32,17 @@ void read_moves(const Json& json, std::vector<Move>& moves) {
 
 SpikeRecord spike_from_json(const Json& json) {
   const auto number = [&](const char* name) { return number_from_json(json.at(name)); };
-  return {{count_from_json(json.at("step")), number("loss"), number("usual"), number("spread")},
-          timestamp_from_json(json.at("time")),
-          sequence_from_json(json.at("held")),
-          json.at("left")};
+  Spike spike{count_from_json(json.at("step")), number("loss"), number("usual"), number("spread")};
+  if (json.contains("diverged")) {
+    spike.high = number("high");
+    spike.limit = number("limit");
+    spike.has_diverged = json.at("diverged");
+  } else {
+    // Release 0.1.0 did not say how a spike ended, so it counts as a divergence while the loss is far up.
+    spike.high = spike.limit = spike.usual + std::max(1.5 * std::abs(spike.usual), 10 * spike.spread);
+    spike.has_diverged = true;
+  }
+  return {spike, timestamp_from_json(json.at("time")), sequence_from_json(json.at("held")), json.at("left")};
 }
 
 }  // namespace
@@ -62,10 +71,14 @@ std::string encode_state(const StoreState& state) {
                               {"loss", number_to_json(spike.loss)},
                               {"usual", number_to_json(spike.usual)},
                               {"spread", number_to_json(spike.spread)},
+                              {"high", number_to_json(spike.high)},
+                              {"limit", number_to_json(spike.limit)},
+                              {"diverged", spike.has_diverged},
                               {"time", format_timestamp(time)},
                               {"held", held},
                               {"left", rolled_back}});
   }
+  if (rewinds_past_newest_spike(state.spikes)) json["features"] = Json::array({held_divergence_feature});
   if (state.pins_changed != Timestamp{}) json["pins_changed"] = format_timestamp(state.pins_changed);
   if (!state.scored.empty()) json["scored"] = state.scored;
   if (state.trainer_policy) json["trainer_policy"] = *state.trainer_policy;

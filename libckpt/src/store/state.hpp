@@ -26,7 +26,7 @@ struct SpikeRecord {
   // The losses are not compared, because they may be NaN.
   bool operator==(const SpikeRecord& other) const {
     return spike.step == other.spike.step && time == other.time && held == other.held &&
-           rolled_back == other.rolled_back;
+           rolled_back == other.rolled_back && spike.has_diverged == other.spike.has_diverged;
   }
 };
 

@@ -24,6 +24,7 @@ class SpikeWatch {
   void observe(std::int64_t step, double loss);
 
  private:
+  void report(const SpikeNews& news);
   std::map<std::int64_t, double> recent_losses(std::int64_t last_step) const;
 
   const Context& context_;
