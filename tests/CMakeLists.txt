@@ -56,6 +56,8 @@ ckpt_add_tests(ckpt-tests 7
   format/round_trip_test.cpp
   health/guard_test.cpp
   health/loss_curves_test.cpp
+  health/memory_profiles_test.cpp
+  health/micro_batch_test.cpp
   health/nvml_declarations_test.cpp
   health/probes_test.cpp
   health/rules_test.cpp
@@ -67,6 +69,7 @@ ckpt_add_tests(ckpt-tests 7
   manager/saving_test.cpp
   manager/side_faults_test.cpp
   manager/signals_test.cpp
+  manager/staging_test.cpp
   model/histories_test.cpp
   ranks/agreement_test.cpp
   ranks/commit_test.cpp

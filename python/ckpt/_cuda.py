@@ -1,6 +1,8 @@
 """Implements the core's Device interface (ckpt/device.hpp) with PyTorch's CUDA functions."""
 
+import contextlib
 import functools
+import os
 import time
 
 import torch
@@ -15,6 +17,12 @@ _DLPACK_GPU = 10 if torch.version.hip else 2
 # does in a step without a save. While this process reserves the same amount of memory, only other processes
 # can change the answer.
 _FREE_MEMORY_SECONDS = 0.25
+
+
+@functools.cache
+def _has_expandable_segments() -> bool:
+    settings = (os.environ.get(f"PYTORCH_{it}ALLOC_CONF", "") for it in ("CUDA_", "HIP_", ""))
+    return "expandable_segments:True" in "".join(settings).replace(" ", "")
 
 
 class _PinnedBuffer:
@@ -38,6 +46,7 @@ class CudaDevice:
         self._index = index
         self._stream: torch.cuda.Stream | None = None
         self._last_reading = (-1, 0.0, 0)  # reserved bytes, time of the reading, free bytes
+        self._limits: tuple[int | None, bool] = (None, False)
 
     def name(self) -> str:
         return str(self.device)
@@ -77,17 +86,33 @@ class CudaDevice:
             return None
 
     def memory(self) -> tuple[int, int, int, int, int, int] | None:
-        """Returns the fields of ckpt::DeviceMemory in order, or None if they are unknown."""
+        """Returns the first fields of ckpt::DeviceMemory in order, or None if they are unknown."""
         try:
             stats = torch.cuda.memory_stats_as_nested_dict(self._index)
             allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
             now = time.monotonic()
             if reserved != self._last_reading[0] or now - self._last_reading[1] > _FREE_MEMORY_SECONDS:
-                self._last_reading = (reserved, now, torch.cuda.mem_get_info(self._index)[0])
+                free, total = torch.cuda.mem_get_info(self._index)
+                self._last_reading, self._limits = (reserved, now, free), self._read_limits(total)
             retries, fragments = stats["num_alloc_retries"], stats["inactive_split_bytes"]["all"]["current"]
         except (RuntimeError, KeyError):  # A pluggable allocator keeps no statistics.
             return None
+        # With expandable segments, the few fixed blocks that may be left are not those that a step reuses.
+        fragments = 0 if _has_expandable_segments() else fragments
         return allocated["current"], reserved, allocated["peak"], self._last_reading[2], retries, fragments
+
+    def _read_limits(self, total: int) -> tuple[int | None, bool]:
+        # Before version 2.6, PyTorch can't be asked for the fraction. Not every allocator has one.
+        fraction, is_integrated = 1.0, False
+        with contextlib.suppress(Exception):
+            fraction = torch.cuda.get_per_process_memory_fraction(self._index)
+        with contextlib.suppress(Exception):
+            is_integrated = bool(torch.cuda.get_device_properties(self._index).is_integrated)
+        return int(fraction * total) if 0 < fraction < 1 else None, is_integrated
+
+    def memory_limits(self) -> tuple[int | None, bool]:
+        """Returns the last two fields of ckpt::DeviceMemory, as of the last call of memory()."""
+        return self._limits
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._index)

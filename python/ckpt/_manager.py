@@ -251,8 +251,7 @@ class Manager:
             _core.reclaim_signals(self._core.signals)
             self._core.warn_of_unstorable_state()
         if self._overlap and self._tracked.has_optimizer:
-            # If a GradScaler skipped the optimizer's step, the hook that calls before_update() did not run.
-            self._core.before_update()
+            self._core.end_hooked_step(self._tracked.has_scaler)
         if self._tensorboard:
             self._tensorboard.poll()
         self._at = at
@@ -262,7 +261,7 @@ class Manager:
         """With `overlap`, waits until the snapshot that after_step began has been copied.
 
         Every optimizer's step() calls it automatically. Call it yourself before you change a parameter in any
-        other way, or that save fails.
+        other way, or that save fails, and before you replay a step from a CUDA graph.
         """
         self._core.before_update()
 
@@ -303,7 +302,7 @@ class Manager:
 
         With several ranks it raises at once, and the restarted job uses a smaller slice.
         """
-        from ._training.runtime import translate_out_of_memory
+        from ._training.out_of_memory import translate_out_of_memory
 
         total: Any = None
 
@@ -339,7 +338,7 @@ class Manager:
         max_slowdown: the search ends once samples per second fall this far below the best so far.
         timeout_seconds: how long a rank that ran out of memory waits for the others.
         """
-        from ._training.runtime import translate_out_of_memory
+        from ._training.out_of_memory import translate_out_of_memory
 
         def try_size(size: int) -> None:
             translate_out_of_memory(lambda: step(size))
@@ -401,9 +400,9 @@ class Manager:
 
         Any error is logged if a signal is about to end the process, because its traceback would be lost.
         """
-        from ._training.runtime import is_out_of_memory
+        from ._training.out_of_memory import out_of_memory_cause
 
         if isinstance(error, Exception) and self._core.has_unanswered_signal():
             logger.error("training has failed", exc_info=error)
-        if is_out_of_memory(error) and self._core.is_open():
-            self._core.note_out_of_memory(str(error).partition("\n")[0])
+        if (cause := out_of_memory_cause(error)) and self._core.is_open():
+            self._core.note_out_of_memory(cause)

@@ -73,6 +73,12 @@ HealthOptions to_health_options(const nb::dict& settings) {
 
 void bind_health(nb::module_& module) {
   module.def("read_health", &read_health);
+  module.def("out_of_memory_line", [](const nb::str& message) -> nb::object {
+    const std::string text = from_str(message);
+    return internal::says_out_of_memory(text)
+               ? nb::object(to_str(std::string(internal::out_of_memory_line(text))))
+               : nb::none();
+  });
   module.def("leave_signals_to", &internal::leave_signals_to);
   // A second SignalWatch puts our handler in front of any that has replaced it. The handler stays there after
   // this watch is destroyed.

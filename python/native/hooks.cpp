@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "api/health.hpp"
 #include "tree.hpp"
 
 namespace ckpt::python {
@@ -74,7 +75,8 @@ class PythonDevice final : public Device, public Hooks {
     const auto numbers = call<std::optional<std::array<std::uint64_t, 6>>>("memory");
     if (!numbers) return std::nullopt;
     const auto [allocated, reserved, peak, free, retries, fragments] = *numbers;
-    return DeviceMemory{allocated, reserved, peak, free, retries, fragments};
+    const auto [limit, is_integrated] = call<std::pair<std::optional<std::uint64_t>, bool>>("memory_limits");
+    return DeviceMemory{allocated, reserved, peak, free, retries, fragments, limit, is_integrated};
   }
 };
 
@@ -121,7 +123,7 @@ class PythonStateful final : public Stateful, public internal::ThreadSafeWatch, 
   }
 };
 
-class PythonRuntime final : public Runtime, Hooks {
+class PythonRuntime final : public Runtime, public internal::TranslatesOutOfMemory, Hooks {
  public:
   using Hooks::Hooks;
 

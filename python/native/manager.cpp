@@ -159,6 +159,10 @@ void bind_manager(nb::module_& module) {
            [](ManagerHandle& self, const std::string& cause) {
              self.call([&](Manager& it) { internal::Access::note_out_of_memory(it, cause); });
            })
+      .def("end_hooked_step",
+           [](ManagerHandle& self, bool may_skip) {
+             self.call([&](Manager& it) { internal::Access::end_hooked_step(it, may_skip); });
+           })
       .def("warn_of_unstorable_state",
            [](ManagerHandle& self) { self.call(internal::Access::warn_of_unstorable_state); })
       .def("track",

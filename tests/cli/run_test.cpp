@@ -93,6 +93,27 @@ TEST_CASE("run waits for GPU memory to come back to its baseline, names who hold
   }
 }
 
+TEST_CASE("run does not wait for the page cache that Grace Hopper keeps in the GPU's memory") {
+  const TempDir temp;
+  StandInGpus gpus(1);
+  gpus.set(0, "name", "NVIDIA GH200 480GB");
+  gpus.set(0, "memory", {9LL << 30, 16LL << 30});
+  const std::string file = std::getenv("STAND_IN_GPUS");
+  fs::copy_file(file, temp / "cached");
+  gpus.set(0, "memory", {1LL << 30, 16LL << 30});
+  supervise_script(temp, std::string(log_events) + "--reclaim-timeout 0.1 --max-restarts 1",
+                   "cp cached " + shell_word(file) + "; false");
+  CHECK_THAT(read_text(temp / "events"), ContainsSubstring("crash 1") && !ContainsSubstring("held"));
+}
+
+TEST_CASE("run gives torchrun's workers time for a large save, unless the user has set that time") {
+  const TempDir temp;
+  const std::string command =
+      "ckpt run " + shell_word(temp / "run") + " -- printenv TORCH_ELASTIC_SHUTDOWN_TIMEOUT";
+  CHECK(run_shell(command).out == "600\n");
+  CHECK(run_shell("TORCH_ELASTIC_SHUTDOWN_TIMEOUT=5 " + command).out == "5\n");
+}
+
 TEST_CASE("run passes words on as they are, and explains a bad command line") {
   const TempDir temp;
   const fs::path directory = temp / "$(touch hacked) it's";

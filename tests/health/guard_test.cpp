@@ -1,6 +1,7 @@
 #include "health/signal_watch.hpp"
 #include "support/memory_cgroup.hpp"
 #include "support/process.hpp"
+#include "support/simulated_memory.hpp"
 #include "support/simulated_store.hpp"
 
 namespace {
@@ -52,26 +53,36 @@ TEST_CASE("a forked worker can still be terminated") {
   std::signal(SIGTERM, original);
 }
 
-TEST_CASE("host memory over the threshold forces a durable snapshot and a smaller micro-batch") {
+TEST_CASE("host memory over the threshold forces a durable snapshot") {
   const TempDir temp;
   const auto set_available = [&](int percent) {
     write_text(temp / "proc/meminfo",
                "MemTotal: 100000000 kB\nMemAvailable: " + std::to_string(percent * 1'000'000) + " kB\n");
   };
   set_available(50);
-  const bool shrink = GENERATE(true, false);
-  const Options options{.every = 100,
-                        .health = {.shrink_micro_batch = shrink, .memory_interval_seconds = 0},
-                        .micro_batch_size = 32};
+  ToyTrainer trainer(Context{temp / "run"},
+                     {.every = 100, .health = {.memory_interval_seconds = 0}, .micro_batch_size = 32}, 100,
+                     {.root = temp.path});
+  CHECK_FALSE(trainer.train_to(10).saved);
+  set_available(8);
+  CHECK(trainer.train_to(11).saved);
+  CHECK(emergency_steps(temp / "run") == Steps{11});
+  CHECK(trainer.train_to(99).micro_batch_size == 32);
+  CHECK(emergency_steps(temp / "run") == Steps{11});
+  CHECK_THAT(trainer.warnings.text(), ContainsSubstring("host memory is at 92.0%"));
+}
+
+TEST_CASE("steps that fill the host's memory halve the micro-batch, which is resumed unless it was changed") {
+  const TempDir temp;
+  simulated_memory::Kernel kernel(temp.path);
   {
-    ToyTrainer trainer(Context{temp / "run"}, options, 100, {.root = temp.path});
+    std::atomic<double> seconds = 0;
+    ToyTrainer trainer(Context{temp / "run"}, {.micro_batch_size = 32}, 100,
+                       {.seconds = [&] { return seconds += 1; }, .root = temp.path});
+    kernel.run_step({.working = 0.4});
     CHECK(trainer.train_to(10).micro_batch_size == 32);
-    set_available(8);
-    CHECK(trainer.train_to(11).saved);
-    CHECK(emergency_steps(temp / "run") == Steps{11});
-    CHECK(trainer.train_to(99).micro_batch_size == (shrink ? 16 : 32));
-    CHECK(emergency_steps(temp / "run") == Steps{11});
-    CHECK_THAT(trainer.warnings.text(), ContainsSubstring("host memory is at 92.0%"));
+    kernel.run_step({.working = 0.65});
+    CHECK(trainer.train_to(11).micro_batch_size == 16);
   }
   const auto resumed_size = [&](std::int64_t asked) {
     ToyTrainer trainer(temp / "run", {.micro_batch_size = asked});
@@ -79,7 +90,7 @@ TEST_CASE("host memory over the threshold forces a durable snapshot and a smalle
     CHECK(trainer.at.samples == 44);
     return trainer.manager.micro_batch_size();
   };
-  CHECK(resumed_size(32) == (shrink ? 16 : 32));
+  CHECK(resumed_size(32) == 16);
   CHECK(resumed_size(64) == 64);
 }
 
@@ -118,15 +129,17 @@ TEST_CASE("a state larger than free memory is saved and restored within a fixed 
 }
 
 TEST_CASE("an emergency snapshot that fails is tried again, and the batch size is known from the samples") {
-  const TempDir temp;
-  write_text(temp / "proc/meminfo", "MemTotal: 100000000 kB\nMemAvailable: 8000000 kB\n");
+  const auto card = std::make_shared<simulated_memory::Card>();
   SimulatedFileSystem disk;
   int failures = 2;
   disk.hook = [&](SimulatedFileSystem::Operation& operation) {
     if (operation.name == "create" && operation.path.extension() == ".data" && failures-- > 0)
       throw SystemError(EIO, "create", operation.path);
   };
-  ToyTrainer trainer(context_on(disk), {}, 100, {.root = temp.path});
+  ToyTrainer trainer(context_on(disk), {});
+  card->track_in(trainer.manager, card);
+  trainer.resume();
+  card->run_step({.working = 0.65});
   for (const int step : {1, 2}) error_from(ErrorCode::io, [&] { trainer.train_to(step); });
   CHECK(trainer.train_to(50).micro_batch_size == 2);
   CHECK(steps_of(store_on(disk).list()) == Steps{3});

@@ -1,5 +1,6 @@
 #include <random>
 
+#include "health/batch_rules.hpp"
 #include "health/gpu_rules.hpp"
 #include "health/memory_rule.hpp"
 #include "support/toy_trainer.hpp"
@@ -73,7 +74,8 @@ TEST_CASE("an alarm ends only after the cooldown, well under the threshold") {
   CHECK(run.rule.is_raised());
   run.step(0.5, 0.3);
   CHECK_FALSE(run.rule.is_raised());
-  CHECK(run.step(0.5, 0.41) == Alarm::threshold);
+  CHECK(run.step(0.5, 0.41) == Alarm::none);  // The run has survived this height.
+  CHECK(run.step(0.5, 0.44) == Alarm::threshold);
   CHECK(run.snapshots.size() == 2);
 }
 
@@ -102,11 +104,11 @@ TEST_CASE("allocator retries count when they repeat") {
 }
 
 TEST_CASE("the batch is halved again only while that frees memory") {
-  ShrinkRule rule;
-  CHECK(rule.should_shrink({500, 920, 1000}, false));
-  CHECK(rule.should_shrink({720, 930, 1000}, true));
-  CHECK_FALSE(rule.should_shrink({760, 960, 1000}, true));
-  CHECK_FALSE(ShrinkRule().should_shrink({915, 920, 1000}, true));
+  ShrinkRule rule(0.9);
+  CHECK(rule.observe({720, 1000, 1000}, Alarm::threshold));
+  CHECK(rule.observe({720, 910, 1000}, Alarm::threshold));
+  CHECK_FALSE(rule.observe({720, 910, 1000}, Alarm::threshold));
+  CHECK_FALSE(ShrinkRule(0.9).observe({915, 920, 1000}, Alarm::threshold));
 }
 
 TEST_CASE("the pause grows while a card is hot, has a cap, and shrinks as it cools") {

@@ -140,6 +140,19 @@ TEST_CASE("a step that skips before_update fails that save, whichever call comes
   CHECK(holds_its_step(temp.path, 2));
 }
 
+TEST_CASE("once steps leave out before_update, saves copy at once and say so") {
+  const TempDir temp;
+  OverlappedTrainer trainer(temp.path, {.every = 3, .overlap = true});
+  while (trainer.at.step < 10) {
+    ++trainer.buffer[0];
+    trainer.update();
+    trainer.manager.after_step(trainer.at);
+  }
+  trainer.manager.wait();
+  for (const std::int64_t step : {3, 6, 9}) CHECK(holds_its_step(temp.path, step));
+  CHECK_THAT(trainer.warnings.text(), ContainsSubstring("saves copy at once"));
+}
+
 TEST_CASE("a steady tensor that changes too early is named, and that save is not committed", "[racy]") {
   const TempDir temp;
   OverlappedTrainer trainer(temp.path);

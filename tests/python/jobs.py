@@ -121,6 +121,24 @@ def signalled():
     train("signal", replicated(), 100, at_step)
 
 
+def overlapped_with_uneven_steps():
+    """Rank 0 skips an update and waits for that save. Later, replays change what only one rank writes."""
+    model = nn.Sequential(nn.Linear(50, 50, bias=False), nn.Linear(50, 50, bias=False))
+    optimizer = torch.optim.SGD(model.parameters())
+    with ckpt.Manager(FOLDER / "uneven", every=2, overlap=True, rank_timeout_seconds=20) as manager:
+        manager.track(model=model, optimizer=optimizer)
+        at = manager.resume()
+        while at.step < 8:
+            dist.barrier()
+            if at.step < 4 and (at.step, RANK) != (1, 0):
+                optimizer.step()
+            at.advance()
+            model[1].weight.data.fill_(at.step)
+            manager.after_step(at)
+            if (at.step, RANK) == (2, 0):
+                manager.wait()
+
+
 def overlapped_with_calls_on_rank_0():
     model, optimizer = replicated()
     with ckpt.Manager(FOLDER / "overlap", every=1, overlap=True, rank_timeout_seconds=60) as manager:

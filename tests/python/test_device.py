@@ -1,5 +1,8 @@
 """The path that a GPU's tensors take, with host memory standing in for the GPU's."""
 
+from types import SimpleNamespace
+
+import pytest
 import torch
 from support import assert_same, warnings_in
 
@@ -66,3 +69,23 @@ def test_device_memory_is_copied_both_ways_and_watched(tmp_path, caplog, monkeyp
     assert "cuda:0" in gpu.calls
     for state in (tensors, ckpt.load(tmp_path, 0)):
         assert_same(state, expected)
+
+
+@pytest.mark.parametrize(("fraction", "has_alarm"), [(1.0, False), (0.5, True)])
+def test_a_memory_fraction_is_a_limit(tmp_path, monkeypatch, fraction, has_alarm):
+    gpu = StandInGpu()
+    gpu.memory = lambda: _cuda.CudaDevice.memory(gpu)
+    sizes = {"allocated_bytes": 470, "reserved_bytes": 480, "inactive_split_bytes": 0}
+    stats = {name: {"all": {"current": size, "peak": size}} for name, size in sizes.items()}
+    answers = {
+        "memory_stats_as_nested_dict": stats | {"num_alloc_retries": 0},
+        "mem_get_info": (520, 1000),
+        "get_per_process_memory_fraction": fraction,
+        "get_device_properties": SimpleNamespace(is_integrated=0),
+        "get_rng_state": torch.get_rng_state(),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _device, answer=answer: answer, raising=False)
+    with ckpt.Manager(tmp_path, every=1000) as manager:
+        manager.track(weights=OnStandIn(torch.zeros(9), gpu))
+        assert manager.after_step(ckpt.Progress(1)).saved == has_alarm

@@ -1,8 +1,13 @@
 """What only a real GPU can show. With one, the other tests run on it too. These fill it."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
-from support import assert_same, ckpt_json, needs_gpu, resume_tracked, steps_in
+from support import HERE, assert_same, ckpt_json, needs_gpu, resume_tracked, steps_in
 
 import ckpt
 
@@ -75,6 +80,57 @@ def test_a_leak_is_saved_shortly_before_it_ends_the_run(tmp_path):
     leaked.clear()
     assert at.step - steps_in(tmp_path)[-1] <= 10
     assert ckpt.load(tmp_path)["weights"][0] == steps_in(tmp_path)[-1]
+
+
+ALLOCATORS = {
+    "native": "",
+    "expandable": "expandable_segments:True",
+    "async": "backend:cudaMallocAsync",
+    "graph": "",
+    "fraction": "",
+    "page cache": "",
+}
+
+
+def run_with_allocator(directory, case, leak):
+    """The allocator is chosen when PyTorch starts, so each case has a process of its own."""
+    command = [sys.executable, HERE / "allocator_job.py", directory, case, str(leak)]
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[case]}
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+@pytest.mark.parametrize("case", ALLOCATORS)
+def test_a_healthy_run_raises_no_alarm_with_any_allocator(tmp_path, case):
+    result = run_with_allocator(tmp_path, case, leak=0)
+    assert (result["ran_out"], result["micro_batch_size"]) == (False, 64)
+    assert len(result["saved"]) <= 1
+
+
+# A leak in unified memory ends in the kernel's OOM killer, which could take another process.
+@pytest.mark.parametrize("case", [it for it in ALLOCATORS if it != "page cache"])
+def test_a_leak_is_saved_in_time_with_any_allocator(tmp_path, case):
+    if torch.cuda.get_device_properties(0).is_integrated:
+        pytest.skip("this would fill the host's memory")
+    result = run_with_allocator(tmp_path, case, leak=0.002)
+    assert result["ran_out"]
+    assert result["step"] - result["saved"][-1] <= 10
+
+
+def test_overlap_never_commits_what_a_graph_has_written_since(tmp_path):
+    model = torch.nn.Linear(8000, 8000, bias=False, device="cuda")
+    torch.nn.init.zeros_(model.weight)
+    model.weight.grad = -torch.ones_like(model.weight)
+    optimizer, graph = torch.optim.SGD(model.parameters(), 1), torch.cuda.CUDAGraph()
+    with ckpt.Manager(tmp_path, every=1, keep_last=9, overlap=True) as manager:
+        manager.track(model=model, optimizer=optimizer)
+        with torch.cuda.graph(graph):
+            optimizer.step()
+        for step in range(1, 7):
+            optimizer.step() if step < 3 else graph.replay()
+            manager.after_step(ckpt.Progress(step))
+    assert steps_in(tmp_path) == [1, 3, 4, 5, 6]
+    for step in steps_in(tmp_path):
+        assert ckpt.load(tmp_path, step)["model"]["weight"].unique().tolist() == [step]
 
 
 def test_a_real_out_of_memory_error_halves_the_slice(tmp_path):

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support import DEVICE, assert_same, small_model, steps_in, train_steps
+from support import DEVICE, assert_same, small_model, steps_in, train_steps, warnings_in
 from torch import nn
 
 import ckpt
+from ckpt._state import overlap as overlap_support
 
 
 def train(directory, model, step, steps=4, **options):
@@ -67,6 +68,53 @@ def test_an_early_change_fails_that_save_and_no_other(tmp_path, name):
     with pytest.raises(ckpt.Error, match=f"step 2 was not saved: {name} changed"):
         train(tmp_path, small_model(), step, overlap=True)
     assert steps_in(tmp_path) == [1, 3]
+
+
+def replay(model, step):
+    """Writes all but the last row as a CUDA graph does: no hook runs, and no version counter moves."""
+    model.weight.data[:-1].fill_(step + 1)
+
+
+def assert_each_checkpoint_holds_its_step(directory):
+    for step in steps_in(directory):
+        assert ckpt.load(directory, step)["model"]["weight"][:-1].unique().tolist() == [step]
+
+
+def test_steps_that_are_replayed_copy_at_once_and_say_so(tmp_path, caplog):
+    train(tmp_path, nn.Linear(99, 99).to(DEVICE), lambda model, _, step: replay(model, step), overlap=True)
+    assert steps_in(tmp_path) == [1, 2, 3, 4]
+    assert_each_checkpoint_holds_its_step(tmp_path)
+    (warning,) = warnings_in(caplog)
+    assert "saves copy at once" in warning
+
+
+# The copy of a small model ends before the replay, and that of a large one does not.
+@pytest.mark.parametrize("width", [99, 3000])
+@pytest.mark.parametrize("has_checksums", [False, True])
+def test_the_first_replay_after_a_warm_up_never_mixes_steps(tmp_path, monkeypatch, width, has_checksums):
+    if has_checksums:
+        monkeypatch.setattr(overlap_support, "_is_on_gpu", lambda _tensor: True)
+
+    def step(model, optimizer, number):
+        if number < 2:
+            optimizer.step()
+        replay(model, number)
+
+    train(tmp_path, nn.Linear(width, width).to(DEVICE), step, overlap=True)
+    assert {1, 3, 4} <= set(steps_in(tmp_path))
+    assert_each_checkpoint_holds_its_step(tmp_path)
+
+
+def test_a_replay_that_calls_before_update_needs_no_warning(tmp_path, caplog):
+    model = nn.Linear(99, 99).to(DEVICE)
+    with ckpt.Manager(tmp_path, every=1, overlap=True) as manager:
+        manager.track(model=model, optimizer=torch.optim.SGD(model.parameters()))
+        for step in range(3):
+            manager.before_update()
+            replay(model, step)
+            manager.after_step(ckpt.Progress(step + 1))
+    assert (steps_in(tmp_path), warnings_in(caplog)) == ([1, 2, 3], [])
+    assert_each_checkpoint_holds_its_step(tmp_path)
 
 
 def test_memory_that_a_parameter_lets_go_of_is_still_copied(tmp_path):

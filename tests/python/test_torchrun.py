@@ -38,7 +38,17 @@ def test_with_one_rank_killed_in_a_save_ddp_resumes_bit_for_bit(tmp_path, ranks)
 
 
 def test_no_save_is_lost_to_a_rank_that_records_or_waits_ahead_of_the_others(tmp_path):
-    run_job(tmp_path, 2, "overlapped_with_calls_on_rank_0", "sharded_with_a_late_record")
+    run_job(
+        tmp_path,
+        2,
+        "overlapped_with_calls_on_rank_0",
+        "sharded_with_a_late_record",
+        "overlapped_with_uneven_steps",
+    )
+    uneven = [it.step for it in ckpt.Store(tmp_path / "uneven").list()]
+    assert {2, 8} <= set(uneven)
+    for step in uneven:
+        assert ckpt.load(tmp_path / "uneven", step)["model"]["1.weight"].unique().tolist() == [step]
     assert notes(tmp_path, "durable") == [2]
     for step in (1, 2, 3):
         assert_same(

@@ -77,6 +77,29 @@ TEST_CASE("an alarm on one rank makes all save and shrink at one step, however t
              ContainsSubstring("rank " + std::to_string(seed % 3) + ": gauge memory is at 95"));
 }
 
+TEST_CASE("a vote from before a resume is dropped, and holds up no later one") {
+  MemoryJob job;
+  std::barrier meet(2);
+  run_ranks(job, 2, [&](const RankPtr& ranks) {
+    Team team({ranks->rank(), 2}, 60);
+    team.connect(ranks);
+    StepVote vote(team);
+    vote.restart(team.is_leader() ? 100 : 105);
+    meet.arrive_and_wait();
+    if (team.is_leader()) expect(vote.settle(101, {.alarm = "old"}) == Proposal{});
+    meet.arrive_and_wait();
+    vote.restart(10);
+    std::vector<Proposal> granted;
+    for (const std::int64_t step : {11, 12, 13}) {
+      meet.arrive_and_wait();
+      const Proposal result = vote.settle(step, {.stop = step == 11 && team.is_leader() ? "new" : ""});
+      if (result != Proposal{}) granted.push_back(result);
+    }
+    meet.arrive_and_wait();
+    expect(granted == std::vector{Proposal{.stop = "rank 0: new"}});
+  });
+}
+
 TEST_CASE("in an ordinary step, a trainer's thread does not touch the ranks' store") {
   const TempDir temp;
   MemoryJob job;

@@ -24,6 +24,8 @@ struct DeviceMemory {
   std::optional<std::uint64_t> free{};       // free on the device, and held by no process's allocator
   std::uint64_t retries = 0;                 // allocations so far that had to flush the cache
   std::optional<std::uint64_t> fragments{};  // the cached bytes that lie in blocks that are partly in use
+  std::optional<std::uint64_t> limit{};      // the most that the allocator may reserve, if it has been capped
+  bool shares_host_memory = false;           // an integrated GPU, whose memory is the host's RAM
 };
 
 // An accelerator that holds tensors. The core reaches device memory only through this interface.
@@ -84,7 +86,8 @@ class Runtime {
   // WORLD_SIZE.
   virtual std::shared_ptr<Ranks> ranks() { return nullptr; }
 
-  // Returns whether `error` means that memory ran out. The core recognizes std::bad_alloc by itself.
+  // Returns whether `error` means that memory ran out. The core recognizes std::bad_alloc by itself, and the
+  // messages of the usual GPU libraries. It also asks about the errors that are nested in another.
   virtual bool is_out_of_memory(const std::exception& error) const = 0;
 };
 

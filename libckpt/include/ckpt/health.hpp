@@ -10,7 +10,7 @@
 namespace ckpt {
 
 // The settings of the health guard, which Manager::after_step() runs. On a memory alarm, the guard takes an
-// emergency snapshot and lowers the micro-batch size. See docs/health.md.
+// emergency snapshot, and lowers the micro-batch size if the step is the cause. See docs/health.md.
 struct HealthOptions {
   bool enabled = true;  // false switches off everything below except `signals`
 
@@ -30,7 +30,9 @@ struct HealthOptions {
   // An alarm is raised when the allocator retries in this many steps in a row. Zero switches that off.
   std::int64_t retry_steps = 2;
 
-  bool shrink_micro_batch = true;  // halve the micro-batch size on a memory alarm
+  // Halve the micro-batch size on an alarm that a step's own memory has caused. It is doubled again once
+  // there has been room for that for `cooldown_seconds`.
+  bool shrink_micro_batch = true;
 
   // Memory is read at most this often, so very fast steps do not each pay for a reading.
   double memory_interval_seconds = 0.005;

@@ -48,8 +48,8 @@ struct Options {
   // If true, minor checkpoints share the files of tensors that have not changed, through hard links.
   bool share_unchanged = true;
 
-  // A state that is larger than this is not staged, but written from the live tensors while training waits.
-  // By default, the only limit is the memory that the host can spare.
+  // What does not fit into this much staging memory is written from the live tensors while training waits.
+  // By default, the only limit is this rank's share of the memory that the host can spare.
   std::optional<std::uint64_t> max_staging_bytes{};
 
   int threads = 0;  // worker threads; 0 means one per core, up to 8

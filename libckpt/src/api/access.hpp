@@ -22,6 +22,9 @@ struct Access {
   // batches.
   static void note_out_of_memory(Manager& manager, const std::string& cause);
 
+  // See Run::end_hooked_step().
+  static void end_hooked_step(Manager& manager, bool may_skip);
+
   // Captures the tracked state now, and warns of what a save would have to leave out or refuse.
   static void warn_of_unstorable_state(Manager& manager);
 };

@@ -78,6 +78,8 @@ void Access::note_out_of_memory(Manager& manager, const std::string& cause) {
   manager.run().note_out_of_memory(cause);
 }
 
+void Access::end_hooked_step(Manager& manager, bool may_skip) { manager.run().end_hooked_step(may_skip); }
+
 void Access::warn_of_unstorable_state(Manager& manager) { manager.run().warn_of_unstorable_state(); }
 
 void Manager::wait() {

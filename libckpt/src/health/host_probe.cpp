@@ -16,7 +16,6 @@
 #include "fs/files.hpp"
 #include "fs/kernel_files.hpp"
 #include "health/cgroup.hpp"
-#include "health/memory_rule.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -48,7 +47,8 @@ HostProbe::HostProbe(Path root)
     : root_(std::move(root)),
       meminfo_(open("/proc/meminfo")),
       status_(open("/proc/self/status")),
-      statm_(open("/proc/self/statm")) {
+      statm_(open("/proc/self/statm")),
+      arcstats_(open("/proc/spl/kstat/zfs/arcstats")) {
   rediscover();
 }
 
@@ -87,17 +87,37 @@ void HostProbe::rediscover() {
       limit = field(text_of(open(folder / "memory.stat")), "hierarchical_memory_limit ")
                   .value_or(limit.value_or(no_limit));
     }
+    // Above memory.high the kernel slows a process down until it has all but stopped.
+    if (const auto high = is_v2_ ? first_number(text_of(open(folder / "memory.high"))) : std::nullopt)
+      limit = std::min(*high, limit.value_or(no_limit));
     if (!limit || *limit >= no_limit) continue;
     cgroups_.push_back({open(folder / (is_v2_ ? "memory.current" : "memory.usage_in_bytes")),
-                        open(folder / "memory.stat"), *limit});
+                        open(folder / "memory.stat"),
+                        open(folder / (is_v2_ ? "memory.peak" : "memory.max_usage_in_bytes")), *limit});
   }
+}
+
+// ZFS keeps a cache of its own, which the kernel counts as used. It shrinks to `c_min` under pressure.
+std::uint64_t HostProbe::reclaimable_zfs_cache() {
+  const std::string_view stats = text_of(arcstats_);
+  // Each line has a name, the number of a type, and the value.
+  const auto value = [&](std::string_view name) -> std::uint64_t {
+    const std::size_t start = stats.find(name);
+    if (start == std::string_view::npos) return 0;
+    const std::string_view line = stats.substr(start, stats.find('\n', start + 1) - start);
+    return first_number(line.substr(line.rfind(' '))).value_or(0);
+  };
+  return minus(value("\nsize "), value("\nc_min "));
 }
 
 HostReading HostProbe::read() {
   const std::string_view meminfo = text_of(meminfo_);
   HostReading reading{.memory_total = field(meminfo, "MemTotal:", kibibyte),
                       .memory_available = field(meminfo, "MemAvailable:", kibibyte)};
+  freed_ = {.in_ram = field(meminfo, "MemFree:", kibibyte).value_or(UINT64_MAX)};
   if (reading.memory_total && reading.memory_available) {
+    reading.memory_available =
+        std::min(*reading.memory_available + reclaimable_zfs_cache(), *reading.memory_total);
     reading.memory_used = minus(*reading.memory_total, *reading.memory_available);
   }
   std::uint64_t least_room = no_limit;
@@ -108,11 +128,14 @@ HostReading HostProbe::read() {
     const auto inactive = field(stat, is_v2_ ? "inactive_file " : "total_inactive_file ");
     if (!reading.cgroup_limit) reading.cgroup_limit = cgroup.limit;
     if (!usage || !active || !inactive) continue;
-    const std::uint64_t used = minus(*usage, *active + *inactive);
+    const std::uint64_t used =
+        minus(*usage, *active + *inactive + field(stat, "slab_reclaimable ").value_or(0));
     if (minus(cgroup.limit, used) >= least_room) continue;
     least_room = minus(cgroup.limit, used);
     reading.cgroup_limit = cgroup.limit;
     reading.cgroup_used = used;
+    const std::uint64_t peak = first_number(text_of(cgroup.peak)).value_or(cgroup.limit);
+    freed_.in_cgroup = minus(std::min(peak, cgroup.limit), *usage);
   }
   return reading;
 }
@@ -126,9 +149,14 @@ std::optional<std::uint64_t> HostProbe::own_size() {
 
 void HostProbe::reset_kernel_peak() const { write_kernel_file(root_ / "proc/self/clear_refs", "5"); }
 
+void HostProbe::reset_peak() {
+  peak_at_reset_.reset();
+  working_ = {};
+}
+
 // The user's code may read the kernel's high-water mark too, so this does not reset it. Instead, the mark is
 // ignored until it rises above its first reading after reset_peak().
-std::uint64_t HostProbe::peak_above_now() {
+std::uint64_t HostProbe::working_memory() {
   const std::string_view status = text_of(status_);
   const auto peak = field(status, "VmHWM:", kibibyte);
   const auto resident = field(status, "VmRSS:", kibibyte);
@@ -137,7 +165,8 @@ std::uint64_t HostProbe::peak_above_now() {
   // Code pages that were evicted since the peak are no part of a step's working memory.
   max_file_pages_ = std::max(max_file_pages_, *file_pages);
   if (!peak_at_reset_) peak_at_reset_ = peak;
-  return *peak > *peak_at_reset_ ? minus(*peak, minus(*resident, *file_pages) + max_file_pages_) : 0;
+  if (*peak <= *peak_at_reset_) return 0;
+  return working_.observe(minus(*resident, *file_pages), minus(*peak, max_file_pages_));
 }
 
 }  // namespace ckpt::internal

@@ -6,49 +6,34 @@
 #include <utility>
 
 #include "ckpt/health.hpp"
+#include "health/memory_reading.hpp"
 
 // Rules that decide when memory use calls for a snapshot. They do no I/O: the caller gives them the readings,
 // the step and the time.
 namespace ckpt::internal {
-
-inline std::uint64_t minus(std::uint64_t a, std::uint64_t b) { return a > b ? a - b : 0; }
-
-// A reading of one pool of memory, in bytes. A pool is a GPU, a cgroup or the machine's RAM.
-struct MemoryReading {
-  std::uint64_t level = 0;     // The use now, between steps.
-  std::uint64_t peak = 0;      // The highest use within a step, which is where memory runs out.
-  std::uint64_t capacity = 0;  // The most that this process can have.
-  std::uint64_t retries = 0;
-
-  // How far the level can rise before it splits a cached block that a step needs whole, and that the device
-  // has no room to replace. It is empty if that can't happen.
-  std::optional<std::uint64_t> room_in_fragments{};
-
-  double pressure() const { return static_cast<double>(peak) / static_cast<double>(capacity); }
-};
-
-// The point in training at which a reading is taken.
-struct Moment {
-  std::int64_t step = 0;
-  double seconds = 0;
-  double steps_until_safe = 0;  // The steps until the next scheduled checkpoint would be durable.
-};
 
 enum class Alarm : std::uint8_t { none, threshold, trend, retries, still_rising, fragmentation };
 
 // Raises an alarm when one pool passes the threshold, is rising toward its limit, or keeps its allocator
 // retrying. Once raised, it asks for more snapshots only if memory keeps rising, and it clears after a
 // cooldown without trouble.
+//
+// If use falls back by itself, as after a garbage collection or when another job leaves, the height that it
+// had reached becomes familiar, and raises no second alarm. Room that another job had taken is not familiar
+// when this one takes it.
 class MemoryRule {
  public:
   // Within `margin(capacity)` bytes of the limit, memory may run out at any step.
   using Margin = double (*)(double capacity);
-  MemoryRule(HealthOptions options, Margin margin) : options_(std::move(options)), margin_(margin) {}
+  MemoryRule(HealthOptions options, Margin margin) : options_(std::move(options)), margin_of_(margin) {}
 
   // Any result other than `none` asks for a snapshot now.
   Alarm observe(const Moment& now, const MemoryReading& reading);
 
-  bool is_raised() const { return snapshot_.has_value(); }
+  bool is_raised() const { return is_raised_; }
+
+  // Called when the micro-batch size has changed, since earlier steps then say nothing about the next.
+  void forget_working_memory();
 
  private:
   struct Point {
@@ -57,17 +42,39 @@ class MemoryRule {
     double headroom;  // The capacity minus the peak.
   };
 
-  Alarm cause(const Moment& now, const MemoryReading& reading, double margin) const;
-  bool trend_reaches_limit(const Moment& now, double margin) const;
-  bool needs_another_snapshot(const Point& last, double margin) const;
+  // A rise that has raised an alarm and has not fallen back.
+  struct Climb {
+    Point snapshot;  // The reading at its last snapshot.
+    double least_free;
+    double least_headroom;
+    double working;  // The most working memory that a step has taken.
+    double highest_peak;
+  };
+
+  struct Height {
+    double headroom;
+    double peak;
+  };
+
+  void add_to_history(const Moment& now, const MemoryReading& reading);
+  void follow_climb(Climb& climb);
+  void end_climb(const Climb& climb);
+  Alarm cause(const Moment& now, const MemoryReading& reading) const;
+  bool is_familiar() const;
+  bool keeps_retrying() const;
+  bool trend_reaches_limit(double steps_ahead) const;
+  bool needs_another_snapshot(const Point& last) const;
 
   HealthOptions options_;
-  Margin margin_;
+  Margin margin_of_;
+  double capacity_ = 0;
+  double margin_ = 0;
   std::deque<Point> history_;
   std::optional<std::uint64_t> retries_;
   std::int64_t readings_with_retries_ = 0;
-  // The reading at the last snapshot. It is set exactly while the alarm is raised.
-  std::optional<Point> snapshot_;
+  bool is_raised_ = false;
+  std::optional<Climb> climb_;
+  std::optional<Height> familiar_;
   Moment last_trouble_;
 };
 
@@ -85,18 +92,11 @@ class FragmentationRule {
 
  private:
   MemoryRule rule_;
+  std::uint64_t highest_level_ = 0;
+  std::uint64_t largest_fall_ = 0;
+  std::optional<std::uint64_t> last_room_;
   std::int64_t streak_ = 0;  // How many readings in a row have called for a snapshot.
   std::int64_t next_alarm_ = 1;
-};
-
-// Decides whether to halve the micro-batch. Halving can free only a step's working memory, which is the peak
-// minus the level, so it is repeated only while that keeps falling.
-class ShrinkRule {
- public:
-  bool should_shrink(const MemoryReading& reading, bool already_reduced);
-
- private:
-  std::optional<std::uint64_t> working_memory_;
 };
 
 }  // namespace ckpt::internal

@@ -4,6 +4,7 @@
 #include <bit>
 #include <functional>
 #include <queue>
+#include <ranges>
 #include <string_view>
 #include <tuple>
 #include <unordered_map>
@@ -101,6 +102,17 @@ std::uint64_t Staging::missing_bytes(std::span<const Slice> slices) const {
   return missing;
 }
 
+std::span<Slice> Staging::last_that_fit(std::span<Slice> slices, std::uint64_t max_bytes,
+                                        std::uint64_t spare_bytes) const {
+  const auto is_too_early = [&](std::size_t first) {
+    return total_bytes(slices.subspan(first)) > max_bytes ||
+           missing_bytes(slices.subspan(first)) > spare_bytes;
+  };
+  const auto starts = std::views::iota(std::size_t{0}, slices.size());
+  return slices.last(
+      static_cast<std::size_t>(starts.end() - std::ranges::partition_point(starts, is_too_early)));
+}
+
 void Staging::place(std::span<Slice> slices) {
   const std::vector<std::size_t> sizes = slab_sizes(slices);
   const Devices devices = devices_of(slices);
@@ -175,6 +187,12 @@ void Snapshot::release_tensors() {
     tensor.owner.reset();
   }
   staged = true;
+}
+
+// A tensor's owner may be an object of the framework, which only the training thread may drop.
+void Snapshot::release_trainer(Handover& trainer) {
+  if (!staged) trainer.run([this] { release_tensors(); });
+  trainer.end();
 }
 
 }  // namespace ckpt::internal

@@ -34,11 +34,12 @@ constexpr std::size_t low_memory_workers = 2;
 // Invariant: a piece in `written` has chunks only once it is stored in a file.
 class SnapshotWriter::Pass {
  public:
-  Pass(SnapshotWriter& writer, const Snapshot& snapshot, FileSystem& fs, bool low_memory)
+  Pass(SnapshotWriter& writer, Snapshot& snapshot, FileSystem& fs, bool low_memory, Handover* trainer)
       : writer_(writer),
         snapshot_(snapshot),
         fs_(fs),
         low_memory_(low_memory),
+        trainer_(trainer),
         hashes_(snapshot.chunks.size()) {
     // One worker is added, because one is usually waiting for the disk.
     workers = writer.workers_ > 1 ? writer.workers_ + 1 : 1;
@@ -58,13 +59,13 @@ class SnapshotWriter::Pass {
 
   // Hashes every chunk and looks for NaN, without writing anything.
   void inspect_all() {
-    for_each_job(snapshot_.chunks, [&](std::span<const Slice> slices, std::size_t first, Scratch&) {
+    for_each_job(snapshot_.chunks, false, [&](std::span<const Slice> slices, std::size_t first, Scratch&) {
       for (const Slice& slice : slices) inspect(slice, first++);
     });
     combine_hashes();
   }
 
-  // Writes the tensors that are `wanted` and not yet in a file.
+  // Writes the tensors that are `wanted` and not yet in a file. File 0 is written last.
   void write_file(const Path& path, std::size_t file, const std::function<bool(std::size_t)>& wanted) {
     std::vector<Slice> slices;
     for (const Slice& slice : snapshot_.chunks) {
@@ -73,7 +74,7 @@ class SnapshotWriter::Pass {
     std::vector<Chunk> chunks(slices.size());
     AppendFile data(fs_, path, writer_.ring_, low_memory_);
     data.append(bytes_of(file_header(data_magic)));
-    for_each_job(slices, [&](std::span<const Slice> own, std::size_t first, Scratch& scratch) {
+    for_each_job(slices, file == 0, [&](std::span<const Slice> own, std::size_t first, Scratch& scratch) {
       std::size_t used = 0, next = first;
       for (const Slice& slice : own) {
         // If inspect_all() has not run, this file holds every chunk in order, so `next` is also the chunk's
@@ -125,14 +126,27 @@ class SnapshotWriter::Pass {
     is_inspected_ = true;
   }
 
-  // Brings the slices into host memory, a window at a time, and works on them in parallel.
+  // Copies as many leading slices out of the live tensors as the window holds, and returns those.
+  std::span<Slice> fetch(std::span<Slice> slices) {
+    const auto copy = [&] {
+      slices = slices.first(writer_.transfer_.place_in_window(slices));
+      writer_.transfer_.copy(slices, Direction::out_of_tensor, workers);
+    };
+    trainer_ ? trainer_->run(copy) : copy();
+    return slices;
+  }
+
+  // Brings the slices into host memory, a window at a time, and works on them in parallel. Those that are
+  // staged come last, so in the last pass the trainer need not wait for them.
   template <typename Work>
-  void for_each_job(std::vector<Slice> slices, const Work& work) {
+  void for_each_job(std::vector<Slice> slices, bool is_last_pass, const Work& work) {
+    const auto live = static_cast<std::size_t>(std::ranges::count(slices, nullptr, &Slice::packed));
     for (std::size_t done = 0; done < slices.size();) {
       std::span<Slice> window = std::span(slices).subspan(done);
-      if (!snapshot_.staged) {
-        window = window.first(writer_.transfer_.place_in_window(window));
-        writer_.transfer_.copy(window, Direction::out_of_tensor, workers);
+      if (done < live) {
+        window = fetch(window.first(live - done));
+      } else if (trainer_ && is_last_pass) {
+        snapshot_.release_trainer(*trainer_);
       }
       const std::vector<Job> jobs = jobs_for(window);
       parallel_for(jobs.size(), workers, [&](std::size_t job, std::size_t worker) {
@@ -143,20 +157,32 @@ class SnapshotWriter::Pass {
       });
       done += window.size();
     }
+    if (trainer_ && is_last_pass) snapshot_.release_trainer(*trainer_);
   }
 
   SnapshotWriter& writer_;
-  const Snapshot& snapshot_;
+  Snapshot& snapshot_;
   FileSystem& fs_;
   bool low_memory_;
+  Handover* trainer_;
   std::vector<Hash128> hashes_;
   std::atomic<bool> has_nan_ = false;
   bool is_inspected_ = false;
 };
 
+std::uint64_t SnapshotWriter::stage_part(Snapshot& snapshot, std::uint64_t max_bytes,
+                                         std::uint64_t spare_bytes) {
+  const std::span<Slice> part = staging.last_that_fit(snapshot.chunks, max_bytes, spare_bytes);
+  const std::uint64_t bytes = total_bytes(part);
+  if (bytes < window_bytes) return 0;
+  staging.place(part);
+  transfer_.copy(part, Direction::out_of_tensor, workers_);
+  return bytes;
+}
+
 Written SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool low_memory,
-                              EarlierSave* earlier) {
-  Pass pass(*this, snapshot, fs, low_memory);
+                              EarlierSave* earlier, Handover* trainer) {
+  Pass pass(*this, snapshot, fs, low_memory, trainer);
   if (earlier && earlier->may_match) {
     const auto next_path = [&] {
       return file.parent_path() / fmt::format("{}-{}.data", file.stem().native(), pass.written.files.size());

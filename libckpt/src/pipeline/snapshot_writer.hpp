@@ -26,11 +26,16 @@ class SnapshotWriter {
     return std::make_unique<LateCopy>(snapshot, staging, transfer_, workers_);
   }
 
-  // Writes a data file durably. A snapshot that is not staged is streamed from the live tensors. With
+  // Stages the last chunks that fit (see Staging::last_that_fit), and returns their size. It stages none if
+  // they are too few to be worth it.
+  std::uint64_t stage_part(Snapshot& snapshot, std::uint64_t max_bytes, std::uint64_t spare_bytes);
+
+  // Writes a data file durably. Chunks that are not staged are streamed from the live tensors; with a
+  // `trainer`, that thread copies them, and is released after the last. With
   // `low_memory`, the write uses few threads and almost no page cache. Tensors that are unchanged since
   // `earlier` go into more files next to `file`, which are hard links where possible.
   Written write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool low_memory,
-                EarlierSave* earlier = nullptr);
+                EarlierSave* earlier = nullptr, Handover* trainer = nullptr);
 
   Staging staging;
 

@@ -120,6 +120,12 @@ Devices devices_of(std::span<const Slice> slices) {
   return devices;
 }
 
+std::uint64_t total_bytes(std::span<const Slice> slices) {
+  std::uint64_t bytes = 0;
+  for (const Slice& slice : slices) bytes += slice.size;
+  return bytes;
+}
+
 std::vector<Job> jobs_for(std::span<const Slice> slices) {
   std::vector<Job> jobs;
   std::size_t bytes = 0;

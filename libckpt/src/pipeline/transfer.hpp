@@ -37,6 +37,8 @@ std::string tie_key(const TensorView& view);
 // Returns the devices that hold these slices, each once, in the order of first use.
 Devices devices_of(std::span<const Slice> slices);
 
+std::uint64_t total_bytes(std::span<const Slice> slices);
+
 // A range of consecutive slices that one worker handles.
 struct Job {
   std::size_t first;

@@ -1,5 +1,6 @@
 #include "ranks/launcher.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "formats/fail.hpp"
@@ -28,6 +29,11 @@ Partition partition_for(const Context& context, const Options& options) {
   if (*rank < 0 || *rank >= *size || static_cast<std::uint64_t>(*size) > limits::files)
     fail(ErrorCode::invalid_argument, "this process can't be rank {} of {}", *rank, *size);
   return {static_cast<int>(*rank), static_cast<int>(*size)};
+}
+
+std::uint64_t local_world_size() {
+  const char* text = std::getenv("LOCAL_WORLD_SIZE");
+  return static_cast<std::uint64_t>(std::max(text ? std::strtoll(text, nullptr, 10) : 1, 1LL));
 }
 
 }  // namespace ckpt::internal

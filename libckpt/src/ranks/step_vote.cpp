@@ -15,6 +15,7 @@ void merge_into(Proposal& to, const Proposal& more, const std::string& prefix = 
       to.*reason = (reason == &Proposal::save ? "" : prefix) + more.*reason;
   }
   to.shrink |= more.shrink;
+  to.grow |= more.grow;
   if (more.major_every) to.major_every = more.major_every;
 }
 
@@ -25,31 +26,44 @@ void drop_granted(Proposal& waiting, const Proposal& granted) {
   }
   if (!granted.stop.empty()) waiting.stop.clear();
   if (!granted.save.empty()) waiting.save.clear();
+  if (granted.grow) waiting.grow = false;
   if (granted.major_every) waiting.major_every.reset();
 }
 
-Value ballot_of(std::int64_t step, const Proposal& proposal) {
-  return List{step,          proposal.save,   proposal.alarm,
-              proposal.stop, proposal.shrink, proposal.major_every.value_or(-1)};
+// One rank's answer, or the result of all.
+struct Ballot {
+  std::int64_t step = 0;
+  std::int64_t restarts = 0;
+  bool has_room = true;
+  Proposal proposal{};
+};
+
+Value encode(const Ballot& ballot) {
+  const Proposal& it = ballot.proposal;
+  return List{ballot.step, ballot.restarts, ballot.has_room,
+              it.save,     it.alarm,        it.stop,
+              it.shrink,   it.grow,         it.major_every.value_or(-1)};
 }
 
-std::pair<std::int64_t, Proposal> read_ballot(const Value& ballot) {
-  const List& it = ballot.as<List>();
-  Proposal proposal{it.at(1).as<std::string>(), it.at(2).as<std::string>(), it.at(3).as<std::string>(),
-                    it.at(4).as<bool>()};
-  if (it.at(5).as<std::int64_t>() >= 0) proposal.major_every = it.at(5).as<std::int64_t>();
-  return {it.at(0).as<std::int64_t>(), std::move(proposal)};
+Ballot read_ballot(const Value& message) {
+  const List& it = message.as<List>();
+  Proposal proposal{it.at(3).as<std::string>(), it.at(4).as<std::string>(), it.at(5).as<std::string>(),
+                    it.at(6).as<bool>(), it.at(7).as<bool>()};
+  if (it.at(8).as<std::int64_t>() >= 0) proposal.major_every = it.at(8).as<std::int64_t>();
+  return {it.at(0).as<std::int64_t>(), it.at(1).as<std::int64_t>(), it.at(2).as<bool>(), std::move(proposal)};
 }
 
 Value count_ballots(const List& ballots) {
-  std::int64_t step = 0;
-  Proposal all;
+  Ballot all{.restarts = INT64_MAX};
   for (std::size_t rank = 0; rank < ballots.size(); ++rank) {
-    const auto [first_open, proposal] = read_ballot(ballots[rank]);
-    step = std::max(step, first_open);
-    merge_into(all, proposal, fmt::format("rank {}: ", rank));
+    const Ballot ballot = read_ballot(ballots[rank]);
+    all.step = std::max(all.step, ballot.step);
+    all.restarts = std::min(all.restarts, ballot.restarts);
+    all.has_room &= ballot.has_room;
+    merge_into(all.proposal, ballot.proposal, fmt::format("rank {}: ", rank));
   }
-  return ballot_of(step, all);
+  all.proposal.grow &= all.has_room && all.proposal.alarm.empty();
+  return encode(all);
 }
 
 Value exchange_ballots(Team& team, const Round& round, const Value& ballot) {
@@ -74,12 +88,16 @@ StepVote::StepVote(Team& team) : team_(team) {
 void StepVote::restart(std::int64_t step) {
   const std::scoped_lock guard(mutex_);
   first_open_step_ = step + 1;
+  ++restarts_;
+  waiting_ = {};
+  decision_.reset();
 }
 
-Proposal StepVote::settle(std::int64_t step, const Proposal& own) {
+Proposal StepVote::settle(std::int64_t step, const Proposal& own, bool has_room) {
   if (team_.is_alone()) return own;
   std::unique_lock guard(mutex_);
   first_open_step_ = std::max(first_open_step_, step);
+  has_room_ = has_room;
   merge_into(waiting_, own);
   if (waiting_ != Proposal{} && !decision_ && !failure_) {
     is_voting_ = true;
@@ -96,14 +114,16 @@ Proposal StepVote::settle(std::int64_t step, const Proposal& own) {
 
 void StepVote::hold_vote(const Round& round, std::unique_lock<std::mutex>& guard) {
   is_voting_ = true;
-  const Value ballot = ballot_of(first_open_step_, waiting_);
+  const Value ballot = encode({first_open_step_, restarts_, has_room_, waiting_});
+  waiting_.grow = false;  // If another rank refuses, this one asks again only after its next wait.
   guard.unlock();
   const Outcome result = outcome_of([&] { return exchange_ballots(team_, round, ballot); });
   guard.lock();
   failure_ = result.thrown;
   if (!failure_) {
-    auto [step, proposal] = read_ballot(result.message);
-    decision_ = {step, std::move(proposal)};
+    // A rank that has answered before its restart drops the result there, so the others must drop it too.
+    Ballot all = read_ballot(result.message);
+    if (all.restarts == restarts_) decision_ = {all.step, std::move(all.proposal)};
   }
   is_voting_ = false;
   changed_.notify_all();

@@ -15,7 +15,8 @@ struct Proposal {
   std::string save{};
   std::string alarm{};
   std::string stop{};
-  bool shrink = false;                        // Halve the micro-batch along with the alarm.
+  bool shrink = false;  // Halve the micro-batch along with the alarm.
+  bool grow = false;    // Raise the micro-batch size. This is granted only if every rank has room.
   std::optional<std::int64_t> major_every{};  // The leader has read this new value in the policy.
 
   bool operator==(const Proposal&) const = default;
@@ -33,8 +34,10 @@ class StepVote {
   explicit StepVote(Team& team);
 
   // Called at the end of each step. Returns what all ranks do at this step.
-  Proposal settle(std::int64_t step, const Proposal& own);
+  Proposal settle(std::int64_t step, const Proposal& own, bool has_room = true);
 
+  // All ranks call this at the end of a resume. It drops whatever was proposed or decided before, because
+  // the step of that decision may now be far ahead.
   void restart(std::int64_t step);
 
  private:
@@ -50,7 +53,9 @@ class StepVote {
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::int64_t first_open_step_ = 0;
+  std::int64_t restarts_ = 0;
   Proposal waiting_;
+  bool has_room_ = false;
   bool is_voting_ = false;
   std::optional<Decision> decision_;
   std::exception_ptr failure_;

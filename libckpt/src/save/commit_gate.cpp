@@ -36,6 +36,12 @@ bool CommitGate::check(std::string_view fault) {
   return !has_passed_;
 }
 
+bool CommitGate::check_all_bytes() {
+  const std::scoped_lock guard(mutex_);
+  check_once(LateCopy::Compare::all_bytes);
+  return !failure_;
+}
+
 // The only way to wait for a device is to wait for all of its work, the trainer's included. So the end of a
 // copy from a device is known only with the check.
 void CommitGate::wait_for_copy(const std::function<bool()>& is_overdue) {

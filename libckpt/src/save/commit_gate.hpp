@@ -25,6 +25,9 @@ class CommitGate {
   // the save fails in any case. Returns false if that comes too late, because wait_for_check() has let it
   // pass.
   bool check(std::string_view fault = {});
+  // The same, for a trainer that has not vouched for the tensors. It compares all that it can, and returns
+  // whether the save may be committed.
+  bool check_all_bytes();
 
   // For the thread that writes. The second throws if the check has failed, and the first may. While they wait
   // for the trainer, they ask `is_overdue` now and then, and make the check themselves once it says yes.

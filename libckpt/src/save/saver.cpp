@@ -84,22 +84,35 @@ void Saver::stage(Job& job) {
   const bool fits = options_.max_staging_bytes.value_or(snapshot.bytes) >= snapshot.bytes &&
                     snapshot_writer_.staging.missing_bytes(snapshot.chunks) <= request.spare_bytes &&
                     !request.low_memory;
-  ChangeWatch watch = request.watch ? request.watch() : ChangeWatch{};
+  ChangeWatch watch = request.watch && fits ? request.watch() : ChangeWatch{};
   std::unique_ptr<LateCopy> copy;
   try {
     if (fits && watch.find_changed) {
       copy = snapshot_writer_.stage_late(snapshot);
     } else if (fits) {
       snapshot_writer_.stage(snapshot);
+    } else if (!request.low_memory && !request.offer) {
+      stage_part(job);
     }
   } catch (const std::bad_alloc&) {
-    // Ignored: the save is streamed instead, which needs no staging memory.
+    // The save is streamed instead, which needs no staging memory.
+    for (Slice& chunk : snapshot.chunks) chunk.packed = nullptr;
   }
   if (copy) job.gate = std::make_unique<CommitGate>(std::move(copy), std::move(watch));
-  if (snapshot.staged) return;
+  if (snapshot.staged || job.trainer) return;
   release_staging();
   context_.log.info("there is no room to stage {}; training waits while it is written",
                     format_size(snapshot.bytes));
+}
+
+void Saver::stage_part(Job& job) {
+  const std::uint64_t total = job.snapshot->bytes;
+  const std::uint64_t staged = snapshot_writer_.stage_part(
+      *job.snapshot, options_.max_staging_bytes.value_or(total), job.request.spare_bytes);
+  if (staged == 0) return;
+  job.trainer = std::make_unique<Handover>();
+  context_.log.info("there is room to stage {} of {}; training waits while the rest is written",
+                    format_size(staged), format_size(total));
 }
 
 void Saver::warn_of_missing(const Map& state) {
@@ -180,6 +193,13 @@ void Saver::finish_copy() {
   job_->is_copy_finished = true;
 }
 
+std::optional<Metadata> Saver::finish_copy_unannounced() {
+  if (!std::exchange(is_copying_, false)) return std::nullopt;
+  const bool has_passed = job_->gate->check_all_bytes();
+  job_->is_copy_finished = true;
+  return has_passed && !job_->round ? std::nullopt : std::optional(job_->request.metadata);
+}
+
 void Saver::note_later_step() {
   is_at_saved_step_ = false;
   if (!std::exchange(is_copying_, false)) return;
@@ -194,7 +214,7 @@ void Saver::note_later_step() {
 void Saver::start_write(const std::shared_ptr<Job>& job) {
   publisher_.start_save();
   // A snapshot that is not staged points into the live tensors, so the trainer must wait for its write.
-  if (!job->snapshot->staged) {
+  if (!job->snapshot->staged && !job->trainer) {
     ask_for_checks(*job);
     return write(*job);
   }
@@ -202,6 +222,7 @@ void Saver::start_write(const std::shared_ptr<Job>& job) {
   const auto write_and_log = [this, job] {
     // The snapshot is freed on this thread too, because with many tensors that takes a while.
     const ScopeExit free_snapshot([&] {
+      if (job->trainer) job->snapshot->release_trainer(*job->trainer);
       if (!job->gate || job->is_copy_finished) job->snapshot.reset();
     });
     try {
@@ -225,6 +246,7 @@ void Saver::start_write(const std::shared_ptr<Job>& job) {
     write_and_log();
     if (is_offer) throw;
   }
+  if (job->trainer) job->trainer->serve();
 }
 
 bool Saver::wait_until_taken(const Job& job) {
@@ -269,7 +291,8 @@ void Saver::write_own_data(Job& job, const Path& file, EarlierSave* earlier) {
     job.waited_seconds += steady_seconds() - since;
   };
   wait_at_gate(&CommitGate::wait_for_copy);
-  job.written = snapshot_writer_.write(*job.snapshot, *context_.fs, file, job.request.low_memory, earlier);
+  job.written = snapshot_writer_.write(*job.snapshot, *context_.fs, file, job.request.low_memory, earlier,
+                                       job.trainer.get());
   wait_at_gate(&CommitGate::wait_for_check);
   if (job.request.watch && job.round && team_.is_leader())
     team_.messages().post(checked_key(*job.round), true);
@@ -281,12 +304,13 @@ bool Saver::may_link(const Job& job) const {
 }
 
 // The size of a save is only an estimate until it is written. Ranks have no way to agree on a second try, so
-// there the room is for the next save.
+// there the room is for the next save. So it is once the trainer has changed the part that was not staged.
 std::string Saver::commit_or_make_room(Job& job) {
   try {
     return commit(job);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::no_space || !publisher_.make_room_for_raw_size() || job.round) throw;
+    if (job.trainer && job.snapshot->staged) throw;
   }
   return commit(job);
 }

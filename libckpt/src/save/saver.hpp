@@ -36,8 +36,8 @@ struct SaveRequest {
   std::optional<Offer> offer{};
 };
 
-// The one path by which a state becomes a checkpoint. It stages the state, and writes it in the background
-// where it can. All ranks save together, unless the metadata says `first_rank_only`.
+// The one path by which a state becomes a checkpoint. It stages as much of the state as there is room for,
+// and writes that in the background. All ranks save together, unless the metadata says `first_rank_only`.
 //
 // Invariant: at most one save is under way. Only the training thread calls these methods, and it calls wait()
 // before each save().
@@ -58,6 +58,9 @@ class Saver {
   // says that the trainer has finished a later step, so a copy that is still open then fails.
   void finish_copy();
   void note_later_step();
+  // Like finish_copy(), after a step that has not called before_update(). It returns the save's metadata if a
+  // tensor has changed, or may have on another rank.
+  std::optional<Metadata> finish_copy_unannounced();
   void note_before_update() { calls_before_update_ = true; }
   bool is_copying() const { return is_copying_; }
 
@@ -97,6 +100,9 @@ class Saver {
     bool may_check_alone = false;  // The writing thread may stand in for a trainer that is held up.
     std::atomic<bool> is_copy_finished = false;
 
+    // Set if only a part of the snapshot is staged. The trainer waits in it until the rest has been read.
+    std::unique_ptr<Handover> trainer{};
+
     // These are set if rank 0 has written its data before the other ranks took its offer.
     std::optional<Manifest> begun{};
     Written written{};
@@ -107,6 +113,7 @@ class Saver {
 
   void plan_round(Job& job);
   void stage(Job& job);
+  void stage_part(Job& job);
   void write_ahead(Job& job);
   void withdraw(const Job& job) noexcept;
   void start_write(const std::shared_ptr<Job>& job);

@@ -7,6 +7,7 @@
 #include "formats/native/index.hpp"
 #include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
+#include "health/out_of_memory.hpp"
 #include "pipeline/scattered.hpp"
 
 namespace ckpt {
@@ -81,12 +82,19 @@ void Tracked::find_devices() {
 
 std::optional<std::string> Tracked::out_of_memory_cause(const std::exception& error) const {
   const auto* ours = dynamic_cast<const Error*>(&error);
-  const bool is_out_of_memory = dynamic_cast<const std::bad_alloc*>(&error) ||
-                                (ours && ours->code() == ErrorCode::out_of_memory) ||
-                                (runtime_ && runtime_->is_out_of_memory(error));
-  if (!is_out_of_memory) return std::nullopt;
   const std::string_view text = error.what();
-  return std::string(text.substr(0, text.find('\n')));
+  const bool words_count = !dynamic_cast<const TranslatesOutOfMemory*>(runtime_.get());
+  const bool is_out_of_memory =
+      dynamic_cast<const std::bad_alloc*>(&error) ||
+      (ours ? ours->code() == ErrorCode::out_of_memory : words_count && says_out_of_memory(text)) ||
+      (runtime_ && runtime_->is_out_of_memory(error));
+  if (is_out_of_memory) return std::string(out_of_memory_line(text));
+  try {
+    std::rethrow_if_nested(error);
+  } catch (const std::exception& nested) {
+    return out_of_memory_cause(nested);
+  }
+  return std::nullopt;
 }
 
 ChangeWatch Tracked::watch() const {

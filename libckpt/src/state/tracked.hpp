@@ -47,7 +47,8 @@ class Tracked {
   // Watches the steady tensors for changes after this call.
   ChangeWatch watch() const;
 
-  // Returns the first line of an out-of-memory error, and nothing for any other error.
+  // Returns one line of an out-of-memory error, which may be nested in `error`, and nothing for any other
+  // error.
   std::optional<std::string> out_of_memory_cause(const std::exception& error) const;
 
  private:

@@ -19,15 +19,18 @@ std::string encode_batch_sizes(const BatchSizes& sizes) {
                              {"tuning", sizes.tuning},
                              {"tuned", sizes.tuned},
                              {"on_trial", sizes.on_trial},
-                             {"fits", sizes.fits}});
+                             {"fits", sizes.fits},
+                             {"ceiling", sizes.ceiling}});
 }
 
 BatchSizes parse_batch_sizes(std::string_view text) {
   BatchSizes sizes;
   unseal(text, sizes_format, [&](const Json& json) {
     const auto count = [&](const char* name) { return count_from_json(json.at(name)); };
-    sizes = {json.at("trainer"), count("in_use"),   count("too_large"), json.at("tuning"),
-             count("tuned"),     count("on_trial"), count("fits")};
+    sizes = {json.at("trainer"), count("in_use"),
+             count("too_large"), json.at("tuning"),
+             count("tuned"),     count("on_trial"),
+             count("fits"),      json.contains("ceiling") ? count("ceiling") : 0};
   });
   return sizes;
 }

@@ -24,6 +24,10 @@ struct BatchSizes {
   std::int64_t on_trial = 0;
   std::int64_t fits = 0;
 
+  // The smallest size that ran out of memory in a pass that was then repeated. The guard never goes back up
+  // to it. It applies to `trainer` too.
+  std::int64_t ceiling = 0;
+
   void note_out_of_memory(std::int64_t size) {
     if (size > 0 && (too_large == 0 || size < too_large)) too_large = size;
   }

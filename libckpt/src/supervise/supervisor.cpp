@@ -112,6 +112,10 @@ class Supervisor {
     // it on.
     constexpr const char* torchrun_signals = "PET_SIGNALS_TO_HANDLE";
     if (!std::getenv(torchrun_signals)) variables[torchrun_signals] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1";
+    // By default torchrun kills its workers 30 s after such a signal, which is too soon for a large save.
+    constexpr const char* torchrun_timeout = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT";
+    if (!std::getenv(torchrun_timeout))
+      variables[torchrun_timeout] = fmt::format("{:.0f}", stopping_grace_seconds);
     return variables;
   }
 

@@ -73,7 +73,7 @@ void BatchSizer::note_size_in_use() {
 }
 
 void BatchSizer::halve(const std::string& cause) {
-  const std::int64_t before = last_batch_ > 0 ? slice_size(last_batch_) : size_;
+  const std::int64_t before = last_slice_size();
   if (before <= 1) return;
   size_ = (before + 1) / 2;
   const std::string message = fmt::format("micro-batches go from {} to {}: {}", before, size_, cause);
@@ -82,13 +82,55 @@ void BatchSizer::halve(const std::string& cause) {
   note_size_in_use();
 }
 
+void BatchSizer::halve_after_out_of_memory() {
+  const auto lower_ceiling = [size = last_slice_size()](BatchSizes& sizes) {
+    if (sizes.ceiling == 0 || size < sizes.ceiling) sizes.ceiling = size;
+  };
+  claim(stored_);
+  lower_ceiling(stored_);
+  update_file(lower_ceiling);
+  halve("out of memory");
+}
+
+// It halves from the top again, so that odd sizes come back as they were.
+std::optional<std::int64_t> BatchSizer::larger_size() const {
+  if (!is_reduced()) return std::nullopt;
+  std::int64_t size = full_size();
+  if (size <= size_) return std::nullopt;
+  while ((size + 1) / 2 > size_) size = (size + 1) / 2;
+  const auto rules_out = [&](std::int64_t failed) { return failed > 0 && size >= failed; };
+  if (stored_.trainer == key_ && (rules_out(stored_.too_large) || rules_out(stored_.ceiling)))
+    return std::nullopt;
+  return size;
+}
+
+std::int64_t BatchSizer::full_size() const {
+  return requested_ > 0 && largest_batch_ > 0 ? std::min(requested_, largest_batch_)
+                                              : std::max(requested_, largest_batch_);
+}
+
+void BatchSizer::grow() {
+  const std::optional<std::int64_t> size = larger_size();
+  if (!size) return;
+  const std::string message =
+      fmt::format("micro-batches go from {} to {}: memory has room again", size_, *size);
+  size_ = *size == full_size() ? requested_ : *size;
+  log_.warn("{}", message);
+  log_.event("micro-batch raised", message);
+  note_size_in_use();
+}
+
 void BatchSizer::note_out_of_memory() {
   update_file([&](BatchSizes& sizes) { sizes.note_out_of_memory(size_in_use_); });
 }
 
+void BatchSizer::claim(BatchSizes& sizes) const {
+  if (std::exchange(sizes.trainer, key_) != key_) sizes.too_large = sizes.ceiling = 0;
+}
+
 void BatchSizer::update_file(const std::function<void(BatchSizes&)>& change) {
   update_batch_sizes(context_, [&](BatchSizes& sizes) {
-    if (std::exchange(sizes.trainer, key_) != key_) sizes.too_large = 0;
+    claim(sizes);
     change(sizes);
   });
 }

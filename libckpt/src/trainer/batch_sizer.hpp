@@ -45,6 +45,12 @@ class BatchSizer {
   void note_batch_size(std::int64_t samples);
 
   void halve(const std::string& cause);
+  // Halves for good: the size in use has run out of memory.
+  void halve_after_out_of_memory();
+
+  // Growing undoes one halving, unless the larger size is known to run out of memory.
+  bool may_grow() const { return larger_size().has_value(); }
+  void grow();
 
   // Records that the size in use ran out of memory, so that the restart uses a smaller one.
   void note_out_of_memory();
@@ -55,8 +61,12 @@ class BatchSizer {
     std::int64_t requested;
   };
 
+  std::int64_t last_slice_size() const { return last_batch_ > 0 ? slice_size(last_batch_) : size_; }
+  std::int64_t full_size() const;
+  std::optional<std::int64_t> larger_size() const;
   void choose_size();
   void note_size_in_use();
+  void claim(BatchSizes& sizes) const;
   void update_file(const std::function<void(BatchSizes&)>& change);
 
   const Context& context_;
@@ -65,7 +75,7 @@ class BatchSizer {
   std::string key_;  // Names the trainer's options. What was stored under other options does not apply.
   std::int64_t requested_;
   std::int64_t size_;
-  BatchSizes stored_;  // As this start found it, or as the tuner has replaced it.
+  BatchSizes stored_;  // As this start found it or the tuner has replaced it, with this start's ceiling.
   std::optional<Resumed> resumed_;
   std::int64_t last_batch_ = 0;
   std::int64_t largest_batch_ = 0;

@@ -9,8 +9,9 @@ namespace {
 void send_to_saver(const Checkpointer& parts, SaveRequest request) {
   parts.journal.flush();  // A spike must be on record before this save prunes.
   const auto timer = parts.journal.time_saving();
-  request.spare_bytes = parts.guard.spare_host_bytes();
-  request.low_memory = request.spare_bytes == 0;
+  const StagingRoom room = parts.guard.staging_room();
+  request.spare_bytes = room.spare_bytes;
+  request.low_memory = room.is_low;
   request.suspect = parts.guard.suspect();
   const auto capture = [&] {
     Map state = parts.tracked.capture();
@@ -72,8 +73,10 @@ void Checkpointer::write(Metadata metadata, Until until) const {
   const bool is_scheduled = metadata.kind != Kind::emergency;
   SaveRequest request{.metadata = std::move(metadata), .durable = until == Until::durable};
   if (until == Until::buffers_copied) {
+    // It is set even if this rank copies at once, because other ranks may not.
     request.watch = [this] {
       ChangeWatch watch;
+      if (!updates.allows_overlap()) return watch;
       faults.pass_over("tensors can't be watched for changes, so a save does not overlap",
                        [&] { watch = tracked.watch(); });
       return watch;
@@ -125,6 +128,17 @@ void Checkpointer::finish_copy() const {
   if (!saver.is_copying()) return;
   const auto timer = journal.time_saving();
   saver.finish_copy();
+}
+
+bool Checkpointer::finish_copy_unannounced() const {
+  if (!saver.is_copying()) return true;
+  const std::optional<Metadata> doubtful = [&] {
+    const auto timer = journal.time_saving();
+    return saver.finish_copy_unannounced();
+  }();
+  if (!doubtful || !wait_for_failure()) return true;
+  schedule.repeat_save(doubtful->reason, doubtful->kind);
+  return false;
 }
 
 void Checkpointer::check_copy_has_ended(const Progress& at) const {

@@ -10,6 +10,7 @@
 #include "trainer/position.hpp"
 #include "trainer/recorder.hpp"
 #include "trainer/schedule.hpp"
+#include "trainer/update_watch.hpp"
 
 namespace ckpt::internal {
 
@@ -46,6 +47,9 @@ struct Checkpointer {
   void before_update() const;
   void finish_copy() const;
   void check_copy_has_ended(const Progress& at) const;
+  // Ends the copy after a step that may have skipped its update. If a tensor has changed after all, on any
+  // rank, it returns false, and the save is dropped and due again.
+  bool finish_copy_unannounced() const;
 
   const Context& context;
   const std::function<double()>& seconds;
@@ -53,6 +57,7 @@ struct Checkpointer {
   Tracked& tracked;
   Position& position;
   Schedule& schedule;
+  UpdateWatch& updates;
   Guard& guard;
   const BatchSizer& batch_sizer;
   Recorder& recorder;

@@ -45,11 +45,11 @@ void Guard::find_devices() {
 }
 
 // An alarm whose snapshot failed is raised again, after twice as many steps each time.
-std::optional<MemoryAlarm> Guard::check_memory(const Moment& now, bool is_reduced) {
+std::optional<MemoryAlarm> Guard::check_memory(const Moment& now) {
   if (!options_.enabled) return std::nullopt;
   std::optional<MemoryAlarm> alarm;
   faults_.pass_over("memory could not be read, so an alarm may be missed",
-                    [&] { alarm = memory_.check(now, is_reduced); });
+                    [&] { alarm = memory_.check(now); });
   if (alarm) {
     pending_alarm_ = {alarm->reason, now.step, now.step + 1};
   } else if (pending_alarm_ && now.step >= pending_alarm_->retry_at) {
@@ -59,15 +59,24 @@ std::optional<MemoryAlarm> Guard::check_memory(const Moment& now, bool is_reduce
   return alarm;
 }
 
-Proposal Guard::check(const Moment& now, bool is_reduced) {
-  const MemoryAlarm alarm = check_memory(now, is_reduced).value_or(MemoryAlarm{});
+Proposal Guard::check(const Moment& now, bool may_grow) {
+  const MemoryAlarm alarm = check_memory(now).value_or(MemoryAlarm{});
+  if (may_grow && memory_.growth().asks_for_new_marks(now))
+    faults_.pass_over("a high-water mark could not be reset", [this] { memory_.renew_marks(); });
   if (const auto signal = signals_.take()) pending_stop_ = stopped_by(*signal);
-  return {.alarm = alarm.reason, .stop = pending_stop_, .shrink = alarm.shrink};
+  return {.alarm = alarm.reason,
+          .stop = pending_stop_,
+          .shrink = alarm.shrink,
+          .grow = may_grow && memory_.growth().asks_to_grow(now)};
+}
+
+void Guard::note_resume(std::int64_t step) {
+  if (pending_alarm_) pending_alarm_ = {pending_alarm_->reason, step, step + 1};
 }
 
 void Guard::note_saved(const Proposal& granted) {
   pending_alarm_.reset();
-  if (!granted.alarm.empty()) relieve();
+  if (!granted.alarm.empty()) relieve(After::alarm);
   if (granted.stop.empty()) return;
   pending_stop_.clear();
   signals_.note_stop();
@@ -78,15 +87,15 @@ std::string Guard::unanswered_signal() const {
   return signal ? stopped_by(*signal) : "";
 }
 
-std::uint64_t Guard::spare_host_bytes() {
-  std::uint64_t bytes = 0;
+StagingRoom Guard::staging_room() {
+  StagingRoom room;
   faults_.pass_over("the host's free memory is unknown, so a save is streamed",
-                    [&] { bytes = memory_.spare_host_bytes(); });
-  return bytes;
+                    [&] { room = memory_.staging_room(); });
+  return room;
 }
 
-void Guard::relieve() {
-  faults_.pass_over("an allocator's cache could not be emptied", [this] { memory_.relieve(); });
+void Guard::relieve(After after) {
+  faults_.pass_over("an allocator's cache could not be emptied", [&] { memory_.relieve(after); });
 }
 
 std::function<std::string()> Guard::suspect() {

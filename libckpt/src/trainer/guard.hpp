@@ -43,18 +43,19 @@ class Guard {
   void expect_new_devices() { knows_devices_ = false; }
   const WatchedGpus& gpus() const { return gpus_; }
 
-  // Called after each step. `is_reduced` says that the micro-batch is not the size that the trainer asked
-  // for.
-  Proposal check(const Moment& now, bool is_reduced);
+  // Called after each step. `may_grow` says that a larger micro-batch is both wanted and allowed.
+  Proposal check(const Moment& now, bool may_grow);
+  bool agrees_to_grow(const Moment& now) { return memory_.growth().agrees_to_grow(now); }
   void note_saved(const Proposal& granted);
+  void note_resume(std::int64_t step);
 
   // Describes a signal that has led to no stop, and will end the process. The text is empty if there is none.
   std::string unanswered_signal() const;
 
-  // Returns how much host memory a save may allocate. If that is unknown, it is none.
-  std::uint64_t spare_host_bytes();
+  // If the host's free memory is unknown, there is no room.
+  StagingRoom staging_room();
   // Empties the allocators' caches, and forgets their peaks.
-  void relieve();
+  void relieve(After after);
 
   // How long training should pause after this step, so that a GPU can cool.
   double pause_seconds() const { return monitor_ ? monitor_->pause_seconds() : 0; }
@@ -71,7 +72,7 @@ class Guard {
     std::int64_t retry_at;
   };
 
-  std::optional<MemoryAlarm> check_memory(const Moment& now, bool is_reduced);
+  std::optional<MemoryAlarm> check_memory(const Moment& now);
 
   const Context& context_;
   const HealthOptions& options_;

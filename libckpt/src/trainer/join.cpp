@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "base/host.hpp"
 #include "formats/fail.hpp"
 #include "ranks/backoff.hpp"
+#include "ranks/launcher.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -32,10 +34,20 @@ void check_same_directory(const Context& context, const Team& team, const std::s
        context.directory.native());
 }
 
+Value count_by_host(const List& hosts) {
+  Map counts;
+  for (const Value& value : hosts) {
+    const auto& host = value.as<std::string>();
+    const Value* count = counts.find(host);
+    counts.set(host, count ? count->as<std::int64_t>() + 1 : 1);
+  }
+  return counts;
+}
+
 }  // namespace
 
-BatchSizes join_ranks(const Context& context, const Options& options, const Tracked& tracked, Team& team,
-                      Saver& saver) {
+Joined join_ranks(const Context& context, const Options& options, const Tracked& tracked, Team& team,
+                  Saver& saver) {
   if (!team.is_alone()) team.connect(ranks_for(options, tracked, team.size()));
   const Round round = team.next_round("join", 0, "to open the run");
   const Value message = team.decide(round.phase("facts"), [&] {
@@ -45,8 +57,15 @@ BatchSizes join_ranks(const Context& context, const Options& options, const Trac
   });
   const List& facts = message.as<List>();
   saver.set_agreed_major_every(facts.at(1).as<std::int64_t>());
-  team.barrier(round, [&] { check_same_directory(context, team, facts.at(0).as<std::string>()); });
-  return parse_batch_sizes(facts.at(2).as<std::string>());
+  const std::string& host = Host::current().boot;
+  const auto check_and_name_host = [&] {
+    check_same_directory(context, team, facts.at(0).as<std::string>());
+    return Value(host);
+  };
+  const Value counts = team.all_reduce(round, check_and_name_host, count_by_host);
+  return {parse_batch_sizes(facts.at(2).as<std::string>()),
+          team.is_alone() ? local_world_size()
+                          : static_cast<std::uint64_t>(counts.as<Map>().at(host).as<std::int64_t>())};
 }
 
 }  // namespace ckpt::internal

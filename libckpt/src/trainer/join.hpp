@@ -7,9 +7,14 @@
 
 namespace ckpt::internal {
 
+struct Joined {
+  BatchSizes batch_sizes;       // What the leader has read from batch_size.json.
+  std::uint64_t ranks_on_host;  // This one included.
+};
+
 // Connects the team, checks that every rank sees the directory that rank 0 has opened, and gives every rank
-// the leader's `major_every`. Returns what the leader has read from batch_size.json.
-BatchSizes join_ranks(const Context& context, const Options& options, const Tracked& tracked, Team& team,
-                      Saver& saver);
+// the leader's `major_every`.
+Joined join_ranks(const Context& context, const Options& options, const Tracked& tracked, Team& team,
+                  Saver& saver);
 
 }  // namespace ckpt::internal

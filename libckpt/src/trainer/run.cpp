@@ -34,13 +34,14 @@ Run::Run(Context context, Options options, Machine machine)
       team_(partition_for(context_, options_), options_.rank_timeout_seconds),
       position_(context_.directory, team_.size(), faults_),
       schedule_(options_),
+      updates_(context_.log),
       batch_sizer_(context_, team_, options_.micro_batch_size),
       saver_(context_, options_, team_),
       recorder_(context_, team_, position_, saver_),
       spikes_(context_, options_.log_every, saver_.publisher()),
       journal_(context_, options_, machine_.root, faults_, std::bind_front(&SpikeWatch::observe, &spikes_)),
-      checkpointer_{context_, machine_.seconds, faults_,   tracked_, position_, schedule_,
-                    guard_,   batch_sizer_,     recorder_, journal_, saver_} {
+      checkpointer_{context_, machine_.seconds, faults_,      tracked_,  position_, schedule_,
+                    updates_, guard_,           batch_sizer_, recorder_, journal_,  saver_} {
   schedule_.restart({}, machine_.seconds());
   guard_.start_monitor([this] { return saver_.publisher().check_store(); });
 }
@@ -76,7 +77,9 @@ void Run::track(std::string name, std::shared_ptr<Stateful> state, Scope scope) 
 // The constructor can't do this, because the way to the other ranks may come with the tracked state.
 void Run::join() {
   if (vote_) return;
-  batch_sizer_.start(join_ranks(context_, options_, tracked_, team_, saver_));
+  Joined joined = join_ranks(context_, options_, tracked_, team_, saver_);
+  batch_sizer_.start(std::move(joined.batch_sizes));
+  guard_.memory().set_ranks_on_host(joined.ranks_on_host);
   vote_.emplace(team_);
   recorder_.start();
 }
@@ -131,6 +134,7 @@ Progress Run::resume(const ResumeOptions& options) {
   if (team_.is_leader()) spikes_.restart(at.step);
   journal_.restart_clocks();
   vote_->restart(at.step);
+  guard_.note_resume(at.step);
   tracked_.find_devices();
   guard_.watch_devices();
   guard_.expect_new_devices();  // The trainer may still move the model to a GPU.
@@ -159,27 +163,33 @@ void Run::move_to(const Progress& at) {
   check_may_save();
   position_.check(at);
   if (position_.at() && position_.is_other_step(at)) recorder_.leave_step(position_.at()->step);
-  if (const auto samples = position_.batch_size_until(at); samples && batch_sizer_.size() == 0)
+  if (const auto samples = position_.batch_size_until(at); samples && batch_sizer_.requested() == 0)
     batch_sizer_.note_batch_size(*samples);
   position_.move_to(at);
 }
 
 // Only the leader's clock and policy count, since each rank has a clock and only the leader reads the policy.
-Proposal Run::own_proposal(const Progress& at, double seconds, bool is_due) {
+Proposal Run::agree_on_step(const Progress& at, double seconds, bool is_due) {
   const Moment now{at.step, seconds, schedule_.steps_until_safe(at, seconds, saver_.save_seconds())};
-  Proposal proposal = guard_.check(now, batch_sizer_.is_reduced());
-  if (!team_.is_leader()) return proposal;
-  if (!is_due) proposal.save = schedule_.due_as_repeat();
-  if (!is_due && proposal.save.empty()) proposal.save = schedule_.due_by_clock(seconds);
-  if (const std::int64_t stored = saver_.publisher().major_every(); stored != saver_.major_every())
-    proposal.major_every = stored;
-  return proposal;
+  Proposal proposal = guard_.check(now, batch_sizer_.may_grow());
+  if (team_.is_leader()) {
+    if (!is_due) proposal.save = schedule_.due_as_repeat();
+    if (!is_due && proposal.save.empty()) proposal.save = schedule_.due_by_clock(seconds);
+    if (const std::int64_t stored = saver_.publisher().major_every(); stored != saver_.major_every())
+      proposal.major_every = stored;
+  }
+  return vote_->settle(at.step, proposal, batch_sizer_.may_grow() && guard_.agrees_to_grow(now));
+}
+
+// This comes before the save, so that the checkpoint holds the size that the next step will use.
+void Run::resize_micro_batch(const Proposal& granted) {
+  if (!granted.shrink && !granted.grow) return;
+  granted.shrink ? batch_sizer_.halve(granted.alarm) : batch_sizer_.grow();
+  guard_.memory().note_new_size(!granted.shrink);
 }
 
 // `due` is the schedule's reason for a save at this step, if it has one.
 void Run::save_for_guard(const Proposal& granted, const std::string& due) {
-  // The size is halved first, so that the checkpoint holds the one that the next step will use.
-  if (granted.shrink) batch_sizer_.halve(granted.alarm);
   const std::string& cause = granted.alarm.empty() ? granted.stop : granted.alarm;
   const LeaderLog log(context_, team_);
   log.warn("{}; saving step {}", cause, position_.at()->step);
@@ -194,6 +204,7 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
   recorder_.note_joint_call();
   move_to(at);
   position_.set_info(info);
+  updates_.end_step();
   // A record() before this call has saved weights that were only swapped in.
   if (changes.has_other_weights && position_.latest_step() == at.step) schedule_.repeat_save(recorded_reason);
   guard_.find_devices();
@@ -201,9 +212,12 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
 
   const double now = machine_.seconds();
   std::string due = schedule_.due_after_step(at, now, saver_.major_every());
-  const Proposal granted = vote_->settle(at.step, own_proposal(at, now, !due.empty()));
+  const Proposal granted = agree_on_step(at, now, !due.empty());
   if (granted.major_every) saver_.set_agreed_major_every(*granted.major_every);
+  resize_micro_batch(granted);
   if (due.empty()) due = granted.save;
+  // Another size rounds differently, so a resume from before the change would not repeat the run.
+  if (due.empty() && granted.grow) due = "micro-batch raised";
   if (!due.empty()) schedule_.note_epoch_saved(at);
   life_cycle_.note_step();
 
@@ -218,6 +232,17 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
   life_cycle_.note_advice(stop);
   if (const double pause = guard_.pause_seconds(); pause > 0 && !stop) machine_.sleep(pause);
   return {.stop = stop, .saved = is_urgent || !due.empty(), .micro_batch_size = batch_sizer_.size()};
+}
+
+void Run::before_update() {
+  updates_.note_before_update();
+  checkpointer_.before_update();
+}
+
+void Run::end_hooked_step(bool may_skip) {
+  updates_.rely_on_hook(may_skip);
+  if (!updates_.is_announced() && !checkpointer_.finish_copy_unannounced())
+    updates_.note_unannounced_update();
 }
 
 // The other ranks wait here for rank 0, which may have validated alone and hold metrics that need a
@@ -339,9 +364,11 @@ double Run::run_micro_batches(const Progress& at, std::int64_t batch_size,
            size, size > 1 ? "; a restart will take smaller ones" : "", *cause);
     }
     undo_pass();
-    guard_.relieve();  // Otherwise the failed pass's peak would raise an alarm and halve the size again.
+    // Otherwise the failed pass's peak would raise an alarm and halve the size again.
+    guard_.relieve(After::running_out);
     if (size == 1 && is_first_call) give_up_for_memory(at, *cause);
-    batch_sizer_.halve("out of memory");
+    batch_sizer_.halve_after_out_of_memory();
+    guard_.memory().note_new_size(false);
     if (!is_first_call) {
       fail(ErrorCode::out_of_memory,
            "out of memory in a second run_micro_batches within one step, which can't be repeated alone; call "

@@ -9,6 +9,7 @@
 #include "trainer/checkpointer.hpp"
 #include "trainer/life_cycle.hpp"
 #include "trainer/spike_watch.hpp"
+#include "trainer/update_watch.hpp"
 
 namespace ckpt::internal {
 
@@ -34,7 +35,7 @@ class Run {
   Value stored_config();
   Progress resume(const ResumeOptions& options);
   Advice after_step(const Progress& at, const StepInfo& info);
-  void before_update() { checkpointer_.before_update(); }
+  void before_update();
   void start_epoch(const Progress& at);
   void save(const Progress& at, const SaveOptions& options);
   void record(const Progress& at, const Metrics& metrics);
@@ -49,6 +50,10 @@ class Run {
   void note_out_of_memory(const std::string& cause);
   void warn_of_unstorable_state() { checkpointer_.warn_of_unstorable_state(); }
 
+  // Called before after_step() by a trainer whose optimizer calls before_update() through a hook. A step
+  // without that call has then either left out its update, or made it where no hook runs.
+  void end_hooked_step(bool may_skip);
+
   // These hold for the next call that may save. With several ranks, only the leader's count.
   void note_changes(StateChanges changes) { changes_ = changes; }
 
@@ -56,7 +61,8 @@ class Run {
   void join();
   void check_may_save();
   void move_to(const Progress& at);
-  Proposal own_proposal(const Progress& at, double seconds, bool is_due);
+  Proposal agree_on_step(const Progress& at, double seconds, bool is_due);
+  void resize_micro_batch(const Proposal& granted);
   bool has_resume_point() const;
   void save_for_metrics(Recorder::Save save, const Metrics& metrics, StateChanges changes,
                         Checkpointer::Until until);
@@ -77,6 +83,7 @@ class Run {
   Position position_;
   StateChanges changes_;
   Schedule schedule_;
+  UpdateWatch updates_;
   BatchSizer batch_sizer_;
   Saver saver_;
   Recorder recorder_;

@@ -13,7 +13,7 @@ void Tuner::announce_trial(std::int64_t size, std::int64_t largest_fit) {
   Team& team = trials_.team;
   if (team.is_leader()) {
     update_batch_sizes(context_, [&](BatchSizes& sizes) {
-      sizes = {sizes.trainer, sizes.in_use, sizes.too_large, key_, 0, size, largest_fit};
+      sizes = {sizes.trainer, sizes.in_use, sizes.too_large, key_, 0, size, largest_fit, sizes.ceiling};
     });
   }
   team.barrier(team.next_round("ready", size, fmt::format("to try the batch size {}", size)));

@@ -1,10 +1,13 @@
 #include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/AllocatorConfig.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <unistd.h>
 
+#include <cstdlib>
 #include <mutex>
 #include <unordered_map>
 
@@ -18,6 +21,13 @@ at::Tensor byte_tensor(const void* data, std::size_t bytes, at::Device device) {
       .options(at::dtype(at::kByte).device(device))
       .target_device(device)
       .make_tensor();
+}
+
+// LibTorch has no device-neutral way to ask whether a GPU is integrated, but such a one reports the host's
+// RAM.
+bool is_size_of_ram(std::size_t bytes) {
+  static const std::int64_t ram = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return std::abs(static_cast<std::int64_t>(bytes) - ram) < std::int64_t{4} << 20;
 }
 
 // This class uses only LibTorch's device-neutral calls, so it needs no CUDA header and works with any
@@ -85,7 +95,12 @@ class TorchDevice final : public Device {
                 .peak = static_cast<std::uint64_t>(stats.allocated_bytes[all].peak),
                 .retries = static_cast<std::uint64_t>(stats.num_alloc_retries),
                 .fragments = static_cast<std::uint64_t>(stats.inactive_split_bytes[all].current)};
-      memory->free = allocator_->getMemoryInfo(device_.index()).first;
+      // With expandable segments, the few fixed blocks that may be left are not those that a step reuses.
+      if (c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments())
+        memory->fragments.reset();
+      const auto [free, total] = allocator_->getMemoryInfo(device_.index());
+      memory->free = free;
+      memory->shares_host_memory = is_size_of_ram(total);
     } catch (const c10::Error&) {
       // Ignored: the readings that were not set stay unknown.
     }

@@ -62,14 +62,7 @@ class TorchRuntime final : public Runtime {
   std::shared_ptr<Ranks> ranks() override { return launcher_ranks(); }
 
   bool is_out_of_memory(const std::exception& error) const override {
-    if (dynamic_cast<const c10::OutOfMemoryError*>(&error)) return true;
-    if (!dynamic_cast<const c10::Error*>(&error)) return false;
-    // The CPU allocator and NVIDIA's libraries throw a plain c10::Error when memory runs out, so only the
-    // message tells.
-    const std::string_view message = error.what();
-    return std::ranges::any_of(
-        std::array{"DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED"},
-        [&](const char* sign) { return message.find(sign) != std::string_view::npos; });
+    return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr;
   }
 };
 

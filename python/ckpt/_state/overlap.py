@@ -1,7 +1,7 @@
 """Supports the `overlap` option, in which tensors are copied while the next step runs.
 
 A hook makes each optimizer step wait for that copy. PyTorch's version counters reveal a tensor that was
-changed in some other way before it was copied.
+changed in some other way before it was copied, and checksums one that a kernel has written on a GPU.
 """
 
 import functools
@@ -18,6 +18,20 @@ from .._distributed import shards
 
 # A function that returns the path of a tensor that has changed since it was captured, or None.
 FindChanged = Callable[[], str | None]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _is_on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Sums the elements' bits. The sum has their own width, because a wider one would copy the tensor."""
+    tensor = shards.local_part(tensor).detach()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    bits = tensor.view(_INTEGERS[tensor.element_size()])
+    return bits.sum(dtype=bits.dtype)
 
 
 class SteadyTensors:
@@ -45,12 +59,16 @@ class SteadyTensors:
         # The returned function keeps the storages alive. Otherwise an assignment to .data, as in Module.to(),
         # would free the memory while it is being copied.
         storages = [shards.local_part(it).untyped_storage() for it in tensors.values()]
+        # The replay of a CUDA graph moves no version counter. The core itself compares host memory.
+        sums = {path: _checksum(it) for path, it in tensors.items() if _is_on_gpu(it)}
 
         def changed(_keep_alive: object = storages) -> str | None:
             for (path, tensor), version in zip(tensors.items(), versions, strict=True):
                 if tensor._version != version:
                     return ".".join(map(str, path))
-            return None
+            # All sums are started before the first is waited for.
+            differs = {path: _checksum(tensors[path]) != it for path, it in sums.items()}
+            return next((".".join(map(str, path)) for path, it in differs.items() if it), None)
 
         return changed
 
@@ -62,7 +80,9 @@ def hook_optimizers(core: _core.Manager) -> RemovableHandle:
     """
 
     def before_step(_optimizer: object, _args: object, _kwargs: object) -> None:
-        core.before_update()
+        # While a graph is captured nothing runs, and nothing may wait for the GPU.
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            core.before_update()
 
     return register_optimizer_step_pre_hook(torch.compiler.disable(before_step))
 

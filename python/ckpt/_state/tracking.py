@@ -27,6 +27,7 @@ class TrackedStates:
     def __init__(self, overlap: bool) -> None:
         self._overlap = overlap
         self.has_optimizer = False
+        self.has_scaler = False
         self._states: dict[str, State] = {}
         self._modules: list[Any] = []
         self._reads = InPlaceReads()
@@ -67,6 +68,7 @@ class TrackedStates:
         self._states[name] = state
         self._surroundings.tracked[name] = thing
         self.has_optimizer |= isinstance(state, OptimizerState)
+        self.has_scaler |= isinstance(thing, torch.GradScaler) and thing.is_enabled()
         if isinstance(state, ModuleState | FsdpModuleState):
             self._modules.append(state)
 

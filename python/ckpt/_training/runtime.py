@@ -1,40 +1,15 @@
-"""What the core needs from PyTorch besides tensors: the random state, and out-of-memory errors."""
+"""What the core needs from PyTorch besides tensors: the random state."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
-
-import torch
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from .._cuda import CudaDevice
 from .._data import rng
 from .._data.epochs import DataOrder
 from .._distributed.buckets import GradientBuckets
-from .._types import Error, Tagged
-
-Result = TypeVar("Result")
+from .._types import Tagged
 
 _TAG = "python.rng"
-
-# The CPU allocator and NVIDIA's libraries report a failed allocation as a plain RuntimeError.
-_OUT_OF_MEMORY_MESSAGES = ("DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY_MESSAGES)
-    )
-
-
-def translate_out_of_memory(action: Callable[[], Result]) -> Result:
-    """Calls `action`. If it runs out of memory, raises an Error with the code "out_of_memory" instead."""
-    try:
-        return action()
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        cause = str(error) or type(error).__name__
-    # Raising outside the `except` block drops the old traceback, which holds the failed pass's activations.
-    raise Error("out_of_memory", cause)
 
 
 class Notes(Protocol):
