@@ -157,7 +157,8 @@ TEST_CASE("a steady tensor that changes too early is named, and that save is not
   const TempDir temp;
   OverlappedTrainer trainer(temp.path);
   trainer.step();
-  trainer.weights.back() = -1;
+  // These are the tensor's ends, and the start of a chunk in its middle.
+  trainer.weights.at(GENERATE(0U, 1U << 19, 999'999U)) = -1;
   CHECK_THAT(error_from(ErrorCode::invalid_state, [&] { trainer.step(); }),
              ContainsSubstring("model.weights changed"));
   CHECK(live_steps(temp.path) == Steps{2});
@@ -295,6 +296,7 @@ TEST_CASE("an early change on a follower is never committed, whether rank 0 reco
   const std::string call = GENERATE("record", "wait");
   const bool is_last_element = call == "record" || GENERATE(false, true);
   CAPTURE(call, is_last_element);
+  constexpr std::size_t unsampled = 1000;
   const TempDir temp;
   MemoryJob job;
   std::barrier collective(2);
@@ -309,7 +311,7 @@ TEST_CASE("an early change on a follower is never committed, whether rank 0 reco
     trainer.step();
     if (ranks->rank() == 1) {
       wait_for_data_file(temp.path, 1, 1);
-      (is_last_element ? trainer.weights.back() : trainer.weights.front()) = -1;
+      (is_last_element ? trainer.weights.back() : trainer.weights.at(unsampled)) = -1;
     }
     collective.arrive_and_wait();
     if (ranks->rank() == 0 && call == "record") trainer.manager.record(trainer.at, {{"score", 0.5}});

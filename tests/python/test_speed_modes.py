@@ -88,21 +88,30 @@ def test_steps_that_are_replayed_copy_at_once_and_say_so(tmp_path, caplog):
     assert "saves copy at once" in warning
 
 
-# The copy of a small model ends before the replay, and that of a large one does not.
+# The replay may come before the copy, during it or after it.
 @pytest.mark.parametrize("width", [99, 3000])
-@pytest.mark.parametrize("has_checksums", [False, True])
-def test_the_first_replay_after_a_warm_up_never_mixes_steps(tmp_path, monkeypatch, width, has_checksums):
-    if has_checksums:
-        monkeypatch.setattr(overlap_support, "_is_on_gpu", lambda _tensor: True)
-
+def test_the_first_replay_after_a_warm_up_never_mixes_steps(tmp_path, width):
     def step(model, optimizer, number):
         if number < 2:
             optimizer.step()
         replay(model, number)
 
     train(tmp_path, nn.Linear(width, width).to(DEVICE), step, overlap=True)
-    assert {1, 3, 4} <= set(steps_in(tmp_path))
+    assert steps_in(tmp_path) == [1, 3, 4]
     assert_each_checkpoint_holds_its_step(tmp_path)
+
+
+def test_the_checksum_for_gpus_sees_a_write_that_touches_no_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(overlap_support, "_is_on_gpu", lambda _tensor: True)
+
+    def step(model, optimizer, number):
+        if number == 2:
+            model.weight.data[5, 5] += 1
+        optimizer.step()
+
+    with pytest.raises(ckpt.Error, match=r"step 2 was not saved: model\.weight changed"):
+        train(tmp_path, nn.Linear(99, 99).to(DEVICE), step, overlap=True)
+    assert steps_in(tmp_path) == [1, 3]
 
 
 def test_a_replay_that_calls_before_update_needs_no_warning(tmp_path, caplog):

@@ -1,6 +1,7 @@
 #include "pipeline/late_copy.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -15,10 +16,18 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t sample_bytes = 64;
+constexpr std::size_t places_per_sample = 4;
+constexpr std::size_t bytes_per_place = 64;
 
+// The places are evenly spaced, from the slice's first bytes to its last.
 std::uint64_t sample_of(const std::byte* start, const Slice& slice) {
-  return checksum_of(ByteSpan(start, slice.size).last(std::min(sample_bytes, slice.size)));
+  std::array<std::byte, places_per_sample * bytes_per_place> sample{};
+  if (slice.size <= sample.size()) return checksum_of(ByteSpan(start, slice.size));
+  for (std::size_t place = 0; place < places_per_sample; ++place) {
+    const std::size_t offset = (slice.size - bytes_per_place) * place / (places_per_sample - 1);
+    std::memcpy(sample.data() + place * bytes_per_place, start + offset, bytes_per_place);
+  }
+  return checksum_of(sample);
 }
 
 const std::byte* live_start(const Slice& slice) {
@@ -43,8 +52,7 @@ LateCopy::LateCopy(Snapshot& snapshot, Staging& staging, Transfer& transfer, std
     } else {
       on_host_.push_back(slice);
     }
-    if (is_late && !tensor.device && is_row_major(tensor) &&
-        slice.offset + slice.size == byte_size(tensor.dtype, tensor.shape))
+    if (is_late && !tensor.device && is_row_major(tensor))
       samples_.push_back({slice, sample_of(live_start(slice), slice)});
   }
   transfer.copy(at_once, Direction::out_of_tensor, workers);

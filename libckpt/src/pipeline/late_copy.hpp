@@ -41,8 +41,8 @@ class LateCopy {
   std::optional<std::string> finish(Compare compare);
 
  private:
-  // The checksum of a host tensor's last bytes when the copy began. It detects most of the writes that a
-  // framework's version counter misses.
+  // The checksum of a few places in a host tensor's slice when the copy began. It detects most of the writes
+  // that a framework's version counter misses, also those that end before the slice is copied.
   struct Sample {
     Slice slice;
     std::uint64_t checksum;
