@@ -115,7 +115,9 @@ def files_in(run):
 def test_a_run_is_trained_pruned_and_resumed_on_an_rclone_mount(tmp_path, disk):
     with rclone(disk, tmp_path / "first") as mount:
         with Trainer(mount / "run") as trainer:
-            for step in range(1, 6):
+            # The first save replaces state.json, and rclone can't serve a file that is read just then.
+            trainer.train_to(1)
+            for step in range(2, 6):
                 trainer.step()
                 prune(mount / "run")
                 trainer.train_to(step)
