@@ -80,7 +80,7 @@ CurveScore score_of(const loss_curves::Kind& kind) {
 
 // Run it with --success to see the table that docs/health.md sums up.
 TEST_CASE("on every kind of loss curve, each divergence is found and no healthy run is called diverged",
-          "[exhaustive]") {
+          "[slow][exhaustive]") {
   for (const loss_curves::Kind& kind : loss_curves::kinds()) {
     const CurveScore score = score_of(kind);
     const double warnings = 10'000.0 * score.warnings / static_cast<double>(score.steps);

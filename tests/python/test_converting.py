@@ -312,6 +312,7 @@ def peak_mib_of(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_a_large_file_streams_both_ways(tmp_path):
     """CKPT_LARGE_GB=5 takes it past the 4 GiB of plain zip."""
     count = int(float(os.environ.get("CKPT_LARGE_GB", 0.4)) * 1e9) // 4

@@ -61,6 +61,7 @@ def test_killed_or_preempted_it_resumes_bit_for_bit(tmp_path, text):
     assert_same(ckpt.load(tmp_path / "broken"), ckpt.load(tmp_path / "unbroken"))
 
 
+@pytest.mark.slow
 def test_stopped_on_an_epochs_last_batch_it_resumes_bit_for_bit(tmp_path, text):
     arguments = command(tmp_path, text, "--every", BATCHES)
     unbroken = run_python(*arguments)[0].splitlines()

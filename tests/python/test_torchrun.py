@@ -23,7 +23,8 @@ def notes(folder, name, rank=0):
     return [ast.literal_eval(it) for it in (folder / f"{name}.{rank}").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_with_one_rank_killed_in_a_save_ddp_resumes_bit_for_bit(tmp_path, ranks):
     run_job(tmp_path, ranks, "killed_in_a_save", restarts=1)
     assert notes(tmp_path, "left") in ([[(3, "ok"), (6, "incomplete")]], [[(3, "ok")]])
