@@ -15,11 +15,9 @@
 #include "formats/fail.hpp"
 #include "formats/native/hash.hpp"
 #include "formats/native/manifest.hpp"
-#include "retention/settings.hpp"
 #include "store/leftovers.hpp"
 #include "store/locks.hpp"
 #include "store/membership.hpp"
-#include "store/policy_file.hpp"
 #include "store/prune.hpp"
 #include "store/prune_plan.hpp"
 #include "store/removal.hpp"
@@ -46,7 +44,7 @@ void check_sizes(FileSystem& fs, const Path& folder, const Manifest& manifest, b
 StoreWriter::StoreWriter(const Context& context, const Retention& wanted, WriterKind kind)
     : context_(context),
       record_{"", context.host, getpid(), context.now()},
-      wanted_(to_settings(from_settings(to_settings(wanted)))) {
+      policy_(context, wanted, [this](const std::string& message) { warn_once(message); }) {
   FileSystem& fs = *context_.fs;
   if (fs.status(context_.directory / origin_name) && fs.status(context_.directory / manifest_name)) {
     fail(ErrorCode::invalid_argument,
@@ -67,11 +65,10 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted, Writer
   }
   open_catalog(kind);
   clear_leftovers(*catalog_);
-  policy_ = from_settings(*wanted_);  // This holds for as long as ckpt.toml can't be read.
-  reload_policy();
+  policy_.reload();
   // In a store with checkpoints the policy is applied only after a resume, so that a mistyped path does not
   // change another run's policy.
-  if (!catalog_->has_checkpoints()) apply_wanted_policy();
+  if (!catalog_->has_checkpoints()) policy_.merge(*catalog_);
   known_moves_ = catalog_->state().moves.size();
   announce();
 }
@@ -119,23 +116,6 @@ void StoreWriter::reload_state() {
   if (known_state_->reload(*catalog_)) restore_own_files();
 }
 
-// The caller holds the store lock.
-void StoreWriter::apply_wanted_policy() {
-  if (!wanted_ || must_wait_for_policy(*catalog_)) return;
-  try {
-    policy_ = merge_trainer_policy(context_, *wanted_, catalog_->state().trainer_policy);
-  } catch (const Error& error) {
-    // No fault in ckpt.toml may prevent a checkpoint. Each save tries again.
-    return warn_once(fmt::format("nothing is pruned: {}", error.what()));
-  }
-  if (!catalog_->is_state_stored() || catalog_->state().trainer_policy != wanted_) {
-    StoreState state = catalog_->state();
-    state.trainer_policy = wanted_;
-    catalog_->store_state(std::move(state));
-  }
-  wanted_.reset();
-}
-
 void StoreWriter::continue_from(const Item& item) {
   parent_ = item.name();
   std::int64_t last = item.sequence;
@@ -146,11 +126,11 @@ void StoreWriter::continue_from(const Item& item) {
       last = it.sequence;
   }
   branch_from_ = std::ranges::any_of(catalog_->items(), follows) ? std::optional(last) : std::nullopt;
-  if (!wanted_) return;
+  if (policy_.is_merged()) return;
   try {
     const Lock lock = lock_store(context_);
     reload_state();
-    apply_wanted_policy();
+    policy_.merge(*catalog_);
   } catch (const Error& error) {
     warn_once(error.what());  // The first save tries again.
   }
@@ -160,10 +140,12 @@ void StoreWriter::continue_from(const Item& item) {
 // must be there before a new checkpoint relies on them.
 void StoreWriter::register_writer_and_branch() {
   const bool has_lost_files = registered_from_ && !context_.fs->status(context_.directory / state_name);
-  if (is_registered() && !has_lost_files && !wanted_ && !branch_from_ && catalog_->is_state_stored()) return;
+  if (is_registered() && !has_lost_files && policy_.is_merged() && !branch_from_ &&
+      catalog_->is_state_stored())
+    return;
   const Lock lock = lock_store(context_);
   reload_state();
-  apply_wanted_policy();
+  policy_.merge(*catalog_);
   StoreState state = catalog_->state();
   const std::int64_t first = registered_from_.value_or(catalog_->next_sequence());
   if (!is_registered()) state.writers[first] = line_token_;
@@ -194,7 +176,7 @@ void StoreWriter::restore_own_files() {
                     context_.directory.native());
   catalog_->forget_vanished();
   try {
-    if (!wanted_ && !has_policy_file(context_)) write_policy(context_, policy_);
+    policy_.restore_file();
     announce();
   } catch (const Error& error) {
     warn_once(error.what());
@@ -355,14 +337,6 @@ void StoreWriter::warn_once(const std::string& message) {
   if (warned_.insert(kind).second) context_.log.warn("{}", message);
 }
 
-void StoreWriter::reload_policy() {
-  try {
-    if (has_policy_file(context_)) policy_ = read_policy(context_);
-  } catch (const Error& error) {
-    warn_once(fmt::format("nothing is pruned: {}", error.what()));
-  }
-}
-
 // The caller holds the store lock.
 void StoreWriter::reload_checked_state() {
   reload_state();
@@ -374,20 +348,20 @@ void StoreWriter::reload_checked_state() {
 bool StoreWriter::prepare_prune() {
   const Lock lock = lock_store(context_);
   reload_checked_state();
-  reload_policy();
+  policy_.reload();
   for (const std::string& name : std::set(not_discarded_)) {
     discard(name);
     reload_in_catalog(name);
   }
   const std::string missing = missing_for_prune(*catalog_);
-  if (!missing.empty() && policy_ != Retention{}) warn_once("nothing is pruned, because " + missing);
+  if (!missing.empty() && policy() != Retention{}) warn_once("nothing is pruned, because " + missing);
   return missing.empty() && !has_repaired_;
 }
 
 std::uint64_t StoreWriter::make_room(std::uint64_t bytes, bool dry_run) {
-  reload_policy();
+  policy_.reload();
   try {
-    if (policy_.max_bytes.value_or(0) == 0 || !prepare_prune()) return 0;
+    if (policy().max_bytes.value_or(0) == 0 || !prepare_prune()) return 0;
     return internal::make_room(*catalog_, [this] { reload_checked_state(); }, bytes, dry_run);
   } catch (const Error& error) {
     warn_once(fmt::format("nothing is pruned: {}", error.what()));
@@ -405,7 +379,7 @@ bool StoreWriter::may_be_scored_later() const {
 
 void StoreWriter::mark_finished() {
   record_.phase = WriterRecord::Phase::finished;
-  if (awaits_first_score_) warn_once(missing_metric_warning(policy_));
+  if (awaits_first_score_) warn_once(missing_metric_warning(policy()));
 }
 
 void StoreWriter::prune() {
@@ -414,7 +388,7 @@ void StoreWriter::prune() {
     const PruneReport report = prune_as_writer(*catalog_, [this] { reload_checked_state(); });
     awaits_first_score_ = false;
     for (const std::string& warning : report.warnings) {
-      const bool is_early = warning == missing_metric_warning(policy_) && may_be_scored_later();
+      const bool is_early = warning == missing_metric_warning(policy()) && may_be_scored_later();
       awaits_first_score_ |= is_early;
       if (!is_early) warn_once(warning);
     }

@@ -8,6 +8,7 @@
 
 #include "store/catalog.hpp"
 #include "store/known_state.hpp"
+#include "store/trainer_policy.hpp"
 
 namespace ckpt::internal {
 
@@ -36,7 +37,7 @@ class StoreWriter {
   ~StoreWriter();
 
   Catalog& catalog() { return *catalog_; }
-  const Retention& policy() const { return policy_; }
+  const Retention& policy() const { return policy_.current(); }
 
   // Makes `item` the parent of the next checkpoint, after a resume. Sound checkpoints that follow it leave
   // the live line when the next save begins.
@@ -56,7 +57,7 @@ class StoreWriter {
   // These two only warn of a failure, and once for each problem, because a run must not end when cleaning up
   // fails.
   void prune();
-  void reload_policy();
+  void reload_policy() { policy_.reload(); }
 
   // Prunes ahead of a save of `bytes`, as store/prune.hpp describes, and only warns of a failure.
   std::uint64_t make_room(std::uint64_t bytes, bool dry_run);
@@ -64,7 +65,6 @@ class StoreWriter {
   void mark_finished();
 
  private:
-  void apply_wanted_policy();
   void announce();
   void open_catalog(WriterKind kind);
   void reload_state();
@@ -86,18 +86,17 @@ class StoreWriter {
   const Context& context_;
   Lock lock_;
   WriterRecord record_;
-  std::string line_token_;          // Stands for this writer in its checkpoints and in state.json.
-  std::optional<Settings> wanted_;  // The trainer's policy, until it has been merged into ckpt.toml.
-  bool announced_ = false;          // writer.json names this writer.
+  std::string line_token_;  // Stands for this writer in its checkpoints and in state.json.
+  TrainerPolicy policy_;
+  bool announced_ = false;                       // writer.json names this writer.
   std::optional<std::int64_t> registered_from_;  // Its first sequence number in state.json.
   Path marker_;                                  // The marker of the save under way.
   std::optional<Catalog> catalog_;
   std::optional<KnownState> known_state_;
   bool has_repaired_ = false;
-  bool awaits_first_score_ =
-      false;  // The policy's metric is missing, and may come with the first evaluation.
+  // The policy's metric is missing, and may come with the first evaluation.
+  bool awaits_first_score_ = false;
   std::set<std::string> not_discarded_;  // The folders of failed saves that are still to be removed.
-  Retention policy_;
   std::size_t known_moves_ = 0;
   std::int64_t last_sequence_ = 0;
   std::string parent_;
