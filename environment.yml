@@ -31,6 +31,9 @@ dependencies:
   - scikit-build-core=1.1
   - pytest=9
   - pip
+  # The mirror reaches buckets through rclone, and its tests start MinIO.
+  - rclone=1.73
+  - minio-server
   # For the tests' independent reader of the format.
   - python-xxhash=3
   - zstandard=0.25

@@ -24,6 +24,7 @@ ckpt_add_program(ckpt
   report/run_charts.cpp
   rollback.cpp
   run.cpp
+  sync.cpp
   verify.cpp)
 target_compile_definitions(ckpt PRIVATE CKPT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ckpt PRIVATE ckpt::ckpt ckpt_internals CLI11::CLI11)

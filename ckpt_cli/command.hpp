@@ -72,6 +72,7 @@ void add_list(Commands& commands);
 void add_inspect(Commands& commands);
 void add_verify(Commands& commands);
 void add_repair(Commands& commands);
+void add_sync(Commands& commands);
 void add_prune(Commands& commands);
 void add_rollback(Commands& commands);
 void add_policy(Commands& commands);

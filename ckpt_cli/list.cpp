@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "api/mirror.hpp"
 #include "api/text.hpp"
 #include "command.hpp"
 #include "describe.hpp"
@@ -14,7 +15,8 @@
 namespace ckpt::cli {
 namespace {
 
-void print_table(const std::vector<CheckpointInfo>& infos) {
+void print_table(const std::vector<CheckpointInfo>& infos,
+                 const std::optional<internal::MirrorSummary>& mirror) {
   Table table({"ID", ">STEP", ">EPOCH", ">BATCH", ">LOSS", "KIND", ">SIZE", "SAVED (UTC)", "STATUS"});
   std::uint64_t bytes = 0, shared = 0;
   for (const CheckpointInfo& info : infos) {
@@ -25,12 +27,18 @@ void print_table(const std::vector<CheckpointInfo>& infos) {
     table.add({info.id, count_text(info, "step", info.step), count_text(info, "epoch", metadata.at.epoch),
                count_text(info, "batch_index", metadata.at.batch_index),
                metadata.loss ? fmt::format("{:#.5g}", *metadata.loss) : "-", known(name_of(metadata.kind)),
-               format_size(info.bytes), known(short_time(metadata.timestamp)), status_text(info)});
+               format_size(info.bytes), known(short_time(metadata.timestamp)),
+               status_text(info) + (mirror && info.mirrored ? ", mirrored" : "")});
   }
   if (!infos.empty()) table.print();
   print_line(
       fmt::format("{}, {}{}", counted(infos.size(), "checkpoint"), format_size(bytes),
                   shared > 0 ? fmt::format(" on disk; shared files save {}", format_size(shared)) : ""));
+  if (!mirror) return;
+  std::string line = "mirror: " + mirror->address;
+  if (mirror->waiting > 0) line += fmt::format("; {} not there yet", mirror->waiting);
+  if (mirror->only_there > 0) line += fmt::format("; {} more only there", mirror->only_there);
+  print_line(line);
 }
 
 Exit check_age(const Store& store, std::chrono::seconds max_age) {
@@ -70,7 +78,7 @@ class ListCommand final : public Command {
     if (json_) {
       print_json(to_json(infos));
     } else {
-      print_table(infos);
+      print_table(infos, internal::mirror_summary(store));
     }
     return max_age_ ? check_age(store, *max_age_) : Exit::done;
   }

@@ -68,11 +68,11 @@ class LogCommand final : public Command {
 
   Exit run() override {
     constexpr std::chrono::milliseconds poll_interval{250};
-    internal::EventReader reader = internal::read_events(Store(directory_));
-    show(reader.next());
+    const auto next_events = internal::read_events(Store(directory_));
+    show(next_events());
     last_.reset();  // --last limits only the events that were already there.
     for (; follow_; std::this_thread::sleep_for(poll_interval)) {
-      if (std::vector<Json> events = reader.next(); !events.empty()) show(std::move(events));
+      if (std::vector<Json> events = next_events(); !events.empty()) show(std::move(events));
     }
     return Exit::done;
   }

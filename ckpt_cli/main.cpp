@@ -79,7 +79,8 @@ void Arguments::policy(Retention& policy) {
 namespace {
 
 constexpr const char* footer =
-    "A checkpoint's own folder or file can stand for DIR and REF. `ckpt COMMAND --help` has examples.\n\n"
+    "A checkpoint's own folder or file can stand for DIR and REF, and a mirror's URL for DIR.\n`ckpt COMMAND "
+    "--help` has examples.\n\n"
     "Exit codes: ";
 
 CommandReference reference_for(const CLI::App& parser, const Command::Help& help) {
@@ -123,7 +124,7 @@ Exit run(int argc, char** argv) {
   const std::vector<std::string> trainer = cut_off_command(argc, argv);
   Commands commands;
   for (const auto add :
-       {add_list, add_inspect, add_verify, add_repair, add_prune, add_rollback, add_policy, add_pin,
+       {add_list, add_inspect, add_verify, add_repair, add_sync, add_prune, add_rollback, add_policy, add_pin,
         add_record, add_diff, add_import, add_export, add_health, add_log, add_report, add_run}) {
     add(commands);
   }

@@ -12,7 +12,8 @@
 
 namespace ckpt::cli {
 
-ProgressBar::ProgressBar(std::string label) : label_(std::move(label)), signals_({SIGINT, SIGTERM}) {}
+ProgressBar::ProgressBar(std::string label, std::string if_interrupted)
+    : label_(std::move(label)), if_interrupted_(std::move(if_interrupted)), signals_({SIGINT, SIGTERM}) {}
 
 void ProgressBar::erase() {
   if (std::exchange(is_drawn_, false)) std::fputs("\r\033[K", stderr);
@@ -28,7 +29,7 @@ Logger ProgressBar::logger() {
 
 ProgressReport ProgressBar::report() {
   return [this, is_terminal = isatty(STDERR_FILENO)](std::uint64_t done, std::uint64_t total) {
-    if (signals_.take()) throw std::runtime_error("interrupted; nothing was changed");
+    if (signals_.take()) throw std::runtime_error("interrupted; " + if_interrupted_);
     const auto now = std::chrono::steady_clock::now();
     if (!is_terminal || now < next_drawing_ || total == 0) return;
     next_drawing_ = now + std::chrono::milliseconds(100);

@@ -12,7 +12,7 @@ namespace ckpt::cli {
 // so that unfinished output is removed.
 class ProgressBar {
  public:
-  explicit ProgressBar(std::string label);
+  explicit ProgressBar(std::string label, std::string if_interrupted = "nothing was changed");
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar() { erase(); }
@@ -23,6 +23,7 @@ class ProgressBar {
 
  private:
   std::string label_;
+  std::string if_interrupted_;
   internal::SignalWatch signals_;
   std::chrono::steady_clock::time_point next_drawing_{};
   bool is_drawn_ = false;

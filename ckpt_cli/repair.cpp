@@ -18,7 +18,7 @@ class RepairCommand final : public Command {
     arguments.dry_run(dry_run_);
     arguments.json(json_);
     return {"repair",
-            "Rebuild a lost, damaged or outdated state.json; deletes nothing",
+            "Rebuild a lost, damaged or outdated state.json, and mend damaged files from the mirror",
             {"ckpt repair runs/gpt --dry-run", "ckpt repair runs/gpt"}};
   }
 
@@ -28,12 +28,17 @@ class RepairCommand final : public Command {
       print_json({{"dry_run", dry_run_},
                   {"problem", report.problem.empty() ? Json() : Json(report.problem)},
                   {"checkpoints", to_json(report.checkpoints)},
-                  {"not_recovered", report.not_recovered}});
-    } else if (report.problem.empty()) {
-      print_line("state.json is in order; there is nothing to repair");
-    } else {
-      print_rebuilt(report);
+                  {"not_recovered", report.not_recovered},
+                  {"replaced", report.replaced}});
+      return Exit::done;
     }
+    if (!report.problem.empty()) print_rebuilt(report);
+    for (const std::string& name : report.replaced)
+      print_line(fmt::format("{} {} from the mirror",
+                             dry_run_ ? "would replace the damaged files of" : "replaced", name));
+    for (const std::string& line : report.not_recovered) print_line(line);
+    if (report.problem.empty() && report.replaced.empty() && report.not_recovered.empty())
+      print_line("state.json is in order; there is nothing to repair");
     return Exit::done;
   }
 
@@ -44,7 +49,6 @@ class RepairCommand final : public Command {
     Table table({"ID", "STATUS"});
     for (const CheckpointInfo& info : report.checkpoints) table.add({info.id, status_text(info)});
     table.print();
-    for (const std::string& line : report.not_recovered) print_line(line);
   }
 
   std::string directory_;

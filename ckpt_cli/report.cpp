@@ -29,7 +29,7 @@ class ReportCommand final : public Command {
     if (extension != ".html" && extension != ".htm")
       internal::fail(ErrorCode::invalid_argument, "{} does not end in .html", file_);
     const Store store = Store(Store(directory_).directory());
-    RunRecord run{store.directory().filename(), store.list(true), internal::read_events(store).next(), {}};
+    RunRecord run{store.directory().filename(), store.list(true), internal::read_events(store)(), {}};
     run.history.add(run.events);
     std::erase_if(run.events, is_measurement);
     const std::string page = report_page(run);

@@ -12,32 +12,48 @@ show() { printf '\n$ %s\n' "$*" && "$@"; }
 # Every tensor's hash, the optimizer's options and counters, the schedule and the random state.
 state_of() { ckpt inspect "$1" --json | sed -n '/^  "state"/,$p'; }
 
+kill_after_step_130() {
+  [[ -p steps ]] || mkfifo steps
+  ckpt-train-lm "$@" "${flags[@]}" >steps &
+  local trainer=$! line status
+  {
+    while read -r line; do
+      [[ $line != "step 130 "* ]] || { echo "$line" && kill -KILL "$trainer"; }
+    done <steps
+    wait "$trainer" && status=0 || status=$?
+  } 2>/dev/null
+  ((status == 137)) || { echo "the trainer was not killed: it exited with $status" >&2 && exit 1; }
+}
+
+# Its arguments begin with --dir DIRECTORY.
+resume_and_compare() {
+  ckpt-train-lm "$@" "${flags[@]}" >resumed.log
+  sed -n '1p;$p' resumed.log
+  [[ $(head -n 1 resumed.log) != "step 1 "* ]] || { echo "the trainer started over" >&2 && exit 1; }
+  state_of unbroken >unbroken.state
+  state_of "$2" >resumed.state
+  tail -n "$(wc -l <resumed.log)" unbroken.log | cmp - resumed.log
+  grep -q exp_avg_sq resumed.state
+  cmp unbroken.state resumed.state
+  echo "Weights, optimizer state and every loss are bit-identical to the unbroken run."
+}
+
 say "An unbroken run, to compare with"
 ckpt-train-lm --dir unbroken "${flags[@]}" >unbroken.log
 sed -n '1p;$p' unbroken.log
 
 say "The same run, killed with SIGKILL after step 130"
-mkfifo steps
-ckpt-train-lm --dir run "${flags[@]}" >steps &
-trainer=$!
-{
-  while read -r line; do
-    [[ $line != "step 130 "* ]] || { echo "$line" && kill -KILL "$trainer"; }
-  done <steps
-  wait "$trainer" && status=0 || status=$?
-} 2>/dev/null
-((status == 137)) || { echo "the trainer was not killed: it exited with $status" >&2 && exit 1; }
+kill_after_step_130 --dir run
 show ckpt list run
 
 say "The same command again resumes it"
-ckpt-train-lm --dir run "${flags[@]}" >resumed.log
-sed -n '1p;$p' resumed.log
-state_of unbroken >unbroken.state
-state_of run >resumed.state
-tail -n "$(wc -l <resumed.log)" unbroken.log | cmp - resumed.log
-grep -q exp_avg_sq resumed.state
-cmp unbroken.state resumed.state
-echo "Weights, optimizer state and every loss are bit-identical to the unbroken run."
+resume_and_compare --dir run
+
+say "With a mirror: killed after step 130, and then the whole directory is deleted"
+kill_after_step_130 --dir lost --mirror "$work/mirror"
+rm -r lost
+show ckpt list mirror
+resume_and_compare --dir lost --mirror "$work/mirror"
 
 say "Managing the run"
 show ckpt list run

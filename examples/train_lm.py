@@ -80,6 +80,7 @@ class Rows(Dataset[torch.Tensor]):
 def parse_settings() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", required=True, help="where the checkpoints go")
+    parser.add_argument("--mirror", help="a directory or a URL, such as s3://lab/gpt, that gets a copy")
     parser.add_argument("--data", type=Path, default=argparse.__file__, help="a text file")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=16)
@@ -113,7 +114,7 @@ def main() -> None:
     torch.manual_seed(0)
 
     # Under srun, the Manager sets the variables that torchrun would, so it comes before the process group.
-    manager = ckpt.Manager(settings.dir, every=settings.every, keep_last=3, major_every=100)
+    manager = ckpt.Manager(settings.dir, every=settings.every, keep_last=3, major_every=100, mirror=settings.mirror)
     device, dtype = torch.device(settings.device), getattr(torch, settings.precision)
     if device == torch.device("cuda"):
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))

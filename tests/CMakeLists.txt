@@ -71,6 +71,7 @@ ckpt_add_tests(ckpt-tests 7
   manager/signals_test.cpp
   manager/staging_test.cpp
   model/histories_test.cpp
+  model/mirror_histories_test.cpp
   ranks/agreement_test.cpp
   ranks/commit_test.cpp
   ranks/restore_test.cpp
@@ -86,7 +87,12 @@ ckpt_add_tests(ckpt-tests 7
   store/sharing_test.cpp
   store/side_faults_test.cpp
   support/simulated_file_system.cpp
-  tuner/tuner_test.cpp)
+  tuner/tuner_test.cpp
+  mirror/faults_test.cpp
+  mirror/ranks_test.cpp
+  mirror/rclone_test.cpp
+  mirror/sync_test.cpp
+  mirror/trainer_test.cpp)
 target_link_libraries(ckpt-tests PRIVATE ckpt_internals nvml_stand_in)
 ckpt_discover_tests(ckpt-tests)
 

@@ -19,7 +19,7 @@ LAYERS = [
     ["base"],
     ["pipeline", "health", "events", "retention"],
     ["store"],
-    ["ranks", "state"],
+    ["mirror", "ranks", "state"],
     ["save", "foreign"],
     ["convert", "tuner"],
     ["trainer", "supervise"],

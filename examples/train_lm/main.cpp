@@ -50,7 +50,8 @@ int train(const Settings& settings) {
                          .micro_batch_size = settings.micro_batch_size,
                          .config = ckpt::Map{{"rows", rows.size(0)}, {"batch_size", settings.batch_size}},
                          .overlap = settings.overlap,
-                         .readings_every = 10});
+                         .readings_every = 10,
+                         .mirror = settings.mirror});
   manager.track("model", ckpt::state_of(model));
   manager.track("optimizer", ckpt::state_of(optimizer, model));
   manager.track("scheduler", ckpt::state_of(scheduler));

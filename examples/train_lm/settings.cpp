@@ -31,6 +31,7 @@ Settings parse_settings(int argc, char** argv) {
     app.add_option(flag, value, help)->transform(count_from(lowest))->type_name("N");
   };
   app.add_option("--dir", settings.directory, "Where the checkpoints go")->required();
+  app.add_option("--mirror", settings.mirror, "A directory or a URL, such as s3://lab/gpt, that gets a copy");
   count("--steps", settings.steps, "Train up to this step (default 200)");
   count("--every", settings.every, "Save every N steps (default 20)");
   count("--keep-last", settings.retention.keep_last, "Keep the newest N checkpoints (default: all)");

@@ -7,6 +7,7 @@
 
 struct Settings {
   std::string directory;
+  std::string mirror;
   std::string data = DEFAULT_DATA;
   std::string device = "cpu";
   std::int64_t steps = 200;

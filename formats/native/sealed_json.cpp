@@ -55,7 +55,8 @@ void check_support(const Json& json, std::string_view format) {
          dump(json.at("version"), -1));
   }
   const auto is_known = [](const Json& feature) {
-    return feature == Json(missing_values_feature) || feature == Json(held_divergence_feature);
+    return feature == Json(missing_values_feature) || feature == Json(held_divergence_feature) ||
+           feature == Json(mirror_feature);
   };
   if (!std::ranges::all_of(array_from_json(json.at("features")), is_known)) {
     fail(ErrorCode::unsupported, "it needs the features {}; use a newer libckpt",

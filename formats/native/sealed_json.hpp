@@ -16,6 +16,8 @@ using Json = nlohmann::ordered_json;
 inline constexpr std::string_view missing_values_feature = "missing-values";
 // A state with this feature holds a checkpoint for an earlier divergence, by a rule that 0.1.0 does not have.
 inline constexpr std::string_view held_divergence_feature = "held-divergence";
+// A state with this feature keeps checkpoints until they have reached a mirror, which 0.1.0 would delete.
+inline constexpr std::string_view mirror_feature = "mirror";
 bool has_feature(const Json& sealed, std::string_view feature);
 
 // Returns the text of a sealed file that holds `fields`. They may include its `features`.

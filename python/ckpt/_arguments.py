@@ -1,11 +1,12 @@
 """Converts the arguments of the public API to the types that the extension takes."""
 
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, SupportsFloat, TypedDict
 
-from ._types import Counts, Error, Progress
+from ._types import Counts, Error, PathLike, Progress
 
 
 class Retention(TypedDict, total=False):
@@ -26,6 +27,7 @@ class Retention(TypedDict, total=False):
     keep_abandoned_for: float | timedelta | str | None
     max_bytes: float | str | None
     keep_spikes: int | None
+    keep_local: int | None
 
 
 def int_if_whole(number: Any) -> Any:
@@ -43,6 +45,14 @@ def setting_texts(settings: Mapping[str, Any]) -> dict[str, str]:
         return f"{int_if_whole(value)}{'s' if is_time else ''}"
 
     return {name: text_of(name, value) for name, value in settings.items() if value is not None}
+
+
+def mirror_settings(mirror: PathLike | None, timeout_seconds: float | None) -> dict[str, Any]:
+    """Returns the two options as the extension takes them, without those that are None."""
+    if mirror is not None and not isinstance(mirror, str | bytes | os.PathLike):
+        raise Error("invalid_argument", f"the option mirror must be a URL or a path, not {mirror!r}")
+    settings = {"mirror": mirror and os.fsencode(mirror), "mirror_timeout_seconds": timeout_seconds}
+    return {name: value for name, value in settings.items() if value not in (None, "")}
 
 
 def counts_of(at: Progress) -> Counts:

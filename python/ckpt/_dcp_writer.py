@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 
 from . import _core
-from ._arguments import Retention
+from ._arguments import Retention, mirror_settings
 from ._encoding import tensors
 from ._encoding.encode import encode
 from ._one_call import save_request
@@ -48,6 +48,8 @@ class StorageWriter(storage.StorageWriter):
         metrics: Mapping[str, SupportsFloat] | None = None,
         major: bool = False,
         config: Any = None,
+        mirror: PathLike | None = None,
+        mirror_timeout_seconds: float | None = None,
         **retention: Unpack[Retention],
     ) -> None:
         if min(step or 0, epoch, batch_index) < 0:
@@ -55,7 +57,8 @@ class StorageWriter(storage.StorageWriter):
         self._directory = str(_core.directory_to_write(os.fsencode(directory)))
         # To the core, a negative step means the one after the latest checkpoint's.
         at = Progress(-1 if step is None else step, epoch, batch_index)
-        self._request = save_request(at, loss, metrics, major, config, retention)
+        mirroring = mirror_settings(mirror, mirror_timeout_seconds)
+        self._request = save_request(at, loss, metrics, major, config, retention, mirroring)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:

@@ -86,6 +86,7 @@ class FrameworkRun:
             options["every_epochs"] = 1
         self._directory = _core.directory_to_write(os.fsencode(directory))
         self._keeps_best = False
+        self._places = [self._directory, *filter(None, [options.get("mirror")])]
         health = options.get("health", True)
         # The framework chooses the batch size, and would ignore advice to use smaller micro-batches.
         options["health"] = {"shrink_micro_batch": False} | (
@@ -115,19 +116,21 @@ class FrameworkRun:
         self._parts.update(things)
 
     def latest(self) -> CheckpointInfo | None:
-        try:
-            return Store(self._directory).find("latest")
-        except Error as error:
-            if error.code != "not_found":
-                raise
-            return None
+        """Returns the latest checkpoint, from the mirror if this host's disk has none."""
+        for place in self._places:
+            try:
+                return Store(place).find("latest")
+            except Error as error:
+                if error.code != "not_found":
+                    raise
+        return None
 
     def _resume_imported(self, options: Mapping[str, Any], counters: str) -> bool:
         """Resumes from a latest checkpoint that lacks the part `counters`. Returns False if it has that."""
         latest = self.latest()
         if latest is None:
             return False
-        with Store(self._directory).open(latest.id) as checkpoint:
+        with Store(latest.path.parent).open(latest.id) as checkpoint:
             parts = checkpoint._core.state() if checkpoint._core else {}
             if counters in parts:
                 return False
@@ -164,7 +167,7 @@ class FrameworkRun:
         # This is outside the `except` block, so that an error of the second try stands alone.
         if mismatch and not self._resume_imported(options, counters):
             raise mismatch
-        self._keeps_best = bool(Store(self._directory).policy().get("keep_best"))
+        self._keeps_best = self.manager._core.keeps_best()
         self._gpus = list(dict.fromkeys(it.device for it in model.parameters() if it.is_cuda))
         self._rng = rng.capture(self._gpus)
 

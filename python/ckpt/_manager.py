@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 
 from . import _core
-from ._arguments import Retention, counts_of, int_if_whole, names_of, numbers_of, setting_texts
+from ._arguments import Retention, counts_of, int_if_whole, mirror_settings, names_of, numbers_of, setting_texts
 from ._encoding.config import encode_config
 from ._encoding.decode import decode_without_tensors
 from ._training.metrics import StepMetrics
@@ -77,6 +77,8 @@ class Manager:
         tensorboard: Any = None,
         distributed: bool = True,
         rank_timeout_seconds: float | None = None,
+        mirror: PathLike | None = None,
+        mirror_timeout_seconds: float | None = None,
         **retention: Unpack[Retention],
     ) -> None:
         """Creates the directory if needed. Raises an Error with the code "busy" if another trainer has it.
@@ -96,6 +98,9 @@ class Manager:
         tensorboard: a folder or a SummaryWriter that receives the same metrics and readings.
         distributed: if False, this process saves the run alone, even under torchrun.
         rank_timeout_seconds: how long one rank waits for another. The default is 600.
+        mirror: a directory, or a URL such as "s3://lab/gpt", that each checkpoint is copied to in the
+            background. On a machine without the run, resume() takes it from there.
+        mirror_timeout_seconds: how long close() and a preemption wait for the mirror. The default is 600.
         retention: settings to write to ckpt.toml. For each setting the latest change wins, whether it was
             made here or in that file.
         """
@@ -136,6 +141,7 @@ class Manager:
             "ranks": ranks,
             "rank_timeout_seconds": rank_timeout_seconds,
             "runtime": self._runtime,
+            **mirror_settings(mirror, mirror_timeout_seconds),
         }
         settings = {name: value for name, value in settings.items() if value is not None}
         is_rank_zero = not ranks or ranks.rank() == 0

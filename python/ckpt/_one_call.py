@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, Unpack
 
 from . import _core
-from ._arguments import Retention, counts_of, setting_texts
+from ._arguments import Retention, counts_of, mirror_settings, setting_texts
 from ._encoding.config import encode_config
 from ._encoding.encode import encode, has_state_dict
 from ._encoding.scope import Scope
@@ -21,13 +21,14 @@ def save_request(
     major: bool,
     config: Any,
     retention: Retention,
+    mirror: Mapping[str, Any],
 ) -> tuple[Counts, bool, tuple[float | None, dict[str, float]], dict[str, Any]]:
     """Converts the options of ckpt.save and ckpt.dcp.StorageWriter to the extension's arguments."""
     return (
         counts_of(at),
         bool(major),
         StepMetrics(loss, dict(metrics or {}))(),
-        {"retention": setting_texts(retention), "config": encode_config(config)},
+        {"retention": setting_texts(retention), "config": encode_config(config), **mirror},
     )
 
 
@@ -42,21 +43,25 @@ def save(
     metrics: Mapping[str, SupportsFloat] | None = None,
     major: bool = False,
     config: Any = None,
+    mirror: PathLike | None = None,
+    mirror_timeout_seconds: float | None = None,
     **retention: Unpack[Retention],
 ) -> CheckpointInfo:
     """Adds a checkpoint to the run in `directory`, and prunes by the run's policy.
 
     A part with state_dict() is saved as what that returns. The checkpoint is durable when this returns.
+    With `mirror`, it also waits for the upload. If that fails it only warns, and the next call catches up.
     """
     if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
         raise Error(
             "invalid_argument", 'the state must be a dict by names, such as {"model": model.state_dict()}'
         )
     parts = {name: it.state_dict() if has_state_dict(it) else it for name, it in state.items()}
+    at, mirroring = Progress(step, epoch, batch_index), mirror_settings(mirror, mirror_timeout_seconds)
     return _core.save_once(
         os.fsencode(directory),
         {name: encode(it, name, scope=Scope()) for name, it in parts.items()},
-        *save_request(Progress(step, epoch, batch_index), loss, metrics, major, config, retention),
+        *save_request(at, loss, metrics, major, config, retention, mirroring),
     )
 
 
@@ -65,7 +70,8 @@ def load(
 ) -> dict[str, Any]:
     """Loads one checkpoint's state onto the CPU.
 
-    `only` names the parts to load, such as "model". The other parts are not read.
+    `only` names the parts to load, such as "model". The other parts are not read, and if `directory` is a
+    mirror's URL, not downloaded.
     """
     with Store(directory).open(ref) as checkpoint:
         return checkpoint.load(only)

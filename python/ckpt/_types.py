@@ -120,6 +120,7 @@ class CheckpointInfo:
     reason: str | None = None
     finite: bool | None = None
     suspect: str | None = None
+    mirrored: bool = False  # whether the run's mirror held it when this directory last heard from there
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,10 @@ bool is_interrupt(const std::exception& error) {
 
 void bind_manager(nb::module_& module) {
   internal::SideFaults::throw_interrupts(is_interrupt);
+  internal::set_interrupt_check([] {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  });
   module.def("join_srun_tasks", &join_srun_tasks, nb::arg("directory"), nb::arg("timeout_seconds").none());
   nb::class_<ManagerHandle>(module, "Manager")
       .def(nb::init<const nb::bytes&, const nb::dict&>())
@@ -155,6 +159,7 @@ void bind_manager(nb::module_& module) {
       .def("after_step", &after_step)
       .def("run_micro_batches", &run_micro_batches)
       .def("tune_batch_size", &tune_batch_size)
+      .def("keeps_best", [](ManagerHandle& self) { return self.call(internal::Access::keeps_best); })
       .def("note_out_of_memory",
            [](ManagerHandle& self, const std::string& cause) {
              self.call([&](Manager& it) { internal::Access::note_out_of_memory(it, cause); });

@@ -29,6 +29,8 @@ Options to_options(const nb::dict& settings, LogBuffer& log_buffer) {
   take("readings_every", options.readings_every);
   take("threads", options.threads);
   take("rank_timeout_seconds", options.rank_timeout_seconds);
+  take("mirror_timeout_seconds", options.mirror_timeout_seconds);
+  if (settings.contains("mirror")) options.mirror = to_path(nb::cast<nb::bytes>(settings["mirror"]));
   options.distributed = settings.contains("ranks");
   if (options.distributed) options.ranks = ranks_of(settings["ranks"]);
   options.retention = to_retention(nb::cast<SettingTexts>(settings["retention"]));

@@ -140,7 +140,7 @@ nb::object to_python(const CheckpointInfo& info) {
       "status"_a = name_of(info.status), "problem"_a = optional_str(info.problem),
       "parent"_a = optional_str(info.parent), "bytes"_a = info.bytes, "shared_bytes"_a = info.shared_bytes,
       "tensor_bytes"_a = info.tensor_bytes, "live"_a = info.live, "pinned"_a = info.pinned,
-      "copied_in"_a = info.copied_in, **fields);
+      "copied_in"_a = info.copied_in, "mirrored"_a = info.mirrored, **fields);
 }
 
 void bind_store(nb::module_& module) {

@@ -56,6 +56,9 @@ struct JobSettings {
   bool shares_files = false;
   bool weights_only = false;
   bool rank_0_records_alone = false;
+  std::string mirror{};
+  double mirror_timeout_seconds = 60;
+  fs::path second_disk{};  // If it is set, the last rank has its directory there.
 
   // If set, it is called at each point of a save that the public API shows: a copy, a message or a log line.
   std::function<void()> on_progress{};
@@ -136,7 +139,9 @@ class Trainer {
                   if (report) report();
                 },
             .rank_timeout_seconds = 20,
-            .ranks = settings.ranks > 1 ? ranks : nullptr};
+            .ranks = settings.ranks > 1 ? ranks : nullptr,
+            .mirror = settings.mirror,
+            .mirror_timeout_seconds = settings.mirror_timeout_seconds};
   }
 
   static ckpt::TensorView view_of(Numbers& numbers) {
@@ -179,8 +184,9 @@ class Job {
   // Opens the run and resumes. Returns the library's reason if it refuses.
   std::optional<std::string> start(const fs::path& directory) {
     const auto refusal = refusal_of([&](const auto& rank) {
+      const bool is_apart = !settings_.second_disk.empty() && rank->rank() == settings_.ranks - 1;
       trainers_[static_cast<std::size_t>(rank->rank())] =
-          std::make_unique<Trainer>(directory, settings_, rank);
+          std::make_unique<Trainer>(is_apart ? settings_.second_disk : directory, settings_, rank);
     });
     return refusal ? refusal : refusal_of([&](const auto& rank) { trainer(*rank).resume(); });
   }

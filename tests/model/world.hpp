@@ -123,6 +123,24 @@ struct World {
     require(started.serial() == 0, "resumed from a checkpoint that is not on the live line");
   }
 
+  void check_bits(const Saved& it, const fs::path& run) const {
+    const ckpt::Checkpoint checkpoint = store_in(run).open(it.id);
+    const auto holds = [&](const ckpt::Value& tensor, const Numbers& expected) {
+      Numbers numbers(expected.size());
+      checkpoint.read_into(
+          tensor.as<ckpt::SavedTensor>(),
+          {.data = numbers.data(), .dtype = ckpt::DType::int64, .shape = {std::ssize(numbers)}});
+      return numbers == expected;
+    };
+    const auto& weights = checkpoint.state().at("model").as<ckpt::Map>();
+    require(checkpoint.info().step == it.step &&
+                holds(weights.at("weights"), numbers_of(it.serial, weight_count)) &&
+                holds(weights.at("frozen"), frozen_numbers(shares_files)) &&
+                (it.weights_only ||
+                 holds(checkpoint.state().at("moments"), numbers_of(-it.serial, moment_count))),
+            "loaded with other bits than were saved: " + it.name());
+  }
+
  private:
   TempDir temp_;
 
@@ -145,24 +163,6 @@ struct World {
       if (file.path().filename() != "metrics.json") it.files.push_back(file.path().filename());
     }
     std::ranges::sort(it.files);
-  }
-
-  void check_bits(const Saved& it, const fs::path& run) const {
-    const ckpt::Checkpoint checkpoint = store_in(run).open(it.id);
-    const auto holds = [&](const ckpt::Value& tensor, const Numbers& expected) {
-      Numbers numbers(expected.size());
-      checkpoint.read_into(
-          tensor.as<ckpt::SavedTensor>(),
-          {.data = numbers.data(), .dtype = ckpt::DType::int64, .shape = {std::ssize(numbers)}});
-      return numbers == expected;
-    };
-    const auto& weights = checkpoint.state().at("model").as<ckpt::Map>();
-    require(checkpoint.info().step == it.step &&
-                holds(weights.at("weights"), numbers_of(it.serial, weight_count)) &&
-                holds(weights.at("frozen"), frozen_numbers(shares_files)) &&
-                (it.weights_only ||
-                 holds(checkpoint.state().at("moments"), numbers_of(-it.serial, moment_count))),
-            "loaded with other bits than were saved: " + it.name());
   }
 
   std::string& trace_;

@@ -66,6 +66,11 @@ struct Options {
   bool distributed = true;
   double rank_timeout_seconds = 600;  // how long one rank waits for another
   std::shared_ptr<Ranks> ranks{};     // the connection to the other ranks; by default, the runtime's
+
+  // Each checkpoint is copied here in the background, and a run whose disk is gone resumes from here. It is a
+  // directory, s3://BUCKET/PATH, gs://..., az://... or rclone:NAME:PATH. See docs/mirror.md.
+  std::string mirror{};
+  double mirror_timeout_seconds = 600;  // how long close() and a preemption wait for the mirror
 };
 
 // Says whether the ranks of a job hold the same copy of a tracked state.

@@ -44,6 +44,10 @@ struct Retention {
   // Keeps the last good checkpoint before each of the newest N loss spikes. The default is 3.
   std::optional<std::int64_t> keep_spikes{};
 
+  // In a mirrored run, only the newest N checkpoints stay on the local disk. An older one leaves it once its
+  // copy in the mirror has been read back and checked.
+  std::optional<std::int64_t> keep_local{};
+
   bool operator==(const Retention&) const = default;
 };
 

@@ -65,6 +65,9 @@ struct CheckpointInfo {
   std::string series{};
 
   std::vector<std::string> unknown{};  // which of step, epoch, batch_index and samples are not recorded
+
+  // True if the run's mirror held the whole checkpoint when this directory last heard from it.
+  bool mirrored = false;
 };
 
 // Statistics of a tensor. `min`, `max` and `mean` cover its finite numbers, and are empty if it has none. A

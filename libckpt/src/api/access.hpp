@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ckpt/manager.hpp"
+#include "ckpt/store.hpp"
 
 namespace ckpt::internal {
 
@@ -15,6 +16,8 @@ struct Access {
     return Public(std::forward<Args>(args)...);
   }
 
+  static const Backend& backend_of(const Store& store) { return *store.backend_; }
+
   // Tells the next call what has happened to the tracked state. trainer/position.hpp explains the two flags.
   static void note_changes(Manager& manager, bool is_mid_step, bool has_other_weights);
 
@@ -24,6 +27,8 @@ struct Access {
 
   // See Run::end_hooked_step().
   static void end_hooked_step(Manager& manager, bool may_skip);
+
+  static bool keeps_best(const Manager& manager);  // See Run::keeps_best().
 
   // Captures the tracked state now, and warns of what a save would have to leave out or refuse.
   static void warn_of_unstorable_state(Manager& manager);

@@ -1,15 +1,12 @@
 #include "api/events.hpp"
 
-#include "foreign/backend.hpp"
-#include "formats/fail.hpp"
+#include "api/access.hpp"
+#include "store/backend.hpp"
 
 namespace ckpt::internal {
 
-EventReader read_events(const Store& store) {
-  const Context context{store.directory()};
-  if (foreign_backend(context, ""))
-    fail(ErrorCode::unsupported, "{} is another tool's, and has no events", store.directory().native());
-  return EventReader(context);
+std::function<std::vector<Json>()> read_events(const Store& store) {
+  return Access::backend_of(store).events();
 }
 
 EventReader follow_events(const std::filesystem::path& directory) {

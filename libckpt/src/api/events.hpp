@@ -9,7 +9,7 @@
 namespace ckpt::internal {
 
 // Reads a run's events from the start. Throws ErrorCode::unsupported for another tool's folder.
-EventReader read_events(const Store& store);
+std::function<std::vector<Json>()> read_events(const Store& store);
 
 // Reads only the events that are written from now on.
 EventReader follow_events(const std::filesystem::path& directory);

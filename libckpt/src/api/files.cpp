@@ -2,12 +2,13 @@
 
 #include "formats/fail.hpp"
 #include "fs/files.hpp"
+#include "mirror/address.hpp"
 
 namespace ckpt::internal {
 namespace {
 
 // The Store that opens the path afterwards gives any warning about it.
-Path as_store_reads(const Path& path) { return path_to_read(path, Log::silent()); }
+Path as_store_reads(const Path& path) { return path_or_url_to_read(path, Log::silent()); }
 
 }  // namespace
 
@@ -21,6 +22,7 @@ bool is_file(const Path& path) {
 }
 
 bool is_same_file(const Path& first, const Path& second) {
+  if (is_url(as_store_reads(first))) return parse_address(first).text == second;
   return is_same_file(real_file_system(), as_store_reads(first), as_store_reads(second));
 }
 

@@ -80,6 +80,8 @@ void Access::note_out_of_memory(Manager& manager, const std::string& cause) {
 
 void Access::end_hooked_step(Manager& manager, bool may_skip) { manager.run().end_hooked_step(may_skip); }
 
+bool Access::keeps_best(const Manager& manager) { return manager.run().keeps_best(); }
+
 void Access::warn_of_unstorable_state(Manager& manager) { manager.run().warn_of_unstorable_state(); }
 
 void Manager::wait() {

@@ -8,15 +8,10 @@
 #include <utility>
 #include <vector>
 
-#include "events/events.hpp"
 #include "foreign/backend.hpp"
 #include "formats/fail.hpp"
-#include "retention/settings.hpp"
+#include "mirror/backend.hpp"
 #include "store/locate.hpp"
-#include "store/locks.hpp"
-#include "store/native_backend.hpp"
-#include "store/policy_file.hpp"
-#include "store/spikes.hpp"
 
 namespace ckpt {
 
@@ -24,7 +19,18 @@ using namespace internal;
 
 namespace {
 
-Context context_to_read(const Path& path, const Log& log) { return {path_to_read(path, log), log}; }
+Context context_to_read(const Path& path, const Log& log) { return {path_or_url_to_read(path, log), log}; }
+
+std::shared_ptr<Backend> backend_for(Context context, const std::string& pattern) {
+  if (is_url(context.directory) && !pattern.empty())
+    fail(ErrorCode::invalid_argument,
+         "a pattern names another tool's files, which must be in a local directory");
+  if (!is_url(context.directory)) {
+    if (auto foreign = foreign_backend(context, pattern)) return foreign;
+    context = locate(std::move(context));
+  }
+  return is_mirror(context) ? mirror_backend(std::move(context)) : run_backend(std::move(context));
+}
 
 void refuse_single(const Context& context, std::string_view what) {
   if (context.only.empty()) return;
@@ -37,9 +43,8 @@ void refuse_single(const Context& context, std::string_view what) {
 Store::Store(const std::filesystem::path& path, Logger log, const std::string& pattern)
     : Store(context_to_read(path, Log(std::move(log))), pattern) {}
 
-Store::Store(Context context, const std::string& pattern) : backend_(foreign_backend(context, pattern)) {
-  if (!backend_) backend_ = native_backend(locate(std::move(context)));
-}
+Store::Store(Context context, const std::string& pattern)
+    : backend_(backend_for(std::move(context), pattern)) {}
 
 const std::filesystem::path& Store::directory() const { return backend_->context.directory; }
 std::vector<CheckpointInfo> Store::list(bool all) const { return backend_->list(all); }
@@ -61,10 +66,7 @@ RollbackReport Store::rollback(std::string_view ref, bool dry_run) {
 
 RollbackReport Store::rollback_before_spike(bool dry_run) {
   refuse_single(backend_->context, "a loss spike belongs to");
-  if (!backend_->keeps_events())
-    fail(ErrorCode::unsupported, "{} is another tool's, and has no record of its losses",
-         directory().native());
-  auto [id, reason] = before_newest_spike(Catalog(backend_->context));
+  auto [id, reason] = backend_->before_spike();
   RollbackReport report = rollback(id, dry_run);
   report.reason = std::move(reason);
   return report;
@@ -72,28 +74,11 @@ RollbackReport Store::rollback_before_spike(bool dry_run) {
 
 RollbackReport Store::undo_rollback(bool dry_run) { return backend_->undo_rollback(dry_run); }
 
-Retention Store::policy() const { return read_policy(backend_->context); }
+Retention Store::policy() const { return backend_->policy(); }
 
 Retention Store::set_policy(const Retention& changes, const std::vector<std::string>& unset) {
   refuse_single(backend_->context, "a policy belongs to");
-  std::vector<std::string> replaced;
-  for (const auto& [name, value] : to_settings(changes)) replaced.push_back(name);
-  for (const std::string& name : unset) replaced.emplace_back(setting_named(name).name);
-  const auto changed_policy = [&] {
-    Settings settings = to_settings(read_policy_to_change(backend_->context, replaced));
-    for (const std::string& name : replaced) settings.erase(name);
-    return overridden(from_settings(settings), changes);
-  };
-  // This first call throws for a bad name or value before the lock is taken, so that no lock file is left.
-  changed_policy();
-  const Lock lock = lock_store(backend_->context);
-  const Retention policy = changed_policy();
-  write_policy(backend_->context, policy, replaced);
-  std::string detail;
-  for (const auto& [name, value] : to_settings(policy))
-    detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", name, value);
-  if (backend_->keeps_events()) note_event(backend_->context, "policy changed", "", detail);
-  return policy;
+  return backend_->set_policy(changes, unset);
 }
 
 CheckpointInfo Store::pin(std::string_view ref) { return backend_->set_pinned(ref, true); }

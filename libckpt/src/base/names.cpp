@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstddef>
 
@@ -25,12 +26,16 @@ std::optional<std::int64_t> take_numbered(std::string_view& name, std::string_vi
 
 }  // namespace
 
-std::string folder_name(std::int64_t step, int attempt) {
-  return attempt == 1 ? fmt::format("step-{:08}", step) : fmt::format("step-{:08}-{}", step, attempt);
+std::string folder_name(std::int64_t step, int attempt, std::string_view suffix) {
+  const std::string first = fmt::format("step-{:08}{}{}", step, suffix.empty() ? "" : "-", suffix);
+  return attempt == 1 ? first : fmt::format("{}-{}", first, attempt);
 }
 
 std::optional<std::int64_t> step_in_name(std::string_view name) {
   const auto step = take_numbered(name, "step-");
+  if (name.starts_with('-') &&
+      std::min(name.find_first_not_of("0123456789abcdef", 1), name.size()) == 1 + suffix_digits)
+    name.remove_prefix(1 + suffix_digits);
   take_numbered(name, "-");
   return name.empty() ? step : std::nullopt;
 }
@@ -45,7 +50,8 @@ bool is_store_file(std::string_view name) {
 bool is_stale_temporary(std::string_view name) {
   return is_temporary_of(name, state_name) || is_temporary_of(name, policy_name) ||
          is_temporary_of(name, writer_name) || is_temporary_of(name, sizes_name) ||
-         is_temporary_of(name, events_name) || is_temporary_of(name, tuning_backup_stem);
+         is_temporary_of(name, events_name) || is_temporary_of(name, tuning_backup_stem) ||
+         is_temporary_of(name, mirror_record_name);
 }
 
 bool is_checkpoint_file(std::string_view name) {

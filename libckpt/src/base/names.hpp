@@ -15,12 +15,21 @@ inline constexpr std::string_view sizes_name = "batch_size.json";
 inline constexpr std::string_view events_name = "events.jsonl";
 inline constexpr std::string_view writer_lock_name = ".writer.lock";
 inline constexpr std::string_view store_lock_name = ".store.lock";
+inline constexpr std::string_view mirror_record_name = "mirror.json";
+inline constexpr std::string_view upload_lock_name = ".upload.lock";
+inline constexpr std::string_view parts_folder_name = ".parts";
+inline constexpr std::string_view downloads_folder_name = ".downloads";
+
+// Only a mirror has this folder. It holds the claims of its owners, and the changes that were made on it.
+inline constexpr std::string_view records_folder_name = ".mirror";
 
 // `ckpt run` sets this environment variable for its command. It holds the number of the start, from 1.
 inline constexpr const char* attempt_variable = "CKPT_ATTEMPT";
 
 // Returns step-00000100 for the first attempt to save at step 100, step-00000100-2 for the second, and so on.
-std::string folder_name(std::int64_t step, int attempt);
+// A mirrored run adds the `suffix` of its start, as in step-00000100-3fa9c2d1 and step-00000100-3fa9c2d1-2.
+inline constexpr std::size_t suffix_digits = 8;
+std::string folder_name(std::int64_t step, int attempt, std::string_view suffix = {});
 std::optional<std::int64_t> step_in_name(std::string_view name);
 
 // Returns a new name for the file in which a rank backs up its state while it tunes the batch size. If the

@@ -51,11 +51,16 @@ std::set<pid_t> own_children() {
 std::optional<ExitStatus> reap_children(pid_t child) {
   int status = 0;
   for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
-    if (ended != child) continue;
-    return WIFSIGNALED(status) ? ExitStatus{128 + WTERMSIG(status), WTERMSIG(status)}
-                               : ExitStatus{WEXITSTATUS(status)};
+    if (ended == child) return exit_status_of(status);
   }
   return std::nullopt;
+}
+
+}  // namespace
+
+ExitStatus exit_status_of(int wait_status) {
+  return WIFSIGNALED(wait_status) ? ExitStatus{128 + WTERMSIG(wait_status), WTERMSIG(wait_status)}
+                                  : ExitStatus{WEXITSTATUS(wait_status)};
 }
 
 std::vector<char*> pointers_to(std::vector<std::string>& texts) {
@@ -65,8 +70,6 @@ std::vector<char*> pointers_to(std::vector<std::string>& texts) {
   pointers.push_back(nullptr);
   return pointers;
 }
-
-}  // namespace
 
 Processes::Processes() {
   std::signal(SIGCHLD, SIG_DFL);

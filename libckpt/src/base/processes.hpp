@@ -21,6 +21,11 @@ struct ExitStatus {
   int signal = 0;
 };
 
+ExitStatus exit_status_of(int wait_status);
+
+// Returns the texts as an array for exec, which ends with a null pointer.
+std::vector<char*> pointers_to(std::vector<std::string>& texts);
+
 // Starts commands, forwards signals to them, and ends the processes that they leave behind. While this object
 // exists, the signals that it handles are blocked and are received only through it. Construct it before
 // starting any thread, so that every thread inherits that mask.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/names.hpp"
+#include "formats/fail.hpp"
 #include "formats/native/manifest.hpp"
 
 namespace ckpt::internal {
@@ -18,6 +19,11 @@ bool holds_run_or_checkpoint(const Path& directory) {
   return std::ranges::any_of(real_file_system().list(directory), [](const std::string& name) {
     return is_store_file(name) || step_in_name(name) || name == manifest_name;
   });
+}
+
+bool has_file_literally(const Path& given) {
+  const auto status = try_status(real_file_system(), given);
+  return status && (status->type != FileType::directory || !real_file_system().list(given).empty());
 }
 
 Path found_literally(const Path& given, const Log& log) {
@@ -37,7 +43,13 @@ Path found_literally(const Path& given, const Log& log) {
 // A folder with other files in it is not enough here: the user's script may have made it for its own logs.
 Path directory_to_write(const Path& given, const Log& log) {
   const bool is_stray = (is_url(given) || is_under_home(given)) && holds_run_or_checkpoint(given);
-  return is_stray ? found_literally(given, log) : normalized(given);
+  if (is_stray) return found_literally(given, log);
+  if (is_url(given)) {
+    fail(ErrorCode::invalid_argument,
+         "{0} is a URL, and a run is saved to a local directory; give one, and add mirror=\"{0}\"",
+         url_text(given));
+  }
+  return normalized(given);
 }
 
 Path path_to_read(const Path& given, const Log& log) {
@@ -45,6 +57,10 @@ Path path_to_read(const Path& given, const Log& log) {
   if (!(is_url(given) || is_under_home(given)) || !try_status(fs, given)) return expanded(given);
   const bool is_stray = is_url(given) || holds_run_or_checkpoint(given) || !try_status(fs, expanded(given));
   return is_stray ? found_literally(given, log) : expanded(given);
+}
+
+Path path_or_url_to_read(const Path& given, const Log& log) {
+  return is_url(given) && !has_file_literally(given) ? given : path_to_read(given, log);
 }
 
 }  // namespace ckpt::internal

@@ -14,4 +14,7 @@ Path directory_to_write(const Path& given, const Log& log);
 // ordinary path is returned as it is.
 Path path_to_read(const Path& given, const Log& log);
 
+// Does the same for a path that may also be the URL of a mirror, which is returned as it is.
+Path path_or_url_to_read(const Path& given, const Log& log);
+
 }  // namespace ckpt::internal

@@ -62,6 +62,11 @@ class Caster {
     return cast;
   }
 
+  const SavedTensor& original_of(const SavedTensor& tensor) const {
+    const auto original = originals_.find(tensor.id);
+    return original == originals_.end() ? tensor : original->second;
+  }
+
   void read(const SavedTensor& tensor, std::uint64_t first_byte, std::span<std::byte> packed) {
     const auto original = originals_.find(tensor.id);
     if (original == originals_.end()) return contents_.read(tensor, first_byte, packed);
@@ -207,6 +212,11 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
   for (const auto& [name, tensor] : tensors) total += byte_size(tensor.dtype, tensor.shape);
   const Tick tick = ticks_toward(total + contents.bytes_to_check(), options.progress);
   with_context(source.info().id, [&] { contents.check(tick); });
+  std::vector<SavedTensor> in_order;
+  for_each_leaf(tree, "", [&](const std::string& /*path*/, const Value& leaf) {
+    if (const auto* tensor = leaf.get_if<SavedTensor>()) in_order.push_back(caster.original_of(*tensor));
+  });
+  contents.expect(in_order);
   const ReadTensor read = [&](const SavedTensor& tensor, std::uint64_t first_byte,
                               std::span<std::byte> packed) {
     with_context(source.info().id, [&] { caster.read(tensor, first_byte, packed); });

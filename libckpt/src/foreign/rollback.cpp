@@ -85,12 +85,9 @@ void set_aside(const ForeignRun& run, RollbackRecord record, const std::vector<R
 
 // A file such as last.ckpt must be a copy, because the tool would write through a link and destroy its
 // target.
-void copy_file(FileSystem& fs, const Path& from, const Path& to) {
-  const Source source = open_source(fs, from);
-  PendingFile(fs, to, [&](const Sink& sink) {
-    for (Cursor cursor(source); cursor.remaining() > 0;)
-      sink(bytes_of(cursor.take(std::min<std::uint64_t>(cursor.remaining(), 8 << 20))));
-  }).publish();
+void replace_with_copy(FileSystem& fs, const Path& from, const Path& to) {
+  const auto source = fs.open(from);
+  PendingFile(fs, to, [&](const Sink& sink) { stream_file(*source, 0, source->size(), sink); }).publish();
 }
 
 RollbackRecord last_rollback(const ForeignRun& run) {
@@ -218,7 +215,7 @@ RollbackReport go_back_to(const ForeignRun& run, ForeignItem target, bool dry_ru
   for (const std::string& name : branch.latest) {
     run.context.log.warn("{} {} set aside, with a copy of {} in its place", name, dry_run ? "would be" : "is",
                          target.info.id);
-    if (!dry_run) copy_file(*run.context.fs, target.info.path, run.context.directory / name);
+    if (!dry_run) replace_with_copy(*run.context.fs, target.info.path, run.context.directory / name);
   }
   report.latest = target.info;
   if (report.revived.empty()) report.abandoned = branch.infos;

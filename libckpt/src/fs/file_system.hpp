@@ -88,6 +88,12 @@ class FileLock {
   virtual ~FileLock() = default;
 };
 
+struct FileRange {
+  Path path;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+};
+
 enum class LockMode : std::uint8_t { shared, exclusive };
 
 // The operations on files and directories that the core uses. What root creates goes to the owner of the
@@ -128,6 +134,13 @@ class FileSystem {
 
   // Does not wait for the lock. Returns null if someone else holds it.
   virtual std::unique_ptr<FileLock> try_lock(const Path& path, LockMode mode, bool create) = 0;
+
+  // Whether the path is on a FUSE mount, which may answer from a cache even when asked to create a file.
+  virtual bool is_on_fuse(const Path& /*path*/) { return false; }
+
+  // Where every read is a download, a reader first names all the ranges that it will read, in that order.
+  virtual bool is_remote(const Path& /*file*/) { return false; }
+  virtual void expect_reads(const std::vector<FileRange>& /*ranges*/) {}
 };
 
 FileSystem& real_file_system();

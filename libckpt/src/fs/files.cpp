@@ -99,6 +99,14 @@ void write_file(FileSystem& fs, const Path& path, std::string_view content) {
   file->close();
 }
 
+void copy_file(FileSystem& fs, const Path& from, const Path& to) {
+  const auto source = fs.open(from);
+  const auto file = fs.create(to);
+  stream_file(*source, 0, source->size(), [&](ByteSpan bytes) { write_all(*file, bytes); });
+  file->sync();
+  file->close();
+}
+
 void sync_directory(FileSystem& fs, const Path& path) {
   try {
     fs.sync_directory(path);
@@ -132,6 +140,38 @@ void remove_file_if_there(FileSystem& fs, const Path& path) {
     fs.remove_file(path);
   } catch (const SystemError& error) {
     if (error.number() != ENOENT) throw;
+  }
+}
+
+void remove_tree(FileSystem& fs, const Path& path) {
+  const auto status = fs.status(path);
+  if (!status) return;
+  if (status->type != FileType::directory || status->is_symlink) return remove_file_if_there(fs, path);
+  for (const std::string& name : list_if_there(fs, path)) remove_tree(fs, path / name);
+  try {
+    fs.remove_directory(path);
+  } catch (const SystemError& error) {
+    if (error.number() != ENOENT) throw;
+  }
+}
+
+std::vector<std::string> list_if_there(FileSystem& fs, const Path& path) {
+  try {
+    return fs.list(path);
+  } catch (const SystemError& error) {
+    if (error.number() != ENOENT) throw;
+    return {};
+  }
+}
+
+void stream_file(ReadableFile& file, std::uint64_t offset, std::uint64_t size, const Sink& sink) {
+  std::vector<std::byte> buffer(std::min(size, std::uint64_t{1} << 20));
+  while (size > 0) {
+    const std::size_t count = read_all(file, offset, std::span(buffer).first(std::min(size, buffer.size())));
+    if (count == 0) return;
+    sink({buffer.data(), count});
+    offset += count;
+    size -= count;
   }
 }
 

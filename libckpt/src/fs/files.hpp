@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "formats/foreign/byte_source.hpp"
 #include "fs/file_system.hpp"
@@ -28,6 +29,7 @@ std::optional<std::string> read_file(FileSystem& fs, const Path& path, std::uint
 
 // Creates a file and syncs its content. Its name is durable only once its directory is synced.
 void write_file(FileSystem& fs, const Path& path, std::string_view content);
+void copy_file(FileSystem& fs, const Path& from, const Path& to);
 
 // Does nothing where the file system can't sync directories.
 void sync_directory(FileSystem& fs, const Path& path);
@@ -39,6 +41,15 @@ enum class Owner : std::uint8_t { directory, caller };
 void create_directories(FileSystem& fs, const Path& path, Owner owner = Owner::caller);
 
 void remove_file_if_there(FileSystem& fs, const Path& path);
+
+// Removes a folder that only libckpt writes into, with all that is in it. It follows no link.
+void remove_tree(FileSystem& fs, const Path& path);
+
+// Returns no names if the directory does not exist.
+std::vector<std::string> list_if_there(FileSystem& fs, const Path& path);
+
+// Passes the file's bytes to `sink`, from `offset` on, until `size` of them are done or the file ends.
+void stream_file(ReadableFile& file, std::uint64_t offset, std::uint64_t size, const Sink& sink);
 
 // A file that appears complete or not at all. The constructor writes and syncs it under a temporary name, and
 // the destructor deletes it unless it was published. It keeps the owner and mode of a file that it replaces.

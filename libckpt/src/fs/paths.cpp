@@ -44,19 +44,30 @@ std::string user_in(const Path& path) { return path.begin()->native().substr(1);
 
 [[noreturn]] void refuse_url(const Path& path, std::string_view problem) {
   fail(ErrorCode::invalid_argument,
-       "{} {}, and libckpt takes only local paths; give a path on a disk or a mount", path.native(), problem);
+       "{} {}, and only a local path will do here; give a path on a disk or a mount",
+       is_url(path) ? url_text(path) : path.native(), problem);
 }
 
 }  // namespace
 
 bool is_url(const Path& path) {
   if (path.empty()) return false;
-  if (is_common_scheme(*path.begin())) return true;
+  if (is_common_scheme(*path.begin()) || path.native().starts_with("rclone:")) return true;
   const std::string text = lowercase(path.native());
   const std::size_t slash = text.find('/');
   // A scheme has at least two characters here. Colons within it are fsspec's, as in "simplecache::s3://".
   return slash != std::string::npos && slash > 2 && text[slash - 1] == ':' && text[0] >= 'a' &&
          text[0] <= 'z' && text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789+-.:") == slash;
+}
+
+std::string url_text(const Path& url) {
+  std::string text = url.native();
+  const std::size_t colon = text.find(':');
+  if (colon == std::string::npos || text.compare(colon, 2, ":/") != 0) return text;
+  if (text.compare(colon, 3, "://") != 0) text.insert(colon + 1, "/");
+  const std::size_t host = colon + 3, password = text.find(':', host), at = text.find('@', password);
+  if (at != std::string::npos && password < text.find('/', host)) text.replace(host, at - host, "***");
+  return text;
 }
 
 // As in a shell, "~name" is an ordinary name if there is no such user.

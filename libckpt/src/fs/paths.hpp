@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "fs/file_system.hpp"
 
@@ -10,6 +11,9 @@ namespace ckpt::internal {
 // Returns whether the path starts like "s3://bucket", or like "s3:/bucket", which is what pathlib makes of
 // that.
 bool is_url(const Path& path);
+
+// Returns the URL with both slashes after its scheme, and with "***" for a password in it.
+std::string url_text(const Path& url);
 
 // Returns whether the path starts with "~", or with "~" and the name of a user.
 bool is_under_home(const Path& path);

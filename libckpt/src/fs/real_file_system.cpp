@@ -27,6 +27,7 @@ namespace ckpt::internal {
 namespace {
 
 constexpr std::int64_t last_second = 253'402'300'799;  // The end of the year 9999.
+constexpr long fuse_magic = 0x65735546;                // Kernel headers before 5.16 have no name for it.
 
 // The kernel's ENOTSUPP is not meant to reach programs and has no name in libc, but Cray's DVS returns it.
 int usual_errno(int number) { return number == 524 ? EOPNOTSUPP : number; }
@@ -248,6 +249,11 @@ class RealFileSystem final : public FileSystem {
 
   std::unique_ptr<FileLock> try_lock(const Path& path, LockMode mode, bool create) override {
     return try_flock(path, mode, create);
+  }
+
+  bool is_on_fuse(const Path& path) override {
+    struct statfs system{};
+    return ::statfs(path.c_str(), &system) == 0 && system.f_type == fuse_magic;
   }
 };
 

@@ -45,23 +45,35 @@ void check_chunks_fill_files(const std::vector<TensorRecord>& tensors, const std
   }
 }
 
-CheckpointFiles open_files(FileSystem& fs, const Path& folder, const Manifest& manifest) {
-  CheckpointFiles files;
-  std::vector<FileEntry> data;
+std::vector<FileEntry> data_entries(const Manifest& manifest) {
+  std::vector<FileEntry> data = manifest.files;
+  std::erase_if(data, [](const FileEntry& it) { return it.checksum.has_value(); });
+  return data;
+}
+
+Index read_index(FileSystem& fs, const Path& folder, const Manifest& manifest) {
+  std::vector<FileRange> small_files;
   for (const FileEntry& file : manifest.files) {
-    if (!file.checksum) {
-      data.push_back(file);
-      continue;
-    }
+    if (!file.checksum) continue;
     const std::string problem = size_problem(file, fs.status(folder / file.name));
     if (!problem.empty()) throw Error(ErrorCode::damaged, problem);
-    const std::string content = read_checked(fs, folder, file);
-    if (file.name == manifest.index)
-      files.index = with_context(file.name, [&] { return parse_index(content); });
+    small_files.push_back({folder / file.name, 0, file.size});
   }
-  if (!std::ranges::equal(data, files.index.files, {}, &FileEntry::name))
+  fs.expect_reads(small_files);
+  Index index;
+  for (const FileEntry& file : manifest.files) {
+    if (!file.checksum) continue;
+    const std::string content = read_checked(fs, folder, file);
+    if (file.name == manifest.index) index = with_context(file.name, [&] { return parse_index(content); });
+  }
+  if (!std::ranges::equal(data_entries(manifest), index.files, {}, &FileEntry::name))
     fail(ErrorCode::damaged, "the manifest and the index list different files");
-  files.data = std::make_unique<DataFiles>(fs, folder, std::move(data));
+  return index;
+}
+
+CheckpointFiles open_files(FileSystem& fs, const Path& folder, const Manifest& manifest) {
+  CheckpointFiles files{read_index(fs, folder, manifest),
+                        std::make_unique<DataFiles>(fs, folder, data_entries(manifest))};
   check_chunks_fill_files(files.index.tensors, files.data->entries());
   return files;
 }

@@ -18,6 +18,10 @@ struct CheckpointFiles {
 
 CheckpointFiles open_files(FileSystem& fs, const Path& folder, const Manifest& manifest);
 
+// Checks the files other than data files, which it does not open, and returns the index.
+Index read_index(FileSystem& fs, const Path& folder, const Manifest& manifest);
+std::vector<FileEntry> data_entries(const Manifest& manifest);
+
 // Throws ErrorCode::damaged unless the chunks cover each file after its header with no gap or overlap. That
 // puts every stored byte under exactly one checksum, and keeps every chunk inside its file. For `stale`, see
 // Written::stale.

@@ -6,8 +6,10 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "formats/native/index.hpp"
 #include "formats/native/manifest.hpp"
 #include "fs/file_system.hpp"
 
@@ -26,13 +28,23 @@ class DataFiles {
 
   // Throws ErrorCode::damaged if the file is missing, or if its size or its header is wrong.
   std::shared_ptr<ReadableFile> open(std::size_t number);
+  void check_all();  // Throws in the same cases, for any of the files.
+
+  // Files in a mirror are downloaded as they are read. That is fast only if the chunks, each with the number
+  // of its file, are named beforehand.
+  bool has_remote() const { return has_remote_; }
+  void expect(const std::vector<std::pair<std::size_t, const Chunk*>>& chunks);
 
   const std::vector<FileEntry>& entries() const { return entries_; }
 
  private:
+  bool is_remote(std::size_t number) const { return remote_[number]; }
+
   FileSystem& fs_;
   Path folder_;
   std::vector<FileEntry> entries_;
+  std::vector<bool> remote_;
+  bool has_remote_ = false;
   std::mutex mutex_;
   std::vector<std::shared_ptr<ReadableFile>> files_;
   std::deque<std::size_t> opened_;  // The numbers of the open files, oldest first.

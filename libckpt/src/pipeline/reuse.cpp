@@ -101,7 +101,7 @@ void Reuse::link_files(FileSystem& fs, EarlierSave& earlier, const std::function
     const Path source = earlier.folder / files[file].name, path = next_path();
     try {
       if (const auto status = fs.status(source); !status || status->is_symlink) continue;
-      fs.link(source, path);
+      earlier.is_copied ? copy_file(fs, source, path) : fs.link(source, path);
       check_linked_file(fs, path, files[file].size, tensors_in(earlier.written, file, false), workers);
     } catch (const Error& error) {
       earlier.is_damaged |= error.code() == ErrorCode::damaged;

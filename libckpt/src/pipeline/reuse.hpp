@@ -25,6 +25,7 @@ struct EarlierSave {
   bool may_match = true;
 
   bool is_damaged = false;  // Set if one of its files failed the check after linking.
+  bool is_copied = false;   // Its files are copied instead of linked.
 };
 
 // Finds the tensors that are unchanged since an earlier save, by their content hashes. Each of `tensors` must

@@ -35,6 +35,13 @@ TensorView packed_view(std::byte* data, DType dtype, const Shape& whole, const B
   return {.data = data, .dtype = dtype, .shape = box.shape, .shard = Shard{whole, box.offset}};
 }
 
+// Returns the first chunk of the piece that holds an element of `wanted`, and the one after the last.
+std::pair<std::uint64_t, std::uint64_t> chunks_holding(const Box& wanted, const Piece& piece, DType dtype) {
+  const auto [first, end] = span_of(wanted, {piece.offset, piece.shape});
+  return {static_cast<std::uint64_t>(first) * size_of(dtype) / chunk_bytes,
+          chunk_count(static_cast<std::uint64_t>(end) * size_of(dtype))};
+}
+
 }  // namespace
 
 // Lists the chunks that one call reads, and tracks how far they have been prefetched. The vectors have one
@@ -168,9 +175,33 @@ std::string TensorReader::path_of(std::size_t id) const {
   return path.empty() ? fmt::format("#{}", id) : path;
 }
 
+void TensorReader::expect(const Plan& plan) {
+  if (!files_.data->has_remote()) return;
+  std::vector<std::pair<std::size_t, const Chunk*>> chunks;
+  chunks.reserve(plan.sources.size());
+  for (const Plan::Source& source : plan.sources) chunks.emplace_back(source.piece->file, source.chunk);
+  files_.data->expect(chunks);
+}
+
+// Pieces that are needed only in part come first, because read() takes them first.
+void TensorReader::expect(const TensorReads& reads) {
+  if (!files_.data->has_remote()) return;
+  Plan in_part, in_full;
+  for (const auto& [saved, target] : reads) {
+    for (const Piece& piece : index().tensors.at(saved.id).pieces) {
+      const auto wanted = intersection(box_of(target), {piece.offset, piece.shape});
+      if (!wanted) continue;
+      Plan& plan = wanted->shape == piece.shape ? in_full : in_part;
+      const auto [first, end] = chunks_holding(*wanted, piece, target.dtype);
+      for (std::size_t chunk = first; chunk < end; ++chunk)
+        plan.sources.push_back({saved.id, &piece, &piece.chunks.at(chunk)});
+    }
+  }
+  expect(in_part);
+  expect(in_full);
+}
+
 void TensorReader::read(const TensorReads& reads) {
-  Plan plan;
-  std::unordered_set<std::string> targets;
   for (const auto& [wanted, target] : reads) {
     const std::size_t id = wanted.id;
     validate(target);
@@ -179,7 +210,12 @@ void TensorReader::read(const TensorReads& reads) {
       fail(ErrorCode::mismatch, "{} is {} and can't be read into {}", path_of(id), describe(saved),
            describe(target));
     }
-    if (targets.insert(tie_key(target)).second) add_to_plan(plan, id, target);
+  }
+  expect(reads);
+  Plan plan;
+  std::unordered_set<std::string> targets;
+  for (const auto& [wanted, target] : reads) {
+    if (targets.insert(tie_key(target)).second) add_to_plan(plan, wanted.id, target);
   }
   for (std::size_t done = 0; done < plan.slices.size();) {
     const std::size_t count = transfer_.place_in_window(std::span(plan.slices).subspan(done));
@@ -199,6 +235,7 @@ void TensorReader::read_chunks(std::size_t id, const Piece& piece, std::uint64_t
         {nullptr, first_byte + done, std::min(chunk_bytes, packed.size() - done), packed.data() + done});
   }
   plan.hashes.resize(plan.slices.size());
+  expect(plan);
   decode(plan, 0, plan.slices.size());
 }
 
@@ -207,13 +244,11 @@ void TensorReader::read_part(std::size_t id, const Piece& piece, const Box& want
                              const TensorView& target) {
   const std::size_t element = size_of(target.dtype);
   const Box whole_piece{piece.offset, piece.shape};
-  const auto [first, end] = span_of(wanted, whole_piece);
-  const std::uint64_t stop = std::min(chunk_count(static_cast<std::uint64_t>(end) * element) * chunk_bytes,
-                                      byte_size(target.dtype, piece.shape));
+  const auto [first, end] = chunks_holding(wanted, piece, target.dtype);
+  const std::uint64_t stop = std::min(end * chunk_bytes, byte_size(target.dtype, piece.shape));
   Bytes decoded;
   Bytes picked;
-  for (std::uint64_t start = static_cast<std::uint64_t>(first) * element / chunk_bytes * chunk_bytes;
-       start < stop; start += part_bytes) {
+  for (std::uint64_t start = first * chunk_bytes; start < stop; start += part_bytes) {
     decoded.resize(std::min(part_bytes, stop - start));
     read_chunks(id, piece, start, decoded);
     std::byte* next = decoded.data();
@@ -251,10 +286,10 @@ void TensorReader::read_range(std::size_t id, std::uint64_t first_byte, std::spa
 }
 
 void TensorReader::plan_all(Plan& plan) {
-  // Opening a file checks it, so files that hold no chunks are opened too.
-  for (std::size_t file = 0; file < index().files.size(); ++file) files_.data->open(file);
+  files_.data->check_all();
   for (std::size_t id = 0; id < index().tensors.size(); ++id)
     add_to_plan(plan, id, {.dtype = index().tensors[id].dtype, .shape = index().tensors[id].shape});
+  expect(plan);
 }
 
 void TensorReader::verify() {

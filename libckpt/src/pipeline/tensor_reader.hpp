@@ -33,6 +33,10 @@ class TensorReader {
   // was sharded when it was saved.
   void read(const TensorReads& reads);
 
+  // Says what will be read next, so that files in a mirror are downloaded in few large ranges. The targets
+  // need no memory.
+  void expect(const TensorReads& reads);
+
   // Reads a range of a tensor's bytes, in row-major order. The range must consist of whole chunks.
   void read_range(std::size_t id, std::uint64_t first_byte, std::span<std::byte> packed);
 
@@ -50,6 +54,7 @@ class TensorReader {
     Bytes raw;
   };
 
+  void expect(const Plan& plan);
   void plan_all(Plan& plan);
   // Adds the pieces that `target` needs in full to the plan. A piece that it needs only in part is read at
   // once.

@@ -21,15 +21,20 @@ void use_as_follower(const Context& context, const Path& folder, std::size_t wor
 
 // The leader ends the search with an empty message, or with its failure.
 std::optional<std::string> follow_search(Team& team, const Context& context, const SearchOptions& search,
-                                         const UseCheckpoint& use) {
+                                         const UseCheckpoint& use, const ReadElsewhere& read_elsewhere) {
   std::optional<std::string> id;
   while (true) {
     const Round round = next_restore_round(team);
     const Value proposed = team.receive(round);
     if (proposed.is_none()) return id;
+    if (proposed.get_if<bool>()) continue;
     id = proposed.as<std::string>();
     const Outcome outcome = outcome_of([&] {
-      use_as_follower(context, context.directory / *id, search.workers, use);
+      if (read_elsewhere && !context.fs->status(context.directory / *id / manifest_name)) {
+        read_elsewhere(*id, use);
+      } else {
+        use_as_follower(context, context.directory / *id, search.workers, use);
+      }
       return Value();
     });
     team.send(round, outcome.message);
@@ -63,10 +68,13 @@ void propose(Team& team, OpenCheckpoint& checkpoint, const UseCheckpoint& use) {
 
 }  // namespace
 
+void ask_followers_to_wait(Team& team) { team.broadcast(next_restore_round(team), true); }
+
 std::optional<std::string> use_newest_together(Team& team, const std::function<Catalog&()>& catalog,
                                                const Context& context, const SearchOptions& search,
-                                               const UseCheckpoint& use) {
-  if (!team.is_leader()) return follow_search(team, context, search, use);
+                                               const UseCheckpoint& use,
+                                               const ReadElsewhere& read_elsewhere) {
+  if (!team.is_leader()) return follow_search(team, context, search, use, read_elsewhere);
   std::optional<std::string> id;
   const Outcome end = outcome_of([&] {
     id = use_newest_good(catalog(), search,

@@ -6,11 +6,17 @@
 namespace ckpt::internal {
 
 using UseCheckpoint = std::function<void(TensorReader&, const Metadata&)>;
+using ReadElsewhere = std::function<void(const std::string& id, const UseCheckpoint& use)>;
 
 // Runs use_newest_good for all ranks. The leader proposes a checkpoint and every rank uses it. If any rank
-// finds damage, all go on to the next older one. Only the leader calls `catalog`.
+// finds damage, all go on to the next older one. Only the leader calls `catalog`. A follower that does not
+// see the checkpoint's folder calls `read_elsewhere`, if it is given.
 std::optional<std::string> use_newest_together(Team& team, const std::function<Catalog&()>& catalog,
                                                const Context& context, const SearchOptions& search,
-                                               const UseCheckpoint& use);
+                                               const UseCheckpoint& use,
+                                               const ReadElsewhere& read_elsewhere = {});
+
+// On the leader, between two proposals. It keeps the followers from timing out during a long download.
+void ask_followers_to_wait(Team& team);
 
 }  // namespace ckpt::internal

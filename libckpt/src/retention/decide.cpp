@@ -178,6 +178,11 @@ class Decision {
     keep_newest(spikes, Reason::before_spike,
                 [&](const Candidate& it) { return is_held(it) && it.is_rewind_target; });
     keep_newest(2, Reason::for_diagnosis, [](const Candidate& it) { return !it.sound; });
+    for (std::size_t position = 0; position < all_.size(); ++position) {
+      const Candidate& it = all_[position];
+      if (it.sound && it.is_unsent && (it.must_be_sent || is_major(it)))
+        keep(position, Reason::awaits_mirror);
+    }
     // If no checkpoint on the live line is good, those that were rolled back may be all that is left of the
     // run.
     if (std::ranges::none_of(all_, [](const Candidate& it) { return is_sound_and_live(it) && it.good; })) {
@@ -295,6 +300,8 @@ std::string explain(Reason reason, const Retention& policy) {
       return "files are short or missing, and it may be a major, the best or the newest";
     case Reason::none_is_good:
       return "the run has no good checkpoint";
+    case Reason::awaits_mirror:
+      return "has yet to reach the mirror";
     case Reason::last:
       return fmt::format("among the last {}", policy.keep_last.value_or(0));
     case Reason::emergency:

@@ -46,6 +46,10 @@ struct Candidate {
   Timestamp changed{};  // When its folder or a file in it last changed.
 
   bool lacks_values = false;  // Some of the state could not be stored.
+
+  // In a mirrored run, these keep a checkpoint on the local disk until it has arrived.
+  bool is_unsent = false;
+  bool must_be_sent = false;  // It is the target of a rollback, or is on its way. A major needs no such mark.
 };
 
 // Says why a checkpoint is kept or deleted. The order matters: if several rules keep a checkpoint, the first
@@ -65,6 +69,7 @@ enum class Reason : std::uint8_t {
   may_be_copied,
   may_be_needed,
   none_is_good,
+  awaits_mirror,
   // These keep a checkpoint, unless it must go to meet max_bytes.
   last,
   emergency,

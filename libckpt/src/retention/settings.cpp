@@ -66,6 +66,7 @@ constexpr std::array settings{
                                    "Give up minors to stay under this size, such as 500G"),
     setting<&Retention::keep_spikes>("keep_spikes", "N",
                                      "Hold the checkpoint before each of N loss spikes (default 3)"),
+    setting<&Retention::keep_local>("keep_local", "N", "With a mirror, keep only the newest N on this disk"),
 };
 
 }  // namespace

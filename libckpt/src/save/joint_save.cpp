@@ -5,6 +5,7 @@
 #include "formats/native/limits.hpp"
 #include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
+#include "mirror/parts.hpp"
 #include "pipeline/missing_values.hpp"
 #include "pipeline/per_rank_state.hpp"
 #include "pipeline/rank_output.hpp"
@@ -108,12 +109,14 @@ void clear_late_file(const JointSave& save, const Path& folder) {
 
 }  // namespace
 
-std::string JointSave::lead(const Lead& leader) const {
+SavedFolder JointSave::lead(const Lead& leader) const {
   Manifest manifest;
   team.decide(round.phase("folder"), [&] {
     Map digests = digests_of(snapshot, samples);
     manifest = leader.begun ? *leader.begun : leader.publisher.begin(metadata);
-    return List{manifest.identity.id, manifest.file(origin_name)->checksum.value_or(0), std::move(digests)};
+    return List{manifest.identity.id, manifest.file(origin_name)->checksum.value_or(0), std::move(digests),
+                manifest.identity.sequence,
+                mirroring && mirroring->has_separate_disks() ? mirroring->plan_parts(manifest) : Value()};
   });
   const auto fill = [&](const Path& folder, Manifest& /*manifest*/) {
     const Outcome own = outcome_of([&] { return write_report(*this, folder, {}); });
@@ -135,15 +138,18 @@ std::string JointSave::lead(const Lead& leader) const {
     leader.publisher.commit(manifest, fill);
     return Value();
   });
-  return manifest.identity.id;
+  return {leader.publisher.folder_of(manifest), manifest.identity.sequence};
 }
 
-std::string JointSave::follow() const {
+SavedFolder JointSave::follow() const {
   const List attempt = team.receive(round.phase("folder")).as<List>();
-  const Path folder = context.directory / attempt.at(0).as<std::string>();
+  const auto& id = attempt.at(0).as<std::string>();
+  const Value& parts_plan = attempt.at(4);
+  const Path folder = parts_plan.is_none() ? context.directory / id : parts_folder(context, id);
   const auto write = [&] {
     const PerRankState own = per_rank_state(snapshot, samples, attempt.at(2).as<Map>());
-    wait_for_folder(*this, folder, attempt.at(1));
+    parts_plan.is_none() ? wait_for_folder(*this, folder, attempt.at(1))
+                         : mirroring->prepare_parts(id, parts_plan);
     return write_report(*this, folder, own);
   };
   team.send(round, outcome_of(write).message);
@@ -153,7 +159,7 @@ std::string JointSave::follow() const {
     clear_late_file(*this, folder);
     throw;
   }
-  return folder.filename();
+  return {folder, attempt.at(3).as<std::int64_t>()};
 }
 
 void withdraw_from_save(Team& team, const Round& round, const std::exception_ptr& cause) noexcept {

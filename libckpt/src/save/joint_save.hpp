@@ -9,6 +9,11 @@
 
 namespace ckpt::internal {
 
+struct SavedFolder {
+  Path path;
+  std::int64_t sequence = 0;
+};
+
 // One rank's part in a save by several ranks. The leader makes the folder, each rank writes its own data file
 // there, and the leader commits once all of them are durable. Every rank learns the outcome.
 struct JointSave {
@@ -20,6 +25,7 @@ struct JointSave {
   Metadata metadata;
   std::function<const Written&(const Path& file)> write_data;
   std::function<std::string()> suspect;
+  const Mirroring* mirroring = nullptr;
 
   // What only the leader brings to a save.
   struct Lead {
@@ -30,9 +36,8 @@ struct JointSave {
     const std::optional<Manifest>& begun;  // Set if the folder has been made already.
   };
 
-  // Both return the checkpoint's id.
-  std::string lead(const Lead& leader) const;
-  std::string follow() const;
+  SavedFolder lead(const Lead& leader) const;
+  SavedFolder follow() const;
 };
 
 // Tells the other ranks that this one can't take part, so that they need not wait for it.

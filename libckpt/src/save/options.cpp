@@ -28,6 +28,7 @@ Options validated(Options options) {
   check_range("micro_batch_size", options.micro_batch_size);
   check_range("threads", options.threads, 0, 1024);
   check_range("rank_timeout_seconds", options.rank_timeout_seconds, 0.001, longest_wait);
+  check_range("mirror_timeout_seconds", options.mirror_timeout_seconds);
   const HealthOptions& health = options.health;
   check_range("health.memory_threshold", health.memory_threshold, 0, 1);
   check_range("health.memory_hysteresis", health.memory_hysteresis, 0, 1);

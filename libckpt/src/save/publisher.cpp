@@ -4,6 +4,7 @@
 
 #include "events/events.hpp"
 #include "formats/text/units.hpp"
+#include "mirror/parts.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -12,10 +13,11 @@ std::uint64_t with_margin(std::uint64_t bytes) { return bytes + bytes / 10; }
 
 }  // namespace
 
-Publisher::Publisher(const Context& context, const Options& options, bool is_leader, WriterKind kind)
-    : context_(context), watches_disk_(is_leader && options.health.enabled) {
+Publisher::Publisher(const Context& context, const Options& options, bool is_leader, WriterKind kind,
+                     const Mirroring* mirroring)
+    : context_(context), mirroring_(mirroring), watches_disk_(is_leader && options.health.enabled) {
   if (!is_leader) return;
-  writer_.emplace(context, options.retention, kind);
+  writer_.emplace(context, options.retention, kind, mirroring != nullptr);
   note_policy();
   if (const Item* latest = writer_->catalog().latest()) {
     note_size_of(*latest);
@@ -90,18 +92,41 @@ bool Publisher::make_room_for_raw_size() {
   return writer_ && writer_->make_room(std::max(raw_bytes_, expected_bytes_), false) > 0;
 }
 
+bool Publisher::is_in_parts(const Metadata& metadata) const {
+  return mirroring_ && mirroring_->has_separate_disks() && !metadata.first_rank_only;
+}
+
+Path Publisher::folder_of(const Manifest& manifest) const {
+  const std::string& id = manifest.identity.id;
+  return is_in_parts(manifest.metadata) ? parts_folder(context_, id) : context_.directory / id;
+}
+
 Manifest Publisher::begin(const Metadata& metadata) {
-  return with_writer([&](StoreWriter& writer) { return writer.begin(metadata); });
+  if (!is_in_parts(metadata)) return with_writer([&](StoreWriter& writer) { return writer.begin(metadata); });
+  auto [manifest, origin] =
+      with_writer([&](StoreWriter& writer) { return writer.begin_elsewhere(metadata); });
+  begin_parts(context_, manifest.identity.id, origin);
+  return manifest;
+}
+
+// The next save removes parts that have no manifest, on every host.
+void Publisher::give_up(const Manifest& manifest) {
+  if (!is_in_parts(manifest.metadata)) with_writer([&](StoreWriter& writer) { writer.give_up(manifest); });
 }
 
 void Publisher::commit(Manifest& manifest, const Fill& fill) {
   try {
-    fill(context_.directory / manifest.identity.id, manifest);
+    fill(folder_of(manifest), manifest);
   } catch (...) {
-    with_writer([&](StoreWriter& writer) { writer.give_up(manifest); });
+    give_up(manifest);
     throw;
   }
-  with_writer([&](StoreWriter& writer) { writer.commit(manifest); });
+  with_writer([&](StoreWriter& writer) {
+    if (!is_in_parts(manifest.metadata)) return writer.commit(manifest);
+    finish_parts(context_, manifest);
+    writer.note_saved(manifest);
+    writer.catalog().reload_mirror();
+  });
 }
 
 void Publisher::after_commit(const std::string& id) {

@@ -8,6 +8,7 @@
 
 #include "base/scope_exit.hpp"
 #include "ckpt/manager.hpp"
+#include "save/mirroring.hpp"
 #include "store/writer.hpp"
 
 namespace ckpt::internal {
@@ -20,7 +21,8 @@ namespace ckpt::internal {
 // of its data. Between start_save() and end_save() only the save itself changes the catalog.
 class Publisher {
  public:
-  Publisher(const Context& context, const Options& options, bool is_leader, WriterKind kind);
+  Publisher(const Context& context, const Options& options, bool is_leader, WriterKind kind,
+            const Mirroring* mirroring);
 
   // Runs `action` with exclusive use of the writer. No save may be under way on another thread.
   template <typename Action>
@@ -46,7 +48,11 @@ class Publisher {
   // shared. Returns whether that freed anything.
   bool make_room_for_raw_size();
 
+  // If the hosts share no disk, the folder of a save by all ranks is in .parts, and commit() only hands it to
+  // the mirror.
   Manifest begin(const Metadata& metadata);
+  Path folder_of(const Manifest& manifest) const;
+  void give_up(const Manifest& manifest);
   // `fill` writes the folder's files durably and enters them in the manifest. It runs without the lock. If it
   // throws, the folder is removed.
   using Fill = std::function<void(const Path& folder, Manifest& manifest)>;
@@ -60,6 +66,8 @@ class Publisher {
   std::int64_t major_every() const { return major_every_; }
 
  private:
+  bool is_in_parts(const Metadata& metadata) const;
+
   // These need the lock.
   void note_policy() { major_every_ = writer_->policy().major_every.value_or(0); }
   void note_size_of(const Item& checkpoint);
@@ -69,6 +77,7 @@ class Publisher {
   bool check_disk();
 
   const Context& context_;
+  const Mirroring* mirroring_;
   bool watches_disk_;
   std::atomic<std::int64_t> major_every_ = 0;
 

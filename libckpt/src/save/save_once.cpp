@@ -26,14 +26,28 @@ Options options_for_one_call(const Context& context, const Options& options) {
   return checked;
 }
 
-void continue_from_latest(Saver& saver, Progress& at) {
-  saver.publisher().with_writer([&](StoreWriter& writer) {
-    const Item* latest = writer.catalog().latest();
-    if (at.step < 0) at.step = latest ? latest->entry.step + 1 : 1;
-    if (!latest) return;
-    check_order(at, latest->entry.step, writer.catalog().context().directory, "roll back first");
-    writer.continue_from(*latest);
+// Returns whether the save can be uploaded.
+bool continue_from_latest(Saver& saver, Progress& at) {
+  return saver.publisher().with_writer([&](StoreWriter& writer) {
+    const bool is_connected = saver.mirroring() && saver.mirroring()->connect_single_save(writer);
+    const Catalog& catalog = writer.catalog();
+    const Item* latest = catalog.latest();
+    const std::vector<MirroredCheckpoint> elsewhere = catalog.live_elsewhere();
+    const bool is_elsewhere = !elsewhere.empty() && (!latest || elsewhere.back().sequence > latest->sequence);
+    const bool is_first = !latest && !is_elsewhere;
+    const std::int64_t last_step = is_elsewhere ? elsewhere.back().step : latest ? latest->entry.step : 0;
+    if (at.step < 0) at.step = last_step + 1;
+    if (!is_first) check_order(at, last_step, catalog.context().directory, "roll back first");
+    if (latest) writer.continue_from(*latest);
+    if (is_elsewhere) writer.set_parent(elsewhere.back().id);
+    return is_connected;
   });
+}
+
+void upload_and_wait(Saver& saver) {
+  saver.mirroring()->start_uploads();
+  saver.mirroring()->wait(Mirroring::Wait::end);
+  saver.publisher().with_writer([](StoreWriter& writer) { writer.catalog().reload_mirror(); });
 }
 
 // The run is not marked finished, because its caller may be a trainer that goes on, or stalls.
@@ -54,13 +68,14 @@ CheckpointInfo save_once(const Context& context, const Options& options, const M
   const Options checked = options_for_one_call(context, options);
   Team alone;
   Saver saver(context, checked, alone, WriterKind::single_save);
-  continue_from_latest(saver, metadata.at);
+  const bool uploads = continue_from_latest(saver, metadata.at);
   const auto save = [&] { saver.save([&] { return state; }, {.metadata = metadata, .durable = true}); };
   if (wrapper) {
     wrapper(saver.publisher(), save);
   } else {
     save();
   }
+  if (uploads) upload_and_wait(saver);
   return saver.publisher().with_writer(finish_call);
 }
 
@@ -68,7 +83,7 @@ PlannedSave::PlannedSave(Context context, const Options& options, Metadata metad
     : context_(std::move(context)),
       options_(options_for_one_call(context_, options)),
       saver_(context_, options_, team_, WriterKind::single_save) {
-  continue_from_latest(saver_, metadata.at);
+  uploads_ = continue_from_latest(saver_, metadata.at);
   check_counts(metadata.at);
   saver_.publisher().check_room(0, false);
   manifest_ = saver_.begin(std::move(metadata));
@@ -76,7 +91,7 @@ PlannedSave::PlannedSave(Context context, const Options& options, Metadata metad
 
 PlannedSave::~PlannedSave() {
   try {
-    if (is_open_) saver_.publisher().with_writer([&](StoreWriter& writer) { writer.give_up(manifest_); });
+    if (is_open_) saver_.publisher().give_up(manifest_);
   } catch (const std::exception& error) {
     context_.log.write(LogLevel::warning, error.what());
   }
@@ -120,6 +135,7 @@ CheckpointInfo PlannedSave::commit(const Map& outline, const std::vector<std::st
   if (!std::exchange(is_open_, false)) fail(ErrorCode::invalid_state, "this save is over");
   saver_.publisher().commit(manifest_, fill);
   saver_.publisher().after_commit(manifest_.identity.id);
+  if (uploads_) upload_and_wait(saver_);
   return saver_.publisher().with_writer(finish_call);
 }
 

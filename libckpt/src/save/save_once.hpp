@@ -44,6 +44,7 @@ class PlannedSave {
   Saver saver_;
   Manifest manifest_;
   bool is_open_ = true;
+  bool uploads_ = false;
 };
 
 }  // namespace ckpt::internal

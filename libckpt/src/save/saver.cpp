@@ -10,7 +10,7 @@
 #include "formats/text/units.hpp"
 #include "pipeline/missing_values.hpp"
 #include "pipeline/per_rank_state.hpp"
-#include "save/joint_save.hpp"
+#include "ranks/launcher.hpp"
 #include "save/rules.hpp"
 
 namespace ckpt::internal {
@@ -40,8 +40,16 @@ Saver::Saver(const Context& context, const Options& options, Team& team, WriterK
     : context_(context),
       options_(options),
       team_(team),
-      publisher_(context, options, team.is_leader(), kind),
-      snapshot_writer_(worker_count(options.threads)) {}
+      mirroring_(Mirroring::open(context, options, team, kind)),
+      publisher_(context, options, team.is_leader(), kind, mirroring_.get()),
+      snapshot_writer_(worker_count(options.threads)),
+      sharing_(mirroring_ != nullptr) {}
+
+// Uploads end before the store is released, so that the next trainer has the directory to itself.
+Saver::~Saver() {
+  if (under_way_.valid()) under_way_.wait();
+  mirroring_.reset();
+}
 
 // This goes by the request and not by this rank's gate, because a rank that is short of memory has none.
 bool Saver::needs_other_trainers() const {
@@ -170,12 +178,12 @@ void Saver::save(const std::function<Map()>& capture, SaveRequest request) {
 
 // Rank 0 can neither keep a copy nor wait for the answer to its offer, so its data goes to the disk now.
 void Saver::write_ahead(Job& job) {
-  publisher_.check_room(job.snapshot->bytes * static_cast<std::uint64_t>(team_.size()), false);
+  publisher_.check_room(bytes_on_this_disk(job), false);
   Manifest manifest = publisher_.begin(job.request.metadata);
   try {
-    write_own_data(job, context_.directory / manifest.identity.id / data_name(0), nullptr);
+    write_own_data(job, publisher_.folder_of(manifest) / data_name(0), nullptr);
   } catch (...) {
-    publisher_.with_writer([&](StoreWriter& writer) { writer.give_up(manifest); });
+    publisher_.give_up(manifest);
     throw;
   }
   job.begun = std::move(manifest);
@@ -254,7 +262,7 @@ bool Saver::wait_until_taken(const Job& job) {
   withdraw_from_save(
       team_, *job.round,
       std::make_exception_ptr(Error(ErrorCode::rank_lost, "rank 0 has stopped waiting for it")));
-  if (job.begun) publisher_.with_writer([&](StoreWriter& writer) { writer.give_up(*job.begun); });
+  if (job.begun) publisher_.give_up(*job.begun);
   return false;
 }
 
@@ -263,20 +271,28 @@ void Saver::write(Job& job) {
   if (!wait_until_taken(job)) return;
   const double started = steady_seconds();
   if (!job.begun)
-    publisher_.check_room(
-        job.snapshot->bytes * static_cast<std::uint64_t>(job.snapshot->partition.world_size), may_link(job));
-  std::string id;
+    publisher_.check_room(bytes_on_this_disk(job), may_link(job) && job.request.metadata.kind == Kind::minor);
+  SavedFolder saved;
   try {
-    id = commit_or_make_room(job);
+    saved = commit_or_make_room(job);
   } catch (const Error& error) {
     if (team_.is_leader()) note_event(context_, "save failed", "", error.what());
     fail_unsaved(error.code(), job.request, error.what());
   }
   job.is_committed = true;
   save_seconds_ = steady_seconds() - started - job.waited_seconds;
-  if (!team_.is_leader()) return;
-  context_.log.info("saved {} ({}) in {:.2f} s", id, job.request.metadata.reason, save_seconds_.load());
-  publisher_.after_commit(id);
+  if (team_.is_leader()) {
+    const std::string id = saved.path.filename();
+    context_.log.info("saved {} ({}) in {:.2f} s", id, job.request.metadata.reason, save_seconds_.load());
+    publisher_.after_commit(id);
+  }
+  if (mirroring_) mirroring_->note_saved(saved.sequence);
+}
+
+std::uint64_t Saver::bytes_on_this_disk(const Job& job) const {
+  const bool has_all = !mirroring_ || !mirroring_->has_separate_disks();
+  return job.snapshot->bytes *
+         (has_all ? static_cast<std::uint64_t>(job.snapshot->partition.world_size) : local_world_size());
 }
 
 // This returns only once the gate has let the data pass. A rank reports its file after that, and the leader
@@ -299,13 +315,13 @@ void Saver::write_own_data(Job& job, const Path& file, EarlierSave* earlier) {
 }
 
 bool Saver::may_link(const Job& job) const {
-  return options_.share_unchanged && job.request.metadata.kind == Kind::minor && !job.request.low_memory &&
-         job.snapshot->bytes >= min_shared_bytes;
+  return options_.share_unchanged && sharing_.takes_part(job.request.metadata.kind) &&
+         !job.request.low_memory && job.snapshot->bytes >= min_shared_bytes;
 }
 
 // The size of a save is only an estimate until it is written. Ranks have no way to agree on a second try, so
 // there the room is for the next save. So it is once the trainer has changed the part that was not staged.
-std::string Saver::commit_or_make_room(Job& job) {
+SavedFolder Saver::commit_or_make_room(Job& job) {
   try {
     return commit(job);
   } catch (const Error& error) {
@@ -315,7 +331,7 @@ std::string Saver::commit_or_make_room(Job& job) {
   return commit(job);
 }
 
-std::string Saver::commit(Job& job) {
+SavedFolder Saver::commit(Job& job) {
   const SaveRequest& request = job.request;
   Snapshot& snapshot = *job.snapshot;
   const bool may_link = this->may_link(job);
@@ -325,15 +341,17 @@ std::string Saver::commit(Job& job) {
     publisher_.with_writer([&](StoreWriter& writer) { sharing_.look_in(writer.catalog()); });
 
   const auto write_data = [&](const Path& file) -> const Written& {
-    if (!job.begun) write_own_data(job, file, may_link ? sharing_.earlier() : nullptr);
+    if (!job.begun)
+      write_own_data(job, file, may_link ? sharing_.earlier_for(request.metadata.kind) : nullptr);
     return job.written;
   };
-  std::string id;
+  SavedFolder saved;
   if (job.round) {
-    const JointSave save{team_,       context_,         *job.round, snapshot,
-                         job.samples, request.metadata, write_data, request.suspect};
-    id = team_.is_leader() ? save.lead({publisher_, differing_parts_, job.earlier_keys, job.begun})
-                           : save.follow();
+    const JointSave save{team_,      context_,        *job.round,
+                         snapshot,   job.samples,     request.metadata,
+                         write_data, request.suspect, mirroring_.get()};
+    saved = team_.is_leader() ? save.lead({publisher_, differing_parts_, job.earlier_keys, job.begun})
+                              : save.follow();
   } else {
     Manifest manifest = publisher_.begin(request.metadata);
     publisher_.commit(manifest, [&](const Path& folder, Manifest& filled) {
@@ -341,11 +359,12 @@ std::string Saver::commit(Job& job) {
       filled.lacks_values = !missing_values(snapshot.state).empty();
       if (request.suspect) filled.metadata.suspect = request.suspect();
     });
-    id = manifest.identity.id;
+    saved = {publisher_.folder_of(manifest), manifest.identity.sequence};
   }
   if (may_link)
-    sharing_.note_saved(context_, id, std::move(job.written), team_.is_leader() ? &publisher_ : nullptr);
-  return id;
+    sharing_.note_saved(context_, saved.path, request.metadata.kind, std::move(job.written),
+                        team_.is_leader() ? &publisher_ : nullptr);
+  return saved;
 }
 
 }  // namespace ckpt::internal

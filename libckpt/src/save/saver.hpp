@@ -10,6 +10,7 @@
 #include "pipeline/snapshot_writer.hpp"
 #include "ranks/team.hpp"
 #include "save/commit_gate.hpp"
+#include "save/joint_save.hpp"
 #include "save/publisher.hpp"
 #include "save/sharing.hpp"
 
@@ -44,6 +45,9 @@ struct SaveRequest {
 class Saver {
  public:
   Saver(const Context& context, const Options& options, Team& team, WriterKind kind = WriterKind::trainer);
+  Saver(const Saver&) = delete;
+  Saver& operator=(const Saver&) = delete;
+  ~Saver();
 
   // Returns once the state may be changed again.
   void save(const std::function<Map()>& capture, SaveRequest request);
@@ -84,6 +88,7 @@ class Saver {
   void set_agreed_major_every(std::int64_t steps) { agreed_major_every_ = steps; }
 
   Publisher& publisher() { return publisher_; }
+  Mirroring* mirroring() const { return mirroring_.get(); }  // Null if the run has no mirror.
   void release_staging() { snapshot_writer_.staging.release(); }
   double save_seconds() const { return save_seconds_; }  // How long the last write took.
 
@@ -121,13 +126,16 @@ class Saver {
   void write(Job& job);
   void write_own_data(Job& job, const Path& file, EarlierSave* earlier);
   bool may_link(const Job& job) const;
-  std::string commit_or_make_room(Job& job);
-  std::string commit(Job& job);
+  std::uint64_t bytes_on_this_disk(const Job& job) const;
+  SavedFolder commit_or_make_room(Job& job);
+  SavedFolder commit(Job& job);
   void ask_for_checks(const Job& job) noexcept;
 
   const Context& context_;
   const Options& options_;
   Team& team_;
+  std::unique_ptr<Mirroring>
+      mirroring_;  // Declared first, so that a mirror that is refused leaves no directory.
   Publisher publisher_;
   std::int64_t agreed_major_every_ = 0;
   std::uint64_t joint_saves_ = 0;

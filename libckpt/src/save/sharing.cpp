@@ -8,21 +8,6 @@
 namespace ckpt::internal {
 namespace {
 
-std::optional<EarlierSave> newest_minor(const Catalog& catalog) {
-  const auto found = std::find_if(catalog.items().rbegin(), catalog.items().rend(), [](const Item& it) {
-    return it.live && it.is_sound() && it.is_removable() && it.metadata()->kind == Kind::minor;
-  });
-  if (found == catalog.items().rend()) return std::nullopt;
-  const Path folder = catalog.context().directory / found->name();
-  try {
-    CheckpointFiles files =
-        open_files(*catalog.context().fs, folder, found->entry.manifest.value_or(Manifest{}));
-    return EarlierSave{folder, {files.data->entries(), std::move(files.index.tensors)}};
-  } catch (const Error&) {
-    return std::nullopt;  // The save then writes every tensor.
-  }
-}
-
 // Reloads the checkpoint that was linked to, so that retention counts shared bytes once. If one of its files
 // was found damaged, that goes on record, so that retention does not rely on it.
 void reload_earlier(const EarlierSave& earlier, const Context& context, Publisher* publisher) {
@@ -43,15 +28,35 @@ void reload_earlier(const EarlierSave& earlier, const Context& context, Publishe
 }  // namespace
 
 void Sharing::look_in(const Catalog& catalog) {
-  if (!earlier_) earlier_ = newest_minor(catalog);
+  if (earlier_) return;
+  const auto found = std::find_if(catalog.items().rbegin(), catalog.items().rend(), [&](const Item& it) {
+    return it.live && it.is_sound() && it.is_removable() && takes_part(it.metadata()->kind);
+  });
+  if (found == catalog.items().rend()) return;
+  const Path folder = catalog.context().directory / found->name();
+  try {
+    CheckpointFiles files =
+        open_files(*catalog.context().fs, folder, found->entry.manifest.value_or(Manifest{}));
+    earlier_ = {folder, {files.data->entries(), std::move(files.index.tensors)}};
+    earlier_kind_ = found->metadata()->kind;
+  } catch (const Error&) {
+    // Ignored: the save then writes every tensor.
+  }
 }
 
-void Sharing::note_saved(const Context& context, const std::string& id, Written written,
+EarlierSave* Sharing::earlier_for(Kind kind) {
+  if (!earlier_) return nullptr;
+  earlier_->is_copied = kind != Kind::minor || earlier_kind_ != Kind::minor;
+  return &*earlier_;
+}
+
+void Sharing::note_saved(const Context& context, const Path& folder, Kind kind, Written written,
                          Publisher* publisher) {
   if (earlier_) reload_earlier(*earlier_, context, publisher);
   const bool may_match =
       !earlier_ || written.files.size() > 1 || Reuse(earlier_->written, written.tensors).is_worth_a_file();
-  earlier_ = {context.directory / id, std::move(written), may_match};
+  earlier_ = {folder, std::move(written), may_match};
+  earlier_kind_ = kind;
 }
 
 }  // namespace ckpt::internal

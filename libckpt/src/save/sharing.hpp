@@ -8,19 +8,27 @@
 namespace ckpt::internal {
 
 // Remembers the minor checkpoint whose files the next minor one may link to. No other kind links or is linked
-// to, so one bad sector can't damage every checkpoint.
+// to, so one bad sector can't damage every checkpoint. In a mirrored run the other kinds copy those files
+// instead, because a file with the same bytes need not be uploaded again.
 class Sharing {
  public:
-  // Takes the store's newest minor checkpoint, unless this process has saved one already.
+  explicit Sharing(bool is_mirrored) : is_mirrored_(is_mirrored) {}
+
+  bool takes_part(Kind kind) const { return is_mirrored_ || kind == Kind::minor; }
+
+  // Takes the store's newest such checkpoint, unless this process has saved one already.
   void look_in(const Catalog& catalog);
 
   // Returns null if there is nothing to link to.
-  EarlierSave* earlier() { return earlier_ ? &*earlier_ : nullptr; }
+  EarlierSave* earlier_for(Kind kind);
 
   // Called once `written` is committed. `publisher` is null on every rank but the leader.
-  void note_saved(const Context& context, const std::string& id, Written written, Publisher* publisher);
+  void note_saved(const Context& context, const Path& folder, Kind kind, Written written,
+                  Publisher* publisher);
 
  private:
+  bool is_mirrored_;
+  Kind earlier_kind_ = Kind::minor;
   std::optional<EarlierSave> earlier_;
 };
 

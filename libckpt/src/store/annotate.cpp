@@ -70,6 +70,13 @@ CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned
   return catalog.info(*catalog.named(name));
 }
 
+std::string describe_metrics(const Metrics& metrics) {
+  std::string text;
+  for (const auto& [metric, value] : metrics)
+    text += fmt::format("{}{}={}", text.empty() ? "" : " ", metric, value);
+  return text;
+}
+
 CheckpointInfo record_metrics(Catalog& catalog, const std::string& name, const Metrics& metrics) {
   const Context& context = catalog.context();
   if (metrics.contains("")) fail(ErrorCode::invalid_argument, "a metric needs a name");
@@ -84,10 +91,7 @@ CheckpointInfo record_metrics(Catalog& catalog, const std::string& name, const M
   }
   replace_file(*context.fs, context.directory / name / metrics_name, encode_metrics(merged));
   if (const Item* item = catalog.named(name); item->ours) note_scored(catalog, item->sequence);
-  std::string detail;
-  for (const auto& [metric, value] : metrics)
-    detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", metric, value);
-  note_event(context, "recorded", name, detail);
+  note_event(context, "recorded", name, describe_metrics(metrics));
   return catalog.info(still_there(catalog, name));
 }
 

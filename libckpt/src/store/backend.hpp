@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -7,11 +8,13 @@
 
 #include "base/context.hpp"
 #include "ckpt/store.hpp"
+#include "formats/native/sealed_json.hpp"
+#include "store/spikes.hpp"
 
 namespace ckpt::internal {
 
-// The operations of a Store that differ between our own runs and other tools' folders. ckpt/store.hpp
-// describes them.
+// The operations of a Store that differ between our own runs, their mirrors and other tools' folders.
+// ckpt/store.hpp describes them.
 class Backend {
  public:
   explicit Backend(Context located) : context(std::move(located)) {}
@@ -28,9 +31,18 @@ class Backend {
   virtual CheckpointInfo set_pinned(std::string_view ref, bool pinned) const = 0;
   virtual CheckpointInfo record(std::string_view ref, const Metrics& metrics) const = 0;
 
+  // By default, these go by the files in the context's directory.
+  virtual Retention policy() const;
+  virtual Retention set_policy(const Retention& changes, const std::vector<std::string>& unset) const;
+  virtual RollbackTarget before_spike() const;
+  // Each call of the result returns the events that are new since the last.
+  virtual std::function<std::vector<Json>()> events() const;
+
   virtual bool keeps_events() const { return true; }
 
   const Context context;
 };
+
+RunStatus status_of(const Catalog& catalog);
 
 }  // namespace ckpt::internal

@@ -23,9 +23,14 @@ constexpr std::size_t folders_per_thread = 256;
 
 Catalog::Catalog(const Context& context) : context_(context) { rescan(); }
 
+void Catalog::read_own_files() {
+  stored_state_ = read_state(context_);
+  if (stored_state_) mirror_ = stored_state_->is_mirrored ? read_mirror_record(context_) : std::nullopt;
+}
+
 void Catalog::rescan() {
   // The state is read first, so that an error in it leaves the catalog as it was.
-  stored_state_ = read_state(context_);
+  read_own_files();
   scan();
   derive();
 }
@@ -70,7 +75,12 @@ void Catalog::scan() {
 }
 
 void Catalog::reload_state() {
-  stored_state_ = read_state(context_);
+  read_own_files();
+  derive();
+}
+
+void Catalog::reload_mirror() {
+  mirror_ = read_mirror_record(context_);
   derive();
 }
 
@@ -154,6 +164,8 @@ void Catalog::derive() {
     item.abandoned_at.reset();
     if (item.ours && !on_line) item.abandoned_at = time_abandoned(state_.moves, item.sequence);
     item.status = entry.status == Status::ok && known_damage(item) ? Status::damaged : entry.status;
+    const MirroredCheckpoint* copy = mirror_ && item.ours ? mirror_->find(*identity, entry.name) : nullptr;
+    item.mirrored = copy && copy->place == MirroredCheckpoint::Place::mirror && !mirror_->is_copy;
   }
   // A folder that is not ours has no sequence number in this store, so it is placed by its step.
   std::map<std::int64_t, std::int64_t> sequence_at_step;
@@ -213,6 +225,22 @@ const Item* Catalog::latest() const {
   return found == items_.rend() ? nullptr : &*found;
 }
 
+std::vector<MirroredCheckpoint> Catalog::live_elsewhere() const {
+  std::vector<MirroredCheckpoint> found;
+  if (!mirror_ || mirror_->is_copy) return found;
+  std::unordered_set<std::string_view> here;
+  for (const Item& item : items_) {
+    if (item.entry.is_committed()) here.insert(item.name());
+  }
+  const Line line(state_.moves);
+  for (const auto& [id, it] : mirror_->checkpoints) {
+    if (it.place != MirroredCheckpoint::Place::pruned && line.contains(it.sequence) && !here.contains(id))
+      found.push_back(it);
+  }
+  std::ranges::sort(found, {}, &MirroredCheckpoint::sequence);
+  return found;
+}
+
 // The result is above every number in state.json, so that no old pin or damage record can apply to a new
 // checkpoint.
 std::int64_t Catalog::next_sequence() const {
@@ -224,11 +252,17 @@ std::int64_t Catalog::next_sequence() const {
   if (!state_.damage.empty()) highest = std::max(highest, state_.damage.rbegin()->first);
   for (const auto& [folder, identity] : state_.adopted) highest = std::max(highest, identity.sequence);
   for (const SpikeRecord& spike : state_.spikes) highest = std::max(highest, spike.held);
+  if (mirror_) {
+    for (const auto& [id, it] : mirror_->checkpoints) highest = std::max(highest, it.sequence);
+  }
   return highest + 1;
 }
 
 Move Catalog::move_to(std::int64_t sequence, bool undo) const {
-  return {next_sequence(), sequence, latest() ? latest()->sequence : 0, undo, context_.now()};
+  const std::vector<MirroredCheckpoint> elsewhere = live_elsewhere();
+  const std::int64_t last =
+      std::max(latest() ? latest()->sequence : 0, elsewhere.empty() ? 0 : elsewhere.back().sequence);
+  return {next_sequence(), sequence, last, undo, context_.now()};
 }
 
 std::string Catalog::problem_of(const Item& item) const {
@@ -246,7 +280,8 @@ CheckpointInfo Catalog::info(const Item& item) const {
                       .problem = problem_of(item),
                       .live = item.live,
                       .pinned = item.pinned,
-                      .copied_in = !item.ours && item.entry.identity()};
+                      .copied_in = !item.ours && item.entry.identity(),
+                      .mirrored = item.mirrored};
   if (const auto& manifest = item.entry.manifest) {
     info.metadata = manifest->metadata;
     info.parent = manifest->parent;
@@ -291,6 +326,12 @@ std::vector<Candidate> Catalog::candidates(const Retention& policy, std::vector<
     if (const auto spike = spike_times.find(item.sequence); spike != spike_times.end())
       candidate.spike_at = spike->second;
     candidate.is_rewind_target = to_rewind && to_rewind->held == item.sequence;
+    if (mirror_ && mirror_->sends) {
+      const MirroredCheckpoint* copy = mirror_->find(*item.entry.identity(), item.name());
+      candidate.is_unsent = !copy || copy->place == MirroredCheckpoint::Place::parts;
+      candidate.must_be_sent = item.name() == mirror_->sending ||
+                               std::ranges::count(state_.moves, item.sequence, &Move::parent) > 0;
+    }
     candidates.push_back(candidate);
     items.push_back(&item);
   }

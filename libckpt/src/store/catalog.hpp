@@ -10,6 +10,7 @@
 
 #include "retention/decide.hpp"
 #include "store/entry.hpp"
+#include "store/mirror_record.hpp"
 #include "store/state.hpp"
 
 namespace ckpt::internal {
@@ -26,6 +27,7 @@ struct Item {
   bool leftover = false;     // It is unfinished, and may be removed once its writer is gone.
   bool lacks_score = false;  // Metrics were recorded on it, and their file is missing.
   std::optional<Timestamp> abandoned_at{};
+  bool mirrored = false;
 
   const std::string& name() const { return entry.name; }
   const Metadata* metadata() const { return entry.manifest ? &entry.manifest->metadata : nullptr; }
@@ -67,10 +69,19 @@ class Catalog {
   const std::optional<StoreState>& stored_state() const { return stored_state_; }  // Without new adoptions.
   bool has_state_file() const { return stored_state_.has_value(); }
   bool has_checkpoints() const;
+  bool has_history() const { return has_checkpoints() || !live_elsewhere().empty(); }
   bool is_state_stored() const { return stored_state_ == state_; }
+
+  // This is empty unless the run has a mirror.
+  const std::optional<MirrorRecord>& mirror() const { return mirror_; }
+
+  // Returns the checkpoints of the live line that are in the mirror, or on their way there, and have no
+  // folder here. The oldest comes first.
+  std::vector<MirroredCheckpoint> live_elsewhere() const;
 
   void rescan();
   void reload_state();
+  void reload_mirror();
   void reload(const std::vector<std::string>& names);
   void forget(const std::vector<std::string>& names);
   void forget_vanished();
@@ -96,6 +107,7 @@ class Catalog {
   std::vector<Candidate> candidates(const Retention& policy, std::vector<const Item*>& items) const;
 
  private:
+  void read_own_files();
   void scan();
   void derive();
   void find_leftovers();
@@ -104,6 +116,7 @@ class Catalog {
   const Context& context_;
   std::vector<Item> items_;
   std::optional<StoreState> stored_state_;
+  std::optional<MirrorRecord> mirror_;
   StoreState state_{.store = random_hex()};
   std::map<std::string, std::string> remembered_damage_;
   std::set<std::int64_t> remembered_pins_;

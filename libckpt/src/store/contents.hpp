@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "ckpt/store.hpp"
 #include "formats/foreign/byte_source.hpp"
@@ -27,6 +28,9 @@ class Contents {
   // end at such a multiple or at the tensor's end.
   virtual void read(const SavedTensor& tensor, std::uint64_t first_byte, std::span<std::byte> packed) = 0;
 
+  // Says which tensors read() will be asked for, in that order. It speeds up a checkpoint in a mirror.
+  virtual void expect(const std::vector<SavedTensor>& /*tensors*/) {}
+
   // Runs the checks that reading does not make by itself. Our own format needs none.
   virtual void check(const Tick& /*tick*/) {}
   virtual std::uint64_t bytes_to_check() const { return 0; }
@@ -37,6 +41,7 @@ class Contents {
   }
 
   CheckpointInfo info;
+  std::shared_ptr<FileSystem> file_system;  // Set if the files need it to stay alive.
 };
 
 }  // namespace ckpt::internal

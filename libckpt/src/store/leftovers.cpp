@@ -55,4 +55,13 @@ void clear_leftovers(Catalog& catalog) {
   }
 }
 
+void clear_traces_of_mirror(Catalog& catalog, bool has_mirror) {
+  const Context& context = catalog.context();
+  if (!catalog.state().is_mirrored) return;
+  remove_tree(*context.fs, context.directory / records_folder_name);
+  if (has_mirror || !catalog.mirror() || !catalog.mirror()->is_copy) return;
+  remove_file_if_there(*context.fs, context.directory / mirror_record_name);
+  catalog.reload_state();
+}
+
 }  // namespace ckpt::internal

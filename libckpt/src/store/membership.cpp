@@ -64,6 +64,7 @@ std::string directory_token(const Context& context) {
 }
 
 void adopt_copies(const std::vector<Item>& items, StoreState& state) {
+  if (state.is_mirrored) return;  // Its history may all be in the mirror.
   const auto is_history = [&](const Item& it) {
     return it.entry.is_committed() && is_native(state, it.entry);
   };

@@ -66,16 +66,7 @@ class NativeBackend final : public Backend {
     });
   }
 
-  RunStatus status() const override {
-    RunStatus status;
-    if (const auto writer = read_writer(context))
-      status = {writer->phase == WriterRecord::Phase::finished, writer->started};
-    const Catalog catalog = catalog_for_reading(context);
-    for (const Item& item : catalog.items()) {
-      if (item.live && item.is_sound()) status.last_progress = item.metadata()->timestamp;
-    }
-    return status;
-  }
+  RunStatus status() const override { return status_of(catalog_for_reading(context)); }
 
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {
     if (ref || !context.only.empty()) {

@@ -87,12 +87,56 @@ void refuse_to_start_over(const Catalog& catalog) {
   }
 }
 
+// Going on from an older checkpoint would lose the work that is only in the mirror.
+void refuse_if_newer_elsewhere(const Catalog& catalog, std::int64_t sequence) {
+  const std::vector<MirroredCheckpoint> elsewhere = catalog.live_elsewhere();
+  const auto newer = std::find_if(elsewhere.rbegin(), elsewhere.rend(), [&](const MirroredCheckpoint& it) {
+    return it.can_resume && it.sequence > sequence;
+  });
+  if (newer == elsewhere.rend()) return;
+  fail(ErrorCode::io, "{} is not in {}; resume with its mirror, {}, when that can be read", newer->id,
+       catalog.context().directory.native(), catalog.mirror().value_or(MirrorRecord{}).address);
+}
+
+// Why a checkpoint was not used. Both fields are empty if it was.
+struct Objection {
+  std::string damage{};
+  std::string health{};
+};
+
+Objection try_to_use(Catalog& catalog, const std::string& name, const SearchOptions& search,
+                     const std::function<void(OpenCheckpoint&)>& use) {
+  const bool is_damaged = is_still_damaged(catalog, name, search.is_writer);
+  const Item* item = catalog.named(name);
+  if (is_damaged) return {.damage = catalog.problem_of(*item)};
+  if (item->entry.status == Status::ok && !search.accept_unhealthy) {
+    if (std::string problem = health_problem(*item->metadata()); !problem.empty())
+      return {.health = std::move(problem)};
+  }
+  if (search.is_writer) refuse_if_newer_elsewhere(catalog, item->sequence);
+  try {
+    if (search.fetch) search.fetch(name);
+    OpenCheckpoint checkpoint(catalog, *item, search.workers);
+    use(checkpoint);
+    return {};
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged)
+      fail(error.code(), "{}: {}", (catalog.context().directory / name).native(), error.what());
+    if (search.is_writer) {
+      catalog.reload({name});
+      record_damage(catalog, name, error.what());
+    }
+    return {.damage = error.what()};
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> use_newest_good(Catalog& catalog, const SearchOptions& search,
                                            const std::function<void(OpenCheckpoint&)>& use) {
   std::vector<std::string> names = names_to_try(catalog, search.log);
   if (names.empty()) {
+    if (search.is_writer) refuse_if_newer_elsewhere(catalog, 0);
     refuse_to_start_over(catalog);
     return std::nullopt;
   }
@@ -101,27 +145,16 @@ std::optional<std::string> use_newest_good(Catalog& catalog, const SearchOptions
   bool any_unhealthy = false;
   for (const std::string& name : names) {
     if (!catalog.named(name)) continue;
-    const bool is_damaged = is_still_damaged(catalog, name, search.is_writer);
-    const Item* item = catalog.named(name);
-    const bool needs_health = !is_damaged && item->entry.status == Status::ok && !search.accept_unhealthy;
-    std::string problem = needs_health ? health_problem(*item->metadata()) : "";
-    any_unhealthy |= !problem.empty();
-    if (is_damaged) problem = "is damaged: " + catalog.problem_of(*item);
-    try {
-      if (problem.empty()) {
-        OpenCheckpoint checkpoint(catalog, *item, search.workers);
-        use(checkpoint);
-        return name;
-      }
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::damaged)
-        fail(error.code(), "{}: {}", (catalog.context().directory / name).native(), error.what());
-      problem = fmt::format("is damaged: {}", error.what());
-      if (search.is_writer) {
-        catalog.reload({name});
-        record_damage(catalog, name, error.what());
-      }
+    Objection objection = try_to_use(catalog, name, search, use);
+    if (!objection.damage.empty() && search.mend && search.mend(name, objection.damage)) {
+      catalog.reload({name});
+      record_damage(catalog, name, "");
+      objection = try_to_use(catalog, name, search, use);
     }
+    if (objection.damage.empty() && objection.health.empty()) return name;
+    any_unhealthy |= !objection.health.empty();
+    const std::string problem =
+        objection.damage.empty() ? objection.health : "is damaged: " + objection.damage;
     search.log.warn("passing over {}, which {}", name, problem);
     if (newest_problem.empty()) newest_problem = fmt::format("{} {}", name, problem);
   }

@@ -13,6 +13,11 @@ struct SearchOptions {
   bool accept_unhealthy = false;
   bool is_writer = false;  // Only a store's writer records damage in state.json.
   Log log{};
+
+  // With a mirror, the first is called before a checkpoint is opened. The second is called once for one that
+  // is damaged, and returns whether to try it again.
+  std::function<void(const std::string& id)> fetch{};
+  std::function<bool(const std::string& id, const std::string& problem)> mend{};
 };
 
 // Calls `use` with the newest good checkpoint, and with the next older one whenever it throws

@@ -48,4 +48,11 @@ OpenCheckpoint::OpenCheckpoint(const Catalog& catalog, const Item& item, std::si
       lock(lock_for_reading(catalog.context(), item.entry)),
       reader(open_locked(catalog.context(), item.entry), workers) {}
 
+void OpenCheckpoint::expect(const std::vector<SavedTensor>& tensors) {
+  TensorReads reads;
+  for (const SavedTensor& it : tensors)
+    reads.emplace_back(it, TensorView{.dtype = it.dtype, .shape = it.shape});
+  reader.expect(reads);
+}
+
 }  // namespace ckpt::internal

@@ -24,6 +24,7 @@ class OpenCheckpoint final : public Contents {
   void read(const SavedTensor& tensor, std::uint64_t first_byte, std::span<std::byte> packed) override {
     reader.read_range(tensor.id, first_byte, packed);
   }
+  void expect(const std::vector<SavedTensor>& tensors) override;
 
   Lock lock;
   TensorReader reader;

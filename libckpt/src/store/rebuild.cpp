@@ -203,7 +203,11 @@ class Rebuilder {
 }  // namespace
 
 Rebuilt rebuild_state(const Catalog& catalog, const std::optional<StoreState>& old) {
-  return Rebuilder(catalog, old).run();
+  // The state that the mirror last got serves as a backup. It knows the checkpoints that are only there.
+  const auto mirror = read_mirror_record(catalog.context());
+  Rebuilt rebuilt = Rebuilder(catalog, old || !mirror ? old : mirror->state).run();
+  rebuilt.state.is_mirrored |= mirror.has_value();
+  return rebuilt;
 }
 
 }  // namespace ckpt::internal

@@ -12,6 +12,7 @@ struct RepairReport {
   // These describe the run as it is after the repair.
   std::vector<CheckpointInfo> checkpoints{};
   std::vector<std::string> not_recovered{};
+  std::vector<std::string> replaced{};  // The files that came from the mirror, or in a dry run their folders.
 };
 
 // Rebuilds a lost, damaged or outdated state.json, and keeps the old file beside it. Throws ErrorCode::busy

@@ -17,12 +17,23 @@ namespace {
 
 constexpr std::size_t max_spikes = 100;
 
-const Item* last_good_before(const Catalog& catalog, const Spike& spike) {
-  const auto found = std::find_if(catalog.items().rbegin(), catalog.items().rend(), [&](const Item& it) {
-    return it.ours && it.live && it.is_good() && is_resume_point(*it.metadata()) &&
-           it.entry.step <= last_step_before(spike);
-  });
-  return found == catalog.items().rend() ? nullptr : &*found;
+struct GoodCheckpoint {
+  std::string id{};
+  std::int64_t sequence = 0;  // It is 0 if there is none.
+};
+
+GoodCheckpoint last_good_before(const Catalog& catalog, const Spike& spike) {
+  GoodCheckpoint last;
+  for (const Item& it : catalog.items()) {
+    if (it.ours && it.live && it.is_good() && is_resume_point(*it.metadata()) &&
+        it.entry.step <= last_step_before(spike))
+      last = {it.name(), it.sequence};
+  }
+  for (const MirroredCheckpoint& it : catalog.live_elsewhere()) {
+    if (it.can_resume && it.step <= last_step_before(spike) && it.sequence > last.sequence)
+      last = {it.id, it.sequence};
+  }
+  return last;
 }
 
 const SpikeRecord* newest_on_line(const std::vector<SpikeRecord>& spikes) {
@@ -68,12 +79,10 @@ void add_spike(std::vector<SpikeRecord>& spikes, const SpikeRecord& record) {
 std::string record_spike(Catalog& catalog, const Spike& spike) {
   const Lock lock = lock_store(catalog.context());
   catalog.rescan();  // Another process may have pruned since the last scan.
-  const Item* good = last_good_before(catalog, spike);
   StoreState state = catalog.state();
-  add_spike(state.spikes, {spike, catalog.context().now(), good ? good->sequence : 0});
+  add_spike(state.spikes, {spike, catalog.context().now(), last_good_before(catalog, spike).sequence});
   catalog.store_state(std::move(state));
-  const Item* target = last_good_before(catalog, spike_to_rewind(catalog.state().spikes)->spike);
-  return target ? target->name() : "";
+  return last_good_before(catalog, spike_to_rewind(catalog.state().spikes)->spike).id;
 }
 
 std::optional<Spike> roll_back_spikes_after(Catalog& catalog, std::int64_t step) {
@@ -97,12 +106,11 @@ RollbackTarget before_newest_spike(const Catalog& catalog) {
     fail(ErrorCode::not_found, "{} has no loss spike on record{}", directory,
          catalog.state().spikes.empty() ? "" : " since it last went on from before one");
   }
-  const Item* good = last_good_before(catalog, *spike);
-  if (!good)
+  const std::string id = last_good_before(catalog, *spike).id;
+  if (id.empty())
     fail(ErrorCode::not_found, "{}, and {} has no good checkpoint from before that", describe_spike(*spike),
          directory);
-  return {good->name(), fmt::format("{}; {} is the last good checkpoint before that", describe_spike(*spike),
-                                    good->name())};
+  return {id, fmt::format("{}; {} is the last good checkpoint before that", describe_spike(*spike), id)};
 }
 
 }  // namespace ckpt::internal

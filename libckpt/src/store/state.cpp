@@ -78,7 +78,9 @@ std::string encode_state(const StoreState& state) {
                               {"held", held},
                               {"left", rolled_back}});
   }
-  if (rewinds_past_newest_spike(state.spikes)) json["features"] = Json::array({held_divergence_feature});
+  if (rewinds_past_newest_spike(state.spikes)) json["features"].push_back(held_divergence_feature);
+  if (state.is_mirrored) json["features"].push_back(mirror_feature);
+  if (!state.changes.empty()) json["changes"] = state.changes;
   if (state.pins_changed != Timestamp{}) json["pins_changed"] = format_timestamp(state.pins_changed);
   if (!state.scored.empty()) json["scored"] = state.scored;
   if (state.trainer_policy) json["trainer_policy"] = *state.trainer_policy;
@@ -89,6 +91,8 @@ StoreState parse_state(std::string_view text) {
   StoreState state;
   unseal(text, state_format, [&](const Json& json) {
     state.store = json.at("store");
+    state.is_mirrored = has_feature(json, mirror_feature);
+    if (json.contains("changes")) state.changes = json.at("changes").get<std::set<std::string>>();
     for (const Json& it : array_from_json(json.at("adopted")))
       state.adopted[it.at("folder")] = identity_from_json(it);
     for (const Json& it : array_from_json(json.at("writers")))

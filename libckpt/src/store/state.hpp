@@ -47,6 +47,8 @@ struct StoreState {
   // A pin in the event log from before this time is accounted for, even if a power cut took its unpin from
   // the log.
   Timestamp pins_changed{};
+  bool is_mirrored = false;
+  std::set<std::string> changes{};  // The names of the mirror's change records that this state includes.
 
   bool operator==(const StoreState&) const = default;
 };

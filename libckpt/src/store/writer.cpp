@@ -41,7 +41,7 @@ void check_sizes(FileSystem& fs, const Path& folder, const Manifest& manifest, b
 
 }  // namespace
 
-StoreWriter::StoreWriter(const Context& context, const Retention& wanted, WriterKind kind)
+StoreWriter::StoreWriter(const Context& context, const Retention& wanted, WriterKind kind, bool has_mirror)
     : context_(context),
       record_{"", context.host, getpid(), context.now()},
       policy_(context, wanted, [this](const std::string& message) { warn_once(message); }) {
@@ -54,7 +54,9 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted, Writer
   create_directories(fs, context_.directory);
   const std::string place = directory_token(context_);
   record_.token = place + random_hex();
-  line_token_ = kind == WriterKind::single_save ? place : record_.token;
+  // Machines from one image may have the same path and inode, and a mirror must tell their saves apart.
+  const std::string boot = has_mirror ? to_hex(checksum_of(bytes_of(context_.host.boot))) : "";
+  line_token_ = kind == WriterKind::single_save ? place + boot : record_.token;
 
   const Lock lock = lock_store(context_);
   lock_ = lock_writer(context_);
@@ -64,18 +66,23 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted, Writer
         context_.directory.native());
   }
   open_catalog(kind);
+  clear_traces_of_mirror(*catalog_, has_mirror);
   clear_leftovers(*catalog_);
   policy_.reload();
   // In a store with checkpoints the policy is applied only after a resume, so that a mistyped path does not
   // change another run's policy.
-  if (!catalog_->has_checkpoints()) policy_.merge(*catalog_);
+  if (!has_mirror && !catalog_->has_history()) policy_.merge(*catalog_);
   known_moves_ = catalog_->state().moves.size();
   announce();
 }
 
 StoreWriter::~StoreWriter() {
+  if (record_.phase == WriterRecord::Phase::running) record_.phase = WriterRecord::Phase::stopped;
+  write_phase();
+}
+
+void StoreWriter::write_phase() noexcept {
   try {
-    if (record_.phase == WriterRecord::Phase::running) record_.phase = WriterRecord::Phase::stopped;
     const auto on_disk = read_writer(context_);
     if (!announced_ || (on_disk && on_disk->token == record_.token)) {
       replace_file(*context_.fs, context_.directory / writer_name, encode_writer(record_));
@@ -110,22 +117,33 @@ void StoreWriter::open_catalog(WriterKind kind) {
   known_state_.emplace(*catalog_);
 }
 
+void StoreWriter::reopen() {
+  const Lock lock = lock_store(context_);
+  catalog_->rescan();
+  check_state_is_current(*catalog_);
+  known_state_.emplace(*catalog_);
+  known_moves_ = catalog_->state().moves.size();
+  if (!is_registered()) registered_from_.reset();
+  policy_.reload();
+  if (catalog_->state().is_mirrored && !catalog_->has_history()) policy_.merge(*catalog_);
+}
+
 // The caller holds the store lock.
 void StoreWriter::reload_state() {
   check_not_superseded();
   if (known_state_->reload(*catalog_)) restore_own_files();
 }
 
-void StoreWriter::continue_from(const Item& item) {
+void StoreWriter::continue_from(const Catalog& seen, const Item& item) {
   parent_ = item.name();
   std::int64_t last = item.sequence;
   const auto follows = [&](const Item& it) { return it.live && it.is_sound() && it.sequence > last; };
   // Weights that were scored at this step stay on the live line, because they may be the best.
-  for (const Item& it : catalog_->items()) {
+  for (const Item& it : seen.items()) {
     if (follows(it) && it.entry.step == item.entry.step && it.is_good() && !is_resume_point(*it.metadata()))
       last = it.sequence;
   }
-  branch_from_ = std::ranges::any_of(catalog_->items(), follows) ? std::optional(last) : std::nullopt;
+  branch_from_ = std::ranges::any_of(seen.items(), follows) ? std::optional(last) : std::nullopt;
   if (policy_.is_merged()) return;
   try {
     const Lock lock = lock_store(context_);
@@ -203,9 +221,15 @@ void StoreWriter::check_not_superseded() {
   }
 }
 
+// A name that is free here may be taken in the mirror, by another machine or by an evicted checkpoint.
+std::string StoreWriter::next_name(std::int64_t step, int attempt) {
+  if (!catalog_->state().is_mirrored) return folder_name(step, attempt);
+  return folder_name(step, ++attempts_[step], record_.token.substr(record_.token.size() - suffix_digits));
+}
+
 std::string StoreWriter::create_folder(std::int64_t step) {
   for (int attempt = 1;; ++attempt) {
-    std::string name = folder_name(step, attempt);
+    std::string name = next_name(step, attempt);
     try {
       context_.fs->create_directory(context_.directory / name);
       not_discarded_.erase(name);
@@ -216,6 +240,13 @@ std::string StoreWriter::create_folder(std::int64_t step) {
   }
 }
 
+std::string StoreWriter::add_origin(Manifest& manifest) const {
+  std::string origin = encode_origin(
+      {manifest.identity, context_.host.name, context_.host.boot, parent_, manifest.metadata.kind});
+  manifest.files.push_back({std::string(origin_name), origin.size(), checksum_of(bytes_of(origin))});
+  return origin;
+}
+
 void StoreWriter::write_origin(Manifest& manifest) {
   FileSystem& fs = *context_.fs;
   const Path folder = context_.directory / manifest.identity.id;
@@ -223,12 +254,9 @@ void StoreWriter::write_origin(Manifest& manifest) {
   fs.create(marker_)->close();
   // Without this sync, a power cut could leave files with no marker to prove that they are unfinished.
   sync_directory(fs, folder);
-  const std::string origin = encode_origin(
-      {manifest.identity, context_.host.name, context_.host.boot, parent_, manifest.metadata.kind});
-  write_file(fs, folder / origin_name, origin);
+  write_file(fs, folder / origin_name, add_origin(manifest));
   // Without this sync, a power cut could leave data with no origin to prove that it is ours.
   sync_directory(fs, folder);
-  manifest.files.push_back({std::string(origin_name), origin.size(), checksum_of(bytes_of(origin))});
 }
 
 void StoreWriter::publish(const Manifest& manifest) {
@@ -284,17 +312,27 @@ void StoreWriter::give_up(const Manifest& manifest) {
   reload_in_catalog(manifest.identity.id);
 }
 
-Manifest StoreWriter::begin(const Metadata& metadata) {
+Manifest StoreWriter::next_manifest(const Metadata& metadata, const std::function<std::string()>& name) {
   register_writer_and_branch();
   // This writer never reuses the number of a failed save, because a pruner may have seen it.
   last_sequence_ = std::max(last_sequence_ + 1, catalog_->next_sequence());
-  Manifest manifest{
-      .identity = {create_folder(metadata.at.step), catalog_->state().store, last_sequence_, line_token_},
-      .parent = parent_,
-      .metadata = metadata};
+  Manifest manifest{.identity = {name(), catalog_->state().store, last_sequence_, line_token_},
+                    .parent = parent_,
+                    .metadata = metadata};
   std::set<std::string> earlier;
   for (const auto& [folder, identity] : catalog_->state().adopted) earlier.insert(identity.store);
   manifest.earlier_stores.assign(earlier.begin(), earlier.end());
+  return manifest;
+}
+
+std::pair<Manifest, std::string> StoreWriter::begin_elsewhere(const Metadata& metadata) {
+  Manifest manifest = next_manifest(metadata, [&] { return next_name(metadata.at.step, 1); });
+  std::string origin = add_origin(manifest);
+  return {std::move(manifest), std::move(origin)};
+}
+
+Manifest StoreWriter::begin(const Metadata& metadata) {
+  Manifest manifest = next_manifest(metadata, [&] { return create_folder(metadata.at.step); });
   try {
     write_origin(manifest);
   } catch (...) {
@@ -313,13 +351,13 @@ void StoreWriter::commit(const Manifest& manifest) {
     throw;
   }
   reload_in_catalog(name);
-  parent_ = name;
-  log_commit(manifest);
+  note_saved(manifest);
 }
 
 // A new log is made durable, because without one the next save's marker would prove nothing after a power
 // cut.
-void StoreWriter::log_commit(const Manifest& manifest) {
+void StoreWriter::note_saved(const Manifest& manifest) {
+  parent_ = manifest.identity.id;
   note_event(context_, "saved", manifest.identity.id,
              fmt::format("{}: {}", name_of(manifest.metadata.kind), manifest.metadata.reason));
   try {
@@ -379,6 +417,7 @@ bool StoreWriter::may_be_scored_later() const {
 
 void StoreWriter::mark_finished() {
   record_.phase = WriterRecord::Phase::finished;
+  if (catalog_->state().is_mirrored) write_phase();  // The mirror gets the file before this writer ends.
   if (awaits_first_score_) warn_once(missing_metric_warning(policy()));
 }
 

@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "store/catalog.hpp"
 #include "store/known_state.hpp"
@@ -30,8 +32,10 @@ enum class WriterKind : std::uint8_t {
 // durable. A crash therefore leaves either a whole checkpoint or a leftover that the next writer can clear.
 class StoreWriter {
  public:
-  // Creates the store if need be, takes the writer lock and clears what earlier writers left.
-  StoreWriter(const Context& context, const Retention& wanted, WriterKind kind = WriterKind::trainer);
+  // Creates the store if need be, takes the writer lock and clears what earlier writers left. A writer that
+  // `has_mirror` leaves the policy alone until reopen(), because an empty directory may not be a new run.
+  StoreWriter(const Context& context, const Retention& wanted, WriterKind kind = WriterKind::trainer,
+              bool has_mirror = false);
   StoreWriter(const StoreWriter&) = delete;
   StoreWriter& operator=(const StoreWriter&) = delete;
   ~StoreWriter();
@@ -40,8 +44,14 @@ class StoreWriter {
   const Retention& policy() const { return policy_.current(); }
 
   // Makes `item` the parent of the next checkpoint, after a resume. Sound checkpoints that follow it leave
-  // the live line when the next save begins.
-  void continue_from(const Item& item);
+  // the live line when the next save begins. `seen` is the catalog that it is in, which may show a mirror
+  // too.
+  void continue_from(const Catalog& seen, const Item& item);
+  void continue_from(const Item& item) { continue_from(*catalog_, item); }
+  void set_parent(const std::string& id) { parent_ = id; }
+
+  // Reads the store again, after a mirror's state has been merged into it.
+  void reopen();
 
   // A save is begin(), then the caller's own durable writes into the new folder, then commit() or give_up().
   // The checkpoint is durable when commit() returns. If begin() or commit() throws, nothing of the save is
@@ -50,6 +60,11 @@ class StoreWriter {
   Manifest begin(const Metadata& metadata);
   void commit(const Manifest& manifest);
   void give_up(const Manifest& manifest);
+
+  // For a save whose folder is not in the store. The first gives it its identity and its origin file, and the
+  // second follows its end.
+  std::pair<Manifest, std::string> begin_elsewhere(const Metadata& metadata);
+  void note_saved(const Manifest& manifest);
 
   // Returns this writer's token, or an empty string if writer.json could not be written.
   std::string announced_token() const { return announced_ ? record_.token : ""; }
@@ -66,6 +81,7 @@ class StoreWriter {
 
  private:
   void announce();
+  void write_phase() noexcept;
   void open_catalog(WriterKind kind);
   void reload_state();
   void check_not_superseded();
@@ -75,10 +91,12 @@ class StoreWriter {
   void reload_checked_state();
   bool prepare_prune();
   bool may_be_scored_later() const;
+  std::string next_name(std::int64_t step, int attempt);
   std::string create_folder(std::int64_t step);
+  Manifest next_manifest(const Metadata& metadata, const std::function<std::string()>& name);
+  std::string add_origin(Manifest& manifest) const;
   void write_origin(Manifest& manifest);
   void publish(const Manifest& manifest);
-  void log_commit(const Manifest& manifest);
   void reload_in_catalog(const std::string& name);
   void discard(const std::string& name);
   void warn_once(const std::string& message);
@@ -98,6 +116,7 @@ class StoreWriter {
   bool awaits_first_score_ = false;
   std::set<std::string> not_discarded_;  // The folders of failed saves that are still to be removed.
   std::size_t known_moves_ = 0;
+  std::map<std::int64_t, int> attempts_;  // By step, in a mirrored run.
   std::int64_t last_sequence_ = 0;
   std::string parent_;
   std::optional<std::int64_t> branch_from_;

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "base/names.hpp"
 #include "ckpt/error.hpp"
 #include "events/event.hpp"
 #include "store/catalog.hpp"
@@ -27,6 +28,15 @@ std::optional<CheckpointInfo> last_good_checkpoint(const Context& context) {
     const Catalog catalog(context);
     for (const Item& item : catalog.items()) {
       if (item.live && item.is_good() && is_resume_point(*item.metadata())) last = catalog.info(item);
+    }
+    for (const MirroredCheckpoint& it : catalog.live_elsewhere()) {
+      if (it.can_resume && (!last || it.step > last->step)) last = {.id = it.id, .step = it.step};
+    }
+    // On a host other than rank 0's, with no shared disk, only the names of its parts show progress.
+    for (const std::string& id : last ? std::vector<std::string>()
+                                      : list_if_there(*context.fs, context.directory / parts_folder_name)) {
+      if (const auto step = step_in_name(id); step && (!last || *step > last->step))
+        last = {.id = id, .step = *step};
     }
   } catch (const Error& error) {
     context.log.warn("{}", error.what());

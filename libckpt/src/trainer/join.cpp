@@ -1,8 +1,10 @@
 #include "trainer/join.hpp"
 
 #include <algorithm>
+#include <cerrno>
 
 #include "base/host.hpp"
+#include "base/names.hpp"
 #include "formats/fail.hpp"
 #include "ranks/backoff.hpp"
 #include "ranks/launcher.hpp"
@@ -30,8 +32,49 @@ void check_same_directory(const Context& context, const Team& team, const std::s
     if (writer && writer->token == writer_token) return;
   } while (backoff.pause());
   fail(ErrorCode::invalid_argument,
-       "{} is not the directory that rank 0 has opened; all ranks need the same one",
+       "{} is not the directory that rank 0 has opened; all ranks need the same one, or else a mirror and "
+       "directories that are not on FUSE",
        context.directory.native());
+}
+
+// Finds out whether the ranks' directories differ. Creating a file that must not exist is decided by the file
+// system's server, where a look may be answered from a cache. So each rank tries to create one that rank 0
+// has just made, and in each other directory exactly one rank succeeds. Returns those ranks.
+std::vector<int> ranks_with_own_directory(const Context& context, Team& team, const Round& round) {
+  FileSystem& fs = *context.fs;
+  std::optional<Path> made;
+  const auto create = [&](const std::string& name) {
+    fs.create(context.directory / name)->close();
+    made = context.directory / name;
+  };
+  const ScopeExit remove_probe([&] {
+    try {
+      if (made) fs.remove_file(*made);
+    } catch (const Error&) {
+      // Ignored: the next writer deletes the temporary file.
+    }
+  });
+  const Value name = team.decide(round.phase("probe"), [&]() -> Value {
+    create(fmt::format("{}.{}.tmp", writer_name, random_hex()));
+    return fs.is_on_fuse(context.directory) ? Value() : Value(made.value_or("").filename().native());
+  });
+  // A FUSE mount of a bucket answers even that from its cache, so it proves nothing.
+  const auto has_own = [&]() -> Value {
+    if (team.is_leader() || name.is_none()) return false;
+    create_directories(fs, context.directory);
+    try {
+      if (!fs.is_on_fuse(context.directory)) create(name.as<std::string>());
+    } catch (const SystemError& error) {
+      if (error.number() != EEXIST) throw;
+    }
+    return made.has_value();
+  };
+  const Value answers = team.all_reduce(round.phase("disks"), has_own, [](const List& all) { return all; });
+  std::vector<int> ranks;
+  for (int rank = 0; rank < team.size(); ++rank) {
+    if (answers.as<List>().at(static_cast<std::size_t>(rank)).as<bool>()) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 Value count_by_host(const List& hosts) {
@@ -53,16 +96,23 @@ Joined join_ranks(const Context& context, const Options& options, const Tracked&
   const Value message = team.decide(round.phase("facts"), [&] {
     Publisher& publisher = saver.publisher();
     const auto token = publisher.with_writer([](StoreWriter& writer) { return writer.announced_token(); });
-    return List{token, publisher.major_every(), encode_batch_sizes(read_batch_sizes(context))};
+    return List{token, publisher.major_every(), encode_batch_sizes(read_batch_sizes(context)),
+                saver.mirroring() != nullptr};
   });
   const List& facts = message.as<List>();
   saver.set_agreed_major_every(facts.at(1).as<std::int64_t>());
   const std::string& host = Host::current().boot;
+  const bool has_mirror = facts.at(3).as<bool>();
+  const std::vector<int> couriers =
+      has_mirror && !team.is_alone() ? ranks_with_own_directory(context, team, round) : std::vector<int>();
   const auto check_and_name_host = [&] {
-    check_same_directory(context, team, facts.at(0).as<std::string>());
+    if (has_mirror != (saver.mirroring() != nullptr))
+      fail(ErrorCode::invalid_argument, "either all ranks have the option `mirror`, or none");
+    if (couriers.empty()) check_same_directory(context, team, facts.at(0).as<std::string>());
     return Value(host);
   };
   const Value counts = team.all_reduce(round, check_and_name_host, count_by_host);
+  if (!couriers.empty()) saver.mirroring()->set_separate_disks(couriers);
   return {parse_batch_sizes(facts.at(2).as<std::string>()),
           team.is_alone() ? local_world_size()
                           : static_cast<std::uint64_t>(counts.as<Map>().at(host).as<std::int64_t>())};

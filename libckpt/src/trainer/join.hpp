@@ -13,7 +13,7 @@ struct Joined {
 };
 
 // Connects the team, checks that every rank sees the directory that rank 0 has opened, and gives every rank
-// the leader's `major_every`.
+// the leader's `major_every`. With a mirror, the directories may differ.
 Joined join_ranks(const Context& context, const Options& options, const Tracked& tracked, Team& team,
                   Saver& saver);
 

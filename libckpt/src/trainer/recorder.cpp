@@ -1,9 +1,11 @@
 #include "trainer/recorder.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "events/events.hpp"
 #include "formats/fail.hpp"
+#include "mirror/parts.hpp"
 #include "ranks/backoff.hpp"
 #include "store/annotate.hpp"
 #include "store/repair.hpp"
@@ -25,6 +27,25 @@ const Item* sound_at_step(const Catalog& catalog, std::int64_t step) {
   return item && item->is_sound() ? item : nullptr;
 }
 
+// Returns false if the step has no sound checkpoint, here or in the mirror.
+bool record_at_step(Catalog& catalog, std::int64_t step, const Metrics& metrics, Mirroring* mirroring) {
+  // The uploader may have evicted the checkpoint since this catalog was read.
+  if (mirroring) {
+    catalog.forget_vanished();
+    catalog.reload_mirror();
+  }
+  const Item* item = sound_at_step(catalog, step);
+  if (item) record_metrics(catalog, std::string(item->name()), metrics);
+  if (!item && !(mirroring && record_elsewhere(catalog, step, metrics))) return false;
+  if (mirroring) mirroring->note_change();
+  return true;
+}
+
+bool has_checkpoint_at(const Catalog& catalog, std::int64_t step) {
+  return sound_at_step(catalog, step) ||
+         std::ranges::count(catalog.live_elsewhere(), step, &MirroredCheckpoint::step) > 0;
+}
+
 // Puts metrics that have no checkpoint into the event log, and returns the text for a warning.
 std::string log_metrics(const Context& context, std::int64_t step, const Metrics& metrics) {
   std::string detail = fmt::format("step {}, with no checkpoint:", step);
@@ -38,9 +59,7 @@ std::string log_metrics(const Context& context, std::int64_t step, const Metrics
 // Returns false if the step has no sound checkpoint.
 bool Recorder::attach(std::int64_t step, const Metrics& metrics) {
   return saver_.publisher().with_writer([&](StoreWriter& writer) {
-    const Item* item = sound_at_step(writer.catalog(), step);
-    if (!item) return false;
-    record_metrics(writer.catalog(), std::string(item->name()), metrics);
+    if (!record_at_step(writer.catalog(), step, metrics, saver_.mirroring())) return false;
     writer.prune();
     return true;
   });
@@ -50,13 +69,13 @@ bool Recorder::attach(std::int64_t step, const Metrics& metrics) {
 void Recorder::attach_after_save(std::int64_t step, const Metrics& metrics) {
   const bool is_past = step < position_.at()->step;
   const bool is_held = !is_past && offered_;
-  saver_.after_save([=, &context = context_](StoreWriter& writer, bool is_committed) {
-    if (const Item* item = is_past || is_committed ? sound_at_step(writer.catalog(), step) : nullptr) {
-      record_metrics(writer.catalog(), std::string(item->name()), metrics);
-    } else if (!is_held) {
-      context.log.warn("record has only logged {}", log_metrics(context, step, metrics));
-    }
-  });
+  saver_.after_save(
+      [=, &context = context_, mirroring = saver_.mirroring()](StoreWriter& writer, bool is_committed) {
+        const bool is_recorded =
+            (is_past || is_committed) && record_at_step(writer.catalog(), step, metrics, mirroring);
+        if (!is_recorded && !is_held)
+          context.log.warn("record has only logged {}", log_metrics(context, step, metrics));
+      });
 }
 
 void Recorder::hold(const Metrics& metrics) {
@@ -80,7 +99,7 @@ void Recorder::record_on_past_step(std::int64_t step, const Metrics& metrics, co
     if (!team_.is_leader() || attach(step, metrics)) return;
   } else if (!team_.is_leader()) {
     return;
-  } else if (sound_at_step(catalog_for_reading(context_), step)) {
+  } else if (has_checkpoint_at(catalog_for_reading(context_), step)) {
     return attach_after_save(step, metrics);
   }
   fail(ErrorCode::not_found, "step {} has no checkpoint to record on, and training has moved on", step);

@@ -1,8 +1,10 @@
 #include "trainer/resume.hpp"
 
+#include "base/interrupt.hpp"
 #include "base/parallel.hpp"
 #include "foreign/items.hpp"
 #include "formats/fail.hpp"
+#include "mirror/backend.hpp"
 #include "ranks/joint_read.hpp"
 #include "ranks/leader_log.hpp"
 #include "store/locate.hpp"
@@ -10,7 +12,7 @@
 
 namespace ckpt::internal {
 
-Value read_stored_config(const Context& context, const Team& team, Publisher& publisher) {
+Value read_stored_config(const Context& context, const Team& team, Saver& saver) {
   Value config;
   const auto read_config = [&](Catalog& catalog) {
     // Nothing is logged, because resume() will say what it passes over. NaN in the weights does not spoil a
@@ -19,8 +21,10 @@ Value read_stored_config(const Context& context, const Team& team, Publisher& pu
     use_newest_good(catalog, search,
                     [&](OpenCheckpoint& checkpoint) { config = checkpoint.reader.index().config; });
   };
-  if (team.is_leader()) {
-    publisher.with_writer([&](StoreWriter& writer) { read_config(writer.catalog()); });
+  if (const auto both = saver.mirroring() ? saver.mirroring()->look_at_both() : nullptr) {
+    read_config(both->catalog);
+  } else if (team.is_leader()) {
+    saver.publisher().with_writer([&](StoreWriter& writer) { read_config(writer.catalog()); });
   } else if (context.fs->status(context.directory)) {
     Catalog catalog(context);
     read_config(catalog);
@@ -36,8 +40,15 @@ void Resumer::restore_from(TensorReader& reader, const Metadata& metadata, Selec
 
 void Resumer::restore_weights(const ResumeOptions& wanted) {
   Context source = context_;
-  source.directory = with_context("init_from", [&] { return path_to_read(wanted.init_from, context_.log); });
-  source = with_context("init_from", [&] { return locate(source); });
+  std::shared_ptr<MirrorScan> remote;
+  with_context("init_from", [&] {
+    source.directory = path_or_url_to_read(wanted.init_from, context_.log);
+    if (!is_url(source.directory)) source = locate(source);
+    if (!is_mirror(source)) return;
+    source = locate_mirror(source);
+    remote = Mirror(context_, parse_address(source.directory)).scan();
+    source.fs = remote->view().get();
+  });
   std::optional<Catalog> catalog;
   const SearchOptions search{worker_count(options_.threads), wanted.accept_unhealthy, false, context_.log};
   const auto use = [&](TensorReader& reader, const Metadata& metadata) {
@@ -49,6 +60,44 @@ void Resumer::restore_weights(const ResumeOptions& wanted) {
   const std::string path = source.directory / *id;
   context_.log.info("starting from the weights of {}", path);
   LeaderLog(context_, team_).event("initialized", path);
+}
+
+// A checkpoint that is only in the mirror is downloaded whole if the job `needs_all` of it on one disk.
+std::optional<std::string> Resumer::lead(StoreWriter& writer, SearchOptions search, bool needs_all,
+                                         const UseCheckpoint& use) {
+  Mirroring* const mirroring = saver_.mirroring();
+  std::unique_ptr<MirrorResume> mirrored;
+  // The time of the last message to the followers, or 0 while they are not waiting for one.
+  const auto last_word = std::make_shared<std::atomic<double>>(steady_seconds());
+  const Tick tick = [last_word, &team = team_](std::uint64_t /*bytes*/) {
+    check_interrupt();
+    if (*last_word == 0 || steady_seconds() < *last_word + team.timeout_seconds() / 2) return;
+    ask_followers_to_wait(team);
+    *last_word = steady_seconds();
+  };
+  const auto catalog = [&]() -> Catalog& {
+    writer.catalog().rescan();
+    if (mirroring) mirrored = mirroring->connect(writer, tick);
+    *last_word = 0;
+    return mirrored ? mirrored->catalog() : writer.catalog();
+  };
+  const auto while_followers_wait = [&](const auto& download) {
+    *last_word = steady_seconds() - team_.timeout_seconds();
+    const ScopeExit done([&] { *last_word = 0; });
+    return download();
+  };
+  search.fetch = [&](const std::string& id) {
+    if (mirrored && needs_all && !mirroring->has_separate_disks())
+      while_followers_wait([&] { mirrored->fetch(id); });
+  };
+  search.mend = [&](const std::string& id, const std::string& problem) {
+    return mirrored && while_followers_wait([&] { return mirrored->mend(id, problem); });
+  };
+  auto chosen = use_newest_together(team_, catalog, context_, search, use);
+  if (mirrored) writer.reopen();
+  const Catalog& seen = mirrored ? mirrored->catalog() : writer.catalog();
+  if (chosen) writer.continue_from(seen, *seen.named(*chosen));
+  return chosen;
 }
 
 std::optional<Metadata> Resumer::restore_newest(const ResumeOptions& wanted) {
@@ -64,17 +113,17 @@ std::optional<Metadata> Resumer::restore_newest(const ResumeOptions& wanted) {
     found = metadata;
     config = reader.index().config;
   };
-  const auto lead = [&](StoreWriter& writer) {
-    const auto rescanned = [&]() -> Catalog& {
-      writer.catalog().rescan();
-      return writer.catalog();
-    };
-    auto chosen = use_newest_together(team_, rescanned, context_, search, use);
-    if (chosen) writer.continue_from(*writer.catalog().named(*chosen));
-    return chosen;
+  const auto as_leader = [&](StoreWriter& writer) {
+    return lead(writer, search, selection.only.empty() && selection.skip.empty(), use);
   };
-  const auto id = team_.is_leader() ? publisher_.with_writer(lead)
-                                    : use_newest_together(team_, {}, context_, search, use);
+  ReadElsewhere read_elsewhere;
+  if (const Mirroring* mirroring = saver_.mirroring()) {
+    read_elsewhere = [&, mirroring](const std::string& id, const UseCheckpoint& own_use) {
+      read_from_mirror(mirroring->link(), id, search.workers, own_use);
+    };
+  }
+  const auto id = team_.is_leader() ? saver_.publisher().with_writer(as_leader)
+                                    : use_newest_together(team_, {}, context_, search, use, read_elsewhere);
   if (!id || !found) return std::nullopt;
   if (options_.config.is_none()) options_.config = config;
   if (team_.is_leader()) report(*id, *found, config);

@@ -2,21 +2,21 @@
 
 #include <optional>
 
-#include "ranks/team.hpp"
-#include "save/publisher.hpp"
+#include "ranks/joint_read.hpp"
+#include "save/saver.hpp"
 #include "state/restore.hpp"
 
 namespace ckpt::internal {
 
 // Returns the config of the newest checkpoint that can be read. Each rank reads it by itself.
-Value read_stored_config(const Context& context, const Team& team, Publisher& publisher);
+Value read_stored_config(const Context& context, const Team& team, Saver& saver);
 
 // Does one resume, together with the other ranks: it chooses the checkpoint, and restores the tracked state.
 class Resumer {
  public:
   // If `options` has no config, it takes the checkpoint's.
-  Resumer(const Context& context, Options& options, Team& team, Tracked& tracked, Publisher& publisher)
-      : context_(context), options_(options), team_(team), tracked_(tracked), publisher_(publisher) {}
+  Resumer(const Context& context, Options& options, Team& team, Tracked& tracked, Saver& saver)
+      : context_(context), options_(options), team_(team), tracked_(tracked), saver_(saver) {}
 
   // Returns the checkpoint's metadata, or nothing if the run starts at step 0. That is an error if the
   // tracked state `has_trained`, because nothing could take it back there.
@@ -27,6 +27,8 @@ class Resumer {
 
  private:
   std::optional<Metadata> restore_newest(const ResumeOptions& wanted);
+  std::optional<std::string> lead(StoreWriter& writer, SearchOptions search, bool needs_all,
+                                  const UseCheckpoint& use);
   void restore_weights(const ResumeOptions& wanted);
   void restore_from(TensorReader& reader, const Metadata& metadata, Selection selection);
   void report(const std::string& id, const Metadata& metadata, const Value& config) const;
@@ -35,7 +37,7 @@ class Resumer {
   Options& options_;
   Team& team_;
   Tracked& tracked_;
-  Publisher& publisher_;
+  Saver& saver_;
   bool has_changed_state_ = false;
 };
 

@@ -61,6 +61,7 @@ Run::~Run() {
       context_.log.warn("{}, which came after the last step", cause);
       note_event(context_, "preempted", "", cause);
     }
+    wait_for_mirror(Mirroring::Wait::end);
   } catch (const std::exception& error) {
     context_.log.write(LogLevel::info, error.what());
   }
@@ -85,25 +86,30 @@ void Run::join() {
 }
 
 Value Run::stored_config() {
-  wait();
-  return read_stored_config(context_, team_, saver_.publisher());
+  checkpointer_.wait();
+  return read_stored_config(context_, team_, saver_);
 }
 
 Progress Run::resume(const ResumeOptions& options) {
   recorder_.note_joint_call();
-  wait();
+  checkpointer_.wait();
   journal_.flush_and_wait();
   join();
   team_.restart_rounds();
-  Resumer resumer(context_, options_, team_, tracked_, saver_.publisher());
+  Resumer resumer(context_, options_, team_, tracked_, saver_);
   const LifeCycle::State before = life_cycle_.begin_restore();
   std::optional<Metadata> found;
   try {
     found = resumer.run(options, position_.has_trained());
     // The resume has applied the trainer's retention options, so `major_every` may have changed.
     const Round round = team_.next_round("policy", 0, "to resume");
-    const Value major_every = team_.decide(round, [this] { return saver_.publisher().major_every(); });
-    saver_.set_agreed_major_every(major_every.as<std::int64_t>());
+    const Value policy = team_.decide(round, [this] {
+      return saver_.publisher().with_writer([](StoreWriter& writer) {
+        return List{writer.policy().major_every.value_or(0), writer.policy().keep_best > 0};
+      });
+    });
+    saver_.set_agreed_major_every(policy.as<List>().at(0).as<std::int64_t>());
+    keeps_best_ = policy.as<List>().at(1).as<bool>();
   } catch (...) {
     // If nothing was changed, the trainer may track more and try again, or go on as it was.
     if (!resumer.has_changed_state()) life_cycle_.cancel_restore(before);
@@ -132,6 +138,7 @@ Progress Run::resume(const ResumeOptions& options) {
   at.rank = team_.rank();
   schedule_.restart(at, machine_.seconds());
   if (team_.is_leader()) spikes_.restart(at.step);
+  if (saver_.mirroring()) saver_.mirroring()->start_uploads();
   journal_.restart_clocks();
   vote_->restart(at.step);
   guard_.note_resume(at.step);
@@ -148,13 +155,16 @@ void Run::check_may_save() {
   if (life_cycle_.has_started()) return;
   join();
   const bool has_history = team_.decide_at_step("history", 0, [this] {
-    return saver_.publisher().with_writer(
-        [](StoreWriter& writer) { return writer.catalog().has_checkpoints(); });
+    return saver_.publisher().with_writer([mirroring = saver_.mirroring()](StoreWriter& writer) {
+      return writer.catalog().has_history() || (mirroring && !mirroring->connect_new_run(writer));
+    });
   });
   if (has_history) {
-    fail(ErrorCode::invalid_state, "{} has checkpoints; call resume() before saving, or use a new directory",
-         context_.directory.native());
+    fail(ErrorCode::invalid_state,
+         "{}{} has checkpoints; call resume() before saving, or use a new directory",
+         context_.directory.native(), saver_.mirroring() ? " or its mirror" : "");
   }
+  if (saver_.mirroring()) saver_.mirroring()->start_uploads();
   life_cycle_.start();
 }
 
@@ -230,6 +240,7 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
                        options_.overlap ? Until::buffers_copied : Until::copied);
   }
   life_cycle_.note_advice(stop);
+  if (stop) wait_for_mirror(Mirroring::Wait::stop);
   if (const double pause = guard_.pause_seconds(); pause > 0 && !stop) machine_.sleep(pause);
   return {.stop = stop, .saved = is_urgent || !due.empty(), .micro_batch_size = batch_sizer_.size()};
 }
@@ -384,7 +395,7 @@ std::int64_t Run::tune_batch_size(const std::function<void(std::int64_t)>& step,
     fail(ErrorCode::invalid_state,
          "tuning needs a whole state: call it between steps, and not after a failed resume");
   recorder_.note_joint_call();
-  wait();
+  checkpointer_.wait();
   join();
   const std::string key =
       fmt::format("sizes {} to {}, world_size {}", options.min_size, options.max_size, team_.size());
@@ -399,6 +410,15 @@ std::int64_t Run::tune_batch_size(const std::function<void(std::int64_t)>& step,
   }
   batch_sizer_.use_tuned_size();
   return batch_sizer_.requested();
+}
+
+void Run::wait_for_mirror(Mirroring::Wait why) {
+  if (saver_.mirroring()) saver_.mirroring()->wait(why);
+}
+
+void Run::wait() {
+  checkpointer_.wait();
+  wait_for_mirror(Mirroring::Wait::durable);
 }
 
 void Run::close(const std::optional<Progress>& at) {
@@ -437,10 +457,14 @@ void Run::save_and_finish(const std::optional<Progress>& at) {
     }
   }
   if (failure) std::rethrow_exception(failure);
+  // With separate disks the run has not finished until its last save is committed.
+  if (saver_.mirroring() && saver_.mirroring()->has_separate_disks())
+    wait_for_mirror(Mirroring::Wait::commit);
   if (!team_.is_leader()) return;
   const bool is_finished = life_cycle_.may_finish() && !is_mid_step;
   if (is_finished) saver_.publisher().with_writer([](StoreWriter& writer) { writer.mark_finished(); });
   journal_.note_end(is_finished ? "finished" : "stopped");
+  wait_for_mirror(Mirroring::Wait::close);
 }
 
 }  // namespace ckpt::internal

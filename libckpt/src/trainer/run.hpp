@@ -43,7 +43,7 @@ class Run {
                            const std::function<double(const MicroBatch&)>& pass);
   std::int64_t micro_batch_size() const { return batch_sizer_.size(); }
   std::int64_t tune_batch_size(const std::function<void(std::int64_t)>& step, const TuneOptions& options);
-  void wait() { checkpointer_.wait(); }
+  void wait();
   void close(const std::optional<Progress>& at);
 
   // Records a fatal out-of-memory error, so that the restart uses smaller batches.
@@ -54,12 +54,16 @@ class Run {
   // without that call has then either left out its update, or made it where no hook runs.
   void end_hooked_step(bool may_skip);
 
+  // Whether the policy had keep_best at the last resume. Only rank 0 may have the file.
+  bool keeps_best() const { return keeps_best_; }
+
   // These hold for the next call that may save. With several ranks, only the leader's count.
   void note_changes(StateChanges changes) { changes_ = changes; }
 
  private:
   void join();
   void check_may_save();
+  void wait_for_mirror(Mirroring::Wait why);
   void move_to(const Progress& at);
   Proposal agree_on_step(const Progress& at, double seconds, bool is_due);
   void resize_micro_batch(const Proposal& granted);
@@ -82,6 +86,7 @@ class Run {
   std::optional<StepVote> vote_;  // Set once the ranks have joined.
   Position position_;
   StateChanges changes_;
+  bool keeps_best_ = false;
   Schedule schedule_;
   UpdateWatch updates_;
   BatchSizer batch_sizer_;

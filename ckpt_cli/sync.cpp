@@ -1,0 +1,54 @@
+#include <memory>
+#include <string>
+
+#include "api/mirror.hpp"
+#include "api/text.hpp"
+#include "command.hpp"
+#include "json.hpp"
+#include "output.hpp"
+#include "progress.hpp"
+
+namespace ckpt::cli {
+namespace {
+
+class SyncCommand final : public Command {
+ public:
+  Help declare(Arguments& arguments) override {
+    arguments.required("FROM", from_, "A run's directory, or a mirror");
+    arguments.required("TO", to_, "Its mirror, or a directory for the mirror's run");
+    arguments.flag("-q,--quiet", quiet_, "Print only what went wrong");
+    arguments.json(json_);
+    return {"sync",
+            "Copy a run to a mirror or from one; it goes on where the last call ended",
+            {"ckpt sync runs/gpt s3://lab/gpt", "ckpt sync s3://lab/gpt runs/gpt",
+             "ckpt sync --quiet runs/gpt /mnt/backup/gpt"}};
+  }
+
+  Exit run() override {
+    ProgressBar bar("copying", "the next sync goes on from here");
+    const internal::SyncReport report = internal::sync_paths(from_, to_, bar.logger(), bar.report());
+    bar.erase();
+    if (json_) {
+      print_json({{"copied", report.copied}, {"deleted", report.deleted}, {"errors", report.errors}});
+    } else if (!quiet_) {
+      print_line(fmt::format("copied {}{}", counted(report.copied.size(), "checkpoint"),
+                             report.deleted.empty() ? ""
+                                                    : fmt::format("; the policy let {} go from the mirror",
+                                                                  report.deleted.size())));
+    }
+    for (const std::string& error : report.errors) print_error(error);
+    return report.errors.empty() ? Exit::done : Exit::failed;
+  }
+
+ private:
+  std::string from_;
+  std::string to_;
+  bool quiet_ = false;
+  bool json_ = false;
+};
+
+}  // namespace
+
+void add_sync(Commands& commands) { commands.push_back(std::make_unique<SyncCommand>()); }
+
+}  // namespace ckpt::cli

@@ -1,0 +1,35 @@
+#include "api/mirror.hpp"
+
+#include <algorithm>
+
+#include "foreign/backend.hpp"
+#include "formats/fail.hpp"
+#include "mirror/arrivals.hpp"
+#include "mirror/backend.hpp"
+#include "store/repair.hpp"
+
+namespace ckpt::internal {
+
+std::optional<MirrorSummary> mirror_summary(const Store& store) {
+  const Context context{store.directory(), Log::silent()};
+  const auto record = is_mirror(context) ? std::nullopt : read_mirror_record(context);
+  if (!record || record->is_copy || record->address.empty()) return std::nullopt;
+  const Catalog catalog = catalog_for_reading(context);
+  const auto only_there = std::ranges::count(catalog.live_elsewhere(), MirroredCheckpoint::Place::mirror,
+                                             &MirroredCheckpoint::place);
+  return MirrorSummary{record->address, not_arrived(catalog).size(), static_cast<std::size_t>(only_there)};
+}
+
+SyncReport sync_paths(const std::filesystem::path& from, const std::filesystem::path& to, const Logger& log,
+                      const ProgressReport& progress) {
+  const auto context_for = [&](const Path& given) {
+    const Path path = path_or_url_to_read(given, Log(log));
+    Context context{is_url(path) ? path : normalized(path), Log(log)};
+    if (!is_url(path) && foreign_backend(context, ""))
+      fail(ErrorCode::unsupported, "{} is another tool's; `ckpt import` makes a run of it", given.native());
+    return context;
+  };
+  return sync_run(context_for(from), context_for(to), progress);
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,156 @@
+#include "mirror/ownership.hpp"
+
+#include <algorithm>
+
+#include "base/names.hpp"
+#include "formats/fail.hpp"
+#include "formats/native/limits.hpp"
+#include "mirror/arrivals.hpp"
+#include "mirror/parts.hpp"
+#include "retention/policy_text.hpp"
+#include "store/locks.hpp"
+#include "store/membership.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+std::optional<std::string> valid_policy_text(const Context& local) {
+  try {
+    auto text = read_file(*local.fs, local.directory / policy_name, limits::json_bytes);
+    if (text.value_or("").empty()) return std::nullopt;
+    parse_policy(text.value_or(""));
+    return text;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+// A state.json that was put back from a backup must not reach the mirror. Its trainer writes it again.
+void check_not_older(const StoreState& local, const MirrorScan& scan) {
+  const StoreState& sent = scan.owner_state();
+  const auto last_start = [](const StoreState& it) {
+    return it.writers.empty() ? 0 : it.writers.rbegin()->first;
+  };
+  if (local.store == sent.store && local.moves.size() >= sent.moves.size() &&
+      last_start(local) >= last_start(sent))
+    return;
+  fail(ErrorCode::damaged, "{} is older than the one in {}", state_name, scan.context().directory.native());
+}
+
+}  // namespace
+
+Ownership::Ownership(const Link& link) : link_(link), place_(directory_token(link.local)) {}
+
+bool Ownership::has_last_claim(const MirrorScan& scan) const {
+  if (scan.owner().find(place_) == std::string::npos) return false;
+  return !link_.is_recorded || link_.record().value_or(MirrorRecord{}).claim == scan.owner();
+}
+
+void Ownership::keep_last_claim(const MirrorScan& scan) {
+  merge_from_mirror(link_, scan, Merge::stay);
+  owner_ = scan.owner();
+}
+
+std::shared_ptr<MirrorScan> Ownership::claim(const MirrorScan& scan, Merge how) {
+  // The generation also rises past a claim that has vanished, as under a mount that was absent for a while.
+  const std::string last = std::max({scan.owner(), owner_, link_.record().value_or(MirrorRecord{}).owner});
+  merge_from_mirror(link_, scan, how);
+  owner_ = next_owner(last, place_ + random_hex());
+  {
+    const Lock lock = lock_store(link_.local);
+    link_.update_record([&](MirrorRecord& record) {
+      record.sends = true;
+      record.claim = owner_;
+    });
+  }
+  bool has_policy = false;
+  link_.mirror.put_texts(outdated_state(scan, Catalog(link_.local), has_policy));
+  std::shared_ptr<MirrorScan> claimed = link_.mirror.scan();
+  check(claimed->files().listing);
+  if (claimed->owner() != owner_)
+    fail(ErrorCode::io, "{} does not show what was just written to it", link_.mirror.address().text);
+  const Lock lock = lock_store(link_.local);
+  link_.update_record([&](MirrorRecord& record) {
+    note_owner(record, *claimed);
+    // The last owner may have delivered one more before it saw this claim.
+    if (how == Merge::follow) note_all_arrivals(record, Catalog(link_.local), *claimed);
+  });
+  return claimed;
+}
+
+void Ownership::check(const Listing& listing) const {
+  if (owner_.empty() || newest_owner(listing) <= owner_) return;
+  throw Refusal(ErrorCode::busy,
+                fmt::format("another trainer has taken over {}", link_.mirror.address().text));
+}
+
+Texts Ownership::outdated_state(const MirrorScan& scan, const Catalog& local, bool& has_policy) const {
+  StoreState state = local.state();
+  state.damage = scan.catalog().state().damage;  // Damage belongs to a copy, and not to the run.
+  const std::optional<std::string> policy = valid_policy_text(link_.local);
+  has_policy = policy.has_value();
+  const Claim claim{link_.local.host.name, encode_state(state), policy.value_or(scan.claim().policy)};
+  Texts texts;
+  if (scan.owner() != owner_ || !scan.has_whole_claim() || claim.state != scan.claim().state ||
+      claim.policy != scan.claim().policy)
+    texts[next_claim_name(scan.files().listing, owner_)] = encode_claim(claim);
+  for (const auto& [name, text] :
+       {std::pair(std::string(state_name), claim.state), {std::string(policy_name), claim.policy}}) {
+    const std::string* there = scan.files().text(name);
+    if (!text.empty() && (!there || *there != text)) texts[name] = text;
+  }
+  return texts;
+}
+
+Texts Ownership::outdated_metrics(const MirrorScan& scan, const Catalog& both) const {
+  const Context& local = link_.local;
+  const Texts waiting = waiting_metrics(local);
+  Texts texts;
+  for (const Item& item : both.items()) {
+    const std::string name = MirrorFiles::name_in(item.name(), metrics_name);
+    const auto late = waiting.find(item.name());
+    if (!item.ours || (!item.entry.has_recorded_metrics && late == waiting.end())) continue;
+    if (!scan.whole(item.name(), *item.entry.identity())) continue;
+    const std::string* text = scan.files().text(name);
+    const Metrics there = metrics_in(text ? std::optional(*text) : std::nullopt);
+    Metrics merged = metrics_in(late == waiting.end() ? std::nullopt : std::optional(late->second));
+    merged.merge(metrics_in(read_file(*local.fs, local.directory / name, limits::json_bytes)));
+    merged.merge(Metrics(there));
+    if (encode_metrics(merged) != encode_metrics(there)) {
+      texts[name] = encode_metrics(merged);
+    } else if (late != waiting.end()) {
+      note_metrics_sent(local, late->first, late->second);
+    }
+  }
+  return texts;
+}
+
+Ownership::InStep Ownership::bring_in_step() {
+  constexpr int attempts = 10;
+  for (int attempt = 1; attempt <= attempts; ++attempt) {
+    InStep now{link_.mirror.scan()};
+    check(now.scan->files().listing);
+    if (owner_.empty() || now.scan->owner() != owner_) now.scan = claim(*now.scan, Merge::stay);
+    const MirrorScan& scan = *now.scan;
+    merge_changes(link_, scan);
+    {
+      const Catalog local(link_.local);
+      check_not_older(local.state(), scan);
+      const Lock lock = lock_store(link_.local);
+      link_.update_record([&](MirrorRecord& record) {
+        note_owner(record, scan);
+        note_arrivals(record, local, scan);
+      });
+    }
+    now.both = std::make_unique<BothPlaces>(link_.local, link_.mirror,
+                                            with_uncommitted_parts(link_.local, scan.files()));
+    check_not_older(now.both->catalog.state(), scan);
+    Texts texts = outdated_state(scan, now.both->catalog, now.has_policy);
+    texts.merge(outdated_metrics(scan, now.both->catalog));
+    if (texts.empty()) return now;
+    link_.mirror.put_texts(texts);
+  }
+  fail(ErrorCode::io, "{} does not show what is written to it", link_.mirror.address().text);
+}
+
+}  // namespace ckpt::internal

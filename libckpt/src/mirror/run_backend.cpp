@@ -1,0 +1,123 @@
+#include <algorithm>
+#include <utility>
+
+#include "formats/fail.hpp"
+#include "mirror/backend.hpp"
+#include "mirror/link.hpp"
+#include "store/native_backend.hpp"
+#include "store/reference.hpp"
+#include "store/repair.hpp"
+
+namespace ckpt::internal {
+namespace {
+
+// Passes each call to the directory's own backend. If the call may concern a checkpoint that is only in the
+// mirror, that backend gets a view of both places.
+class RunBackend final : public Backend {
+ public:
+  explicit RunBackend(Context located) : Backend(std::move(located)), local_(native_backend(context)) {}
+
+  std::vector<CheckpointInfo> list(bool all) const override { return local_->list(all); }
+  CheckpointInfo find(std::string_view ref) const override { return places_for(ref).backend->find(ref); }
+  RunStatus status() const override { return local_->status(); }
+  PruneReport prune(const PruneOptions& options) const override { return local_->prune(options); }
+
+  Checkpoint open(std::string_view ref) const override {
+    const Places places = places_for(ref);
+    Checkpoint checkpoint = places.backend->open(ref);
+    Contents::of(checkpoint).file_system = places.view;
+    return checkpoint;
+  }
+
+  std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {
+    const auto id = ref ? id_only_in_mirror(*ref) : std::nullopt;
+    return id ? stored_mirror()->verify(*id) : local_->verify(ref);
+  }
+
+  RollbackReport rollback(std::string_view ref, bool dry_run) const override {
+    return places_for(ref, true).backend->rollback(ref, dry_run);
+  }
+
+  RollbackReport undo_rollback(bool dry_run) const override {
+    const auto is_abandoned = [](const MirroredCheckpoint& it, const Catalog& catalog) {
+      return !Line(catalog.state().moves).contains(it.sequence);
+    };
+    return places_if(is_abandoned).backend->undo_rollback(dry_run);
+  }
+
+  // A prune on the mirror must know of the pin at once, because no other copy is left.
+  CheckpointInfo set_pinned(std::string_view ref, bool pinned) const override {
+    const auto id = id_only_in_mirror(ref);
+    if (!id) return local_->set_pinned(ref, pinned);
+    stored_mirror()->set_pinned(*id, pinned);
+    return places_for(*id).backend->set_pinned(*id, pinned);
+  }
+
+  CheckpointInfo record(std::string_view ref, const Metrics& metrics) const override {
+    const auto id = id_only_in_mirror(ref);
+    return id ? stored_mirror()->record(*id, metrics) : local_->record(ref, metrics);
+  }
+
+ private:
+  struct Places {
+    std::shared_ptr<MirrorView> view;
+    std::shared_ptr<const Backend> backend;
+  };
+  using Filter = std::function<bool(const MirroredCheckpoint&, const Catalog&)>;
+
+  std::optional<MirrorRecord> own_record() const {
+    auto record = context.only.empty() ? read_mirror_record(context) : std::nullopt;
+    return record && !record->is_copy ? record : std::nullopt;
+  }
+
+  std::shared_ptr<Backend> stored_mirror() const {
+    Context remote = context;
+    remote.directory = own_record().value_or(MirrorRecord{}).address;
+    return mirror_backend(std::move(remote));
+  }
+
+  Places places_if(const Filter& may_matter) const {
+    const std::optional<MirrorRecord> record = own_record();
+    if (!record) return {nullptr, local_};
+    const Catalog catalog = catalog_for_reading(context);
+    const bool is_needed = std::ranges::any_of(record->checkpoints, [&](const auto& it) {
+      return it.second.place == MirroredCheckpoint::Place::mirror && may_matter(it.second, catalog) &&
+             !context.fs->status(context.directory / it.first / manifest_name);
+    });
+    if (!is_needed) return {nullptr, local_};
+    const Mirror mirror(context, parse_address(record->address));
+    Context both = context;
+    const std::shared_ptr<MirrorView> view = mirror.view_with(context, mirror.scan()->files());
+    both.fs = view.get();
+    return {view, native_backend(std::move(both))};
+  }
+
+  // A rollback also changes the checkpoints after its target, or those that it revives.
+  Places places_for(std::string_view text, bool moves_line = false) const {
+    const Reference ref(text);
+    const Path name = Path(ref.lowercase_name()).filename();
+    return places_if([&](const MirroredCheckpoint& it, const Catalog& catalog) {
+      const bool is_live = Line(catalog.state().moves).contains(it.sequence);
+      const bool is_newest = is_live && (!catalog.latest() || it.sequence > catalog.latest()->sequence);
+      if (ref.is_best() || ref.is_latest()) return is_newest || (is_live && ref.is_best());
+      return it.id == name || it.step == ref.step() || (moves_line && is_newest);
+    });
+  }
+
+  std::optional<std::string> id_only_in_mirror(std::string_view ref) const {
+    const Places places = places_for(ref);
+    if (!places.view) return std::nullopt;
+    const std::string id = places.backend->find(ref).id;
+    return context.fs->status(context.directory / id / manifest_name) ? std::nullopt : std::optional(id);
+  }
+
+  std::shared_ptr<const Backend> local_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> run_backend(Context located) {
+  return std::make_shared<RunBackend>(std::move(located));
+}
+
+}  // namespace ckpt::internal

@@ -1,0 +1,58 @@
+#include "store/backend.hpp"
+
+#include <memory>
+
+#include "events/events.hpp"
+#include "formats/fail.hpp"
+#include "store/locks.hpp"
+#include "store/policy_file.hpp"
+
+namespace ckpt::internal {
+
+Retention Backend::policy() const { return read_policy(context); }
+
+Retention Backend::set_policy(const Retention& changes, const std::vector<std::string>& unset) const {
+  std::vector<std::string> replaced;
+  for (const auto& [name, value] : to_settings(changes)) replaced.push_back(name);
+  for (const std::string& name : unset) replaced.emplace_back(setting_named(name).name);
+  const auto changed_policy = [&] {
+    Settings settings = to_settings(read_policy_to_change(context, replaced));
+    for (const std::string& name : replaced) settings.erase(name);
+    return overridden(from_settings(settings), changes);
+  };
+  // This first call throws for a bad name or value before the lock is taken, so that no lock file is left.
+  changed_policy();
+  const Lock lock = lock_store(context);
+  const Retention policy = changed_policy();
+  write_policy(context, policy, replaced);
+  std::string detail;
+  for (const auto& [name, value] : to_settings(policy))
+    detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", name, value);
+  if (keeps_events()) note_event(context, "policy changed", "", detail);
+  return policy;
+}
+
+RollbackTarget Backend::before_spike() const {
+  if (!keeps_events())
+    fail(ErrorCode::unsupported, "{} is another tool's, and has no record of its losses",
+         context.directory.native());
+  return before_newest_spike(Catalog(context));
+}
+
+std::function<std::vector<Json>()> Backend::events() const {
+  if (!keeps_events())
+    fail(ErrorCode::unsupported, "{} is another tool's, and has no events", context.directory.native());
+  return [reader = std::make_shared<EventReader>(context)] { return reader->next(); };
+}
+
+RunStatus status_of(const Catalog& catalog) {
+  RunStatus status;
+  if (const auto writer = read_writer(catalog.context()))
+    status = {writer->phase == WriterRecord::Phase::finished, writer->started};
+  for (const Item& item : catalog.items()) {
+    if (item.live && item.is_sound()) status.last_progress = item.metadata()->timestamp;
+  }
+  return status;
+}
+
+}  // namespace ckpt::internal
