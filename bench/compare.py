@@ -8,10 +8,11 @@ from pathlib import Path
 import figures
 import rounds
 import torch
+from mirror import measure_mirror
 from savers import CORES, PEERS
 from states import States
 
-EXTRAS = ("memory", "codec", "growth", "busy")
+EXTRAS = ("memory", "codec", "growth", "busy", "mirror")
 BUSY_STEPS = 5
 
 
@@ -20,7 +21,7 @@ def parse_settings() -> argparse.Namespace:
     parser.add_argument("--dir", type=Path, default=".", help="on the disk to measure; needs 8 GB")
     parser.add_argument("--device", default="cpu", help="where the state lives")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=5)
-    parser.add_argument("--states", nargs="+", choices=States.NAMES, default=States.NAMES)
+    parser.add_argument("--states", nargs="*", choices=States.NAMES, default=States.NAMES)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--extras", nargs="*", choices=EXTRAS, default=EXTRAS)
     parser.add_argument("--from-scratch", action="store_true", help="download no weights")
@@ -41,7 +42,8 @@ def measure(settings: argparse.Namespace, work: Path) -> None:
         if "codec" in settings.extras:
             rounds.add_codecs(state, "zipnn" in settings.peers, settings.rounds, work, result)
         figures.print_seconds(name, result)
-    figures.print_table(results)
+    if results:
+        figures.print_table(results)
     if settings.chart:
         figures.draw(results[settings.states[0]], settings.chart)
     if "growth" in settings.extras:
@@ -57,6 +59,8 @@ def measure(settings: argparse.Namespace, work: Path) -> None:
             print(
                 f"{BUSY_STEPS} real steps, {name}: {series} s, {series.median / times['no save'].median:.2f}x"
             )
+    if "mirror" in settings.extras:
+        measure_mirror(states.float32(), states.lora(), settings.rounds, work)
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ DEV_TASK = re.compile(r"\./dev (?!exec )(\w+)(.*)")
 
 BUILDS = re.compile(r"^(pip install|cmake) ", re.M)
 FRAMEWORKS = re.compile("lightning|huggingface")
+BUCKET = "s3://lab/"
 # test_loops.py runs these, and stops and resumes them.
 RECIPES = re.findall(r"^```python\n(.*?)^```$", (ROOT / "docs/loops.md").read_text(), re.M | re.S)
 
@@ -59,7 +60,7 @@ def marks_for(code):
         return [pytest.mark.frameworks]
     if "torchrun " in code:
         return [pytest.mark.slow, pytest.mark.torchrun]
-    return [pytest.mark.slow] if BUILDS.search(code) else []
+    return [pytest.mark.slow] if BUILDS.search(code) or BUCKET in code else []
 
 
 def snippets(*languages, where=lambda code: True):
@@ -134,6 +135,11 @@ def test_links_lead_somewhere():
             ], (page.name, anchor)
 
 
+def with_own_bucket(code, request):
+    """Points a snippet at a bucket of the tests' own server."""
+    return code.replace(BUCKET, f"s3://{request.getfixturevalue('bucket').name}/") if BUCKET in code else code
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Makes the current folder one with the files and runs that the manual speaks of."""
@@ -156,8 +162,8 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("code", snippets("sh", where=lambda it: runnable_in(it) and not BUILDS.search(it)))
-def test_commands(folder, code):
-    commands = runnable_in(code)
+def test_commands(folder, code, request):
+    commands = runnable_in(with_own_bucket(code, request))
     endless = [it for it in commands if "--follow" in it]
     run_commands([it for it in commands if it not in endless])
     for command in endless:
@@ -239,7 +245,8 @@ def test_cmake_lines_are_those_that_the_install_test_builds(code):
 
 
 @pytest.mark.parametrize("code", snippets("python", where=lambda it: it not in RECIPES))
-def test_python(tmp_path, monkeypatch, code):
+def test_python(tmp_path, monkeypatch, code, request):
+    code = with_own_bucket(code, request)
     monkeypatch.chdir(tmp_path)
     model = nn.Sequential(nn.Linear(4, 1))
     model.forward = lambda rows: model[0](rows).square().mean()

@@ -257,8 +257,8 @@ class RcloneRemote final : public Remote {
   // mirror is empty if the folder above it exists.
   void check_parent() const {
     const bool is_bucket = address_.kind != Address::Kind::rclone;
-    const std::size_t end = top_.find_last_of("/:", top_.size() - 2);
-    const std::string parent = top_.substr(0, end == std::string::npos ? end : end + 1);
+    const std::size_t slash = top_.rfind('/', top_.size() - 2);
+    const std::string parent = top_.substr(0, (slash == std::string::npos ? top_.find(':') : slash) + 1);
     if (std::string ignored; !is_bucket && list_into(ignored, {"--dirs-only"}, parent)) return;
     throw SetupError(ErrorCode::not_found,
                      fmt::format("can't list {}: there is no {} {}", address_.text,
