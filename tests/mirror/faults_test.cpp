@@ -72,7 +72,7 @@ struct Sender {
   Context context;
   Mirror mirror;
   Link link{context, mirror};
-  Uploader uploader{link, true};
+  std::optional<Uploader> uploader{std::in_place, link, true};
 };
 
 constexpr std::size_t frozen_count = 300'000;
@@ -137,7 +137,7 @@ bool survives(const MirroredRun& prepared, Fault fault, int number) {
     if (fault == Fault::fails_after_effect && is_due(what)) throw Error(ErrorCode::io, "injected");
   };
   try {
-    sender.uploader.catch_up(true);
+    sender.uploader->catch_up(true);
   } catch (const Error& error) {
     INFO(failed << ": " << error.what());
     REQUIRE(error.code() == ErrorCode::io);
@@ -146,8 +146,9 @@ bool survives(const MirroredRun& prepared, Fault fault, int number) {
   number = -2;
   check_safe(run, {2, 4});
   // Every other time, it is a new start that catches up.
+  if (failed.size() % 2 == 0) sender.uploader.reset();
   Sender next(run);
-  (failed.size() % 2 == 0 ? sender : next).uploader.catch_up(true);
+  (sender.uploader ? sender : next).uploader->catch_up(true);
   CHECK(steps_of(Store(run.mirror).list(true)) == Steps{2, 4, 5});
   CHECK(live_steps(run.local) == Steps{5});
   check_all_whole(run.mirror);
@@ -177,7 +178,7 @@ TEST_CASE_METHOD(MirroredRun, "a frozen base is uploaded once, also for majors a
   train_frozen(local, 8, options(policy, 0));
   come_back();
   Sender sender(*this);
-  sender.uploader.catch_up(true);
+  sender.uploader->catch_up(true);
   CHECK(live_steps(mirror) == Steps{3, 6, 7, 8});
   CHECK(sender.remote->bytes_put < frozen_count * sizeof(float) / 10);
   check_all_whole(mirror);
@@ -212,9 +213,10 @@ TEST_CASE("a pin on the mirror either fails or holds, whenever it comes during a
       return true;
     };
     try {
-      sender.uploader.catch_up(true);
+      sender.uploader->catch_up(true);
     } catch (const Error&) {
-      Sender(run).uploader.catch_up(true);
+      sender.uploader.reset();
+      Sender(run).uploader->catch_up(true);
     }
     if (!is_pinned) break;
     INFO(number);
@@ -237,7 +239,7 @@ TEST_CASE("whenever a second trainer claims the mirror, the line there stays one
       return true;
     };
     try {
-      sender.uploader.catch_up(true);
+      sender.uploader->catch_up(true);
     } catch (const Error&) {
       // The first trainer may also find its own upload cleared away.
     }
@@ -268,10 +270,23 @@ TEST_CASE_METHOD(MirroredRun,
     trainer.manager.wait();
     return true;
   };
-  sender.uploader.catch_up(true);
+  sender.uploader->catch_up(true);
   CHECK(sent == Steps{1, 4, 21, 8, 31, 12, 16, 20, 24, 28});
   CHECK(live_steps(mirror) == Steps{4, 8, 12, 16, 20, 24, 28, 31});
   CHECK(live_steps(local) == live_steps(mirror));
+}
+
+TEST_CASE_METHOD(MirroredRun, "an upload that keeps failing holds up neither the others nor the prune") {
+  train(local, 1, options({.keep_last = 1, .major_every = 2}));
+  train(local, 6, {.every = 1, .retention = {.keep_last = 1, .major_every = 2}});
+  Sender sender(*this);
+  sender.remote->before = [](const std::string& what) {
+    return !what.starts_with("put step-00000002") || !what.ends_with(".data")
+               ? true
+               : throw Error(ErrorCode::io, "injected");
+  };
+  CHECK(error_from(ErrorCode::io, [&] { sender.uploader->catch_up(true); }) == "injected");
+  CHECK(live_steps(mirror) == Steps{4, 6});
 }
 
 TEST_CASE_METHOD(MirroredRun, "a download that fails at any call leaves no folder that looks whole") {

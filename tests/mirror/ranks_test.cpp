@@ -129,6 +129,46 @@ TEST_CASE_METHOD(
   check_all_whole(mirror);
 }
 
+TEST_CASE_METHOD(TwoHosts, "a save whose part is lost is never reported as committed") {
+  std::barrier resumed(4, [&]() noexcept { go_down(); });
+  std::barrier saved(4, [&]() noexcept {
+    fs::remove(fs::directory_iterator(other / ".parts")->path() / "rank-00003.data");
+    come_back();
+  });
+  Options settings = options();
+  settings.async = false;
+  run(4, settings, [&](RankTrainer& trainer) {
+    trainer.resume();
+    resumed.arrive_and_wait();
+    trainer.step();
+    saved.arrive_and_wait();
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      try {
+        trainer.manager.wait();
+        expect(false);
+      } catch (const Error& error) {
+        expect(std::string_view(error.what()).find("none of the job's hosts") != std::string_view::npos);
+      }
+    }
+    trainer.step();
+    trainer.manager.close();
+  });
+  CHECK(steps_of(Store(mirror).list(true)) == Steps{2});
+}
+
+TEST_CASE("ranks wait for one that is busy with a download for longer than their timeout", "[slow]") {
+  MemoryJob job;
+  const int slow = GENERATE(0, 1);
+  run_ranks(job, 2, [&](const RankPtr& ranks) {
+    Team team({ranks->rank(), 2}, 0.5);
+    team.connect(ranks);
+    for (const double end = steady_seconds() + 1.3; team.rank() == slow && steady_seconds() < end;
+         sleep_seconds(0.01))
+      team.note_busy();
+    team.barrier(team.next_round("end", 0, "to end"));
+  });
+}
+
 TEST_CASE_METHOD(TwoHosts, "a damaged part on either host is read from the mirror instead") {
   train(0, 2, options());
   const std::string id = Store(mirror).find("latest").id;
@@ -150,6 +190,7 @@ TEST_CASE_METHOD(TwoHosts, "with separate disks, metrics and rollbacks reach che
     }
     trainer.manager.close();
   });
+  CHECK(parts_in(other) == 1);
   CHECK(live_steps(mirror) == Steps{2, 5});
   CHECK(steps_of(Store(GENERATE(true, false) ? local : mirror).rollback("best").abandoned) == Steps{5});
   train(2, 3, settings);

@@ -59,6 +59,59 @@ TEST_CASE_METHOD(MirroredRun,
   CHECK(Store(other).find("2").pinned);
 }
 
+TEST_CASE_METHOD(MirroredRun, "a second copy never changes the run's policy or pins") {
+  train(local, 2, options({.keep_last = 2}));
+  Store(local).pin("1");
+  sync_directories(local, other);
+  Store(local).set_policy({}, {"keep_last"});
+  Store(local).unpin("1");
+  Store(other).set_policy({.keep_major = 1});
+  sync_directories(local, other);
+  CHECK(Store(local).policy() == Retention{});
+  CHECK(!Store(local).find("1").pinned);
+  CHECK(Store(other).policy() == Retention{.keep_major = 1});
+}
+
+TEST_CASE_METHOD(MirroredRun,
+                 "sync sends the older majors of a disk that was moved, or says why it does not") {
+  train(local, 1, options({.major_every = 1}));
+  go_down();
+  train(local, 3, options({.major_every = 1}, 0));
+  come_back();
+  // Only the newest arrives before the machine is lost.
+  const std::string second = Store(local).find("2").id;
+  fs::rename(local / second, temp / second);
+  sync_directories(local, mirror);
+  fs::rename(temp / second, local / second);
+  const fs::path rescued = temp / "rescued";
+  fs::rename(local, rescued);
+  Store(rescued).pin("3");
+  if (GENERATE(true, false)) {
+    CHECK(step_on_new_machine({.major_every = 1}) == 3);
+    CHECK(run_ckpt({"sync", rescued, mirror}).status == 4);
+    sync_directories(mirror, rescued);
+  }
+  CHECK(sync_directories(rescued, mirror).copied == std::vector{second});
+  CHECK(Store(mirror).find("3").pinned);
+}
+
+TEST_CASE_METHOD(MirroredRun, "sync from a copy sends its pins and policy, and leaves the owner alone") {
+  ToyTrainer trainer(local, options());
+  trainer.resume();
+  trainer.train_to(2);
+  wait_for_steps(mirror, {1, 2});
+  sync_directories(mirror, other);
+  Store(other).pin("1");
+  Store(other).set_policy({.keep_last = 1});
+  sync_directories(other, mirror);
+  trainer.train_to(4);
+  trainer.manager.close();
+  CHECK(trainer.warnings.text().empty());
+  CHECK(live_steps(mirror) == Steps{1, 4});
+  sync_directories(mirror, other);
+  CHECK_THAT(run_ckpt({"log", other}).out, ContainsSubstring("finished"));
+}
+
 TEST_CASE_METHOD(MirroredRun, "sync never writes into a folder of another origin") {
   train(local, 2, {.every = 1});
   train(other, 1, {.every = 1});

@@ -221,6 +221,50 @@ TEST_CASE_METHOD(MirroredRun, "a rollback on the mirror holds, also against a tr
   CHECK(step_on_new_machine() == 5);
 }
 
+TEST_CASE_METHOD(MirroredRun,
+                 "a rollback that is undone on the mirror sets aside nothing that it had not got") {
+  train(local, 3, options());
+  if (GENERATE(true, false)) {
+    train(local, 6, {.every = 1});
+    Store(mirror).rollback("2");
+    Store(mirror).undo_rollback();
+  } else {
+    ToyTrainer trainer(local, options());
+    trainer.resume();
+    Store(mirror).rollback("2");
+    trainer.train_to(5);
+    while (trainer.warnings.text().empty()) sleep_seconds(0.01);
+    Store(mirror).undo_rollback();
+    trainer.train_to(6);
+    trainer.manager.close();
+    CHECK(live_steps(mirror).back() == 6);
+  }
+  train(local, 6, options());
+  CHECK(Store(local).list(true).size() == 6);
+  CHECK(live_steps(mirror) == Steps{1, 2, 3, 4, 5, 6});
+}
+
+TEST_CASE_METHOD(MirroredRun, "uploads go on after a second resume has failed") {
+  ToyTrainer trainer(local, options());
+  trainer.resume();
+  trainer.train_to(1);
+  error_from(ErrorCode::mismatch, [&] { trainer.resume({.only = {"absent"}}); });
+  trainer.train_to(2);
+  trainer.manager.close();
+  CHECK(live_steps(mirror) == Steps{1, 2});
+}
+
+TEST_CASE_METHOD(MirroredRun, "a fault on this machine is no outage, so a stale disk does not go on") {
+  train(local, 1, options());
+  train(other, 2, options());
+  write_text(temp / "file", "");
+  const fs::path usual = fs::temp_directory_path();
+  setenv("TMPDIR", (temp / "file").c_str(), 1);
+  ToyTrainer trainer(local, options());
+  setenv("TMPDIR", usual.c_str(), 1);
+  CHECK_THAT(error_from(ErrorCode::invalid_argument, [&] { trainer.resume(); }), ContainsSubstring("TMPDIR"));
+}
+
 TEST_CASE_METHOD(MirroredRun, "with keep_local, references, pins, metrics and rollbacks see both places") {
   const Retention policy{.keep_best = 1, .best_metric = "score", .keep_local = 1};
   {

@@ -151,7 +151,7 @@ bool lose_the_machine(MirrorWorld& world) {
   const auto infos = world.list_both();
   for (Saved& it : world.model.saved) {
     const ckpt::CheckpointInfo* info = World::with_serial(infos, it.serial);
-    it.gone = !info;
+    it.gone |= !info;
     if (info && !info->metadata->metrics.contains("score")) it.score.reset();
   }
   return true;
@@ -253,7 +253,7 @@ constexpr std::array<Action<MirrorWorld>, 11> mirror_actions{{{"train", 8, train
                                                               {"undo", 3, undo},
                                                               {"policy", 2, set_policy},
                                                               {"prune", 4, prune},
-                                                              {"damage", 2, damage_and_resume}}};
+                                                              {"damage", 4, damage_and_resume}}};
 
 void run_history(History<MirrorWorld>& history, int length) {
   while (!history.act("policy", set_policy)) {

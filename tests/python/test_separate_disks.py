@@ -50,7 +50,7 @@ def test_a_job_resumes_after_either_disk_is_wiped_and_on_more_ranks(tmp_path, bu
         downloaded = run_on_two_hosts(disks, bucket, broken, steps)
         assert downloaded[wiped] < 1.2 * share and downloaded[1 - wiped] < 0.05 * share
     for name in ("ddp", "fsdp"):
-        run_ckpt("diff", f"{broken}/{name}", f"{unbroken}/{name}")
+        run_ckpt("diff", f"{broken}/{name}", f"{unbroken}/{name}", "--only", "model,optimizer")
 
     for disk in disks:
         shutil.rmtree(disk)

@@ -36,16 +36,19 @@ std::size_t common_moves(const StoreState& first, const StoreState& second) {
                                   first.moves.begin());
 }
 
-bool has_unmade_rollback(const StoreState& state, const MirrorScan& scan) {
-  return std::ranges::any_of(
-      scan.changes(), [&](const Change& it) { return it.moves_line() && !state.changes.contains(it.name); });
+bool has_rollback_to_make(const StoreState& state, const MirrorScan& scan) {
+  const std::set<std::string> undone = undone_moves(scan.changes(), state);
+  const auto is_to_make = [&](const Change& it) {
+    return it.moves_line() && !state.changes.contains(it.name) && !undone.contains(it.name);
+  };
+  return std::ranges::any_of(scan.changes(), is_to_make);
 }
 
 void refuse_rollback(const StoreState& state, const MirrorScan& scan) {
-  if (!has_unmade_rollback(state, scan)) return;
+  if (!has_rollback_to_make(state, scan)) return;
   throw Refusal(ErrorCode::busy,
-                fmt::format("the run has been rolled back on {}, and goes on from there when its "
-                            "trainer is restarted",
+                fmt::format("the run has been rolled back on {0}; it goes on from there once a trainer "
+                            "resumes with that mirror, or after `ckpt sync {0} DIR`",
                             scan.context().directory.native()));
 }
 
@@ -125,12 +128,14 @@ bool is_overtaken(const Context& local, const Change& change) {
 void make_changes(const Link& link, const MirrorScan& scan) {
   const Context& local = link.local;
   BothPlaces both(local, link.mirror, scan.files());
+  const std::set<std::string> undone = undone_moves(scan.changes(), both.catalog.state());
   for (const Change& change : scan.changes()) {
     if (both.catalog.state().changes.contains(change.name)) continue;
     const auto change_policy = [&] { write_policy(local, with_change(read_policy(local), change)); };
     if (change.kind == Change::Kind::policy && !try_policy_change(change_policy)) continue;
     add_metrics(local, change.id, change.metrics, true);
-    const bool applies = change.kind != Change::Kind::damage && !is_overtaken(local, change);
+    const bool applies =
+        change.kind != Change::Kind::damage && !undone.contains(change.name) && !is_overtaken(local, change);
     StoreState state = applies ? with_change(both.catalog, change) : both.catalog.state();
     state.changes.insert(change.name);
     both.catalog.store_state(std::move(state));
@@ -198,14 +203,18 @@ Lead compare_lines(const Catalog& local, const MirrorScan& scan) {
                   only_there ? only_there->name() : "a rollback"));
 }
 
+bool is_behind(const Catalog& local, const MirrorScan& scan) {
+  return compare_lines(local, scan).mirror_is_ahead || has_rollback_to_make(local.state(), scan);
+}
+
 void merge_from_mirror(const Link& link, const MirrorScan& scan, Merge how) {
   const Context& context = link.local;
   const std::optional<MirrorRecord> record = link.record();
   const bool has_new_owner = !record || record->owner != scan.owner();
+  const bool is_others = !record || record->claim != scan.owner();
   std::vector<std::string> wanted;
   for (const std::string_view name : {events_name, sizes_name}) {
-    if (how == Merge::follow && has_new_owner && scan.files().has(std::string(name)))
-      wanted.emplace_back(name);
+    if (how == Merge::follow && is_others && scan.files().has(std::string(name))) wanted.emplace_back(name);
   }
   const Texts others = link.mirror.get_texts(wanted);
 
@@ -221,10 +230,14 @@ void merge_from_mirror(const Link& link, const MirrorScan& scan, Merge how) {
                               link.mirror.address().text, context.directory.native()));
   }
   if (how == Merge::stay) refuse_rollback(local.state(), scan);
+  // A second copy only receives. With no record of it, its old pins and settings would pass for changes.
+  if (how == Merge::stay && !link.is_recorded) return;
   const bool mirror_leads =
       mirror_is_ahead || (how == Merge::follow && has_new_owner && !local_is_ahead && !scan.is_empty());
 
-  try_policy_change([&] { merge_policy(context, scan, record ? record->policy : Settings{}, mirror_leads); });
+  if (record || mirror_leads || !has_policy_file(context))
+    try_policy_change(
+        [&] { merge_policy(context, scan, record ? record->policy : Settings{}, mirror_leads); });
   for (const Item& item : local.items()) {
     const std::string* text = scan.files().text(MirrorFiles::name_in(item.name(), metrics_name));
     if (text && item.ours && scan.whole(item.name(), *item.entry.identity()))
@@ -234,10 +247,14 @@ void merge_from_mirror(const Link& link, const MirrorScan& scan, Merge how) {
   StoreState state =
       merged_state(local, scan, record && record->state ? *record->state : StoreState{}, mirror_leads);
   if (state != local.stored_state()) local.store_state(std::move(state));
-  for (const auto& [name, text] : others) {
-    if (name == events_name && mirror_leads) merge_log(context, text);
-    if (name != events_name && !context.fs->status(context.directory / name))
-      replace_file(*context.fs, context.directory / name, text);
+  try {
+    for (const auto& [name, text] : others) {
+      if (name == events_name && !local_is_ahead) merge_log(context, text);
+      if (name != events_name && !context.fs->status(context.directory / name))
+        replace_file(*context.fs, context.directory / name, text);
+    }
+  } catch (const Error& error) {
+    context.log.warn("{}; checkpoints are not affected", error.what());
   }
   make_changes(link, scan);
   link.update_record([&](MirrorRecord& it) {
@@ -251,6 +268,7 @@ void merge_changes(const Link& link, const MirrorScan& scan) {
   const std::optional<StoreState> state = read_state(link.local);
   if (!state) fail(ErrorCode::io, "{} is missing", (link.local.directory / state_name).native());
   refuse_rollback(*state, scan);
+  if (!link.is_recorded) return;
   if (std::ranges::all_of(scan.changes(), [&](const Change& it) { return state->changes.contains(it.name); }))
     return;
   const Lock lock = lock_store(link.local);
@@ -259,8 +277,9 @@ void merge_changes(const Link& link, const MirrorScan& scan) {
 
 void assume_merged_state(Catalog& both, const Catalog& local, const MirrorScan& scan) {
   if (compare_lines(local, scan).mirror_is_ahead) both.assume_state(scan.owner_state());
+  const std::set<std::string> undone = undone_moves(scan.changes(), both.state());
   for (const Change& change : scan.changes()) {
-    if (change.moves_line() && !both.state().changes.contains(change.name))
+    if (change.moves_line() && !undone.contains(change.name) && !both.state().changes.contains(change.name))
       both.assume_state(with_change(both, change));
   }
 }

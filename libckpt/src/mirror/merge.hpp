@@ -17,6 +17,9 @@ struct Lead {
 // Throws a Refusal if the mirror is another run's, or if both sides are ahead.
 Lead compare_lines(const Catalog& local, const MirrorScan& scan);
 
+// Whether the mirror has a later line than the directory, or a rollback that it lacks.
+bool is_behind(const Catalog& local, const MirrorScan& scan);
+
 enum class Merge : std::uint8_t {
   // No trainer has resumed from the directory yet, so it takes on a line that the mirror has moved.
   follow,

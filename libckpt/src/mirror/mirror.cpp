@@ -17,7 +17,13 @@ namespace {
 class ScratchFolder {
  public:
   ScratchFolder(FileSystem& fs, const Path& parent) : path(parent / ("ckpt-" + random_hex())), fs_(fs) {
-    create_directories(fs, path);
+    try {
+      create_directories(fs, path);
+    } catch (const Error& error) {
+      throw SetupError(
+          error.code(),
+          fmt::format("{}; a mirror needs a temporary directory, which TMPDIR names", error.what()));
+    }
   }
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
@@ -93,15 +99,24 @@ void MirrorScan::read_claim() {
 }
 
 void MirrorScan::read_changes() {
+  std::vector<Change> found;
   for (const auto& [name, text] : files_->texts) {
     if (!is_change_name(name)) continue;
     try {
       Change change = with_context(name, [&] { return parse_change(text); });
       change.name = name;
-      if (change.store == owner_state_.store) apply(change);
+      if (change.store == owner_state_.store) found.push_back(std::move(change));
     } catch (const Error& error) {
       // The command that was cut short here has reported its failure.
       if (error.code() != ErrorCode::damaged) throw;
+    }
+  }
+  const std::set<std::string> undone = undone_moves(found, owner_state_);
+  for (const Change& change : found) {
+    if (undone.contains(change.name)) {
+      changes_.push_back(change);
+    } else {
+      apply(change);
     }
   }
 }

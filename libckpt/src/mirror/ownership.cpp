@@ -42,19 +42,14 @@ void check_not_older(const StoreState& local, const MirrorScan& scan) {
 Ownership::Ownership(const Link& link) : link_(link), place_(directory_token(link.local)) {}
 
 bool Ownership::has_last_claim(const MirrorScan& scan) const {
-  if (scan.owner().find(place_) == std::string::npos) return false;
-  return !link_.is_recorded || link_.record().value_or(MirrorRecord{}).claim == scan.owner();
-}
-
-void Ownership::keep_last_claim(const MirrorScan& scan) {
-  merge_from_mirror(link_, scan, Merge::stay);
-  owner_ = scan.owner();
+  if (!link_.is_recorded) return scan.owner().find(place_) != std::string::npos;
+  const std::optional<MirrorRecord> record = link_.record();
+  return record && !record->is_copy && !scan.owner().empty() && record->claim == scan.owner();
 }
 
 std::shared_ptr<MirrorScan> Ownership::claim(const MirrorScan& scan, Merge how) {
   // The generation also rises past a claim that has vanished, as under a mount that was absent for a while.
-  const std::string last = std::max({scan.owner(), owner_, link_.record().value_or(MirrorRecord{}).owner});
-  merge_from_mirror(link_, scan, how);
+  const std::string last = std::max({scan.owner(), owner_, link_.record().value_or(MirrorRecord{}).claim});
   owner_ = next_owner(last, place_ + random_hex());
   {
     const Lock lock = lock_store(link_.local);
@@ -64,9 +59,21 @@ std::shared_ptr<MirrorScan> Ownership::claim(const MirrorScan& scan, Merge how) 
     });
   }
   bool has_policy = false;
-  link_.mirror.put_texts(outdated_state(scan, Catalog(link_.local), has_policy));
+  Texts texts = outdated_state(scan, Catalog(link_.local), has_policy);
+  std::erase_if(texts, [](const auto& it) { return !it.first.starts_with(records_folder_name); });
+  link_.mirror.put_texts(texts);
   std::shared_ptr<MirrorScan> claimed = link_.mirror.scan();
   check(claimed->files().listing);
+  // Another owner has written since the merge, and this claim would hide what it wrote.
+  const auto is_unmerged = [&](const std::string& it) {
+    return !scan.files().has(it) && !texts.contains(it);
+  };
+  if (std::ranges::any_of(claim_names(claimed->files().listing), is_unmerged)) {
+    link_.mirror.remote().remove({texts.begin()->first});
+    owner_.clear();
+    fail(ErrorCode::busy, "another trainer has written to {} at the same moment",
+         link_.mirror.address().text);
+  }
   if (claimed->owner() != owner_)
     fail(ErrorCode::io, "{} does not show what was just written to it", link_.mirror.address().text);
   const Lock lock = lock_store(link_.local);
@@ -130,7 +137,10 @@ Ownership::InStep Ownership::bring_in_step() {
   for (int attempt = 1; attempt <= attempts; ++attempt) {
     InStep now{link_.mirror.scan()};
     check(now.scan->files().listing);
-    if (owner_.empty() || now.scan->owner() != owner_) now.scan = claim(*now.scan, Merge::stay);
+    if (owner_.empty() || now.scan->owner() != owner_) {
+      merge_from_mirror(link_, *now.scan, Merge::stay);
+      now.scan = claim(*now.scan, Merge::stay);
+    }
     const MirrorScan& scan = *now.scan;
     merge_changes(link_, scan);
     {

@@ -16,9 +16,10 @@ class Ownership {
  public:
   explicit Ownership(const Link& link);
 
-  // These two merge first. The second is for `ckpt sync`, and goes on under the directory's last claim.
+  // These two follow merge_from_mirror(). The second is for `ckpt sync`, and goes on under the directory's
+  // last claim.
   std::shared_ptr<MirrorScan> claim(const MirrorScan& scan, Merge how);
-  void keep_last_claim(const MirrorScan& scan);
+  void keep_last_claim(const MirrorScan& scan) { owner_ = scan.owner(); }
   bool has_last_claim(const MirrorScan& scan) const;
 
   // Throws a Refusal if another has taken over.

@@ -84,6 +84,12 @@ void note_parts_committed(const Context& context, const std::string& id) {
   remove_file_if_there(*context.fs, parts_folder(context, id) / manifest_name);
 }
 
+void pass_over_parts(const Context& context, const std::string& id) {
+  remove_file_if_there(*context.fs, parts_folder(context, id) / manifest_name);
+  const Lock lock = lock_store(context);
+  update_mirror_record(context, [&](MirrorRecord& record) { record.checkpoints.erase(id); });
+}
+
 MirrorFiles with_uncommitted_parts(const Context& context, MirrorFiles files) {
   const MirrorRecord record = read_mirror_record(context).value_or(MirrorRecord{});
   for (const auto& [id, noted] : record.checkpoints) {

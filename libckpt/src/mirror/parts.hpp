@@ -20,9 +20,11 @@ void begin_parts(const Context& context, const std::string& id, const std::strin
 // On rank 0, once every rank's files are durable.
 void finish_parts(const Context& context, const Manifest& manifest);
 
-// On rank 0. The second forgets the manifest of a checkpoint that is now in the mirror.
+// On rank 0. The other two forget the manifest of a save that is now in the mirror, or that the policy no
+// longer keeps.
 std::map<std::string, Manifest> uncommitted_parts(const Context& context);
 void note_parts_committed(const Context& context, const std::string& id);
+void pass_over_parts(const Context& context, const std::string& id);
 
 // Returns `files` as they will be once the parts that mirror.json lists have been committed.
 MirrorFiles with_uncommitted_parts(const Context& context, MirrorFiles files);

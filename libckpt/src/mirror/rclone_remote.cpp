@@ -133,16 +133,24 @@ class RcloneRemote final : public Remote {
     return files;
   }
 
+  // A try that a signal has ended may leave the parts of an upload, which the next one does not take up.
   void put(const Path& local, const Words& names) override {
-    if (!names.empty()) require(transfer("write to", {"--copy-links"}, local, top_, names));
+    if (names.empty()) return;
+    Call call = transfer("write to", {"--copy-links"}, local, top_, names);
+    call.after_signal = [&] {
+      for (const std::string& name : names) {
+        if (name.ends_with(".data") || name.ends_with(".index")) abort_upload(name);
+      }
+    };
+    require(run(call));
   }
 
   // Every reader checks the files' own checksums, so rclone need not hash them.
   void get(const Words& names, const Path& local) override {
     if (names.empty()) return;
     create_directories(real_file_system(), local, Owner::directory);
-    transfer("read", {"--ignore-checksum", "--transfers", names.size() > 64 ? "32" : "8"}, top_, local,
-             names);
+    run(transfer("read", {"--ignore-checksum", "--transfers", names.size() > 64 ? "32" : "8"}, top_, local,
+                 names));
   }
 
   void read(const std::string& name, std::uint64_t offset, std::uint64_t size, const Sink& sink) override {
@@ -160,7 +168,9 @@ class RcloneRemote final : public Remote {
   }
 
   void copy(const std::string& from, const std::string& to, bool /*may_link*/) override {
-    require(run({"copy a file in", fixed({"copyto", "--no-check-dest", "--", top_ + from, top_ + to})}));
+    Call call{"copy a file in", fixed({"copyto", "--no-check-dest", "--", top_ + from, top_ + to})};
+    call.after_signal = [&] { abort_upload(to); };
+    require(run(call));
   }
 
   void remove(const Words& names) override {
@@ -187,6 +197,7 @@ class RcloneRemote final : public Remote {
     std::string input{};
     std::function<void(std::string_view)> on_output{};
     bool is_brief = false;  // It moves no data, so an outage should show soon.
+    std::function<void()> after_signal = [] {};
   };
 
   static std::function<Words()> fixed(Words words) {
@@ -212,7 +223,10 @@ class RcloneRemote final : public Remote {
       if (status.code == 0 || status.code == exit_no_directory) return status.code == 0;
       // A scheduler may signal every process of the job, and rclone's own handler turns that into an exit
       // code.
-      if (status.code > 128 && attempt < tries_after_signal) continue;
+      if (status.code > 128 && attempt < tries_after_signal) {
+        call.after_signal();
+        continue;
+      }
       const std::string message = fmt::format(
           "can't {} {}: {}", call.action, address_.text,
           log.cause.empty() ? fmt::format("rclone ended with status {}", status.code) : log.one_line());
@@ -235,12 +249,12 @@ class RcloneRemote final : public Remote {
     }
   }
 
-  bool transfer(std::string_view action, Words words, const std::string& from, const std::string& to,
-                const Words& names) const {
+  static Call transfer(std::string_view action, Words words, const std::string& from, const std::string& to,
+                       const Words& names) {
     words.insert(words.begin(), "copy");
     words.insert(words.end(), {"--files-from-raw", "-", "--no-traverse", "--no-check-dest", "--stats",
                                "200ms", "--stats-log-level", "NOTICE", "--", from, to});
-    return run({action, fixed(std::move(words)), lines_of(names)});
+    return {action, fixed(std::move(words)), lines_of(names)};
   }
 
   bool list_into(std::string& text, Words words, const std::string& path) const {

@@ -49,6 +49,13 @@ std::vector<std::string> record_names(const Listing& listing, std::string_view p
 Move move_for(const Catalog& catalog, const Change& change) {
   Move move = catalog.move_to(change.sequence, change.kind == Change::Kind::undo);
   move.first = std::max(move.first, change.sequence + 1);
+  // An undo also brings back what the rollback set aside and the mirror had not got.
+  if (const auto undone = move.undo ? rollback_to_undo(catalog.state().moves) : std::nullopt) {
+    const std::int64_t head = catalog.state().moves[*undone].previous_latest;
+    if (std::ranges::any_of(catalog.items(),
+                            [&](const Item& it) { return it.ours && it.is_sound() && it.sequence == head; }))
+      move.parent = std::max(move.parent, head);
+  }
   const Item* latest = catalog.latest();
   move.time =
       std::max(change.time, latest && latest->metadata() ? latest->metadata()->timestamp : Timestamp{});
@@ -153,6 +160,21 @@ Retention with_change(const Retention& policy, const Change& change) {
     if (!value.empty()) settings.emplace(name, value);
   }
   return from_settings(settings);
+}
+
+std::set<std::string> undone_moves(const std::vector<Change>& changes, const StoreState& state) {
+  std::set<std::string> undone;
+  std::vector<std::string> rollbacks;
+  for (const Change& change : changes) {
+    if (!change.moves_line() || state.changes.contains(change.name)) continue;
+    if (change.kind == Change::Kind::rollback) {
+      rollbacks.push_back(change.name);
+    } else if (!rollbacks.empty()) {
+      undone.insert({rollbacks.back(), change.name});
+      rollbacks.pop_back();
+    }
+  }
+  return undone;
 }
 
 Json event_of(const Change& change) {

@@ -60,6 +60,10 @@ std::string next_change_name(const Listing& listing);
 StoreState with_change(const Catalog& catalog, const Change& change);
 Retention with_change(const Retention& policy, const Change& change);
 
+// Returns the names of the rollbacks that were undone before `state` got them, and of their undos. They
+// cancel out, because making both would set aside the checkpoints that the mirror did not have yet.
+std::set<std::string> undone_moves(const std::vector<Change>& changes, const StoreState& state);
+
 // Returns the line for the run's log.
 Json event_of(const Change& change);
 

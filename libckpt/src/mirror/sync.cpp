@@ -10,6 +10,7 @@
 #include "mirror/uploader.hpp"
 #include "store/locate.hpp"
 #include "store/locks.hpp"
+#include "store/policy_file.hpp"
 #include "store/repair.hpp"
 #include "store/safe_removal.hpp"
 #include "store/verify.hpp"
@@ -23,31 +24,62 @@ bool is_own_mirror(const Context& local, const Address& address) {
   return !record || record->is_copy || record->address.empty() || record->address == address.text;
 }
 
-bool has_unsent_checkpoint(const Catalog& local, const MirrorScan& scan) {
-  const Item* latest = local.latest();
-  return latest && latest->ours && latest->is_sound() &&
-         !scan.whole(latest->name(), *latest->entry.identity());
+// Goes by mirror.json too, so that a checkpoint which the mirror has had and pruned does not count.
+bool has_unsent_checkpoint(const Link& link, const Catalog& local, const MirrorScan& scan) {
+  const MirrorRecord record = link.record().value_or(MirrorRecord{});
+  return std::ranges::any_of(local.items(), [&](const Item& it) {
+    return it.ours && it.is_sound() && !scan.whole(it.name(), *it.entry.identity()) &&
+           !record.find(*it.entry.identity(), it.name());
+  });
 }
 
-// A trainer elsewhere may own the mirror and not have saved yet. So a sync takes over only with something new
-// to send, and not with what was left here before that trainer started. Returns false if there is nothing
-// new.
-bool take_over(const Link& link, const MirrorScan& scan, Ownership& ownership) {
-  if (ownership.has_last_claim(scan)) {
-    ownership.keep_last_claim(scan);
-    return true;
+// Returns what turns these pins and this policy into the directory's.
+std::vector<Change> changes_since(const Catalog& local, const std::set<std::int64_t>& pins,
+                                  const Settings& policy) {
+  std::vector<Change> changes;
+  for (const auto& [id, it] : local.mirror().value_or(MirrorRecord{}).checkpoints) {
+    const bool is_pinned = local.state().pins.contains(it.sequence);
+    if (is_pinned != pins.contains(it.sequence))
+      changes.push_back(
+          {.kind = is_pinned ? Change::Kind::pin : Change::Kind::unpin, .id = id, .sequence = it.sequence});
   }
-  const Catalog local(link.local);
-  const auto [local_is_ahead, mirror_is_ahead] = compare_lines(local, scan);
-  if (!scan.owner().empty() && !local_is_ahead && !mirror_is_ahead) {
-    if (!has_unsent_checkpoint(local, scan)) return false;
-    if (link.record().value_or(MirrorRecord{}).owner != scan.owner()) {
+  Settings wanted = has_policy_file(local.context()) ? to_settings(read_policy(local.context())) : policy;
+  if (wanted == policy) return changes;
+  for (const auto& [name, value] : policy) wanted.emplace(name, "");
+  changes.push_back({.kind = Change::Kind::policy, .settings = std::move(wanted)});
+  return changes;
+}
+
+// A trainer elsewhere may own the mirror. So a sync takes over only to send checkpoints or a rollback, and
+// only from an owner that this directory has been merged with. Returns whether it owns the mirror now.
+bool take_over(const Link& link, MirrorScan& scan, Ownership& ownership) {
+  const bool is_ours = ownership.has_last_claim(scan);
+  if (!is_ours && link.is_recorded && !scan.owner().empty()) {
+    const Catalog local(link.local);
+    const MirrorRecord record = link.record().value_or(MirrorRecord{});
+    const Lead lead = compare_lines(local, scan);
+    const bool must_own = lead.local_is_ahead || has_unsent_checkpoint(link, local, scan);
+    if (!lead.mirror_is_ahead && record.owner != scan.owner()) {
+      if (!must_own && changes_since(local, record.state.value_or(StoreState{}).pins, record.policy).empty())
+        return false;
       fail(ErrorCode::busy,
            "a trainer on {0} has claimed {1}; if that has ended, run `ckpt sync {1} {2}` first",
            scan.claim().host, link.mirror.address().text, link.local.directory.native());
     }
+    if (!must_own) {
+      merge_from_mirror(link, scan, Merge::stay);
+      const Settings policy = to_settings(read_policy(scan.context()));
+      for (Change& change : changes_since(Catalog(link.local), scan.catalog().state().pins, policy))
+        link.mirror.publish(scan, std::move(change));
+      return false;
+    }
   }
-  ownership.claim(scan, Merge::stay);
+  merge_from_mirror(link, scan, Merge::stay);
+  if (is_ours) {
+    ownership.keep_last_claim(scan);
+  } else {
+    ownership.claim(scan, Merge::stay);
+  }
   return true;
 }
 
@@ -63,11 +95,9 @@ SyncReport send_run(const Context& local, const Address& address, const Progress
   }
   const Mirror mirror(local, address);
   const Link link{local, mirror, is_own_mirror(local, address)};
-  const Lock lock = take_lock(*local.fs, local.directory / upload_lock_name, LockMode::exclusive, true);
-  if (!lock && link.is_recorded)
-    fail(ErrorCode::busy, "{} is being mirrored by its trainer or by another sync", local.directory.native());
-
   Uploader uploader(link, false);
+  if (!uploader.lock_directory())
+    fail(ErrorCode::busy, "{} is being mirrored by its trainer or by another sync", local.directory.native());
   mirror.remote().tick = [&](std::uint64_t bytes) {
     progress(std::min(uploader.bytes_sent() + bytes, uploader.bytes_in_all()), uploader.bytes_in_all());
   };

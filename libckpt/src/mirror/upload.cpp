@@ -47,11 +47,17 @@ class Upload {
       first[MirrorFiles::name_in(id_, metrics_name)] = std::move(*metrics);
     link_.mirror.put_texts(first);
     if (!foreign.empty()) others->start_sending(id_, foreign);
-    for (auto& [file, match] : copies) {
-      if (!copy_on_server(file, match)) own.push_back(std::move(file));
+    std::exception_ptr failure;
+    try {
+      for (auto& [file, match] : copies) {
+        if (!copy_on_server(file, match)) own.push_back(std::move(file));
+      }
+      check_and_put(fs_, remote_, top_, id_, own, small_files());
+    } catch (const Error&) {
+      failure = std::current_exception();  // The other hosts must have stopped before the folder is cleared.
     }
-    check_and_put(fs_, remote_, top_, id_, own, small_files());
     if (!foreign.empty()) others->wait(remote_.tick);
+    if (failure) std::rethrow_exception(failure);
     commit(ownership);
   }
 

@@ -58,7 +58,7 @@ std::string UploadThread::wait(double seconds, bool once) {
   });
   changed_.notify_all();
   const double deadline = steady_seconds() + seconds;
-  while (!is_refused_ && (tried_ < wanted || !(once || status_.is_final))) {
+  while (tried_ < wanted || !(once || status_.is_final)) {
     if (steady_seconds() >= deadline) {
       const std::string cause = status_.problem.empty() ? "" : "; " + status_.problem;
       return fmt::format("mirror_timeout_seconds ({:g}) is over{}", seconds, cause);
@@ -83,17 +83,13 @@ std::string UploadThread::stamp_of_own_files() const {
 }
 
 UploadStatus UploadThread::try_once(std::int64_t sequence, bool is_awaited) {
-  const Context& local = link_.local;
   try {
-    if (!lock_) lock_ = take_lock(*local.fs, local.directory / upload_lock_name, LockMode::exclusive, true);
     UploadStatus status{sequence, "", true};
     for (const auto& [id, cause] : uploader_.catch_up(is_awaited).unsendable)
       status.problem = fmt::format("{} can't be sent: {}", id, cause);
     return status;
   } catch (const Refusal& refusal) {
-    const std::scoped_lock guard(mutex_);
-    is_refused_ = true;
-    return status_ = {sequence, refusal.what(), true};
+    return {sequence, refusal.what(), true, true};
   } catch (const std::exception& error) {
     return {sequence, error.what(), false};
   }
@@ -102,7 +98,7 @@ UploadStatus UploadThread::try_once(std::int64_t sequence, bool is_awaited) {
 // An outage gets one warning, whatever its errors say.
 void UploadThread::warn_of(const UploadStatus& status) {
   const Context& local = link_.local;
-  const std::string kind = status.is_final ? status.problem : outage;
+  const std::string kind = status.is_refusal ? "refusal" : status.is_final ? status.problem : outage;
   const std::string before = std::exchange(warned_, kind);
   if (kind == before) return;
   if (kind.empty()) {
@@ -110,9 +106,9 @@ void UploadThread::warn_of(const UploadStatus& status) {
     return note_event(local, "mirror caught up", "", "");
   }
   const char* consequence =
-      !status.is_final ? "checkpoints wait on the local disk until the mirror answers again"
-      : is_refused_    ? "this trainer now saves only to its own disk, and changes nothing there"
-                       : "the others are mirrored as usual";
+      !status.is_final    ? "checkpoints wait on the local disk until the mirror answers again"
+      : status.is_refusal ? "this trainer now saves only to its own disk, and changes nothing there"
+                          : "the others are mirrored as usual";
   local.log.warn("{}; {}", status.problem, consequence);
   note_event(local, "mirror behind", "", status.problem);
 }
@@ -126,11 +122,9 @@ void UploadThread::run() {
     begun_ = asked_;
     const std::int64_t sequence = sequence_;
     const bool is_awaited = waiters_ > 0;
-    const UploadStatus refusal = status_;
     guard.unlock();
     const std::string stamp = stamp_of_own_files();
-    const UploadStatus status =
-        is_refused_ ? UploadStatus{sequence, refusal.problem, true} : try_once(sequence, is_awaited);
+    const UploadStatus status = try_once(sequence, is_awaited);
     if (is_stopping_) return;
     warn_of(status);
     report_(status);

@@ -19,7 +19,8 @@ struct Cancelled : std::exception {};
 struct UploadStatus {
   std::int64_t sequence = -1;  // The save with this number had been made when the try began.
   std::string problem{};  // If it is empty, that save and all before it have arrived or were passed over.
-  bool is_final = false;  // There will be no further try for them.
+  bool is_final = false;  // There will be no further try until something changes.
+  bool is_refusal = false;
 };
 
 // Runs an Uploader in the background, and tries again after a failure. Any thread may call it.
@@ -52,7 +53,6 @@ class UploadThread {
   std::function<void(const UploadStatus&)> report_;
   std::atomic<bool> is_stopping_ = false;
   std::string warned_;  // The problem that the thread has last warned of.
-  Lock lock_;           // Keeps `ckpt sync` from sending the same run.
 
   std::mutex mutex_;  // Guards the fields below.
   std::condition_variable changed_;
@@ -61,7 +61,6 @@ class UploadThread {
   std::uint64_t begun_ = 0;  // The value of `asked_` when the last try began.
   std::uint64_t tried_ = 0;  // The same, for the last try that has ended.
   int waiters_ = 0;
-  bool is_refused_ = false;
   UploadStatus status_;
 
   std::thread thread_;  // Declared last, so that it starts when all else is there.

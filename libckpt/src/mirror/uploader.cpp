@@ -6,6 +6,7 @@
 #include "base/names.hpp"
 #include "events/events.hpp"
 #include "events/thinning.hpp"
+#include "formats/fail.hpp"
 #include "mirror/eviction.hpp"
 #include "mirror/parts.hpp"
 #include "mirror/removal.hpp"
@@ -19,12 +20,20 @@ namespace {
 
 constexpr std::size_t short_log_bytes = std::size_t{256} << 10;
 constexpr double long_log_seconds = 60;
+constexpr int most_turns_after_failure = 16;
 
 bool is_on_disk(const Context& local, const std::string& id) {
   return local.fs->status(local.directory / id / manifest_name).has_value();
 }
 
 }  // namespace
+
+bool Uploader::lock_directory() {
+  const Context& local = link_.local;
+  if (!link_.is_recorded) return true;
+  if (!lock_) lock_ = take_lock(*local.fs, local.directory / upload_lock_name, LockMode::exclusive, true);
+  return static_cast<bool>(lock_);
+}
 
 // What the policy would not keep among the checkpoints of both places is passed over.
 std::vector<Uploader::Waiting> Uploader::backlog(const Ownership::InStep& now, const Result& so_far) const {
@@ -42,6 +51,7 @@ std::vector<Uploader::Waiting> Uploader::backlog(const Ownership::InStep& now, c
       if (parts.contains(id)) note_parts_committed(link_.local, id);
       continue;
     }
+    if (!keeps(reason) && parts.contains(id)) pass_over_parts(link_.local, id);
     if (!item.is_sound() || !keeps(reason) || so_far.unsendable.contains(id)) continue;
     if (!parts.contains(id) && !is_on_disk(link_.local, id)) continue;
     // A bucket has no hard links, so max_bytes may have room for a minor here and not there.
@@ -146,27 +156,53 @@ bool Uploader::tidy(const Ownership::InStep& now, const std::vector<Waiting>& ba
   return result.deleted.size() > deleted_before || evict_one(link_, *now.scan, tried_to_evict_);
 }
 
+// One checkpoint that can't be read, or a mirror that is full, must not hold up the others or the prune. So a
+// failure is thrown only when nothing else is left to do, or when a few more have had their turn.
 Uploader::Result Uploader::catch_up(bool last) {
+  if (!lock_directory()) fail(ErrorCode::busy, "a sync of {} is under way", link_.local.directory.native());
   Result result;
   tried_to_evict_.clear();
   has_sent_newest_ = false;
-  for (bool has_just_sent = false;;) {
+  std::set<std::string> failed;
+  std::exception_ptr failure;
+  int turns_since_failure = 0;
+  for (bool has_just_sent = false; !failure || ++turns_since_failure < most_turns_after_failure;) {
     const Ownership::InStep now = ownership_.bring_in_step();
-    const std::vector<Waiting> waiting = backlog(now, result);
+    const std::vector<Waiting> all = backlog(now, result);
     bytes_in_all_ = bytes_sent_;
-    for (const Waiting& it : waiting) bytes_in_all_ += it.item->entry.bytes;
-    if (waiting.empty() || has_just_sent) {
-      // Once it has been tidied, an upload gets its turn, or a long eviction would hold up the newest.
-      has_just_sent = false;
-      const bool has_changed = tidy(now, waiting, result);
-      if (has_changed && waiting.empty()) continue;
-      send_other_files(last && waiting.empty());
-      if (waiting.empty()) return result;
-    } else {
-      send(now, choose(waiting, now.both->catalog), result);
-      has_just_sent = true;
+    for (const Waiting& it : all) bytes_in_all_ += it.item->entry.bytes;
+    std::vector<Waiting> waiting = all;
+    std::erase_if(waiting, [&](const Waiting& it) { return failed.contains(it.item->name()); });
+    // Uploads and tidying take turns, or a long eviction would hold up the newest checkpoint.
+    if (waiting.empty() || std::exchange(has_just_sent, false)) {
+      if (tidy(now, all, result) && waiting.empty()) continue;
+      send_other_files(last && all.empty());
+      if (!waiting.empty()) continue;
+      note_lost_parts(*now.scan, result);
+      if (all.empty()) return result;
+      break;
     }
+    const Item& item = choose(waiting, now.both->catalog);
+    has_just_sent = true;
+    try {
+      send(now, item, result);
+    } catch (const Refusal&) {
+      throw;
+    } catch (const Error&) {
+      failed.insert(item.name());
+      if (!failure) failure = std::current_exception();
+    }
+    if (result.unsendable.contains(item.name()) && !is_on_disk(link_.local, item.name()) &&
+        (!lost_ || lost_->sequence < item.sequence))
+      lost_ = {item.sequence, item.name(), result.unsendable.at(item.name())};
   }
+  std::rethrow_exception(failure);
+}
+
+void Uploader::note_lost_parts(const MirrorScan& scan, Result& result) {
+  const Item* latest = scan.catalog().latest();
+  if (lost_ && latest && latest->sequence > lost_->sequence) lost_.reset();
+  if (lost_) result.unsendable.emplace(lost_->id, lost_->cause);
 }
 
 bool Uploader::send_resume_point() {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -21,6 +22,9 @@ class Uploader {
       : link_(link), prunes_directory_(prunes_directory), ownership_(link), others_(others) {}
 
   Ownership& ownership() { return ownership_; }
+
+  // Keeps another trainer or sync from sending the directory too. Returns false if one is doing that.
+  bool lock_directory();
 
   struct Result {
     std::vector<std::string> sent{};
@@ -46,6 +50,13 @@ class Uploader {
     bool is_precious;  // The policy keeps it for longer than its place among the newest.
   };
 
+  // A save in parts that can never be committed.
+  struct LostSave {
+    std::int64_t sequence;
+    std::string id;
+    std::string cause;
+  };
+
   std::vector<Waiting> backlog(const Ownership::InStep& now, const Result& so_far) const;
   const Item& choose(const std::vector<Waiting>& backlog, const Catalog& both);
   void send(const Ownership::InStep& now, const Item& item, Result& result);
@@ -53,12 +64,15 @@ class Uploader {
   void note_sending(const std::string& id) const;
   bool tidy(const Ownership::InStep& now, const std::vector<Waiting>& backlog, Result& result);
   void send_other_files(bool last);
+  void note_lost_parts(const MirrorScan& scan, Result& result);
 
   const Link& link_;
   bool prunes_directory_;
   Ownership ownership_;
   OtherHosts* others_;
   bool has_sent_newest_ = false;
+  Lock lock_;
+  std::optional<LostSave> lost_;   // The last one, until a later save is committed.
   std::set<std::string> checked_;  // Their copies in the mirror are known to be whole.
   std::set<std::string> tried_to_evict_;
   std::map<std::string, std::uint64_t> other_files_;  // The checksum of what was last sent, by name.

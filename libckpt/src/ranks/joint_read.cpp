@@ -27,7 +27,6 @@ std::optional<std::string> follow_search(Team& team, const Context& context, con
     const Round round = next_restore_round(team);
     const Value proposed = team.receive(round);
     if (proposed.is_none()) return id;
-    if (proposed.get_if<bool>()) continue;
     id = proposed.as<std::string>();
     const Outcome outcome = outcome_of([&] {
       if (read_elsewhere && !context.fs->status(context.directory / *id / manifest_name)) {
@@ -67,8 +66,6 @@ void propose(Team& team, OpenCheckpoint& checkpoint, const UseCheckpoint& use) {
 }
 
 }  // namespace
-
-void ask_followers_to_wait(Team& team) { team.broadcast(next_restore_round(team), true); }
 
 std::optional<std::string> use_newest_together(Team& team, const std::function<Catalog&()>& catalog,
                                                const Context& context, const SearchOptions& search,

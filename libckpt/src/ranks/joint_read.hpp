@@ -16,7 +16,4 @@ std::optional<std::string> use_newest_together(Team& team, const std::function<C
                                                const UseCheckpoint& use,
                                                const ReadElsewhere& read_elsewhere = {});
 
-// On the leader, between two proposals. It keeps the followers from timing out during a long download.
-void ask_followers_to_wait(Team& team);
-
 }  // namespace ckpt::internal

@@ -99,6 +99,18 @@ void Team::disconnect() noexcept {
 
 bool Team::has_left(int rank) const { return messages_->peek(key_of("left", rank)).has_value(); }
 
+void Team::note_busy() const {
+  const double now = steady_seconds();
+  if (!ranks_ || now < last_busy_ + timeout_seconds_ / 4) return;
+  last_busy_ = now;
+  messages_->post("busy", List{rank(), now});
+}
+
+bool Team::is_any_busy(std::optional<Value>& last_sign) const {
+  const std::optional<Value> sign = messages_->peek("busy");
+  return sign != std::exchange(last_sign, sign);
+}
+
 Round Team::next_round(const std::string& kind, std::int64_t step, std::string purpose) {
   auto& [last_step, count] = counts_[kind];
   count = std::exchange(last_step, step) == step ? count + 1 : 1;
@@ -114,6 +126,7 @@ List Team::gather(const Round& round, Value own) const {
   gathered[0] = std::move(own);
   std::vector<int> missing(gathered.size() - 1);
   std::iota(missing.begin(), missing.end(), 1);
+  std::optional<Value> last_sign;
   for (Backoff backoff(round.timeout_seconds, size());;) {
     std::erase_if(missing, [&](int rank) {
       const bool is_gone = backoff.has_waited_long() && has_left(rank);
@@ -123,7 +136,9 @@ List Team::gather(const Round& round, Value own) const {
       return message.has_value();
     });
     if (missing.empty()) return gathered;
-    if (!backoff.pause()) fail_late(missing, round.purpose, round.timeout_seconds);
+    if (backoff.pause()) continue;
+    if (!is_any_busy(last_sign)) fail_late(missing, round.purpose, round.timeout_seconds);
+    backoff = Backoff(round.timeout_seconds, size());
   }
 }
 
@@ -141,13 +156,15 @@ void Team::broadcast(const Round& round, const Value& message) {
 
 // A follower waits twice as long as the leader, so that the leader can say which rank is late.
 Value Team::receive(const Round& round) const {
-  Backoff backoff(2 * round.timeout_seconds, size());
-  do {
+  std::optional<Value> last_sign;
+  for (Backoff backoff(2 * round.timeout_seconds, size());;) {
     const bool is_gone = backoff.has_waited_long() && has_left(0);
     if (const auto message = messages_->peek(round.key)) return throw_if_failure(*message);
     if (is_gone) fail_gone(0, round.purpose);
-  } while (backoff.pause());
-  fail_late({0}, round.purpose, 2 * round.timeout_seconds);
+    if (backoff.pause()) continue;
+    if (!is_any_busy(last_sign)) fail_late({0}, round.purpose, 2 * round.timeout_seconds);
+    backoff = Backoff(2 * round.timeout_seconds, size());
+  }
 }
 
 Value Team::decide(const Round& round, const std::function<Value()>& choose) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -53,6 +54,9 @@ class Team {
 
   bool has_left(int rank) const;  // Only after connect().
 
+  // Any thread calls this again and again during a long download. While a rank does, no wait times out.
+  void note_busy() const;
+
   // Rounds are numbered by kind and step, so a round that one rank misses does not shift the later ones.
   Round next_round(const std::string& kind, std::int64_t step, std::string purpose);
   // A resume calls this, because steps may then come a second time.
@@ -84,6 +88,7 @@ class Team {
 
  private:
   void disconnect() noexcept;
+  bool is_any_busy(std::optional<Value>& last_sign) const;
   void invite(const MessageStore& lobby, const std::shared_ptr<Ranks>& ranks);
   void accept_invitation(const MessageStore& lobby, const std::shared_ptr<Ranks>& ranks);
 
@@ -93,6 +98,7 @@ class Team {
   std::optional<MessageStore> messages_;
   std::map<std::string, std::pair<std::int64_t, int>> counts_;  // By kind: the last step, and its rounds.
   int generation_ = 0;
+  mutable std::atomic<double> last_busy_ = 0;
 
   std::mutex mutex_;  // Guards `broadcast_keys_`.
   std::vector<std::string> broadcast_keys_;

@@ -22,6 +22,15 @@ constexpr double status_poll_seconds = 0.05;
 constexpr double follower_grace_seconds = 3;  // A launcher ends rank 0 once another rank has exited.
 constexpr std::size_t most_ids_named = 8;
 
+class Outage : public Error {
+ public:
+  using Error::Error;
+};
+
+bool is_lasting(const Error& error) {
+  return dynamic_cast<const Refusal*>(&error) || dynamic_cast<const SetupError*>(&error);
+}
+
 Value keep_to_value(const PartsToKeep& keep) {
   return List{keep.store, keep.writer, keep.last_committed, List(keep.ids.begin(), keep.ids.end())};
 }
@@ -65,6 +74,13 @@ std::string describe_backlog(const Context& context) {
 
 }  // namespace
 
+Tick busy_tick(const Team& team) {
+  return [&team](std::uint64_t /*bytes*/) {
+    check_interrupt();
+    team.note_busy();
+  };
+}
+
 std::unique_ptr<Mirroring> Mirroring::open(const Context& context, const Options& options, Team& team,
                                            WriterKind kind) {
   if (options.mirror.empty()) return nullptr;
@@ -91,7 +107,9 @@ Mirroring::Mirroring(const Context& context, const Options& options, Team& team,
       mirror_(context, address),
       link_{context, mirror_},
       upload_mirror_(mirror_.second_connection()),
-      upload_link_{context, upload_mirror_} {}
+      upload_link_{context, upload_mirror_} {
+  mirror_.remote().tick = busy_tick(team);
+}
 
 void Mirroring::probe() const {
   try {
@@ -115,28 +133,46 @@ Uploader& Mirroring::uploader() {
   return *uploader_;
 }
 
-std::unique_ptr<MirrorResume> Mirroring::connect(StoreWriter& writer, Tick tick) {
+// Only an Outage lets the run go on from the disk. Once the mirror has been seen to be ahead, nothing is one.
+std::shared_ptr<MirrorScan> Mirroring::merge_and_claim(int tries_left) {
+  std::shared_ptr<MirrorScan> scan;
+  try {
+    scan = mirror_.scan();
+    uploader().lock_directory();  // If a sync has the lock, the claim below ends that.
+    merge_from_mirror(link_, *scan, Merge::follow);
+  } catch (const Error& error) {
+    const bool may_pass =
+        !is_lasting(error) && (error.code() == ErrorCode::io || error.code() == ErrorCode::no_space);
+    if (!may_pass || (scan && is_behind(Catalog(context_), *scan))) throw;
+    throw Outage(error.code(), error.what());
+  }
+  is_in_outage_ = false;
+  try {
+    scan = uploader().ownership().claim(*scan, Merge::follow);
+  } catch (const Error& error) {
+    if (is_lasting(error)) throw;
+    if (error.code() == ErrorCode::busy && tries_left > 1) return merge_and_claim(tries_left - 1);
+    // A mirror that is full can still be read. The uploads try again, and warn.
+  }
+  return uploader().send_resume_point() ? mirror_.scan() : scan;
+}
+
+std::unique_ptr<MirrorResume> Mirroring::connect(StoreWriter& writer) {
   {
     const std::scoped_lock guard(mutex_);
     thread_.reset();
   }
-  mirror_.remote().tick = upload_mirror_.remote().tick = std::move(tick);
+  upload_mirror_.remote().tick = busy_tick(team_);
   std::shared_ptr<MirrorScan> scan;
   const Outcome merge = outcome_of([&] {
-    scan = uploader().ownership().claim(*mirror_.scan(), Merge::follow);
-    if (uploader().send_resume_point()) scan = mirror_.scan();
+    scan = merge_and_claim();
     return Value();
   });
   writer.reopen();  // The state may have changed before a failure too.
   try {
     merge.rethrow();
-    is_in_outage_ = false;
     return std::make_unique<MirrorResume>(link_, std::move(scan));
-  } catch (const Refusal&) {
-    throw;
-  } catch (const SetupError&) {
-    throw;
-  } catch (const Error& error) {
+  } catch (const Outage& error) {
     if (!writer.catalog().has_checkpoints() || has_separate_disks_) {
       fail(error.code(),
            "{}; {} has no whole checkpoint of its own, and a run does not start from zero while its mirror "
@@ -179,7 +215,7 @@ void Mirroring::note_outage(StoreWriter& writer, const Error& error) {
 bool Mirroring::connect_new_run(StoreWriter& writer) {
   try {
     if (mirror_.scan()->catalog().has_checkpoints()) return false;
-    connect(writer, [](std::uint64_t /*bytes*/) { check_interrupt(); });
+    connect(writer);
   } catch (const Error& error) {
     note_outage(writer, error);
   }
@@ -188,7 +224,7 @@ bool Mirroring::connect_new_run(StoreWriter& writer) {
 
 bool Mirroring::connect_single_save(StoreWriter& writer) {
   try {
-    return connect(writer, [](std::uint64_t /*bytes*/) { check_interrupt(); }) != nullptr;
+    return connect(writer) != nullptr;
   } catch (const Refusal& refusal) {
     context_.log.warn("{}; this checkpoint is not mirrored", refusal.what());
   } catch (const Error& error) {
@@ -200,7 +236,6 @@ bool Mirroring::connect_single_save(StoreWriter& writer) {
 void Mirroring::start_uploads() {
   is_started_ = true;
   if (!team_.is_leader()) return;
-  mirror_.remote().tick = [](std::uint64_t /*bytes*/) { check_interrupt(); };
   const std::scoped_lock guard(mutex_);
   if (!thread_)
     thread_.emplace(upload_link_, uploader(), sequence_, is_in_outage_,

@@ -12,6 +12,9 @@
 
 namespace ckpt::internal {
 
+// Returns the tick for a download that the other ranks, or the user, are waiting for.
+Tick busy_tick(const Team& team);
+
 // One rank's part in mirroring a run. Rank 0 owns the mirror and uploads in the background. If the hosts
 // share no disk, a courier on each of the others uploads the files there, and a save is committed only in the
 // mirror.
@@ -33,9 +36,8 @@ class Mirroring {
   bool has_separate_disks() const { return has_separate_disks_; }
 
   // On rank 0. Merges the mirror into the directory and claims it. If the mirror does not answer, it warns
-  // and returns null, or throws if the directory has nothing to go on from. `tick` is called during
-  // downloads.
-  std::unique_ptr<MirrorResume> connect(StoreWriter& writer, Tick tick);
+  // and returns null, or throws if the directory has nothing to go on from.
+  std::unique_ptr<MirrorResume> connect(StoreWriter& writer);
 
   // Shows what a resume would choose from, and changes nothing. It treats an outage as connect() does.
   std::unique_ptr<BothPlaces> look_at_both() const;
@@ -48,6 +50,7 @@ class Mirroring {
 
   // On every rank, once rank 0 has connected in one of those ways.
   void start_uploads();
+  bool has_started() const { return is_started_; }
 
   // Any thread. The first is called on every rank, with the number of a save that has ended well.
   void note_saved(std::int64_t sequence);
@@ -71,6 +74,7 @@ class Mirroring {
  private:
   void probe() const;
   Uploader& uploader();
+  std::shared_ptr<MirrorScan> merge_and_claim(int tries_left = 3);
   void note_outage(StoreWriter& writer, const Error& error);
   void report(const UploadStatus& status) const;
   std::string wait_as_leader(double seconds, bool once);

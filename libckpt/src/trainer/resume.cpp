@@ -1,6 +1,5 @@
 #include "trainer/resume.hpp"
 
-#include "base/interrupt.hpp"
 #include "base/parallel.hpp"
 #include "foreign/items.hpp"
 #include "formats/fail.hpp"
@@ -46,7 +45,9 @@ void Resumer::restore_weights(const ResumeOptions& wanted) {
     if (!is_url(source.directory)) source = locate(source);
     if (!is_mirror(source)) return;
     source = locate_mirror(source);
-    remote = Mirror(context_, parse_address(source.directory)).scan();
+    const Mirror mirror(context_, parse_address(source.directory));
+    mirror.remote().tick = busy_tick(team_);
+    remote = mirror.scan();
     source.fs = remote->view().get();
   });
   std::optional<Catalog> catalog;
@@ -67,31 +68,16 @@ std::optional<std::string> Resumer::lead(StoreWriter& writer, SearchOptions sear
                                          const UseCheckpoint& use) {
   Mirroring* const mirroring = saver_.mirroring();
   std::unique_ptr<MirrorResume> mirrored;
-  // The time of the last message to the followers, or 0 while they are not waiting for one.
-  const auto last_word = std::make_shared<std::atomic<double>>(steady_seconds());
-  const Tick tick = [last_word, &team = team_](std::uint64_t /*bytes*/) {
-    check_interrupt();
-    if (*last_word == 0 || steady_seconds() < *last_word + team.timeout_seconds() / 2) return;
-    ask_followers_to_wait(team);
-    *last_word = steady_seconds();
-  };
   const auto catalog = [&]() -> Catalog& {
     writer.catalog().rescan();
-    if (mirroring) mirrored = mirroring->connect(writer, tick);
-    *last_word = 0;
+    if (mirroring) mirrored = mirroring->connect(writer);
     return mirrored ? mirrored->catalog() : writer.catalog();
   };
-  const auto while_followers_wait = [&](const auto& download) {
-    *last_word = steady_seconds() - team_.timeout_seconds();
-    const ScopeExit done([&] { *last_word = 0; });
-    return download();
-  };
   search.fetch = [&](const std::string& id) {
-    if (mirrored && needs_all && !mirroring->has_separate_disks())
-      while_followers_wait([&] { mirrored->fetch(id); });
+    if (mirrored && needs_all && !mirroring->has_separate_disks()) mirrored->fetch(id);
   };
   search.mend = [&](const std::string& id, const std::string& problem) {
-    return mirrored && while_followers_wait([&] { return mirrored->mend(id, problem); });
+    return mirrored && mirrored->mend(id, problem);
   };
   auto chosen = use_newest_together(team_, catalog, context_, search, use);
   if (mirrored) writer.reopen();

@@ -114,6 +114,7 @@ Progress Run::resume(const ResumeOptions& options) {
     // If nothing was changed, the trainer may track more and try again, or go on as it was.
     if (!resumer.has_changed_state()) life_cycle_.cancel_restore(before);
     life_cycle_.note_failure();
+    if (saver_.mirroring() && saver_.mirroring()->has_started()) saver_.mirroring()->start_uploads();
     throw;
   }
   life_cycle_.finish_resume(before);
