@@ -92,17 +92,21 @@ def time_saves(state: State, rounds: int, work: Path, times: dict[str, Series]) 
         shutil.rmtree(work / name)
 
 
-def time_restores(state: State, rounds: int, work: Path, times: dict[str, Series]) -> None:
-    source = f":s3:lab/run/{ckpt.Store('s3://lab/run').find('latest').id}"
-    managers = []
+def time_restores(state: State, rounds: int, work: Path, bandwidth: str) -> tuple[Series, Series]:
+    """Returns the times of a start on an empty disk, and those of a plain download."""
+    source, run = f":s3:lab/run/{ckpt.Store('s3://lab/run').find('latest').id}", work / "new"
+    restores, downloads, managers = Series(), Series(), []
+    os.environ["RCLONE_BWLIMIT"] = bandwidth
     for _ in range(rounds + 1):
         quiesce()
-        times["rclone copy down"].append(seconds_for(lambda: rclone("copy", source, work / "new")))
-        shutil.rmtree(work / "new")
+        downloads.append(seconds_for(lambda: rclone("copy", "--bwlimit", bandwidth, source, run)))
+        shutil.rmtree(run)
         quiesce()
-        times["restore"].append(seconds_for(lambda: managers.append(started(state, work / "new", "s3://lab/run")[0])))
+        restores.append(seconds_for(lambda: managers.append(started(state, run, "s3://lab/run")[0])))
         managers.pop().close()
-        shutil.rmtree(work / "new")
+        shutil.rmtree(run)
+    del os.environ["RCLONE_BWLIMIT"]
+    return restores, downloads
 
 
 def loopback_bytes() -> int:
@@ -142,7 +146,10 @@ def measure_mirror(whole: State, frozen: State, rounds: int, work: Path) -> None
     times: dict[str, Series] = defaultdict(Series)
     with minio(work / "minio"):
         time_saves(whole, rounds, work, times)
-        time_restores(whole, rounds, work, times)
+        times["restore"], times["rclone copy down"] = time_restores(whole, rounds, work, "off")
+        times["restore at 2 Gbit/s"], times["rclone copy at 2 Gbit/s"] = time_restores(
+            whole, rounds, work, "238M"
+        )
         for series in times.values():
             del series[0]  # The first round warms up.
         for name, reference in (
@@ -150,6 +157,7 @@ def measure_mirror(whole: State, frozen: State, rounds: int, work: Path) -> None
             ("blocked during an upload", "blocked, no mirror"),
             ("upload", "rclone copy up"),
             ("restore", "rclone copy down"),
+            ("restore at 2 Gbit/s", "rclone copy at 2 Gbit/s"),
         ):
             ratio = times[name].median / times[reference].median
             print(f"mirror, {name}: {times[name]} s, {ratio:.2f}x {reference}, {times[reference]} s")

@@ -114,7 +114,9 @@ def main() -> None:
     torch.manual_seed(0)
 
     # Under srun, the Manager sets the variables that torchrun would, so it comes before the process group.
-    manager = ckpt.Manager(settings.dir, every=settings.every, keep_last=3, major_every=100, mirror=settings.mirror)
+    manager = ckpt.Manager(
+        settings.dir, every=settings.every, keep_last=3, major_every=100, mirror=settings.mirror
+    )
     device, dtype = torch.device(settings.device), getattr(torch, settings.precision)
     if device == torch.device("cuda"):
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))

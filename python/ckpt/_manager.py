@@ -10,7 +10,15 @@ from types import TracebackType
 from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 
 from . import _core
-from ._arguments import Retention, counts_of, int_if_whole, mirror_settings, names_of, numbers_of, setting_texts
+from ._arguments import (
+    Retention,
+    counts_of,
+    int_if_whole,
+    mirror_settings,
+    names_of,
+    numbers_of,
+    setting_texts,
+)
 from ._encoding.config import encode_config
 from ._encoding.decode import decode_without_tensors
 from ._training.metrics import StepMetrics

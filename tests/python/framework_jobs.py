@@ -5,6 +5,7 @@ Each argument after DEVICE is one job. On CPUs its ranks are forked, so the fram
 
 import logging
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -269,6 +270,27 @@ def trainer_ddp():
 
 def trainer_fsdp():
     trainer_resumes_exactly("trainer")
+
+
+def resumes_from_a_mirror_with_separate_disks(name, job):
+    mirror, disk = FOLDER / f"{name}-mirror", FOLDER / f"{name}-disk-{dist.get_rank()}"
+    saving = {"every": 4, "mirror": mirror}
+    unbroken = job(disk, saving=saving)
+    roll_back(mirror, 4)
+    shutil.rmtree(disk)
+    dist.barrier()
+    resumed = job(disk, saving=saving)
+    assert resumed.seen == unbroken.seen[4:]
+    assert_same(resumed.at_end, unbroken.at_end)
+    assert WARNINGS == []
+
+
+def lightning_with_separate_disks():
+    resumes_from_a_mirror_with_separate_disks("lightning", fit)
+
+
+def trainer_with_separate_disks():
+    resumes_from_a_mirror_with_separate_disks("trainer", train)
 
 
 def in_order(batches_by_rank):

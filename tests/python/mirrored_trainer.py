@@ -9,11 +9,16 @@ import ckpt
 
 
 def numbers_of(seed, count):
-    return torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32, generator=torch.Generator().manual_seed(seed))
+    return torch.randint(
+        -(2**31), 2**31, (count,), dtype=torch.int32, generator=torch.Generator().manual_seed(seed)
+    )
 
 
 def state_at(step, count):
-    return {"model": {"weights": numbers_of(step, count)}, "optimizer": {"moments": numbers_of(-step, 2 * count)}}
+    return {
+        "model": {"weights": numbers_of(step, count)},
+        "optimizer": {"moments": numbers_of(-step, 2 * count)},
+    }
 
 
 def holds(state, step, count):

@@ -24,10 +24,11 @@ def assert_each_rank_wrote_its_shards(run, ranks):
 def test_sharded_models_resume_exactly_and_on_other_ranks(tmp_path):
     lightning = ("lightning_fsdp", "lightning_tensor_parallel", "lightning_moves_over_from_its_own_shards")
     trainer = ("trainer_fsdp", "trainer_shards_imported_experts")
+    mirrored = ("lightning_with_separate_disks", "trainer_with_separate_disks")
     run_jobs(
         tmp_path,
         "cpu",
-        (2, *lightning, "lightning_with_a_stream_on_each_rank", *trainer),
+        (2, *lightning, "lightning_with_a_stream_on_each_rank", *trainer, *mirrored),
         (3, "lightning_on_other_ranks", "trainer_on_other_ranks"),
         (4, "lightning_in_two_dimensions"),
     )

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import pytest
@@ -99,6 +100,17 @@ def test_resumed_at_any_step_it_matches_a_run_without_us(tmp_path, caplog, varia
         resumed = train(tmp_path, run, {"every": 1000}, **options)
         assert resumed.steps_trained == [it for it in plain.steps_trained if it >= step]
         assert_same(outcome(resumed), outcome(plain), f"from step {step}")
+    assert warnings_in(caplog) == []
+
+
+def test_on_an_empty_disk_it_resumes_from_its_mirror(tmp_path, caplog):
+    run, saving = tmp_path / "run", {"every": 7, "mirror": tmp_path / "mirror"}
+    unbroken = train(tmp_path, run, saving)
+    shutil.rmtree(run)
+    ckpt.Store(tmp_path / "mirror").rollback(7)
+    resumed = train(tmp_path, run, saving)
+    assert resumed.steps_trained == unbroken.steps_trained[7:]
+    assert_same(outcome(resumed), outcome(unbroken))
     assert warnings_in(caplog) == []
 
 

@@ -1,5 +1,6 @@
 import inspect
 import os
+import shutil
 import signal
 
 import lightning
@@ -107,6 +108,17 @@ def test_resumed_at_any_step_it_matches_a_run_without_us(tmp_path, caplog, varia
         module, trainer = fit(tmp_path, variant, saving={"every": 1000})
         assert module.seen == [it for it in plain.seen if it[1] >= step], step
         assert_same(outcome(module, trainer), outcome(plain, plain_trainer))
+    assert warnings_in(caplog) == []
+
+
+def test_on_an_empty_disk_it_resumes_from_its_mirror(tmp_path, caplog):
+    run, saving = tmp_path / "run", {"every": 7, "mirror": tmp_path / "mirror"}
+    unbroken = fit(run, saving=saving)
+    shutil.rmtree(run)
+    ckpt.Store(tmp_path / "mirror").rollback(7)
+    resumed = fit(run, saving=saving)
+    assert resumed[0].seen == unbroken[0].seen[7:]
+    assert_same(outcome(*resumed), outcome(*unbroken))
     assert warnings_in(caplog) == []
 
 

@@ -50,7 +50,9 @@ def test_keys_come_from_a_profile_too(tmp_path, bucket, any_rclone, monkeypatch)
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_PROFILE", "lab")
-    (tmp_path / "aws-credentials").write_text(f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
+    (tmp_path / "aws-credentials").write_text(
+        f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
+    )
     assert ckpt.save(tmp_path / "run", {"step": 1}, step=1, mirror=bucket.url).mirrored
 
 
@@ -140,7 +142,9 @@ def test_listing_a_thousand_checkpoints_takes_as_many_calls_as_listing_one(tmp_p
 
     def calls_to_list(count):
         train(tmp_path / "run", None, count, count=1)
-        bucket.rclone("copy", "--transfers", 16, "--no-check-dest", tmp_path / "run", f":s3:{bucket.name}/gpt")
+        bucket.rclone(
+            "copy", "--transfers", 16, "--no-check-dest", tmp_path / "run", f":s3:{bucket.name}/gpt"
+        )
         (tmp_path / "calls").write_text("")
         assert len(ckpt_json("list", bucket.url)) == count
         return len((tmp_path / "calls").read_text())

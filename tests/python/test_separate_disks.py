@@ -24,7 +24,10 @@ def run_on_two_hosts(disks, bucket, mirror, steps, ranks=(1, 1)):
         own = ("--node-rank", number, "--nproc-per-node", ranks[number])
         command = (sys.executable, "-m", "torch.distributed.run", *meeting, *own)
         command += (HERE / "separate_disks_job.py", disk, mirror, steps)
-        variables = {"AWS_ENDPOINT_URL": links[number].url, "PYTHONPATH": os.pathsep.join([str(HERE), *sys.path])}
+        variables = {
+            "AWS_ENDPOINT_URL": links[number].url,
+            "PYTHONPATH": os.pathsep.join([str(HERE), *sys.path]),
+        }
         with (disk / "output").open("w") as output:
             hosts.append(subprocess.Popen([*map(str, command)], env=os.environ | variables, stderr=output))
     try:
@@ -69,9 +72,20 @@ def test_a_stale_view_of_one_directory_never_passes_for_a_separate_disk(tmp_path
         "import os, sys, ckpt; directory = sys.argv[1 + int(os.environ['RANK'])]; "
         "ckpt.Manager(directory, mirror=sys.argv[3], rank_timeout_seconds=10).resume()"
     )
-    with rclone(tmp_path / "disk", tmp_path / "a") as first, rclone(tmp_path / "disk", tmp_path / "b") as second:
+    with (
+        rclone(tmp_path / "disk", tmp_path / "a") as first,
+        rclone(tmp_path / "disk", tmp_path / "b") as second,
+    ):
         launcher = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2")
-        job = ("--no-python", sys.executable, "-c", script, first / "run", second / "run", tmp_path / "mirror")
+        job = (
+            "--no-python",
+            sys.executable,
+            "-c",
+            script,
+            first / "run",
+            second / "run",
+            tmp_path / "mirror",
+        )
         outcome = subprocess.run([*launcher, *job], capture_output=True, text=True, check=False)
     assert "is not the directory that rank 0 has opened" in outcome.stderr
     assert not (tmp_path / "mirror").exists()
