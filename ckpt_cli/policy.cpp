@@ -23,7 +23,8 @@ Json policy_json(const Retention& policy) {
           {"keep_within", seconds(policy.keep_within)},
           {"keep_abandoned_for", seconds(policy.keep_abandoned_for)},
           {"max_bytes", or_null(policy.max_bytes)},
-          {"keep_spikes", or_null(policy.keep_spikes)}};
+          {"keep_spikes", or_null(policy.keep_spikes)},
+          {"keep_local", or_null(policy.keep_local)}};
 }
 
 void print_policy(const Retention& policy) {

@@ -1,7 +1,26 @@
 import os
+import shutil
 
 import pytest
 from buckets import Bucket, minio_in, put_rclone_first
+
+ONLY_LOOPBACK = """
+case "$RCLONE_S3_ENDPOINT $*" in
+  http://127.0.0.1:*\ *:s3:*) ;;
+  *:s3:* | *:gcs:* | *:azureblob:*) echo 'Failed to start: tests reach no cloud' >&2 && exit 1 ;;
+esac
+exec "$real" "$@"
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cloud(tmp_path_factory):
+    """A URL in a test must never make rclone look for this machine's credentials, or for a real bucket."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        if shutil.which("rclone"):
+            put_rclone_first(tmp_path_factory.mktemp("guard") / "bin", monkeypatch, ONLY_LOOPBACK)
+        yield
 
 
 @pytest.fixture(scope="session")

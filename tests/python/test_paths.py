@@ -1,4 +1,4 @@
-"""At every entry, a URL is refused and ~ is home. A run that was saved into such a folder is still found."""
+"""At every entry, a URL is never a folder and ~ is home. A run saved into such a folder is still found."""
 
 import os
 import pwd
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from buckets import put_rclone_first
 from support import ckpt_json, resume_tracked, run_ckpt, save_tracked, small_model, steps_in, warnings_in
 from torch.distributed.checkpoint.api import CheckpointException
 
@@ -52,6 +53,13 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(autouse=True)
+def no_rclone(tmp_path, monkeypatch):
+    """Puts a program in rclone's place that reaches nothing, and fails with the path that it was given."""
+    script = 'for it; do case $it in :*) echo "Failed to list: rclone got $it" >&2 ;; esac; done; exit 1'
+    put_rclone_first(tmp_path / "bin", monkeypatch, script)
+
+
 def names_in(directory="."):
     return sorted(it.name for it in Path(directory).iterdir())
 
@@ -67,23 +75,34 @@ def make_stray_run(given):
 
 @pytest.mark.parametrize("entry", WRITERS | READERS | OTHERS)
 @pytest.mark.parametrize(
-    "spell",
-    [str, Path, os.path.abspath, lambda it: it.replace("s3", "my+fs"), lambda it: f"cache::{it.upper()}"],
+    ("url", "when_read"),
+    [
+        ("s3://bucket/run", "rclone got :s3:bucket/run"),
+        (Path("s3://bucket/run"), "rclone got :s3:bucket/run"),
+        ("{cwd}/s3:/bucket/run", "URL"),
+        ("my+fs://bucket/run", "fs:// is not known"),
+        ("cache::S3://BUCKET/RUN", "cache:// is not known"),
+    ],
 )
-def test_a_url_is_refused(entry, spell):
-    with pytest.raises((ckpt.Error, CheckpointException), match="URL"):
-        (WRITERS | READERS | OTHERS)[entry](spell("s3://bucket/run"))
+def test_a_url_is_read_as_a_mirror_or_refused(entry, url, when_read):
+    with pytest.raises((ckpt.Error, CheckpointException), match=when_read if entry in READERS else "URL"):
+        (WRITERS | READERS | OTHERS)[entry](type(url)(str(url).format(cwd=Path.cwd())))
+    assert not names_in()
+
+
+@pytest.mark.parametrize("command", ["list {}", "diff ../run {}", "import {} new"])
+def test_the_command_reads_a_url_as_a_mirror(command):
+    make_run("../run")
+    outcome = run_ckpt(*command.format("gs://bucket/run").split(), expect=1)
+    assert "rclone got :gcs:bucket/run" in outcome.stderr
     assert not names_in()
 
 
 @pytest.mark.parametrize(
     "command",
     [
-        "list gs://bucket/run",
         "prune --recursive gs://bucket",
-        "diff ../run gs://bucket/run",
         "import ../run gs://bucket/run",
-        "import gs://bucket/a.pt new",
         "export ../run -o gs://bucket/a.pt",
         "report ../run -o gs://bucket/a.html",
         "health gs://bucket",
