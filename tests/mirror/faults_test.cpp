@@ -5,6 +5,7 @@
 #include "mirror/removal.hpp"
 #include "mirror/support.hpp"
 #include "mirror/uploader.hpp"
+#include "support/simulated_file_system.hpp"
 
 namespace mirror_faults {
 namespace {
@@ -311,6 +312,38 @@ TEST_CASE_METHOD(MirroredRun, "a download that fails at any call leaves no folde
   check_all_whole(local);
   CHECK(Store(local).list().at(1).shared_bytes > 0);
   CHECK(!fs::exists(local / ".downloads"));
+}
+
+TEST_CASE("a mount that goes away within a call gives no short listing, and is not created again") {
+  bool has_gone = true;
+  for (int moment = 0; has_gone; ++moment) {
+    SimulatedFileSystem disk;
+    const std::vector<std::string> names{"a/file", "b/file", "file"};
+    disk.moves_between_folders = true;
+    create_directories(disk, "/mount");
+    for (const std::string& name : names) {
+      create_directories(disk, (Path("/run") / name).parent_path());
+      replace_file(disk, Path("/run") / name, "text");
+    }
+    const auto remote = directory_remote(disk, "/mount/mirror");
+    has_gone = false;
+    int operations = 0;
+    disk.hook = [&](const SimulatedFileSystem::Operation&) {
+      if (operations++ != moment) return;
+      has_gone = true;
+      disk.rename("/mount", "/run/absent");
+    };
+    try {
+      remote->put("/run", names);
+      remote->copy("a/file", "c/file", false);
+      const std::size_t listed = remote->list("").size();
+      CHECK(listed == 4);
+    } catch (const Error&) {
+      CHECK(has_gone);
+    }
+    disk.hook = nullptr;
+    CHECK(disk.status("/mount").has_value() != has_gone);
+  }
 }
 
 }  // namespace

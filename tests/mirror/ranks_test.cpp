@@ -129,6 +129,18 @@ TEST_CASE_METHOD(
   check_all_whole(mirror);
 }
 
+TEST_CASE_METHOD(TwoHosts,
+                 "a start elsewhere that saves nothing does not drop saves that wait on the disks") {
+  const Retention policy{.keep_last = 1, .major_every = 4};
+  train(0, 1, options(policy));
+  train_into_outage(7, policy);
+  run_ranks(job, 2, [&](const RankPtr& ranks) {
+    expect(RankTrainer(ranks, temp / "third", options(policy)).resume() == 1);
+  });
+  train(7, 7, options(policy));
+  CHECK(live_steps(mirror) == Steps{4, 7});
+}
+
 TEST_CASE_METHOD(TwoHosts, "a save whose part is lost is never reported as committed") {
   std::barrier resumed(4, [&]() noexcept { go_down(); });
   std::barrier saved(4, [&]() noexcept {

@@ -72,6 +72,7 @@ SimulatedFileSystem::Operation SimulatedFileSystem::begin(const char* name, cons
 std::shared_ptr<SimulatedFileSystem::Node> SimulatedFileSystem::find(const Path& path) const {
   std::shared_ptr<Node> node = root_;
   for (const Path& part : path.relative_path()) {
+    if (part.empty()) continue;  // The path ends in a slash.
     const auto found = node->entries.find(part);
     if (found == node->entries.end()) return nullptr;
     node = found->second;

@@ -122,6 +122,10 @@ void create_directories(FileSystem& fs, const Path& path, Owner owner) {
     return;
   }
   create_directories(fs, path.parent_path(), owner);
+  create_directory_if_missing(fs, path, owner);
+}
+
+void create_directory_if_missing(FileSystem& fs, const Path& path, Owner owner) {
   try {
     if (owner == Owner::caller) {
       fs.create_directory_as_caller(path);

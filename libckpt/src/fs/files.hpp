@@ -39,6 +39,8 @@ enum class Owner : std::uint8_t { directory, caller };
 
 // Creates the directory and any missing parents, and makes their names durable.
 void create_directories(FileSystem& fs, const Path& path, Owner owner = Owner::caller);
+// Fails if the parent is missing.
+void create_directory_if_missing(FileSystem& fs, const Path& path, Owner owner);
 
 void remove_file_if_there(FileSystem& fs, const Path& path);
 

@@ -15,22 +15,21 @@ class DirectoryRemote final : public Remote {
 
   Listing list(const std::string& folder) override {
     Listing files;
-    if (!exists()) return files;
-    if (!folder.empty()) {
-      add_files(folder + "/", files);
-      return files;
+    const bool was_there = exists();
+    for (const std::string& inner : add_files(folder.empty() ? "" : folder + "/", files)) {
+      if (folder.empty() && inner != "lost+found") add_files(inner + "/", files);
     }
-    for (const std::string& inner : add_files("", files)) {
-      if (inner != "lost+found") add_files(inner + "/", files);
-    }
+    // A mount that went away meanwhile has left a listing that lacks files.
+    if (!exists() && was_there)
+      fail(ErrorCode::io, "can't read {}: it has gone; is a mount absent?", top_.native());
     return files;
   }
 
   void put(const Path& local, const std::vector<std::string>& names) override {
-    if (!exists()) create_directories(fs_, top_);
+    if (!exists()) create_directory_if_missing(fs_, top_, Owner::caller);
     std::uint64_t bytes = 0;
     for (const std::string& name : names) {
-      create_directories(fs_, (top_ / name).parent_path(), Owner::directory);
+      create_folder_for(name);
       const auto source = fs_.open(local / name);
       PendingFile(fs_, top_ / name, [&](const Sink& sink) { pass_on(*source, sink, bytes); }).publish();
     }
@@ -60,7 +59,7 @@ class DirectoryRemote final : public Remote {
 
   void copy(const std::string& from, const std::string& to, bool may_link) override {
     const Path target = top_ / to;
-    create_directories(fs_, target.parent_path(), Owner::directory);
+    create_folder_for(to);
     try {
       if (may_link) {
         remove_file_if_there(fs_, target);
@@ -104,6 +103,12 @@ class DirectoryRemote final : public Remote {
            top_.parent_path().native());
     }
     return status.has_value();
+  }
+
+  // No parent is created, because files would then go to the disk below a mount that has just gone away.
+  void create_folder_for(const std::string& name) const {
+    const Path folder = (top_ / name).parent_path();
+    if (folder != top_ && !fs_.status(folder)) create_directory_if_missing(fs_, folder, Owner::directory);
   }
 
   // Returns the names of the folders.

@@ -29,6 +29,14 @@ const Item* newest_unknown(const Catalog& catalog, const StoreState& state, std:
   return found == catalog.items().rend() ? nullptr : &*found;
 }
 
+// With separate disks, the mirror's state would drop the saves of a start that it has not heard of.
+bool has_parts_unknown_to(const MirrorScan& scan, const Catalog& local) {
+  return std::ranges::any_of(uncommitted_parts(local.context()), [&](const auto& it) {
+    const Entry entry{.name = it.first, .manifest = it.second};
+    return belongs_to(local.state(), entry) && !belongs_to(scan.owner_state(), entry);
+  });
+}
+
 // Two machines that make the same rollback give it different numbers and times.
 std::size_t common_moves(const StoreState& first, const StoreState& second) {
   const auto effect = [](const Move& it) { return std::pair(it.parent, it.undo); };
@@ -232,8 +240,8 @@ void merge_from_mirror(const Link& link, const MirrorScan& scan, Merge how) {
   if (how == Merge::stay) refuse_rollback(local.state(), scan);
   // A second copy only receives. With no record of it, its old pins and settings would pass for changes.
   if (how == Merge::stay && !link.is_recorded) return;
-  const bool mirror_leads =
-      mirror_is_ahead || (how == Merge::follow && has_new_owner && !local_is_ahead && !scan.is_empty());
+  const bool mirror_leads = mirror_is_ahead || (how == Merge::follow && has_new_owner && !local_is_ahead &&
+                                                !scan.is_empty() && !has_parts_unknown_to(scan, local));
 
   if (record || mirror_leads || !has_policy_file(context))
     try_policy_change(
