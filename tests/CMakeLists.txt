@@ -164,7 +164,8 @@ if(CKPT_PYTHON AND CKPT_TORCH)
   ckpt_add_pytest("the package" "not slow and not (frameworks or torchrun)")
   ckpt_add_pytest("the frameworks and torchrun" "not slow and (frameworks or torchrun)")
   ckpt_add_pytest("slow torchrun jobs" "slow and torchrun" LABELS slow)
-  ckpt_add_pytest("other slow tests" "slow and not torchrun" LABELS slow)
+  ckpt_add_pytest("slow tests of buckets" "slow and buckets and not torchrun" LABELS slow)
+  ckpt_add_pytest("other slow tests" "slow and not (buckets or torchrun)" LABELS slow)
 
   # Another Python can load the extension only if it uses the stable ABI.
   if(Python_VERSION VERSION_GREATER_EQUAL 3.12)

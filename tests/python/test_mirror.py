@@ -15,6 +15,8 @@ from test_example import command, run_until, text  # noqa: F401
 import ckpt
 import ckpt.dcp
 
+pytestmark = pytest.mark.buckets
+
 MILLION = 1 << 20
 
 

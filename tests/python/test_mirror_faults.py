@@ -17,7 +17,7 @@ from support import run_ckpt, steps_in, warnings_in
 
 import ckpt
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.buckets]
 
 COUNT = 500_000  # A checkpoint has 6 MB, which is enough for an upload in several parts.
 
