@@ -104,7 +104,8 @@ class Store:
         """Opens the run at `path`.
 
         `path` may also be one checkpoint's folder or file, and "latest" then means that checkpoint. It may
-        be the URL of a mirror, or have been written by another tool. `pattern`, such as "ckpt_{step}.pth", names that tool's files.
+        be the URL of a mirror, or have been written by another tool. `pattern`, such as "ckpt_{step}.pth",
+        names that tool's files.
         """
         self._core = _core.Store(os.fsencode(path), pattern)
         self.directory: Path = self._core.directory()

@@ -1,10 +1,10 @@
-import os
 import shutil
+from pathlib import Path
 
 import pytest
 from buckets import Bucket, minio_in, put_rclone_first
 
-ONLY_LOOPBACK = """
+ONLY_LOOPBACK = r"""
 case "$RCLONE_S3_ENDPOINT $*" in
   http://127.0.0.1:*\ *:s3:*) ;;
   *:s3:* | *:gcs:* | *:azureblob:*) echo 'Failed to start: tests reach no cloud' >&2 && exit 1 ;;
@@ -41,6 +41,6 @@ def any_rclone(request, tmp_path, monkeypatch):
     """Runs the test with the environment's rclone, and with the system's, which on Debian 12 is 1.60."""
     if request.param == "this rclone":
         return
-    if not os.path.exists("/usr/bin/rclone"):
+    if not Path("/usr/bin/rclone").exists():
         pytest.skip("needs the system's rclone")
     put_rclone_first(tmp_path / "system", monkeypatch, 'exec /usr/bin/rclone "$@"')
