@@ -52,7 +52,7 @@ class DirectoryRemote final : public Remote {
     const auto file = open_if_there(name);
     if (!file) return;
     stream_file(*file, offset, size, [&](ByteSpan part) {
-      tick(0);
+      tick_in_turn(0);
       sink(part);
     });
   }
@@ -113,7 +113,7 @@ class DirectoryRemote final : public Remote {
 
   // Returns the names of the folders.
   std::vector<std::string> add_files(const std::string& prefix, Listing& files) const {
-    tick(0);
+    tick_in_turn(0);
     std::vector<std::string> folders;
     for (const std::string& name : list_if_there(fs_, top_ / prefix)) {
       const auto status = fs_.status(top_ / prefix / name);
@@ -137,7 +137,7 @@ class DirectoryRemote final : public Remote {
   void pass_on(ReadableFile& file, const Sink& sink, std::uint64_t& bytes) const {
     stream_file(file, 0, file.size(), [&](ByteSpan part) {
       sink(part);
-      tick(bytes += part.size());
+      tick_in_turn(bytes += part.size());
     });
   }
 

@@ -218,7 +218,7 @@ class RcloneRemote final : public Remote {
       child.environment.emplace("RCLONE_LOW_LEVEL_RETRIES", call.is_brief ? "1" : "3");
       child.environment.emplace("RCLONE_TIMEOUT", call.is_brief ? "20s" : "60s");
       child.on_error_output = [&](std::string_view text) { log.add(text); };
-      child.tick = [&] { tick(log.bytes); };
+      child.tick = [&] { tick_in_turn(log.bytes); };
       const ExitStatus status = run_child(child).value_or(ExitStatus{log.cause.empty() ? 0 : 1});
       if (status.code == 0 || status.code == exit_no_directory) return status.code == 0;
       // A scheduler may signal every process of the job, and rclone's own handler turns that into an exit

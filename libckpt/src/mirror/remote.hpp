@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -55,6 +56,16 @@ class Remote {
   // Called often during every call, with the bytes that a put() or get() has moved so far. It may throw to
   // end the call.
   Tick tick = [](std::uint64_t /*bytes*/) { check_interrupt(); };
+
+ protected:
+  // Several threads may read at once, and a tick need not be thread-safe.
+  void tick_in_turn(std::uint64_t bytes) const {
+    const std::scoped_lock guard(tick_mutex_);
+    tick(bytes);
+  }
+
+ private:
+  mutable std::mutex tick_mutex_;
 };
 
 // The directory is created when the first file is put, but its parent never is: that may be an absent mount.
