@@ -242,7 +242,7 @@ TEST_CASE("whenever a second trainer claims the mirror, the line there stays one
     try {
       sender.uploader->catch_up(true);
     } catch (const Error&) {
-      // The first trainer may also find its own upload cleared away.
+      // Ignored: the first trainer may also find its own upload cleared away.
     }
     if (newest.empty()) break;
     INFO(number);

@@ -28,7 +28,7 @@ struct MirrorWorld : World {
     return infos;
   }
 
-  void acknowledge(std::vector<Saved> checkpoints) {
+  void acknowledge(std::vector<Saved> checkpoints) override {
     const auto infos = list_both();
     for (Saved& it : checkpoints) {
       if (const ckpt::CheckpointInfo* info = with_serial(infos, it.serial)) {
@@ -45,7 +45,7 @@ struct MirrorWorld : World {
   }
 
   // No uploader runs between two actions, so the two places hold still.
-  void check() {
+  void check() override {
     const bool has_caught_up = std::exchange(has_just_caught_up, false);
     for (Saved& it : model.saved) {
       if (it.gone) continue;
@@ -90,7 +90,7 @@ bool has_newest_on_disk(MirrorWorld& world) {
 
 bool train(MirrorWorld& world) {
   if (!world.is_up() &&
-      (world.has_remote_rollback || (!has_newest_on_disk(world) && world.store().list().size() > 0)))
+      (world.has_remote_rollback || (!has_newest_on_disk(world) && !world.store().list().empty())))
     return false;
   Job job(mirrored_settings(world));
   if (const auto refusal = job.start(world.directory)) {

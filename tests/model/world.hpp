@@ -38,6 +38,7 @@ struct World {
   World(std::uint64_t seed, std::string& trace) : dice(seed), shares_files(dice.one_in(3)), trace_(trace) {
     fs::create_directory(directory);
   }
+  virtual ~World() = default;
 
   void note(const std::string& text) { trace_ += " " + text; }
   ckpt::Store store() const { return store_in(directory); }
@@ -60,7 +61,7 @@ struct World {
   }
 
   // Adds new checkpoints to the model, with the folders that the library has given them.
-  void acknowledge(std::vector<Saved> checkpoints) {
+  virtual void acknowledge(std::vector<Saved> checkpoints) {
     const std::vector<ckpt::CheckpointInfo> infos = store().list(true);
     for (Saved& it : checkpoints) {
       if (const ckpt::CheckpointInfo* info = with_serial(infos, it.serial)) take_folder(it, *info);
@@ -96,7 +97,7 @@ struct World {
     }
   }
 
-  void check() {
+  virtual void check() {
     check_promises(directory);
     for (Saved& it : model.saved) {
       if (it.gone || is_there(it, directory)) continue;
