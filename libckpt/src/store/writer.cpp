@@ -1,11 +1,8 @@
 #include "store/writer.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstdint>
-#include <exception>
 #include <string>
 #include <utility>
 #include <vector>
@@ -43,7 +40,6 @@ void check_sizes(FileSystem& fs, const Path& folder, const Manifest& manifest, b
 
 StoreWriter::StoreWriter(const Context& context, const Retention& wanted, WriterKind kind, bool has_mirror)
     : context_(context),
-      record_{"", context.host, getpid(), context.now()},
       policy_(context, wanted, [this](const std::string& message) { warn_once(message); }) {
   FileSystem& fs = *context_.fs;
   if (fs.status(context_.directory / origin_name) && fs.status(context_.directory / manifest_name)) {
@@ -53,10 +49,10 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted, Writer
   }
   create_directories(fs, context_.directory);
   const std::string place = directory_token(context_);
-  record_.token = place + random_hex();
+  file_.emplace(context_, place + random_hex());
   // Machines from one image may have the same path and inode, and a mirror must tell their saves apart.
   const std::string boot = has_mirror ? to_hex(checksum_of(bytes_of(context_.host.boot))) : "";
-  line_token_ = kind == WriterKind::single_save ? place + boot : record_.token;
+  line_token_ = kind == WriterKind::single_save ? place + boot : file_->token();
 
   const Lock lock = lock_store(context_);
   lock_ = lock_writer(context_);
@@ -73,35 +69,12 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted, Writer
   // change another run's policy.
   if (!has_mirror && !catalog_->has_history()) policy_.merge(*catalog_);
   known_moves_ = catalog_->state().moves.size();
-  announce();
+  file_->announce();
 }
 
 StoreWriter::~StoreWriter() {
-  if (record_.phase == WriterRecord::Phase::running) record_.phase = WriterRecord::Phase::stopped;
-  write_phase();
-}
-
-void StoreWriter::write_phase() noexcept {
-  try {
-    const auto on_disk = read_writer(context_);
-    if (!announced_ || (on_disk && on_disk->token == record_.token)) {
-      replace_file(*context_.fs, context_.directory / writer_name, encode_writer(record_));
-    }
-  } catch (const std::exception& error) {
-    context_.log.write(LogLevel::info, error.what());
-  }
-}
-
-// Writes writer.json, which also shows at once whether the file system can rename. A full disk only causes a
-// warning, because it must not stop a resume.
-void StoreWriter::announce() {
-  try {
-    replace_file(*context_.fs, context_.directory / writer_name, encode_writer(record_));
-    announced_ = true;
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::no_space) throw;
-    context_.log.warn("{}", error.what());
-  }
+  file_->mark_stopped();
+  file_->write_phase();
 }
 
 void StoreWriter::open_catalog(WriterKind kind) {
@@ -195,7 +168,7 @@ void StoreWriter::restore_own_files() {
   catalog_->forget_vanished();
   try {
     policy_.restore_file();
-    announce();
+    file_->announce();
   } catch (const Error& error) {
     warn_once(error.what());
   }
@@ -205,11 +178,7 @@ void StoreWriter::restore_own_files() {
 // across hosts, only this check keeps two writers from mixing their lines.
 void StoreWriter::check_not_superseded() {
   try {
-    const auto writer = announced_ ? read_writer(context_) : std::nullopt;
-    if (writer && writer->token != record_.token) {
-      fail(ErrorCode::busy, "another trainer (host {}, pid {}) has taken over {}", writer->host.name,
-           writer->pid, context_.directory.native());
-    }
+    file_->check_not_taken_over();
     const auto state = read_state(context_);
     if (state && state->moves.size() > known_moves_) {
       fail(ErrorCode::busy, "{} was rolled back from another host; restart the trainer",
@@ -224,7 +193,7 @@ void StoreWriter::check_not_superseded() {
 // A name that is free here may be taken in the mirror, by another machine or by an evicted checkpoint.
 std::string StoreWriter::next_name(std::int64_t step, int attempt) {
   if (!catalog_->state().is_mirrored) return folder_name(step, attempt);
-  return folder_name(step, ++attempts_[step], record_.token.substr(record_.token.size() - suffix_digits));
+  return folder_name(step, ++attempts_[step], file_->token().substr(file_->token().size() - suffix_digits));
 }
 
 std::string StoreWriter::create_folder(std::int64_t step) {
@@ -409,15 +378,16 @@ std::uint64_t StoreWriter::make_room(std::uint64_t bytes, bool dry_run) {
 
 // A trainer often saves before its first evaluation. A single save, whose tokens differ, has no later one.
 bool StoreWriter::may_be_scored_later() const {
-  return line_token_ == record_.token && std::ranges::none_of(catalog_->items(), [](const Item& it) {
+  return line_token_ == file_->token() && std::ranges::none_of(catalog_->items(), [](const Item& it) {
            return it.entry.has_recorded_metrics ||
                   (it.metadata() && it.metadata()->reason.starts_with(recorded_reason));
          });
 }
 
 void StoreWriter::mark_finished() {
-  record_.phase = WriterRecord::Phase::finished;
-  if (catalog_->state().is_mirrored) write_phase();  // The mirror gets the file before this writer ends.
+  file_->mark_finished();
+  // The mirror gets the file before this writer ends.
+  if (catalog_->state().is_mirrored) file_->write_phase();
   if (awaits_first_score_) warn_once(missing_metric_warning(policy()));
 }
 

@@ -11,6 +11,7 @@
 #include "store/catalog.hpp"
 #include "store/known_state.hpp"
 #include "store/trainer_policy.hpp"
+#include "store/writer_file.hpp"
 
 namespace ckpt::internal {
 
@@ -67,7 +68,7 @@ class StoreWriter {
   void note_saved(const Manifest& manifest);
 
   // Returns this writer's token, or an empty string if writer.json could not be written.
-  std::string announced_token() const { return announced_ ? record_.token : ""; }
+  std::string announced_token() const { return file_->is_announced() ? file_->token() : ""; }
 
   // These two only warn of a failure, and once for each problem, because a run must not end when cleaning up
   // fails.
@@ -80,8 +81,6 @@ class StoreWriter {
   void mark_finished();
 
  private:
-  void announce();
-  void write_phase() noexcept;
   void open_catalog(WriterKind kind);
   void reload_state();
   void check_not_superseded();
@@ -103,10 +102,9 @@ class StoreWriter {
 
   const Context& context_;
   Lock lock_;
-  WriterRecord record_;
+  std::optional<WriterFile> file_;
   std::string line_token_;  // Stands for this writer in its checkpoints and in state.json.
   TrainerPolicy policy_;
-  bool announced_ = false;                       // writer.json names this writer.
   std::optional<std::int64_t> registered_from_;  // Its first sequence number in state.json.
   Path marker_;                                  // The marker of the save under way.
   std::optional<Catalog> catalog_;
