@@ -41,7 +41,9 @@ Run::Run(Context context, Options options, Machine machine)
       spikes_(context_, options_.log_every, saver_.publisher()),
       journal_(context_, options_, machine_.root, faults_, std::bind_front(&SpikeWatch::observe, &spikes_)),
       checkpointer_{context_, machine_.seconds, faults_,      tracked_,  position_, schedule_,
-                    updates_, guard_,           batch_sizer_, recorder_, journal_,  saver_} {
+                    updates_, guard_,           batch_sizer_, recorder_, journal_,  saver_},
+      micro_batches_{context_, team_,        life_cycle_, tracked_,     position_,
+                     guard_,   batch_sizer_, saver_,      checkpointer_} {
   schedule_.restart({}, machine_.seconds());
   guard_.start_monitor([this] { return saver_.publisher().check_store(); });
 }
@@ -328,66 +330,12 @@ void Run::record(const Progress& at, const Metrics& metrics) {
   if (failure) std::rethrow_exception(failure);
 }
 
-void Run::note_out_of_memory(const std::string& cause) {
-  life_cycle_.note_failure();
-  note_event(context_, "out of memory", "",
-             team_.is_alone() ? cause : fmt::format("rank {}: {}", team_.rank(), cause));
-  batch_sizer_.note_out_of_memory();
-}
-
-void Run::give_up_for_memory(const Progress& at, const std::string& cause) {
-  life_cycle_.note_failure();
-  position_.abandon_step();
-  move_to(at);
-  checkpointer_.wait_for_failure();
-  saver_.release_staging();
-  if (position_.has_unsaved_step())
-    checkpointer_.save_urgently(checkpointer_.describe(Kind::emergency, "out of memory"));
-  note_event(context_, "out of memory", "", cause);
-  fail(ErrorCode::out_of_memory, "out of memory even with micro-batches of 1; {}. {}",
-       at.step > 0 ? fmt::format("step {} is saved", at.step) : "no step had been finished", cause);
-}
-
 double Run::run_micro_batches(const Progress& at, std::int64_t batch_size,
                               const std::function<double(const MicroBatch&)>& pass) {
   if (batch_size < 1)
     fail(ErrorCode::invalid_argument, "the batch size is {}; it must be 1 or more", batch_size);
-  // A second call within one step comes after changes that can't be undone.
-  const bool is_first_call = position_.is_past_open_step(at);
   join();
-  guard_.find_devices();
-  // One rank can't repeat a pass, because the others are in the middle of its collectives.
-  const std::function<void()> undo_pass = team_.is_alone() ? tracked_.mark() : nullptr;
-  position_.begin_step(at.step);
-  batch_sizer_.note_batch_size(batch_size);
-
-  while (true) {
-    const std::int64_t size = batch_sizer_.slice_size(batch_size);
-    std::optional<std::string> cause;
-    try {
-      return run_slices(batch_size, size, pass);
-    } catch (const std::exception& error) {
-      cause = tracked_.out_of_memory_cause(error);
-      if (!cause) throw;
-    }
-    if (!undo_pass) {
-      note_out_of_memory(*cause);
-      fail(ErrorCode::out_of_memory, "rank {} is out of memory with micro-batches of {}{}. {}", team_.rank(),
-           size, size > 1 ? "; a restart will take smaller ones" : "", *cause);
-    }
-    undo_pass();
-    // Otherwise the failed pass's peak would raise an alarm and halve the size again.
-    guard_.relieve(After::running_out);
-    if (size == 1 && is_first_call) give_up_for_memory(at, *cause);
-    batch_sizer_.halve_after_out_of_memory();
-    guard_.memory().note_new_size(false);
-    if (!is_first_call) {
-      fail(ErrorCode::out_of_memory,
-           "out of memory in a second run_micro_batches within one step, which can't be repeated alone; call "
-           "resume(). {}",
-           *cause);
-    }
-  }
+  return micro_batches_.run(at, batch_size, pass, [&] { move_to(at); });
 }
 
 std::int64_t Run::tune_batch_size(const std::function<void(std::int64_t)>& step, const TuneOptions& options) {

@@ -8,6 +8,7 @@
 #include "ckpt/manager.hpp"
 #include "trainer/checkpointer.hpp"
 #include "trainer/life_cycle.hpp"
+#include "trainer/micro_batch_runner.hpp"
 #include "trainer/spike_watch.hpp"
 #include "trainer/update_watch.hpp"
 
@@ -47,7 +48,7 @@ class Run {
   void close(const std::optional<Progress>& at);
 
   // Records a fatal out-of-memory error, so that the restart uses smaller batches.
-  void note_out_of_memory(const std::string& cause);
+  void note_out_of_memory(const std::string& cause) { micro_batches_.note_out_of_memory(cause); }
   void warn_of_unstorable_state() { checkpointer_.warn_of_unstorable_state(); }
 
   // Called before after_step() by a trainer whose optimizer calls before_update() through a hook. A step
@@ -72,7 +73,6 @@ class Run {
                         Checkpointer::Until until);
   void save_and_finish(const std::optional<Progress>& at);
   void save_for_guard(const Proposal& granted, const std::string& due);
-  [[noreturn]] void give_up_for_memory(const Progress& at, const std::string& cause);
 
   Options options_;
   Context context_;
@@ -95,6 +95,7 @@ class Run {
   SpikeWatch spikes_;
   Journal journal_;
   Checkpointer checkpointer_;
+  MicroBatchRunner micro_batches_;
 };
 
 }  // namespace ckpt::internal
