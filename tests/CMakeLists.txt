@@ -88,7 +88,10 @@ ckpt_add_tests(ckpt-tests 7
   store/side_faults_test.cpp
   support/simulated_file_system.cpp
   tuner/tuner_test.cpp
+  mirror/damage_test.cpp
+  mirror/eviction_test.cpp
   mirror/faults_test.cpp
+  mirror/ownership_test.cpp
   mirror/ranks_test.cpp
   mirror/rclone_test.cpp
   mirror/sync_test.cpp
