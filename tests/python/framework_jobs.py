@@ -18,7 +18,7 @@ import transformers
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
-from support import assert_same, run_ckpt
+from support import assert_same, end_process_group, run_ckpt
 from test_framework_imports import experts
 from torch import nn
 from torch.distributed.tensor import DTensor, parallel
@@ -341,7 +341,7 @@ def run_rank(rank, ranks, port, scenarios):
     for scenario in scenarios:
         WARNINGS.clear()
         globals()[scenario]()
-    dist.destroy_process_group()
+    end_process_group()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import assert_same, small_model
+from support import assert_same, end_process_group, small_model
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
@@ -316,4 +316,4 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=store, rank=RANK, world_size=RANKS)
     for scenario in sys.argv[2:]:
         globals()[scenario]()
-    dist.destroy_process_group()
+    end_process_group()

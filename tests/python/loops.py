@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import torch.distributed as dist
+from support import end_process_group
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -219,7 +220,7 @@ def run_on_ranks(folder):
         )
     check_scored_weights(folder / "sharded", "accumulating", wrap=shard)
     assert [it for it in warnings if "rank 0 saved alone" not in it] == []
-    dist.destroy_process_group()
+    end_process_group()
 
 
 if __name__ == "__main__":

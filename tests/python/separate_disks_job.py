@@ -5,6 +5,7 @@ import sys
 import torch
 import torch.distributed as dist
 from jobs import RANK, RANKS, replicated, train
+from support import end_process_group
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -23,4 +24,4 @@ if __name__ == "__main__":
     mirror, steps = sys.argv[2], int(sys.argv[3])
     for name, parts in (("ddp", replicated), ("fsdp", large_and_sharded)):
         train(name, parts(), steps, every=2, keep_last=1, overlap=True, mirror=f"{mirror}/{name}")
-    dist.destroy_process_group()
+    end_process_group()

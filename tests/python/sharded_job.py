@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from jobs import FOLDER, RANK, RANKS, ROWS, note, step, train
-from support import assert_same
+from support import assert_same, end_process_group
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp
 from torch.distributed.fsdp import MixedPrecision, ShardingStrategy, StateDictType
@@ -166,4 +166,4 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     for scenario in sys.argv[2:]:
         globals()[scenario]()
-    dist.destroy_process_group()
+    end_process_group()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torchao.optim
 from galore_torch.galore_projector import GaLoreProjector
-from support import assert_same
+from support import assert_same, end_process_group
 from test_module_loading import Growing
 from test_state_of_libraries import galore, wide_model
 from torch.distributed.fsdp import fully_shard
@@ -77,4 +77,4 @@ if __name__ == "__main__":
         dist.barrier()
         assert_same(train(folder, setup, seed=1, restarts_at=3), whole, name)
     assert [it.getMessage() for it in log.buffer if it.levelname == "WARNING"] == []
-    dist.destroy_process_group()
+    end_process_group()

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -95,6 +96,12 @@ def run_python(*arguments, expect=0):
 
 def run_script(script, *arguments, expect=0):
     return run_python("-c", textwrap.dedent(script), *arguments, expect=expect)
+
+
+def end_process_group():
+    # Gloo's threads free the last collective's tensors, and abort the process if Python is exiting by then.
+    time.sleep(0.2)
+    torch.distributed.destroy_process_group()
 
 
 def warnings_in(caplog):

@@ -6,6 +6,7 @@ import threading
 
 import torch.distributed as dist
 from jobs import RANK, note, replicated, train
+from support import end_process_group
 
 from ckpt._distributed.ranks import StoreRanks
 
@@ -33,4 +34,4 @@ if __name__ == "__main__":
         train("unbroken", replicated(), STEPS, **OPTIONS)
         stall_in_the_save_of_step_8()
     train("broken", replicated(), STEPS, **OPTIONS)
-    dist.destroy_process_group()
+    end_process_group()
