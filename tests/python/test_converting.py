@@ -294,7 +294,7 @@ def test_on_a_terminal_there_is_a_bar_and_ctrl_c_leaves_nothing(tmp_path):
     )
     os.close(theirs)
     shown = b""
-    while not list(tmp_path.glob("*.tmp")):
+    while not shown or not list(tmp_path.glob("*.tmp")):
         shown += os.read(ours, 1000)
     process.send_signal(signal.SIGINT)
     assert process.wait() == 1
