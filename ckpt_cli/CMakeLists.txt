@@ -24,6 +24,7 @@ ckpt_add_program(ckpt
   report/run_charts.cpp
   rollback.cpp
   run.cpp
+  save.cpp
   sync.cpp
   verify.cpp)
 target_compile_definitions(ckpt PRIVATE CKPT_VERSION="${PROJECT_VERSION}")

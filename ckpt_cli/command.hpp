@@ -85,6 +85,7 @@ void add_health(Commands& commands);
 void add_log(Commands& commands);
 void add_report(Commands& commands);
 void add_run(Commands& commands);
+void add_save(Commands& commands);
 
 inline constexpr const char* ref_help = "A step, an id, latest or best";
 

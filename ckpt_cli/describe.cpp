@@ -17,6 +17,11 @@ bool is_measurement(const internal::Json& event) {
   return name == "step" || name == "readings";
 }
 
+bool is_restart(const internal::Json& event) {
+  return internal::text_in(event, "event") == "resumed" &&
+         internal::text_in(event, "detail") != internal::within_trainer;
+}
+
 EventText describe_event(const internal::Json& event) {
   using internal::text_in;
   const auto time = internal::parse_timestamp(text_in(event, "time"));

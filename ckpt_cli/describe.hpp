@@ -22,6 +22,7 @@ EventText describe_event(const internal::Json& event);
 
 // Returns whether the event is a step or a health reading. There are too many of those to list.
 bool is_measurement(const internal::Json& event);
+bool is_restart(const internal::Json& event);
 
 // Returns the count as text, or "-" if the checkpoint does not state that field.
 std::string count_text(const CheckpointInfo& info, std::string_view field, std::int64_t count);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "api/tree.hpp"
+#include "api/windows.hpp"
 #include "command.hpp"
 #include "describe.hpp"
 #include "json.hpp"
@@ -86,7 +87,7 @@ Json row_json(const TensorRow& row, bool with_stats) {
   return json;
 }
 
-void print_metadata(const Checkpoint& checkpoint) {
+void print_metadata(const Checkpoint& checkpoint, const Windows& skipped) {
   const CheckpointInfo& info = checkpoint.info();
   const Metadata metadata = info.metadata.value_or(Metadata{});
   Table table({"", ""});
@@ -105,6 +106,8 @@ void print_metadata(const Checkpoint& checkpoint) {
   if (is_ours) table.add({"kind", fmt::format("{} ({})", name_of(metadata.kind), metadata.reason)});
   if (metadata.micro_batch_size > 0) table.add({"micro-batch", std::to_string(metadata.micro_batch_size)});
   if (!info.parent.empty()) table.add({"parent", info.parent});
+  for (const Window& window : skipped)
+    table.add({"skipped", fmt::format("{}, after step {}", describe_data(window), window.step)});
   table.add({"status", status_text(info)});
   for (const std::string& note : {info.problem, metadata.suspect}) {
     if (!note.empty()) table.add({"", note});
@@ -171,7 +174,9 @@ class InspectCommand final : public Command {
   }
 
   Exit run() override {
-    const Checkpoint checkpoint = run_.store().open(ref_.value_or("latest"));
+    const Store store = run_.store();
+    const Checkpoint checkpoint = store.open(ref_.value_or("latest"));
+    skipped_ = skipped_data(store, checkpoint.info().id);
     const Value state = checkpoint.state();
     std::vector<TensorRow> rows = tensors_in(state, "");
     for (TensorRow& row : rows) {
@@ -189,6 +194,8 @@ class InspectCommand final : public Command {
   void print_as_json(const Checkpoint& checkpoint, const Value& state,
                      const std::vector<TensorRow>& rows) const {
     Json json = to_json(checkpoint.info());
+    json["skipped"] = Json::array();
+    put_windows(json, skipped_);
     json["config"] = tree_json(checkpoint.config());
     json["state"] = tree_json(state);
     if (tensors_ || stats_) {
@@ -199,7 +206,7 @@ class InspectCommand final : public Command {
   }
 
   void print_as_text(const Checkpoint& checkpoint, const std::vector<TensorRow>& rows) const {
-    print_metadata(checkpoint);
+    print_metadata(checkpoint, skipped_);
     print_line("");
     Table outline({"STATE", "", ">TENSORS", ">SIZE"});
     // A file of weights has every tensor at its top level, so a long list of parts is summed up in one row.
@@ -219,6 +226,7 @@ class InspectCommand final : public Command {
   bool tensors_ = false;
   bool stats_ = false;
   bool json_ = false;
+  Windows skipped_;
 };
 
 }  // namespace

@@ -37,7 +37,7 @@ void print_table(const std::vector<CheckpointInfo>& infos,
   if (!mirror) return;
   std::string line = "mirror: " + mirror->address;
   if (mirror->waiting > 0) line += fmt::format("; {} not there yet", mirror->waiting);
-  if (mirror->only_there > 0) line += fmt::format("; {} more only there", mirror->only_there);
+  if (!mirror->only_there.empty()) line += fmt::format("; {} more only there", mirror->only_there.size());
   print_line(line);
 }
 

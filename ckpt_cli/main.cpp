@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "api/settings.hpp"
+#include "api/supervise.hpp"
 #include "api/text.hpp"
 #include "command.hpp"
 #include "output.hpp"
@@ -121,11 +122,12 @@ std::vector<std::string> cut_off_command(int& argc, char** argv) {
 }
 
 Exit run(int argc, char** argv) {
+  if (argc == 1 && argv[0] == internal::keeper_name) return static_cast<Exit>(internal::run_keeper());
   const std::vector<std::string> trainer = cut_off_command(argc, argv);
   Commands commands;
   for (const auto add :
        {add_list, add_inspect, add_verify, add_repair, add_sync, add_prune, add_rollback, add_policy, add_pin,
-        add_record, add_diff, add_import, add_export, add_health, add_log, add_report, add_run}) {
+        add_record, add_diff, add_import, add_export, add_health, add_log, add_report, add_run, add_save}) {
     add(commands);
   }
   Reference reference;

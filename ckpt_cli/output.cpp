@@ -43,6 +43,10 @@ void print_error(std::string_view message) noexcept {
 
 void print_note(std::string_view message) { print_message("", message); }
 
+void print_log(LogLevel level, std::string_view message) {
+  (level == LogLevel::info ? print_note : print_warning)(message);
+}
+
 void flush_output() {
   if (std::fflush(stdout) != 0 || std::ferror(stdout))
     throw Error(ErrorCode::io, "can't write to standard output");

@@ -20,6 +20,7 @@ void print_line(std::string_view text);
 void print_error(std::string_view message) noexcept;
 void print_warning(std::string_view message);
 void print_note(std::string_view message);
+void print_log(LogLevel level, std::string_view message);  // A Logger that also shows what is only info.
 
 // Throws if stdout could not take what was printed.
 void flush_output();

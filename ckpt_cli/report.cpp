@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <memory>
 #include <string>
 
 #include "api/files.hpp"
+#include "api/mirror.hpp"
 #include "api/text.hpp"
 #include "command.hpp"
 #include "describe.hpp"
@@ -30,6 +32,10 @@ class ReportCommand final : public Command {
       internal::fail(ErrorCode::invalid_argument, "{} does not end in .html", file_);
     const Store store = Store(Store(directory_).directory());
     RunRecord run{store.directory().filename(), store.list(true), internal::read_events(store)(), {}};
+    const auto latest = std::find_if(run.checkpoints.rbegin(), run.checkpoints.rend(),
+                                     [](const auto& it) { return it.live; });
+    if (latest != run.checkpoints.rend()) run.skipped = internal::skipped_data(store, latest->id);
+    if (const auto mirror = internal::mirror_summary(store)) run.only_in_mirror = mirror->only_there;
     run.history.add(run.events);
     std::erase_if(run.events, is_measurement);
     const std::string page = report_page(run);

@@ -8,6 +8,7 @@
 
 #include "api/files.hpp"
 #include "api/text.hpp"
+#include "api/windows.hpp"
 #include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
@@ -29,12 +30,14 @@ class RollbackCommand final : public Command {
     arguments.optional("REF", ref_, ref_help);
     arguments.flag("--before-spike", before_spike_,
                    "Go to the last good checkpoint before the newest loss spike");
+    arguments.flag("--skip-data", skip_data_,
+                   "With --before-spike: leave out the data at which the loss rose");
     arguments.flag("--undo", undo_, "Take back the last rollback");
     arguments.dry_run(dry_run_);
     arguments.json(json_);
     return {"rollback",
             "Make the run resume from an earlier checkpoint; deletes nothing",
-            {"ckpt rollback runs/gpt 4000", "ckpt rollback runs/gpt --before-spike --dry-run",
+            {"ckpt rollback runs/gpt 4000", "ckpt rollback runs/gpt --before-spike --skip-data --dry-run",
              "ckpt rollback runs/gpt --undo"}};
   }
 
@@ -44,7 +47,11 @@ class RollbackCommand final : public Command {
     if (std::ranges::count(std::array{undo_, before_spike_, ref_ || path_names_checkpoint}, true) != 1)
       internal::fail(ErrorCode::invalid_argument,
                      "give either a checkpoint to go back to, --before-spike, or --undo");
+    if (skip_data_ && !before_spike_)
+      internal::fail(ErrorCode::invalid_argument,
+                     "--skip-data needs --before-spike, which says what data that is");
     const RollbackReport report = undo_           ? store.undo_rollback(dry_run_)
+                                  : skip_data_    ? internal::rewind_before_spike(store, dry_run_)
                                   : before_spike_ ? store.rollback_before_spike(dry_run_)
                                                   : store.rollback(ref_.value_or("latest"), dry_run_);
     if (json_) {
@@ -67,6 +74,7 @@ class RollbackCommand final : public Command {
   RunArguments run_;
   std::optional<std::string> ref_;
   bool before_spike_ = false;
+  bool skip_data_ = false;
   bool undo_ = false;
   bool dry_run_ = false;
   bool json_ = false;

@@ -36,13 +36,18 @@ class RunCommand final : public Command {
         [this](const std::string& text) { settings_.reclaim_timeout_seconds = parse_seconds(text); });
     arguments.option("--reclaim-tolerance", "SIZE", "How far over its baseline a GPU may stay (default 512M)",
                      [this](const std::string& text) { settings_.reclaim_tolerance = parse_size(text); });
+    arguments.option(
+        "--stall-timeout", "TIME", "Restart a trainer that has finished no step for this long",
+        [this](const std::string& text) { settings_.stall_timeout_seconds = parse_seconds(text); });
+    arguments.flag("--step-back", settings_.step_back,
+                   "If the starts from one checkpoint keep failing, try the two before it");
     arguments.option("--on-event", "COMMAND",
                      "A shell line for alerts; it reads $CKPT_EVENT and $CKPT_DETAIL",
                      [this](const std::string& text) { settings_.on_event = text; });
     return {"run",
-            "Run a trainer, and restart it after a crash",
+            "Run a trainer, and restart it after a crash or a hang",
             {"ckpt run runs/gpt -- python train.py",
-             "ckpt run runs/gpt --max-restarts 20 -- torchrun --nproc-per-node 8 train.py",
+             "ckpt run runs/gpt --stall-timeout 20m --step-back -- torchrun --nproc-per-node 8 train.py",
              "ckpt run runs/gpt --on-event 'logger \"$CKPT_EVENT: $CKPT_DETAIL\"' -- ./train"}};
   }
 
@@ -50,14 +55,7 @@ class RunCommand final : public Command {
     if (settings_.command.empty())
       fail(ErrorCode::invalid_argument,
            "the command is missing; it goes after --, as in `ckpt run DIR -- python train.py`");
-    const Logger log = [](LogLevel level, std::string_view message) {
-      if (level == LogLevel::info) {
-        print_note(message);
-      } else {
-        print_warning(message);
-      }
-    };
-    return static_cast<Exit>(supervise(directory_, log, settings_));
+    return static_cast<Exit>(supervise(directory_, print_log, settings_));
   }
 
  private:

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Trains, is killed, resumes, and shows that nothing was lost. Then manages the run with ckpt.
+# Trains, is killed, resumes, and shows that nothing was lost. Then manages the run with ckpt, and lets another
+# run heal itself.
 set -euo pipefail
+license=$(dirname "$(realpath "$0")")/../LICENSE
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -68,3 +70,9 @@ say "A learning rate that goes wrong at step 90, and the way back"
 ckpt-train-lm --dir diverged --steps 160 --every 20 --keep-last 2 --diverge-at 90 >/dev/null
 show ckpt log diverged --last 6
 show ckpt rollback diverged --before-spike
+
+say "A text with 70 KiB of random bytes in it: the run diverges there, rewinds, and leaves that out"
+prose() { for _ in $(seq 20); do cat "$license"; done; }
+{ prose && head -c 70K /dev/urandom && prose; } >poisoned.txt
+ckpt-train-lm --dir healed --data poisoned.txt --in-order --steps 320 --keep-last 6 --rewind >healed.log
+show ckpt log healed | grep -v -e saved -e deleted

@@ -13,6 +13,7 @@ ckpt_add_library(ckpt_formats
   native/sliced_code.cpp
   native/sliced_kernels.cpp
   native/tree_codec.cpp
+  native/window.cpp
   native/wire.cpp
   pt/pickle.cpp
   pt/plain_types.cpp

@@ -54,6 +54,10 @@ ckpt_add_tests(ckpt-tests 7
   format/codec_test.cpp
   format/parsers_test.cpp
   format/round_trip_test.cpp
+  healing/rewind_test.cpp
+  healing/stored_windows_test.cpp
+  healing/watches_test.cpp
+  healing/windows_test.cpp
   health/guard_test.cpp
   health/loss_curves_test.cpp
   health/memory_profiles_test.cpp
@@ -63,6 +67,7 @@ ckpt_add_tests(ckpt-tests 7
   health/rules_test.cpp
   manager/life_cycle_test.cpp
   manager/missing_state_test.cpp
+  manager/overhead_test.cpp
   manager/overlap_test.cpp
   manager/resume_test.cpp
   manager/save_path_test.cpp
@@ -99,6 +104,9 @@ ckpt_add_tests(ckpt-tests 7
 target_link_libraries(ckpt-tests PRIVATE ckpt_internals nvml_stand_in)
 ckpt_discover_tests(ckpt-tests)
 
+ckpt_add_program(ckpt-scripted-trainer healing/scripted_trainer.cpp)
+target_link_libraries(ckpt-scripted-trainer PRIVATE ckpt::ckpt CLI11::CLI11)
+
 # It sees only the public headers, as a user's program does.
 ckpt_add_tests(ckpt-compatibility-tests 0
   compatibility/calls_test.cpp
@@ -122,6 +130,7 @@ if(CKPT_TORCH)
     adapter/data_test.cpp
     adapter/docs_test.cpp
     adapter/example_test.cpp
+    adapter/healing_test.cpp
     adapter/micro_batches_test.cpp
     adapter/optimizers_test.cpp
     adapter/simulated_accelerator.cpp

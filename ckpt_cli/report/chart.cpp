@@ -88,6 +88,16 @@ std::string path_through(const std::vector<internal::Point>& points, const Axis&
   return path;
 }
 
+std::string shape_of(const Chart::Mark& mark, const Axis& x, const Axis& y) {
+  const double at = x(static_cast<double>(mark.step)), top = top_margin - 4;
+  if (!mark.symbol.empty())
+    return fmt::format(R"(<text x="{:.1f}" y="14" text-anchor="middle">{}</text>)", at, mark.symbol);
+  if (mark.steps == 0) return fmt::format(R"(<path d="M{:.1f} {}V{}"/>)", at, top, y.first_pixel);
+  const double end = std::min(x(static_cast<double>(mark.step + mark.steps)), x.last_pixel);
+  return fmt::format(R"(<rect x="{:.1f}" y="{}" width="{:.1f}" height="{}"/>)", at, top,
+                     std::max(end - at, 3.0), y.first_pixel - top);
+}
+
 }  // namespace
 
 bool Chart::is_empty() const {
@@ -110,14 +120,9 @@ std::string Chart::svg() const {
                         tick);
   for (const Curve& curve : curves)
     text += fmt::format(R"(<path class="curve {}" d="{}"/>)", curve.style, path_through(curve.points, x, y));
-  for (const auto& [step, style, symbol, tip] : marks) {
-    const double at = x(static_cast<double>(step));
-    text += fmt::format(
-        R"(<g class="mark {}"><title>{}</title>{}</g>)", style, html_text(tip),
-        symbol.empty()
-            ? fmt::format(R"(<path d="M{:.1f} {}V{}"/>)", at, top_margin - 4, y.first_pixel)
-            : fmt::format(R"(<text x="{:.1f}" y="14" text-anchor="middle">{}</text>)", at, symbol));
-  }
+  for (const Mark& mark : marks)
+    text += fmt::format(R"(<g class="mark {}"><title>{}</title>{}</g>)", mark.style, html_text(mark.tip),
+                        shape_of(mark, x, y));
   return text + "</svg>";
 }
 

@@ -19,6 +19,7 @@ struct Chart {
     std::string style;
     std::string symbol;  // This is drawn above the plot. Without it, the mark is a vertical line.
     std::string tip;
+    std::int64_t steps = 0;  // With this, the mark is a band over that many steps.
   };
 
   std::string title;

@@ -40,6 +40,7 @@ svg text { font-size: 11px; fill: var(--quiet) } .grid { stroke: var(--faint) }
 .c0, .minor { color: #2a7ad4 } .c1, .major { color: #1c9c6b } .c2, .emergency { color: #e08a00 }
 .c3, .restart { color: #9160d6 } .c4 { color: #c4579b } .c5 { color: #12a3b4 }
 .spike { color: #e0393e } .abandoned { color: #9aa0a8 } .pruned { opacity: .25 }
+.skipped { color: #e0393e33; fill: currentColor }
 </style>
 )";
 
@@ -82,7 +83,8 @@ std::string headline(const RunRecord& run) {
   add("Resumes from step", latest == run.checkpoints.rend() ? "-" : std::to_string(latest->step));
   add("Last loss", loss.empty() ? "-" : fmt::format("{:.4g}", loss.back().value));
   add("Spikes", count("spike"));
-  add("Restarts", count("resumed"));
+  if (count(internal::rewound_event) != "0") add("Rewinds", count(internal::rewound_event));
+  add("Restarts", std::to_string(std::ranges::count_if(run.events, is_restart)));
   add("On disk", internal::format_size(bytes));
   add("Lost to saving",
       run_seconds > 0 ? fmt::format("{:.2f} s, {:.1f}%", saving_seconds, 100 * saving_seconds / run_seconds)
@@ -104,6 +106,16 @@ std::string disk_section(const RunRecord& run) {
   for (const auto& [kind, use] : kinds)
     rows.push_back({kind, std::to_string(use.first), internal::format_size(use.second)});
   return table_section("Disk use", {"Kind", "Checkpoints", "Size, with shared files once"}, rows);
+}
+
+std::string skipped_section(const RunRecord& run) {
+  std::vector<Row> rows;
+  rows.reserve(run.skipped.size());
+  for (const internal::Window& window : run.skipped)
+    rows.push_back({std::to_string(window.step), std::to_string(window.steps), std::to_string(window.tries),
+                    describe_data(window)});
+  return rows.empty() ? ""
+                      : table_section("Skipped data", {"After step", "Steps of data", "Tries", "Data"}, rows);
 }
 
 std::string checkpoints_section(const RunRecord& run) {
@@ -130,9 +142,9 @@ std::string events_section(const RunRecord& run) {
 }  // namespace
 
 std::string report_page(const RunRecord& run) {
-  return fmt::format("{0}<title>{1}</title></head>\n<body><h1>{1}</h1>\n{2}{3}{4}{5}{6}</body></html>\n",
-                     page_head, html_text(run.name), headline(run), charts_of(run), disk_section(run),
-                     checkpoints_section(run), events_section(run));
+  return fmt::format("{0}<title>{1}</title></head>\n<body><h1>{1}</h1>\n{2}{3}{4}{5}{6}{7}</body></html>\n",
+                     page_head, html_text(run.name), headline(run), charts_of(run), skipped_section(run),
+                     disk_section(run), checkpoints_section(run), events_section(run));
 }
 
 }  // namespace ckpt::cli

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "../describe.hpp"
 #include "html.hpp"
 
 namespace ckpt::cli {
@@ -45,7 +46,7 @@ Chart blank_chart(const RunRecord& run) {
     if (step) cover(*step);
     if (step && name == "spike")
       chart.marks.push_back({*step, "spike", "", internal::text_in(event, "detail")});
-    if (step && name == "resumed")
+    if (step && is_restart(event))
       chart.marks.push_back({*step, "restart", "", "resumed from " + internal::text_in(event, "id")});
   }
   return chart;
@@ -73,7 +74,7 @@ void mark_checkpoints(const RunRecord& run, Chart& chart) {
          detail.starts_with("major")       ? "major"
          : detail.starts_with("emergency") ? "emergency"
                                            : "minor",
-         "pruned", id);
+         run.only_in_mirror.contains(id) ? "in the mirror" : "pruned", id);
   }
   for (const CheckpointInfo& info : run.checkpoints) {
     if (info.metadata)
@@ -116,6 +117,9 @@ std::string readings_figure(const RunRecord& run, Chart chart, NamedPoints Attem
 std::string loss_figure(const RunRecord& run, Chart chart) {
   chart.title = "Loss";
   chart.height = 250;
+  for (const internal::Window& window : run.skipped)
+    chart.marks.insert(chart.marks.begin(),
+                       {window.step, "skipped", "", "skipped: " + describe_data(window), window.steps});
   mark_checkpoints(run, chart);
   for (const Attempt& attempt : run.history.attempts()) add_curves(chart, attempt, attempt.loss, "c0");
   if (chart.is_empty()) {  // A run without a Manager logs no steps, so its checkpoints' losses are drawn.
@@ -130,7 +134,8 @@ std::string loss_figure(const RunRecord& run, Chart chart) {
       R"(<span><b class="minor">●</b> minor</span><span><b class="major">◆</b> major</span>)"
       R"(<span><b class="emergency">▲</b> emergency</span><span><b class="minor pruned">●</b> pruned</span>)"
       R"(<span><b class="spike">│</b> spike</span><span><b class="restart">┊</b> restart</span>)"
-      R"(<span><b class="abandoned">━</b> abandoned</span>)");
+      R"(<span><b class="abandoned">━</b> abandoned</span>)" +
+          std::string(run.skipped.empty() ? "" : R"(<span><b class="skipped">█</b> skipped data</span>)"));
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
+#include "api/windows.hpp"
 #include "chart.hpp"
 #include "ckpt/store.hpp"
 
@@ -14,6 +16,8 @@ struct RunRecord {
   std::vector<CheckpointInfo> checkpoints;  // Every folder, live or not.
   std::vector<internal::Json> events;       // All except steps and readings.
   internal::History history;
+  internal::Windows skipped{};
+  std::set<std::string> only_in_mirror{};  // These ids have not been pruned, although they have no folder.
 };
 
 // Returns the HTML for the charts: the loss with its marks, memory, temperature, step time and each metric.

@@ -21,6 +21,17 @@ torch::Tensor load_rows(const std::string& path, std::int64_t context) {
       .unfold(0, context + 1, context);
 }
 
+// Returns the numbers of this rank's next rows, or nothing once too few are left for a batch on each rank.
+std::optional<std::vector<std::size_t>> next_in_order(std::int64_t rows, const ckpt::Progress& at,
+                                                      std::int64_t batch_size) {
+  if (at.epoch_samples > 0 && at.epoch_samples + batch_size * at.world_size > rows) return std::nullopt;
+  std::vector<std::size_t> indices;
+  indices.reserve(static_cast<std::size_t>(batch_size));
+  for (std::int64_t row = 0; row < batch_size; ++row)
+    indices.push_back(static_cast<std::size_t>((at.epoch_samples + at.rank * batch_size + row) % rows));
+  return indices;
+}
+
 torch::Device prepare_device(const std::string& name) {
   // A GPU gives bit-identical results only with these two settings.
   setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
@@ -34,6 +45,17 @@ torch::Device prepare_device(const std::string& name) {
   return device;
 }
 
+ckpt::Options options_for(const Settings& settings, std::int64_t rows) {
+  return {.every = settings.every,
+          .retention = settings.retention,
+          .micro_batch_size = settings.micro_batch_size,
+          .config = ckpt::Map{{"rows", rows}, {"batch_size", settings.batch_size}},
+          .overlap = settings.overlap,
+          .readings_every = 10,
+          .mirror = settings.mirror,
+          .rewind = settings.rewind};
+}
+
 int train(const Settings& settings) {
   const torch::Device device = prepare_device(settings.device);
   const ModelShape shape;
@@ -44,14 +66,7 @@ int train(const Settings& settings) {
   torch::optim::StepLR scheduler(optimizer, /*step_size=*/50, /*gamma=*/0.95);
   std::vector<torch::Tensor> leaked;
 
-  ckpt::Manager manager(settings.directory,
-                        {.every = settings.every,
-                         .retention = settings.retention,
-                         .micro_batch_size = settings.micro_batch_size,
-                         .config = ckpt::Map{{"rows", rows.size(0)}, {"batch_size", settings.batch_size}},
-                         .overlap = settings.overlap,
-                         .readings_every = 10,
-                         .mirror = settings.mirror});
+  ckpt::Manager manager(settings.directory, options_for(settings, rows.size(0)));
   manager.track("model", ckpt::state_of(model));
   manager.track("optimizer", ckpt::state_of(optimizer, model));
   manager.track("scheduler", ckpt::state_of(scheduler));
@@ -80,7 +95,8 @@ int train(const Settings& settings) {
 
   ckpt::ShuffleSampler sampler(rows.size(0), at);
   while (at.step < settings.steps) {
-    const auto indices = sampler.next(settings.batch_size);
+    const auto indices = settings.in_order ? next_in_order(rows.size(0), at, settings.batch_size)
+                                           : sampler.next(settings.batch_size);
     if (!indices) {
       at.next_epoch();
       sampler.reset();
@@ -102,7 +118,12 @@ int train(const Settings& settings) {
     at.advance(batch.size(0));
     if (at.rank == 0) std::printf("step %lld loss %.17g\n", static_cast<long long>(at.step), loss);
     std::fflush(stdout);
-    if (manager.after_step(at, info).stop) return ckpt::exit_preempted;
+    const ckpt::Advice advice = manager.after_step(at, info);
+    if (advice.stop) return ckpt::exit_preempted;
+    if (advice.at) {  // The run has been rewound, or has come to data that it leaves out.
+      at = *advice.at;
+      sampler.reset();
+    }
 
     if (const auto bytes = static_cast<std::int64_t>(settings.leak_mib * (1 << 20)); bytes > 0) {
       leaked.push_back(torch::ones({bytes}, torch::dtype(torch::kUInt8).device(device)));

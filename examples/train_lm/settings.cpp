@@ -42,6 +42,8 @@ Settings parse_settings(int argc, char** argv) {
   count("--micro-batch-size", settings.micro_batch_size, "Rows per pass (default: the whole batch)");
   app.add_flag("--tune", settings.tune, "Find the best rows per pass");
   app.add_flag("--overlap", settings.overlap, "Copy each snapshot during the next step");
+  app.add_flag("--rewind", settings.rewind, "After a divergence, go back and leave out the data there");
+  app.add_flag("--in-order", settings.in_order, "Read the text from its start to its end, with no shuffle");
   count("--diverge-at", settings.diverge_at,
         "Multiply the learning rate by 300 at this step, to see a spike");
   app.add_option("--leak-mib", settings.leak_mib,

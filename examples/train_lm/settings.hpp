@@ -17,6 +17,8 @@ struct Settings {
   std::int64_t micro_batch_size = 0;
   bool tune = false;
   bool overlap = false;
+  bool rewind = false;
+  bool in_order = false;
   std::int64_t diverge_at = 0;
   double leak_mib = 0;
 };

@@ -131,7 +131,9 @@ std::string encode_manifest(const Manifest& manifest) {
     json.update({{"first_rank_only", true}, {"all_ranks", !manifest.metadata.first_rank_only}});
   json["tensor_bytes"] = manifest.tensor_bytes;
   json["index"] = manifest.index;
-  if (manifest.lacks_values) json["features"] = Json::array({missing_values_feature});
+  if (manifest.lacks_values) json["features"].push_back(missing_values_feature);
+  if (!manifest.windows.empty()) json["features"].push_back(skipped_data_feature);
+  put_windows(json, manifest.windows);
   Json& files = json["files"] = Json::array();
   for (const FileEntry& file : manifest.files) {
     files.push_back({{"name", file.name}, {"size", file.size}});
@@ -150,6 +152,7 @@ Manifest parse_manifest(std::string_view text) {
                 .tensor_bytes = static_cast<std::uint64_t>(count_from_json(json.at("tensor_bytes"))),
                 .index = json.at("index")};
     manifest.lacks_values = has_feature(json, missing_values_feature);
+    manifest.windows = windows_in(json);
     for (const Json& file : array_from_json(json.at("files"))) manifest.files.push_back(file_from_json(file));
   });
   check_files(manifest);

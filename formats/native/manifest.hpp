@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ckpt/metadata.hpp"
+#include "formats/native/window.hpp"
 
 // The JSON files in a checkpoint's folder.
 namespace ckpt::internal {
@@ -45,6 +46,7 @@ struct Manifest {
   std::string index{};
   std::vector<FileEntry> files{};
   bool lacks_values = false;  // some of the state could not be stored
+  Windows windows{};          // the data that the run leaves out, before this checkpoint or after it
 
   const FileEntry* file(std::string_view name) const;
 };

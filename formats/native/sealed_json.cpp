@@ -56,7 +56,7 @@ void check_support(const Json& json, std::string_view format) {
   }
   const auto is_known = [](const Json& feature) {
     return feature == Json(missing_values_feature) || feature == Json(held_divergence_feature) ||
-           feature == Json(mirror_feature);
+           feature == Json(mirror_feature) || feature == Json(skipped_data_feature);
   };
   if (!std::ranges::all_of(array_from_json(json.at("features")), is_known)) {
     fail(ErrorCode::unsupported, "it needs the features {}; use a newer libckpt",

@@ -18,6 +18,8 @@ inline constexpr std::string_view missing_values_feature = "missing-values";
 inline constexpr std::string_view held_divergence_feature = "held-divergence";
 // A state with this feature keeps checkpoints until they have reached a mirror, which 0.1.0 would delete.
 inline constexpr std::string_view mirror_feature = "mirror";
+// A manifest or a state with this feature has windows of data to leave out, which 0.1.0 would train on.
+inline constexpr std::string_view skipped_data_feature = "skipped-data";
 bool has_feature(const Json& sealed, std::string_view feature);
 
 // Returns the text of a sealed file that holds `fields`. They may include its `features`.

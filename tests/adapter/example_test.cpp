@@ -3,11 +3,11 @@
 #include "examples/train_lm/model.hpp"
 #include "support/memory_cgroup.hpp"
 
-TEST_CASE("the demo is killed and resumes bit for bit", "[slow]") {
+TEST_CASE("the demo is killed and resumes bit for bit, and shows a rewind", "[slow]") {
   const Outcome outcome = run_shell(with_fixed_text(TEST_SOURCE_DIR "/../examples/demo.sh"));
   INFO(outcome.err);
   CHECK(outcome.status == 0);
-  CHECK_THAT(outcome.out, ContainsSubstring("bit-identical"));
+  CHECK_THAT(outcome.out, ContainsSubstring("bit-identical") && ContainsSubstring("rewound"));
 }
 
 TEST_CASE("the SLURM script's signal reaches the trainer, which saves, exits 75 and is requeued") {

@@ -15,7 +15,7 @@ constexpr const char* log_events = R"(--on-event 'echo "$CKPT_EVENT $CKPT_ATTEMP
 
 }  // namespace
 
-TEST_CASE("run restarts for as long as checkpoints come, and then names the last good one") {
+TEST_CASE("run restarts for as long as checkpoints come, and then suggests a rollback") {
   const TempDir temp;
   train(temp / "source", 1, {});
   const std::string script =
@@ -24,11 +24,13 @@ TEST_CASE("run restarts for as long as checkpoints come, and then names the last
   const Outcome stalled = supervise_script(temp, log_events, script);
   CHECK(stalled.status == 1);
   CHECK(read_text(temp / "starts") == "1\n2\n3\n4\n5\n6\n7\n");
-  CHECK_THAT(read_text(temp / "events"),
-             ContainsSubstring("crash 1 the command exited with 9\n") &&
-                 ContainsSubstring("gave-up 7 giving up: 3 starts brought no new checkpoint; the last good "
-                                   "checkpoint is " +
-                                   (temp / "run/step-00000004").native()));
+  CHECK_THAT(
+      read_text(temp / "events"),
+      ContainsSubstring("crash 1 the command exited with 9\n") &&
+          ContainsSubstring("gave-up 7 giving up: 3 starts brought no new checkpoint; they resume from " +
+                            (temp / "run/step-00000004").native()) &&
+          ContainsSubstring("`ckpt rollback " + (temp / "run").native() + " step-00000003`") &&
+          !ContainsSubstring("good"));
   CHECK_THAT(read_text(temp / "run/events.jsonl"), ContainsSubstring("run: restart"));
 
   fs::remove(temp / "starts");

@@ -145,6 +145,8 @@ TEST_CASE("0.1.0: a training loop makes every call of the Manager") {
                                                 .metrics = {{"tokens", 8}},
                                                 .complete = [](StepInfo& info) { info.loss = 0.25; }});
   CHECK((advice.saved && !advice.stop));
+  const auto [stop, saved, micro_batch_size] = advice;
+  CHECK((saved && !stop && micro_batch_size == advice.micro_batch_size));
   manager.before_update();
   manager.record(at, {{"score", 3}});
   at.advance(4);

@@ -113,7 +113,7 @@ def main(folder):
     text = (folder / "manifest.json").read_bytes()
     assert text[-35:] == b'  "checksum": "%s"\n}\n' % xxhash.xxh3_64_hexdigest(text[:-35]).encode()
     manifest = json.loads(text)
-    assert manifest["version"] == 1 and set(manifest["features"]) <= {"missing-values"}
+    assert manifest["version"] == 1 and set(manifest["features"]) <= {"missing-values", "skipped-data"}
     contents = {file["name"]: (folder / file["name"]).read_bytes() for file in manifest["files"]}
     for file in manifest["files"]:
         assert len(contents[file["name"]]) == file["size"]

@@ -33,6 +33,8 @@ TEST_CASE_METHOD(MirroredRun, "a mirrored run resumes on a new machine, and goes
              ContainsSubstring("step-00000001") && ContainsSubstring("resumed"));
   CHECK_THAT(run_ckpt({"list", local}).out,
              ContainsSubstring("ok, mirrored") && ContainsSubstring("2 more only there"));
+  REQUIRE(run_ckpt({"report", local, "-o", local / "../run.html"}).status == 0);
+  CHECK_THAT(read_text(local / "../run.html"), ContainsSubstring("major, in the mirror"));
 }
 
 TEST_CASE_METHOD(MirroredRun, "a copy of a mirror is a run, with the changes that were made on the mirror") {

@@ -42,10 +42,10 @@ def mounted(command, place):
             server.kill()
 
 
-def bindfs(folder, place, cache_seconds):
+def bindfs(folder, place, *flags, cache_seconds=0):
     """Caches names, their absence and file sizes, as an NFS client does. Its locks reach no other mount."""
     options = ",".join(f"{it}_timeout={cache_seconds}" for it in ("entry", "negative", "attr"))
-    return mounted(["bindfs", "-f", "-o", options, folder, place], place)
+    return mounted(["bindfs", "-f", *flags, "-o", options, folder, place], place)
 
 
 def rclone(folder, place, *options):

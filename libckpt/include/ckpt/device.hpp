@@ -89,6 +89,10 @@ class Runtime {
   // Returns whether `error` means that memory ran out. The core recognizes std::bad_alloc by itself, and the
   // messages of the usual GPU libraries. It also asks about the errors that are nested in another.
   virtual bool is_out_of_memory(const std::exception& error) const = 0;
+
+  // Seeds each of those generators anew, from its present state and `salt`. It is called where a run leaves
+  // out data, so that a loop that draws its batches at random gets other ones.
+  virtual void reseed(std::uint64_t /*salt*/, const Devices& /*devices*/) {}
 };
 
 }  // namespace ckpt

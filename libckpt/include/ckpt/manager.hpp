@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "ckpt/health.hpp"
@@ -71,6 +72,13 @@ struct Options {
   // directory, s3://BUCKET/PATH, gs://..., az://... or rclone:NAME:PATH. See docs/mirror.md.
   std::string mirror{};
   double mirror_timeout_seconds = 600;  // how long close() and a preemption wait for the mirror
+
+  // If true, a lasting divergence of the loss makes after_step() go back to a good checkpoint, and leave out
+  // the data at which the loss rose. The trainer must then follow Advice::at. See docs/healing.md.
+  bool rewind = false;
+
+  // A fourth way to say when to save: as often as this fraction of the training time allows, such as 0.01.
+  double max_overhead = 0;
 };
 
 // Says whether the ranks of a job hold the same copy of a tracked state.
@@ -124,9 +132,23 @@ struct SaveOptions {
 
 // What Manager::after_step() tells the trainer.
 struct Advice {
-  bool stop = false;                  // a signal asked the trainer to stop, and this step is safely on disk
+  bool stop = false;                  // the trainer is asked to stop, and this step is safely on disk
   bool saved = false;                 // a snapshot of this step was taken
   std::int64_t micro_batch_size = 0;  // the size for the next step; 0 means the whole batch
+
+  // This is set if the run has been rewound, or has come to data that it leaves out. The trainer must go on
+  // from this position and restart its loader there, or its next call throws ErrorCode::invalid_state.
+  std::optional<Progress> at{};
+
+  // `auto [stop, saved, size] = advice` names the first three fields, however many follow.
+  template <std::size_t index>
+  auto& get() {
+    return std::get<index>(std::tie(stop, saved, micro_batch_size));
+  }
+  template <std::size_t index>
+  const auto& get() const {
+    return std::get<index>(std::tie(stop, saved, micro_batch_size));
+  }
 };
 
 // A slice of a batch: `size` samples, starting at `begin`.
@@ -181,7 +203,8 @@ class Manager {
   Progress resume(const ResumeOptions& options = {});
 
   // Call this after each optimizer step and at.advance(). It logs the step, saves if a save is due, and runs
-  // the health guard.
+  // the health guard. With Options::rewind it may restore the tracked state, and throws
+  // ErrorCode::invalid_state if the run has diverged and no rewind can help.
   Advice after_step(const Progress& at, const StepInfo& info = {});
 
   // With Options::overlap, call this before each optimizer step. It waits until the snapshot that
@@ -239,3 +262,9 @@ class Manager {
 };
 
 }  // namespace ckpt
+
+template <>
+struct std::tuple_size<ckpt::Advice> : std::integral_constant<std::size_t, 3> {};
+template <std::size_t index>
+struct std::tuple_element<index, ckpt::Advice>
+    : std::tuple_element<index, std::tuple<bool, bool, std::int64_t>> {};

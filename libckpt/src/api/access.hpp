@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -27,6 +28,14 @@ struct Access {
 
   // See Run::end_hooked_step().
   static void end_hooked_step(Manager& manager, bool may_skip);
+
+  // The parts of after_step(), which trainer/run.hpp describes. The first also says whether a rewind is due.
+  // With `again`, the checkpoint of the last rewind is restored once more.
+  static std::pair<Advice, bool> end_step(Manager& manager, const Progress& at, const StepInfo& info);
+  static void order_rewind(Manager& manager);
+  static Progress rewind(Manager& manager, bool again);
+  static std::optional<Progress> skipped_from(const Manager& manager);  // See trainer/rewinds.hpp.
+  static std::int64_t skipped_steps(const Manager& manager);
 
   static bool keeps_best(const Manager& manager);  // See Run::keeps_best().
 

@@ -20,7 +20,8 @@ namespace {
 
 std::unique_ptr<Run> open_run(const std::filesystem::path& directory, Options options) {
   Context context{directory_to_write(directory, Log(options.log)), Log(options.log)};
-  return std::make_unique<Run>(std::move(context), std::move(options));
+  return std::make_unique<Run>(std::move(context), std::move(options),
+                               Machine{.heartbeat_seconds = usual_heartbeat_seconds});
 }
 
 }  // namespace
@@ -79,6 +80,23 @@ void Access::note_out_of_memory(Manager& manager, const std::string& cause) {
 }
 
 void Access::end_hooked_step(Manager& manager, bool may_skip) { manager.run().end_hooked_step(may_skip); }
+
+std::pair<Advice, bool> Access::end_step(Manager& manager, const Progress& at, const StepInfo& info) {
+  const auto [advice, is_rewind_due] = manager.run().end_step(at, info);
+  return {advice, is_rewind_due};
+}
+
+void Access::order_rewind(Manager& manager) { manager.run().order_rewind(); }
+
+Progress Access::rewind(Manager& manager, bool again) {
+  return manager.run().rewind(again ? Resumer::Why::after_rewind : Resumer::Why::rewind);
+}
+
+std::optional<Progress> Access::skipped_from(const Manager& manager) {
+  return manager.run().rewinds().skipped_from();
+}
+
+std::int64_t Access::skipped_steps(const Manager& manager) { return manager.run().rewinds().skipped_steps(); }
 
 bool Access::keeps_best(const Manager& manager) { return manager.run().keeps_best(); }
 

@@ -15,9 +15,11 @@ std::optional<MirrorSummary> mirror_summary(const Store& store) {
   const auto record = is_mirror(context) ? std::nullopt : read_mirror_record(context);
   if (!record || record->is_copy || record->address.empty()) return std::nullopt;
   const Catalog catalog = catalog_for_reading(context);
-  const auto only_there = std::ranges::count(catalog.live_elsewhere(), MirroredCheckpoint::Place::mirror,
-                                             &MirroredCheckpoint::place);
-  return MirrorSummary{record->address, not_arrived(catalog).size(), static_cast<std::size_t>(only_there)};
+  MirrorSummary summary{record->address, not_arrived(catalog).size()};
+  for (const MirroredCheckpoint& it : catalog.live_elsewhere()) {
+    if (it.place == MirroredCheckpoint::Place::mirror) summary.only_there.insert(it.id);
+  }
+  return summary;
 }
 
 SyncReport sync_paths(const std::filesystem::path& from, const std::filesystem::path& to, const Logger& log,

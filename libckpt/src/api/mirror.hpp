@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "ckpt/store.hpp"
@@ -13,8 +14,8 @@ namespace ckpt::internal {
 // What a run's directory last heard from its mirror.
 struct MirrorSummary {
   std::string address;
-  std::size_t waiting = 0;     // Checkpoints that have yet to arrive.
-  std::size_t only_there = 0;  // Checkpoints of the live line that have no folder here.
+  std::size_t waiting = 0;             // Checkpoints that have yet to arrive.
+  std::set<std::string> only_there{};  // The ids of the live line that have no folder here.
 };
 
 // Returns nothing unless the store is a directory with a mirror. It does not contact the mirror.

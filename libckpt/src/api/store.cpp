@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "api/access.hpp"
+#include "api/windows.hpp"
 #include "foreign/backend.hpp"
 #include "formats/fail.hpp"
 #include "mirror/backend.hpp"
@@ -66,10 +68,20 @@ RollbackReport Store::rollback(std::string_view ref, bool dry_run) {
 
 RollbackReport Store::rollback_before_spike(bool dry_run) {
   refuse_single(backend_->context, "a loss spike belongs to");
-  auto [id, reason] = backend_->before_spike();
-  RollbackReport report = rollback(id, dry_run);
-  report.reason = std::move(reason);
+  RollbackTarget target = backend_->before_spike(false);
+  RollbackReport report = rollback(target.id, dry_run);
+  report.reason = std::move(target.reason);
   return report;
+}
+
+RollbackReport internal::rewind_before_spike(const Store& store, bool dry_run) {
+  const Backend& backend = Access::backend_of(store);
+  refuse_single(backend.context, "a loss spike belongs to");
+  return backend.rewind(backend.before_spike(true), dry_run);
+}
+
+Windows internal::skipped_data(const Store& store, const std::string& id) {
+  return Access::backend_of(store).windows(id);
 }
 
 RollbackReport Store::undo_rollback(bool dry_run) { return backend_->undo_rollback(dry_run); }

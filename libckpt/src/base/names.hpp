@@ -19,12 +19,15 @@ inline constexpr std::string_view mirror_record_name = "mirror.json";
 inline constexpr std::string_view upload_lock_name = ".upload.lock";
 inline constexpr std::string_view parts_folder_name = ".parts";
 inline constexpr std::string_view downloads_folder_name = ".downloads";
+inline constexpr std::string_view trainer_folder_name = ".trainer";
 
 // Only a mirror has this folder. It holds the claims of its owners, and the changes that were made on it.
 inline constexpr std::string_view records_folder_name = ".mirror";
 
 // `ckpt run` sets this environment variable for its command. It holds the number of the start, from 1.
 inline constexpr const char* attempt_variable = "CKPT_ATTEMPT";
+// With --stall-timeout it also sets this one, to the milliseconds between the heartbeats of each rank.
+inline constexpr const char* heartbeat_variable = "CKPT_HEARTBEAT_MS";
 
 // Returns step-00000100 for the first attempt to save at step 100, step-00000100-2 for the second, and so on.
 // A mirrored run adds the `suffix` of its start, as in step-00000100-3fa9c2d1 and step-00000100-3fa9c2d1-2.

@@ -7,56 +7,15 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <sstream>
 
+#include "base/clock.hpp"
 #include "formats/fail.hpp"
 #include "fs/file_system.hpp"
 #include "fs/kernel_files.hpp"
 
 namespace ckpt::internal {
-namespace {
-
-// The wait after SIGKILL is limited, because a process that hangs in a driver does not end even then.
-constexpr double seconds_after_kill = 10;
-
-class Deadline {
- public:
-  explicit Deadline(double seconds) : seconds_(seconds) {}
-  double left() const {
-    return seconds_ - std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  }
-
- private:
-  double seconds_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
-
-std::set<pid_t> own_children() {
-  std::set<pid_t> children;
-  for (const std::string& name : real_file_system().list("/proc")) {
-    if (name.find_first_not_of("0123456789") != std::string::npos) continue;
-    const std::string status = read_kernel_file("/proc/" + name + "/stat");
-    std::istringstream fields(status.substr(status.rfind(')') + 1));
-    char state = 0;
-    pid_t parent = 0;
-    if (fields >> state >> parent && parent == getpid()) children.insert(std::stoi(name));
-  }
-  return children;
-}
-
-// Reaps ended children, adopted orphans among them, until it finds `child`. Returns the status of `child`, or
-// nothing if it has not ended.
-std::optional<ExitStatus> reap_children(pid_t child) {
-  int status = 0;
-  for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
-    if (ended == child) return exit_status_of(status);
-  }
-  return std::nullopt;
-}
-
-}  // namespace
 
 ExitStatus exit_status_of(int wait_status) {
   return WIFSIGNALED(wait_status) ? ExitStatus{128 + WTERMSIG(wait_status), WTERMSIG(wait_status)}
@@ -96,12 +55,12 @@ std::optional<siginfo_t> Processes::next_signal(double seconds) {
   siginfo_t info{};
   if (sigtimedwait(&watched_, &info, &limit) < 0) return std::nullopt;
   if (info.si_signo != SIGCHLD && info.si_signo != SIGUSR2) stop_signal_ = info.si_signo;
+  if (info.si_signo == SIGTERM || info.si_signo == SIGINT) ++terminations_;
   return info;
 }
 
-pid_t Processes::start(const std::vector<std::string>& command, const Variables& variables,
-                       bool is_hook) const {
-  std::vector<std::string> arguments = command;
+pid_t Processes::start(const std::string& program, std::vector<std::string> words, const Variables& variables,
+                       std::optional<int> helper_input) {
   std::vector<std::string> environment;
   for (char* const* entry = environ; *entry; ++entry) {
     const std::string text = *entry;
@@ -112,68 +71,80 @@ pid_t Processes::start(const std::vector<std::string>& command, const Variables&
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setsigmask(&attributes, &mask_before_);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | (is_hook ? POSIX_SPAWN_SETPGROUP : 0));
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | (helper_input ? POSIX_SPAWN_SETPGROUP : 0));
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  if (is_hook) posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  if (helper_input == -1) {
+    posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  } else if (helper_input) {
+    posix_spawn_file_actions_adddup2(&actions, *helper_input, STDIN_FILENO);
+  }
   pid_t child = 0;
-  const int error = posix_spawnp(&child, arguments.at(0).c_str(), &actions, &attributes,
-                                 pointers_to(arguments).data(), pointers_to(environment).data());
+  const int error = posix_spawnp(&child, program.c_str(), &actions, &attributes, pointers_to(words).data(),
+                                 pointers_to(environment).data());
   posix_spawn_file_actions_destroy(&actions);
   posix_spawnattr_destroy(&attributes);
-  if (error != 0) throw SystemError(error, "start", command[0]);
+  if (error != 0) throw SystemError(error, "start", program);
+  statuses_[child].reset();
   return child;
 }
 
-// As a subreaper, this process adopts the command's orphans. That includes those in sessions of their own,
-// such as torchrun's workers.
-ExitStatus Processes::run(const std::vector<std::string>& command, const Variables& variables,
-                          const std::function<void()>& tick) {
-  earlier_children_ = own_children();
+pid_t Processes::start_command(const std::vector<std::string>& command, const Variables& variables) {
+  earlier_children_.clear();
+  std::set<pid_t> groups;
+  for (const ProcessInfo& it : all_processes()) {
+    if (it.parent == getpid()) earlier_children_.insert(it.pid);
+    groups.insert(it.group);
+  }
+  std::erase_if(helper_groups_, [&](pid_t group) { return !groups.contains(group); });
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  const pid_t child = start(command, variables, false);
-  while (true) {
-    const auto signal = next_signal(1);
-    // A signal that the terminal sent has already reached the command, so it is not forwarded. SIGHUP is the
-    // exception, because a hangup may reach only the session's leader.
-    if (signal && signal->si_signo != SIGCHLD && (signal->si_code != SI_KERNEL || signal->si_signo == SIGHUP))
-      kill(child, signal->si_signo);
-    tick();
-    if (const auto exit_status = reap_children(child)) return *exit_status;
-  }
+  return command_ = start(command.at(0), command, variables, std::nullopt);
 }
 
-// Only direct children are signalled, because their ids can't be reused before this process reaps them. When
-// one ends, this process adopts its children and signals them in turn.
-std::size_t Processes::end_leftovers(double grace_seconds) {
-  std::set<pid_t> signalled;
-  for (const Deadline grace(grace_seconds); grace.left() > -seconds_after_kill; next_signal(0.05)) {
-    reap_children(0);
-    std::set<pid_t> children = own_children();
-    std::erase_if(children, [&](pid_t pid) { return earlier_children_.contains(pid); });
-    if (children.empty()) break;
-    for (const pid_t pid : children) {
-      if (signalled.insert(pid).second || grace.left() < 0) kill(pid, grace.left() < 0 ? SIGKILL : SIGTERM);
-    }
-  }
+void Processes::end_command() {
+  wait(0);
   prctl(PR_SET_CHILD_SUBREAPER, 0);
-  return signalled.size();
 }
 
-std::optional<ExitStatus> Processes::run_hook(const std::string& line, const Variables& variables,
-                                              double limit_seconds) {
-  const pid_t child = start({"/bin/sh", "-c", line}, variables, true);
-  for (const Deadline limit(limit_seconds); limit.left() > 0; next_signal(limit.left())) {
-    if (const auto exit_status = reap_children(child)) return exit_status;
+pid_t Processes::start_helper(const std::string& program, const std::vector<std::string>& words,
+                              const Variables& variables, int input) {
+  return *helper_groups_.insert(start(program, words, variables, input)).first;
+}
+
+std::optional<ExitStatus> Processes::take_status(pid_t child) {
+  const std::optional<ExitStatus> status = statuses_[child];
+  if (status) statuses_.erase(child);
+  return status;
+}
+
+ProcessList Processes::command_processes() const {
+  return process_trees([&, own = getpid()](const ProcessInfo& it) {
+    return it.parent == own && !earlier_children_.contains(it.pid) && !helper_groups_.contains(it.group);
+  });
+}
+
+void Processes::wait(double seconds) {
+  const auto signal = next_signal(seconds);
+  // A signal that the terminal sent has already reached the command, so it is not forwarded. SIGHUP is the
+  // exception, because a hangup may reach only the session's leader.
+  if (command_ != 0 && signal && signal->si_signo != SIGCHLD &&
+      (signal->si_code != SI_KERNEL || signal->si_signo == SIGHUP))
+    kill(command_, signal->si_signo);
+  int status = 0;
+  for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
+    if (statuses_.contains(ended)) statuses_[ended] = exit_status_of(status);
+    if (ended == command_) command_ = 0;
+    earlier_children_.erase(ended);
   }
-  kill(-child, SIGKILL);
-  return std::nullopt;
 }
 
 bool Processes::sleep(double seconds) {
-  const Deadline end(seconds);
-  while (stop_signal_ == 0 && (next_signal(end.left()) || end.left() > 0)) {
-  }
+  const double end = steady_seconds() + seconds;
+  // A child's end may be pending as well as a signal, so each call looks twice.
+  wait(0);
+  do {
+    wait(stop_signal_ == 0 ? end - steady_seconds() : 0);
+  } while (stop_signal_ == 0 && steady_seconds() < end);
   return stop_signal_ == 0;
 }
 

@@ -34,4 +34,13 @@ std::optional<std::int64_t> step_in(const Json& event) {
   return step >= 0 && step < 1e18 ? std::optional(static_cast<std::int64_t>(step)) : std::nullopt;
 }
 
+std::optional<Window> window_in(const Json& event) {
+  try {
+    const Windows windows = windows_in(event);
+    return windows.empty() ? std::nullopt : std::optional(windows.front());
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace ckpt::internal

@@ -6,10 +6,18 @@
 #include <string_view>
 
 #include "ckpt/metadata.hpp"
-#include "formats/native/sealed_json.hpp"
+#include "formats/native/window.hpp"
 
 // An event is one line of events.jsonl. Users may edit that file, so any field may be missing or malformed.
 namespace ckpt::internal {
+
+// `ckpt run` and the report act on these events of a trainer.
+inline constexpr std::string_view rewound_event = "rewound";
+inline constexpr std::string_view skipped_event = "skipped";
+inline constexpr std::string_view restart_event = "restarts to rewind";
+inline constexpr std::string_view rewind_failed_event = "rewind failed";
+// The detail of a `resumed` event that is part of a rewind, and so no restart.
+inline constexpr const char* within_trainer = "by the running trainer";
 
 Json new_event(std::string_view name, Timestamp time);
 
@@ -20,5 +28,6 @@ Json parse_event(std::string_view line);
 std::string text_in(const Json& event, const char* field);
 std::optional<double> number_in(const Json& event, const char* field);
 std::optional<std::int64_t> step_in(const Json& event);
+std::optional<Window> window_in(const Json& event);
 
 }  // namespace ckpt::internal

@@ -20,6 +20,9 @@ constexpr std::size_t calm_losses = 20;
 constexpr std::size_t judged_losses = 50;
 constexpr std::int64_t patient_losses = 200;
 
+// A spike that has lasted for this many steps since a window of skipped data is a divergence.
+constexpr std::int64_t steps_after_window = 5;
+
 // After this many steps even a diverged run's losses count as usual, so that what follows is seen.
 constexpr std::int64_t longest_spike = 1000;
 
@@ -121,6 +124,11 @@ std::optional<SpikeNews> SpikeRule::follow(OpenSpike& open, std::int64_t step, d
   if (has_recovered(loss, spike)) history_.add(loss);
   if (open.baseline.is_smooth && losses.size() >= overshoot_losses)
     open.has_overshot |= exceeds(median_of(losses.last(overshoot_losses)), spike.limit);
+
+  const std::int64_t window = step - steps_after_window;
+  if (window_steps_.contains(window) && last_step_before(spike) <= window && open.baseline.is_smooth &&
+      exceeds(loss, spike.limit) && !std::exchange(open.spike.has_diverged, true))
+    return SpikeNews{SpikeNews::Kind::diverged, open.spike};
 
   const auto is_up = [&](double it) { return !has_recovered(it, spike); };
   if (losses.size() >= calm_losses &&

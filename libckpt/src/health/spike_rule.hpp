@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "health/loss_history.hpp"
@@ -47,6 +48,13 @@ class SpikeRule {
   void set_first_losses(std::vector<double> losses) { history_.set_first(std::move(losses)); }
   void resume_spike(const Spike& spike);
 
+  // The run leaves out data after each of these steps, because it diverged there. If the loss is far up
+  // again right after one, the bad data goes on, and the verdict does not wait to see whether it comes back.
+  void set_window_steps(std::set<std::int64_t> steps) { window_steps_ = std::move(steps); }
+
+  // The spike that the latest loss belongs to, if any.
+  std::optional<Spike> open_spike() const { return open_ ? std::optional(open_->spike) : std::nullopt; }
+
  private:
   // Losses that may be the start of a spike. They are judged by the baseline from before them.
   struct Suspects {
@@ -77,6 +85,7 @@ class SpikeRule {
   void accept_new_level(const std::vector<double>& losses);
 
   LossHistory history_;
+  std::set<std::int64_t> window_steps_;
   std::optional<std::int64_t> raised_since_;
   std::optional<Suspects> suspects_;
   std::optional<OpenSpike> open_;

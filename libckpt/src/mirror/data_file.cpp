@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "base/work.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/wire.hpp"
 #include "pipeline/checkpoint_files.hpp"
@@ -66,6 +67,7 @@ void check_file(FileSystem& fs, const Path& folder, const DataFile& file, const 
     throw Error(ErrorCode::damaged, problem);
   const auto read = [&](const Sink& sink) {
     stream_file(*fs.open(path), 0, file.entry.size, [&](ByteSpan bytes) {
+      ++work_counts().mirror;
       tick(0);
       sink(bytes);
     });

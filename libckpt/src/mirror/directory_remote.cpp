@@ -2,6 +2,7 @@
 #include <set>
 #include <utility>
 
+#include "base/work.hpp"
 #include "formats/fail.hpp"
 #include "fs/files.hpp"
 #include "mirror/remote.hpp"
@@ -52,6 +53,7 @@ class DirectoryRemote final : public Remote {
     const auto file = open_if_there(name);
     if (!file) return;
     stream_file(*file, offset, size, [&](ByteSpan part) {
+      ++work_counts().mirror;
       tick_in_turn(0);
       sink(part);
     });
@@ -137,6 +139,7 @@ class DirectoryRemote final : public Remote {
   void pass_on(ReadableFile& file, const Sink& sink, std::uint64_t& bytes) const {
     stream_file(file, 0, file.size(), [&](ByteSpan part) {
       sink(part);
+      ++work_counts().mirror;
       tick_in_turn(bytes += part.size());
     });
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 #include <sstream>
+#include <tuple>
 #include <unordered_set>
 #include <utility>
 
@@ -39,7 +40,7 @@ bool has_parts_unknown_to(const MirrorScan& scan, const Catalog& local) {
 
 // Two machines that make the same rollback give it different numbers and times.
 std::size_t common_moves(const StoreState& first, const StoreState& second) {
-  const auto effect = [](const Move& it) { return std::pair(it.parent, it.undo); };
+  const auto effect = [](const Move& it) { return std::tie(it.parent, it.undo, it.windows); };
   return static_cast<std::size_t>(std::ranges::mismatch(first.moves, second.moves, {}, effect, effect).in1 -
                                   first.moves.begin());
 }

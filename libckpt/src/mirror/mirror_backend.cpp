@@ -12,6 +12,7 @@
 #include "store/policy_file.hpp"
 #include "store/reference.hpp"
 #include "store/resolve.hpp"
+#include "store/rewind.hpp"
 #include "store/rollback.hpp"
 #include "store/verify.hpp"
 
@@ -137,12 +138,22 @@ class MirrorBackend final : public Backend {
   RollbackReport rollback(std::string_view ref, bool dry_run) const override {
     const auto now = scan();
     const std::string id = item_for(*now, ref).name();
-    return move_line(*now, internal::rollback(now->context(), id, true), Change::Kind::rollback, dry_run);
+    return move_line(*now, internal::rollback(now->context(), id, true), {.kind = Change::Kind::rollback},
+                     dry_run);
   }
+
+  RollbackReport rewind(const RollbackTarget& target, bool dry_run) const override {
+    const auto now = scan();
+    return move_line(*now, internal::rollback(now->context(), target, true),
+                     {.kind = Change::Kind::rollback, .window = target.window}, dry_run);
+  }
+
+  Windows windows(const std::string& id) const override { return windows_of(scan()->catalog(), id); }
 
   RollbackReport undo_rollback(bool dry_run) const override {
     const auto now = scan();
-    return move_line(*now, internal::undo_rollback(now->context(), true), Change::Kind::undo, dry_run);
+    return move_line(*now, internal::undo_rollback(now->context(), true), {.kind = Change::Kind::undo},
+                     dry_run);
   }
 
   CheckpointInfo set_pinned(std::string_view ref, bool pinned) const override {
@@ -173,7 +184,9 @@ class MirrorBackend final : public Backend {
     return read_policy(now->context());
   }
 
-  RollbackTarget before_spike() const override { return before_newest_spike(scan()->catalog()); }
+  RollbackTarget before_spike(bool skips_data) const override {
+    return (skips_data ? before_window_of_newest_spike : before_newest_spike)(scan()->catalog());
+  }
 
   std::function<std::vector<Json>()> events() const override {
     return [events = std::make_shared<MirrorEvents>(mirror_)] { return events->next(); };
@@ -210,8 +223,8 @@ class MirrorBackend final : public Backend {
     fail(ErrorCode::not_found, "{} has just been deleted", id);
   }
 
-  RollbackReport move_line(MirrorScan& now, RollbackReport report, Change::Kind kind, bool dry_run) const {
-    if (!dry_run) change(now, own_item(now, report.latest.id), {.kind = kind});
+  RollbackReport move_line(MirrorScan& now, RollbackReport report, const Change& move, bool dry_run) const {
+    if (!dry_run) change(now, own_item(now, report.latest.id), move);
     return report;
   }
 

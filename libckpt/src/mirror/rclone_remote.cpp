@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/child.hpp"
+#include "base/work.hpp"
 #include "events/event.hpp"
 #include "formats/fail.hpp"
 #include "formats/text/escape.hpp"
@@ -65,7 +66,8 @@ struct RcloneLog {
       const Json entry = parse_event(line);
       const std::string message = text_in(entry, "msg");
       if (entry.contains("stats")) {
-        bytes = static_cast<std::uint64_t>(number_in(entry["stats"], "bytes").value_or(0));
+        const auto moved = static_cast<std::uint64_t>(number_in(entry["stats"], "bytes").value_or(0));
+        if (std::exchange(bytes, moved) < moved) ++work_counts().mirror;
       } else if (message.empty()) {  // Release 1.60 gives its last words as plain lines, after the time.
         const bool has_time = line.size() > 20 && line[4] == '/' && line[19] == ' ';
         cause = has_time ? line.substr(20) : cause + " " + line;
@@ -163,6 +165,7 @@ class RcloneRemote final : public Remote {
     run({.action = "read", .words = words, .on_output = [&](std::string_view text) {
            const ByteSpan bytes = bytes_of(text.substr(0, size - done));
            done += bytes.size();
+           ++work_counts().mirror;
            sink(bytes);
          }});
   }

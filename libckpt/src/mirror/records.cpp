@@ -9,6 +9,7 @@
 #include "formats/fail.hpp"
 #include "formats/native/identity_json.hpp"
 #include "formats/text/time.hpp"
+#include "store/rewind.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -47,7 +48,8 @@ std::vector<std::string> record_names(const Listing& listing, std::string_view p
 
 // The abandoned checkpoints are kept for a while after the rollback, or after the last of them was saved.
 Move move_for(const Catalog& catalog, const Change& change) {
-  Move move = catalog.move_to(change.sequence, change.kind == Change::Kind::undo);
+  Move move = move_to(catalog, change.sequence, change.kind == Change::Kind::undo);
+  if (change.window) add_window(move, *change.window, catalog.named(change.id));
   move.first = std::max(move.first, change.sequence + 1);
   // An undo also brings back what the rollback set aside and the mirror had not got.
   if (const auto undone = move.undo ? rollback_to_undo(catalog.state().moves) : std::nullopt) {
@@ -96,14 +98,19 @@ std::string next_claim_name(const Listing& listing, const std::string& owner) {
 }
 
 std::string encode_change(const Change& change) {
-  return seal(change_format, {{"change", change_names.at(static_cast<std::size_t>(change.kind))},
-                              {"store", change.store},
-                              {"time", format_timestamp(change.time)},
-                              {"id", change.id},
-                              {"sequence", change.sequence},
-                              {"settings", change.settings},
-                              {"metrics", metrics_to_json(change.metrics)},
-                              {"problem", change.problem}});
+  Json json{{"change", change_names.at(static_cast<std::size_t>(change.kind))},
+            {"store", change.store},
+            {"time", format_timestamp(change.time)},
+            {"id", change.id},
+            {"sequence", change.sequence},
+            {"settings", change.settings},
+            {"metrics", metrics_to_json(change.metrics)},
+            {"problem", change.problem}};
+  if (change.window) {
+    json["features"].push_back(skipped_data_feature);
+    json["window"] = window_to_json(*change.window);
+  }
+  return seal(change_format, json);
 }
 
 Change parse_change(std::string_view text) {
@@ -121,6 +128,7 @@ Change parse_change(std::string_view text) {
               .problem = json.at("problem"),
               .store = json.at("store"),
               .time = timestamp_from_json(json.at("time"))};
+    if (json.contains("window")) change.window = window_from_json(json.at("window"));
   });
   return change;
 }
@@ -143,7 +151,8 @@ StoreState with_change(const Catalog& catalog, const Change& change) {
     state.pins_changed = std::max(state.pins_changed, change.time);
   } else if (change.moves_line()) {
     const Move move = move_for(catalog, change);
-    if (move.undo || move.parent != move.previous_latest) state.moves.push_back(move);
+    if (move.undo || move.parent != move.previous_latest || move.windows != live_windows(catalog))
+      add_move(state, move);
   } else if (change.kind == Kind::metrics) {
     state.scored.insert(change.sequence);
   } else if (change.kind == Kind::damage) {
@@ -186,6 +195,10 @@ Json event_of(const Change& change) {
   std::string detail = change.problem.empty() ? "on the mirror" : "on the mirror: " + change.problem;
   for (const auto& [name, value] : change.settings) detail += fmt::format(" {}={}", name, value);
   for (const auto& [name, value] : change.metrics) detail += fmt::format(" {}={}", name, value);
+  if (change.window) {
+    detail += ", and the run leaves out " + describe_data(*change.window);
+    put_windows(event, {*change.window});
+  }
   event["detail"] = detail;
   return event;
 }

@@ -40,7 +40,8 @@ struct Change {
   std::int64_t sequence = 0;
   Settings settings{};  // An empty value removes the setting.
   Metrics metrics{};
-  std::string problem{};  // If it is empty, the damage has been mended.
+  std::string problem{};           // If it is empty, the damage has been mended.
+  std::optional<Window> window{};  // The data that a rollback makes the run leave out.
 
   std::string name{};  // The file's name. Changes apply in the order of their names.
   std::string store{};

@@ -38,6 +38,12 @@ class RunBackend final : public Backend {
     return places_for(ref, true).backend->rollback(ref, dry_run);
   }
 
+  RollbackReport rewind(const RollbackTarget& target, bool dry_run) const override {
+    return places_for(target.id, true).backend->rewind(target, dry_run);
+  }
+
+  Windows windows(const std::string& id) const override { return places_for(id).backend->windows(id); }
+
   RollbackReport undo_rollback(bool dry_run) const override {
     const auto is_abandoned = [](const MirroredCheckpoint& it, const Catalog& catalog) {
       return !Line(catalog.state().moves).contains(it.sequence);

@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "base/work.hpp"
 #include "fs/files.hpp"
 
 namespace ckpt::internal {
@@ -73,6 +74,7 @@ void AppendFile::write_full_blocks(std::unique_lock<std::mutex>& guard) {
 void AppendFile::write(std::uint64_t first_block, std::size_t size) {
   if (!is_direct_) is_direct_ = size >= block_bytes && file_->bypass_cache();
   write_all(*file_, {ring_ + first_block % filled_.size() * block_bytes, size});
+  ++work_counts().disk;
   if (is_direct_ == true || size < block_bytes) return;
   if (low_memory_) {
     file_->evict(first_block * block_bytes, size);

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "base/parallel.hpp"
+#include "base/work.hpp"
 #include "formats/native/wire.hpp"
 #include "formats/tree/box.hpp"
 #include "formats/tree/layout.hpp"
@@ -154,6 +155,7 @@ class SnapshotWriter::Pass {
         if (!scratch) scratch = std::make_unique<Scratch>();
         const auto [first, end] = jobs[job];
         work(window.subspan(first, end - first), done + first, *scratch);
+        ++work_counts().disk;
       });
       done += window.size();
     }

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/parallel.hpp"
+#include "base/work.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
@@ -155,6 +156,7 @@ void TensorReader::decode(Plan& plan, std::size_t first, std::size_t count) {
   parallel_for(jobs.size(), workers_, [&](std::size_t job, std::size_t worker) {
     if (!scratch_[worker]) scratch_[worker] = std::make_unique<Scratch>();
     decode_job(plan, {first + jobs[job].first, first + jobs[job].end}, *scratch_[worker]);
+    ++work_counts().disk;
   });
 }
 

@@ -14,8 +14,9 @@ void merge_into(Proposal& to, const Proposal& more, const std::string& prefix = 
     if ((to.*reason).empty() && !(more.*reason).empty())
       to.*reason = (reason == &Proposal::save ? "" : prefix) + more.*reason;
   }
-  to.shrink |= more.shrink;
-  to.grow |= more.grow;
+  for (const auto flag :
+       {&Proposal::shrink, &Proposal::grow, &Proposal::is_ordered, &Proposal::major, &Proposal::rewind})
+    to.*flag |= more.*flag;
   if (more.major_every) to.major_every = more.major_every;
 }
 
@@ -26,7 +27,8 @@ void drop_granted(Proposal& waiting, const Proposal& granted) {
   }
   if (!granted.stop.empty()) waiting.stop.clear();
   if (!granted.save.empty()) waiting.save.clear();
-  if (granted.grow) waiting.grow = false;
+  for (const auto flag : {&Proposal::grow, &Proposal::is_ordered, &Proposal::major, &Proposal::rewind})
+    waiting.*flag &= !(granted.*flag);
   if (granted.major_every) waiting.major_every.reset();
 }
 
@@ -40,9 +42,10 @@ struct Ballot {
 
 Value encode(const Ballot& ballot) {
   const Proposal& it = ballot.proposal;
-  return List{ballot.step, ballot.restarts, ballot.has_room,
-              it.save,     it.alarm,        it.stop,
-              it.shrink,   it.grow,         it.major_every.value_or(-1)};
+  return List{ballot.step,   ballot.restarts, ballot.has_room,
+              it.save,       it.alarm,        it.stop,
+              it.shrink,     it.grow,         it.major_every.value_or(-1),
+              it.is_ordered, it.major,        it.rewind};
 }
 
 Ballot read_ballot(const Value& message) {
@@ -50,6 +53,9 @@ Ballot read_ballot(const Value& message) {
   Proposal proposal{it.at(3).as<std::string>(), it.at(4).as<std::string>(), it.at(5).as<std::string>(),
                     it.at(6).as<bool>(), it.at(7).as<bool>()};
   if (it.at(8).as<std::int64_t>() >= 0) proposal.major_every = it.at(8).as<std::int64_t>();
+  proposal.is_ordered = it.at(9).as<bool>();
+  proposal.major = it.at(10).as<bool>();
+  proposal.rewind = it.at(11).as<bool>();
   return {it.at(0).as<std::int64_t>(), it.at(1).as<std::int64_t>(), it.at(2).as<bool>(), std::move(proposal)};
 }
 

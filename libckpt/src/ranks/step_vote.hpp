@@ -18,6 +18,9 @@ struct Proposal {
   bool shrink = false;  // Halve the micro-batch along with the alarm.
   bool grow = false;    // Raise the micro-batch size. This is granted only if every rank has room.
   std::optional<std::int64_t> major_every{};  // The leader has read this new value in the policy.
+  bool is_ordered = false;                    // `ckpt save` has asked for a save.
+  bool major = false;                         // It is to be a major.
+  bool rewind = false;
 
   bool operator==(const Proposal&) const = default;
 };

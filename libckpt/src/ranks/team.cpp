@@ -20,16 +20,6 @@ constexpr const char* joining = "to open the run (every rank needs a Manager, un
 std::string key_of(const std::string& key, int rank) { return fmt::format("{}/{}", key, rank); }
 std::string prefix_for(const std::string& nonce) { return "ckpt/" + nonce; }
 
-// Returns "rank 2", or "ranks 1, 2 and 5".
-std::string rank_list(const std::vector<int>& ranks) {
-  constexpr std::size_t most_named = 8;
-  if (ranks.size() == 1) return fmt::format("rank {}", ranks[0]);
-  const std::size_t named = std::min(ranks.size() - 1, most_named);
-  return fmt::format("ranks {} and {}", fmt::join(std::span(ranks).first(named), ", "),
-                     named + 1 == ranks.size() ? std::to_string(ranks.back())
-                                               : fmt::format("{} more", ranks.size() - named));
-}
-
 [[noreturn]] void fail_late(const std::vector<int>& ranks, const std::string& purpose, double seconds) {
   fail(ErrorCode::rank_lost, "{} did not answer within {:g} s, {}", rank_list(ranks), seconds, purpose);
 }
@@ -39,6 +29,15 @@ std::string rank_list(const std::vector<int>& ranks) {
 }
 
 }  // namespace
+
+std::string rank_list(const std::vector<int>& ranks) {
+  constexpr std::size_t most_named = 8;
+  if (ranks.size() == 1) return fmt::format("rank {}", ranks[0]);
+  const std::size_t named = std::min(ranks.size() - 1, most_named);
+  return fmt::format("ranks {} and {}", fmt::join(std::span(ranks).first(named), ", "),
+                     named + 1 == ranks.size() ? std::to_string(ranks.back())
+                                               : fmt::format("{} more", ranks.size() - named));
+}
 
 void Team::connect(const std::shared_ptr<Ranks>& ranks) {
   disconnect();

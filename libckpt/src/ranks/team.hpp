@@ -13,6 +13,9 @@
 
 namespace ckpt::internal {
 
+// Returns "rank 2", or "ranks 1, 2 and 5".
+std::string rank_list(const std::vector<int>& ranks);
+
 // One exchange of messages between the ranks. Every rank derives the same key for it.
 struct Round {
   std::string key;

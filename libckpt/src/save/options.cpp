@@ -23,6 +23,13 @@ Options validated(Options options) {
   check_range("every", options.every);
   check_range("every_epochs", options.every_epochs);
   check_range("every_seconds", options.every_seconds);
+  if (options.max_overhead >= 1)
+    fail(ErrorCode::invalid_argument, "the option max_overhead is {}; it is a fraction, so 1% is 0.01",
+         options.max_overhead);
+  check_range("max_overhead", options.max_overhead, 0, 1);
+  if (options.rewind && options.log_every == 0)
+    fail(ErrorCode::invalid_argument,
+         "the option rewind needs the losses, and log_every=0 switches them off");
   check_range("log_every", options.log_every);
   check_range("readings_every", options.readings_every);
   check_range("micro_batch_size", options.micro_batch_size);

@@ -39,6 +39,7 @@ class Publisher {
   // Any rank. These two bracket a save.
   void start_save();
   void end_save() noexcept;
+  bool is_saving() const { return is_saving_; }  // Any thread.
 
   // Any rank. Prunes and warns if the disk lacks room for a save whose tensors have `raw_bytes`, or 0 if that
   // is not known. `may_link` says that it may share files with the last minor checkpoint.
@@ -83,7 +84,7 @@ class Publisher {
 
   std::mutex mutex_;  // Guards the fields below.
   std::optional<StoreWriter> writer_;
-  bool is_saving_ = false;
+  std::atomic<bool> is_saving_ = false;  // It may be read without the lock.
   std::vector<std::function<void(StoreWriter&)>> deferred_;
   std::uint64_t expected_bytes_ = 0;  // The size on disk of a checkpoint whose tensors have `raw_bytes_`.
   std::uint64_t raw_bytes_ = 0;

@@ -6,6 +6,9 @@
 #include "formats/fail.hpp"
 #include "store/locks.hpp"
 #include "store/policy_file.hpp"
+#include "store/repair.hpp"
+#include "store/rewind.hpp"
+#include "store/rollback.hpp"
 
 namespace ckpt::internal {
 
@@ -32,11 +35,22 @@ Retention Backend::set_policy(const Retention& changes, const std::vector<std::s
   return policy;
 }
 
-RollbackTarget Backend::before_spike() const {
+RollbackTarget Backend::before_spike(bool skips_data) const {
   if (!keeps_events())
     fail(ErrorCode::unsupported, "{} is another tool's, and has no record of its losses",
          context.directory.native());
-  return before_newest_spike(Catalog(context));
+  return (skips_data ? before_window_of_newest_spike : before_newest_spike)(Catalog(context));
+}
+
+RollbackReport Backend::rewind(const RollbackTarget& target, bool dry_run) const {
+  return internal::rollback(context, target, dry_run);
+}
+
+Windows Backend::windows(const std::string& id) const {
+  // A reader of the same run has already warned of a state that can't be read.
+  Context quiet = context;
+  quiet.log = Log::silent();
+  return keeps_events() ? windows_of(catalog_for_reading(quiet), id) : Windows{};
 }
 
 std::function<std::vector<Json>()> Backend::events() const {

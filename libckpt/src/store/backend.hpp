@@ -34,7 +34,10 @@ class Backend {
   // By default, these go by the files in the context's directory.
   virtual Retention policy() const;
   virtual Retention set_policy(const Retention& changes, const std::vector<std::string>& unset) const;
-  virtual RollbackTarget before_spike() const;
+  virtual RollbackTarget before_spike(bool skips_data) const;
+  // Rolls back to a target that has a window.
+  virtual RollbackReport rewind(const RollbackTarget& target, bool dry_run) const;
+  virtual Windows windows(const std::string& id) const;  // See windows_of().
   // Each call of the result returns the events that are new since the last.
   virtual std::function<std::vector<Json>()> events() const;
 

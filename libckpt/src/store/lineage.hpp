@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "ckpt/metadata.hpp"
+#include "formats/native/window.hpp"
 
 // The live line is the chain of checkpoints that a run resumes from, without the branches that rollbacks have
 // abandoned. This file computes it from sequence numbers alone, with no I/O.
@@ -19,6 +19,7 @@ struct Move {
   std::int64_t previous_latest = 0;
   bool undo = false;
   Timestamp time{};
+  Windows windows{};  // All the data that the line leaves out from here on.
 
   bool operator==(const Move&) const = default;
 };

@@ -2,11 +2,10 @@
 
 #include <unistd.h>
 
-#include <cerrno>
 #include <chrono>
-#include <csignal>
 
 #include "base/names.hpp"
+#include "base/process_table.hpp"
 #include "formats/fail.hpp"
 #include "store/state.hpp"
 
@@ -18,7 +17,7 @@ constexpr std::chrono::seconds store_lock_timeout{60};
 // Where locks are missing or do not reach the trainer, writer.json is the only evidence that it runs.
 bool seems_to_run(const Context& context, const WriterRecord& writer) {
   if (writer.phase != WriterRecord::Phase::running || writer.host != context.host) return false;
-  return writer.pid > 0 && (kill(static_cast<pid_t>(writer.pid), 0) == 0 || errno == EPERM);
+  return process_exists(writer.pid);
 }
 
 // Two mounts of one directory have nothing in common that a copy could not have, except that a new file shows

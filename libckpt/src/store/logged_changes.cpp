@@ -42,6 +42,8 @@ void add_event(const Json& event, LoggedChanges& changes) {
   if (name == "unpinned" || name == "deleted") changes.pinned.erase(id);
   if (name == "rolled back" || name == "rollback undone")
     add_rollback({id, *time, name == "rollback undone"}, detail, changes);
+  if (const auto window = window_in(event); window && name == rewound_event)
+    changes.rollbacks.push_back({.target = id, .time = *time, .window = window});
 }
 
 template <typename Action>

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/context.hpp"
+#include "formats/native/window.hpp"
 
 namespace ckpt::internal {
 
@@ -17,7 +18,8 @@ struct LoggedChanges {
     std::string target;
     Timestamp time;
     bool undo = false;
-    bool revives = false;  // It brought checkpoints back onto the live line.
+    bool revives = false;            // It brought checkpoints back onto the live line.
+    std::optional<Window> window{};  // It was a rewind, which left out this data.
   };
 
   std::map<std::string, Timestamp> pinned{};  // When each was pinned, unless it has been unpinned since.

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/names.hpp"
+#include "health/windows.hpp"
 #include "store/membership.hpp"
 #include "store/state_check.hpp"
 
@@ -128,8 +129,20 @@ class Rebuilder {
     const std::int64_t parent = target != own_.end() ? sequence_of(*target) : head_before(first, *step);
     const std::int64_t head = head_before(first);
     if (parent == head) return;
-    state().moves.push_back({first, parent, head, undo, time});
+    const bool has_manifest = target != own_.end() && (*target)->entry.manifest;
+    // A rollback along the line keeps its windows, and one onto another branch takes that branch's.
+    if (has_manifest && (undo || !Line(state().moves).contains(parent)))
+      windows_ = (*target)->entry.manifest->windows;
+    state().moves.push_back({first, parent, head, undo, time, windows_});
     has_guessed_line_ |= target == own_.end() && may_be_elsewhere;
+  }
+
+  // The event of a rewind follows that of its rollback, which is left out if it set nothing aside.
+  void leave_out(const Window& window, std::int64_t first, Timestamp time) {
+    std::vector<Move>& moves = state().moves;
+    if (moves.empty() || moves.back().first != first)
+      moves.push_back({first, head_before(first), head_before(first), false, time});
+    moves.back().windows = windows_ = with_window(windows_, window);
   }
 
   // Merges the logged rollbacks with the saves in the order of their times, and checks the result against
@@ -138,11 +151,13 @@ class Rebuilder {
     const std::optional<Move> last_known =
         state().moves.empty() ? std::nullopt : std::optional(state().moves.back());
     std::int64_t first = last_known ? last_known->first : 1;
+    if (last_known) windows_ = last_known->windows;
     auto rollback = log_.rollbacks.begin();
     const auto replay_until = [&](Timestamp time) {
       for (; rollback != log_.rollbacks.end() && rollback->time < time; ++rollback) {
         if (last_known && rollback->time <= last_known->time) continue;
         move_to(rollback->target, first, rollback->time, rollback->undo, rollback->revives);
+        if (rollback->window) leave_out(*rollback->window, first, rollback->time);
       }
     };
     const Item* previous = nullptr;
@@ -154,6 +169,9 @@ class Rebuilder {
       const bool follows_previous =
           previous && parent == previous->name() && state().moves.size() == moves_before;
       if (!follows_previous) move_to(parent, sequence_of(item), catalog_.context().now(), false, true);
+      if (item->entry.manifest) windows_ = item->entry.manifest->windows;
+      // The manifests know better than the log what the line has left out since its last move.
+      if (!state().moves.empty()) state().moves.back().windows = windows_;
       first = sequence_of(item) + 1;
       previous = item;
     }
@@ -197,6 +215,7 @@ class Rebuilder {
   bool has_old_;
   Rebuilt result_;
   std::vector<const Item*> own_;  // The committed checkpoints of this store, by sequence number.
+  Windows windows_;               // Those of the line, as far as it has been replayed.
   bool has_guessed_line_ = false;
 };
 

@@ -4,6 +4,7 @@
 #include <cerrno>
 
 #include "base/names.hpp"
+#include "base/work.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/manifest.hpp"
 
@@ -44,6 +45,7 @@ void clear_folder(FileSystem& fs, const Path& folder) {
     for (const std::string& file : names) {
       if (is_checkpoint_file(file) && file != origin_name && file != manifest_name && !is_marker(file))
         remove_file_if_there(fs, folder / file);
+      ++work_counts().disk;
     }
     sync_directory(fs, folder);
     remove_file_if_there(fs, folder / origin_name);

@@ -11,6 +11,7 @@
 #include "store/open_checkpoint.hpp"
 #include "store/repair.hpp"
 #include "store/resolve.hpp"
+#include "store/rewind.hpp"
 #include "store/safe_removal.hpp"
 #include "store/state_check.hpp"
 #include "store/verify.hpp"
@@ -22,13 +23,18 @@ Locking locking_for(bool dry_run) {
   return dry_run ? Locking::probe_store_and_writer : Locking::store_and_writer;
 }
 
-RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool dry_run) {
+RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool dry_run,
+                         const RollbackTarget& wanted = {}) {
   const Context& context = catalog.context();
   StoreState state = catalog.state();
-  state.moves.push_back(catalog.move_to(target.sequence, undo));
+  Move move = move_to(catalog, target.sequence, undo);
+  const auto window = wanted.window ? std::optional(add_window(move, *wanted.window, &target)) : std::nullopt;
+  const bool changes_data = move.windows != live_windows(catalog);
+  add_move(state, std::move(move));
   const Line line(state.moves);
   RollbackReport report{.latest = catalog.info(target)};
   report.latest.live = true;
+  report.reason = wanted.reason + (window ? "; the run leaves out " + describe_data(*window) : "");
   for (const Item& item : catalog.items()) {
     if (!item.ours || !item.entry.is_committed() || item.live == line.contains(item.sequence)) continue;
     std::vector<CheckpointInfo>& changed = item.live ? report.abandoned : report.revived;
@@ -36,9 +42,10 @@ RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool d
   }
   if (dry_run) return report;
   // state.json is written even if nothing moves, because this may be the retry of a call whose fsync failed.
-  if (report.abandoned.empty() && report.revived.empty() && !undo) state.moves.pop_back();
+  if (report.abandoned.empty() && report.revived.empty() && !undo && !changes_data) state.moves.pop_back();
   catalog.store_state(std::move(state));
   note_rollback(context, report.latest.id, undo, report.abandoned.size(), report.revived.size());
+  if (window && changes_data) note_rewind(context, report.latest.id, *window, wanted.reason);
   return report;
 }
 
@@ -69,15 +76,21 @@ OpenCheckpoint hold_target(const Context& context, std::string_view ref, bool dr
 }  // namespace
 
 RollbackReport rollback(const Context& context, std::string_view ref, bool dry_run) {
+  return rollback(context, RollbackTarget{std::string(ref), ""}, dry_run);
+}
+
+RollbackReport rollback(const Context& context, const RollbackTarget& wanted, bool dry_run) {
   std::optional<Catalog> catalog;
-  const auto hold = [&] { return hold_target(context, ref, dry_run); };
+  const auto hold = [&] { return hold_target(context, wanted.id, dry_run); };
   const auto check_again = [&](const OpenCheckpoint& held) {
     catalog.emplace(context);
     if (!dry_run) rebuild_if_lost(*catalog);
     check_state_is_current(*catalog);
     return &resolve(*catalog, held.info.id);
   };
-  const auto remove = [&](const Item* target) { return move_line(*catalog, *target, false, dry_run); };
+  const auto remove = [&](const Item* target) {
+    return move_line(*catalog, *target, false, dry_run, wanted);
+  };
   return remove_safely(context, locking_for(dry_run), hold, check_again, remove);
 }
 

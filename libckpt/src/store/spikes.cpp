@@ -17,25 +17,6 @@ namespace {
 
 constexpr std::size_t max_spikes = 100;
 
-struct GoodCheckpoint {
-  std::string id{};
-  std::int64_t sequence = 0;  // It is 0 if there is none.
-};
-
-GoodCheckpoint last_good_before(const Catalog& catalog, const Spike& spike) {
-  GoodCheckpoint last;
-  for (const Item& it : catalog.items()) {
-    if (it.ours && it.live && it.is_good() && is_resume_point(*it.metadata()) &&
-        it.entry.step <= last_step_before(spike))
-      last = {it.name(), it.sequence};
-  }
-  for (const MirroredCheckpoint& it : catalog.live_elsewhere()) {
-    if (it.can_resume && it.step <= last_step_before(spike) && it.sequence > last.sequence)
-      last = {it.id, it.sequence};
-  }
-  return last;
-}
-
 const SpikeRecord* newest_on_line(const std::vector<SpikeRecord>& spikes) {
   const auto found =
       std::find_if(spikes.rbegin(), spikes.rend(), [](const SpikeRecord& it) { return !it.rolled_back; });
@@ -69,6 +50,8 @@ bool rewinds_past_newest_spike(const std::vector<SpikeRecord>& spikes) {
 void add_spike(std::vector<SpikeRecord>& spikes, const SpikeRecord& record) {
   if (!spikes.empty() && !spikes.back().rolled_back && spikes.back().spike.step == record.spike.step) {
     spikes.back().spike.has_diverged = record.spike.has_diverged;
+    spikes.back().window = record.window;
+    spikes.back().is_rewind_due = record.is_rewind_due;
     return;
   }
   spikes.push_back(record);
@@ -76,41 +59,53 @@ void add_spike(std::vector<SpikeRecord>& spikes, const SpikeRecord& record) {
     spikes.erase(spikes.begin() + (spike_to_rewind(spikes) == spikes.data() ? 1 : 0));
 }
 
-std::string record_spike(Catalog& catalog, const Spike& spike) {
-  const Lock lock = lock_store(catalog.context());
-  catalog.rescan();  // Another process may have pruned since the last scan.
-  StoreState state = catalog.state();
-  add_spike(state.spikes, {spike, catalog.context().now(), last_good_before(catalog, spike).sequence});
-  catalog.store_state(std::move(state));
-  return last_good_before(catalog, spike_to_rewind(catalog.state().spikes)->spike).id;
+GoodCheckpoint last_good_until(const Catalog& catalog, std::int64_t step) {
+  GoodCheckpoint last;
+  for (const Item& it : catalog.items()) {
+    if (it.ours && it.live && it.is_good() && is_resume_point(*it.metadata()) && it.entry.step <= step)
+      last = {it.name(), it.sequence, it.entry.step};
+  }
+  for (const MirroredCheckpoint& it : catalog.live_elsewhere()) {
+    if (it.can_resume && it.step <= step && it.sequence > last.sequence) last = {it.id, it.sequence, it.step};
+  }
+  return last;
 }
 
-std::optional<Spike> roll_back_spikes_after(Catalog& catalog, std::int64_t step) {
-  const auto is_ahead = [&](const SpikeRecord& it) { return !it.rolled_back && it.spike.step > step; };
-  if (std::ranges::any_of(catalog.state().spikes, is_ahead)) {
+std::optional<SpikeRecord> roll_back_spikes_after(Catalog& catalog, std::int64_t step) {
+  const auto settled = [&](StoreState state) {
+    for (SpikeRecord& it : state.spikes) {
+      it.rolled_back |= it.spike.step > step;
+      it.is_rewind_due = false;
+    }
+    return state;
+  };
+  if (settled(catalog.state()) != catalog.state()) {
     const Lock lock = lock_store(catalog.context());
     catalog.reload_state();
-    StoreState state = catalog.state();
-    for (SpikeRecord& it : state.spikes) it.rolled_back |= is_ahead(it);
-    catalog.store_state(std::move(state));
+    catalog.store_state(settled(catalog.state()));
   }
   const SpikeRecord* newest = newest_on_line(catalog.state().spikes);
-  return newest ? std::optional(newest->spike) : std::nullopt;
+  return newest ? std::optional(*newest) : std::nullopt;
+}
+
+const SpikeRecord& newest_spike_to_rewind(const Catalog& catalog) {
+  if (const SpikeRecord* record = spike_to_rewind(catalog.state().spikes)) return *record;
+  fail(ErrorCode::not_found, "{} has no loss spike on record{}", catalog.context().directory.native(),
+       catalog.state().spikes.empty() ? "" : " since it last went on from before one");
+}
+
+RollbackTarget target_before(const Catalog& catalog, const Spike& spike, const GoodCheckpoint& found) {
+  if (found.id.empty()) {
+    fail(ErrorCode::not_found, "{}, and {} has no good checkpoint from before that", describe_spike(spike),
+         catalog.context().directory.native());
+  }
+  return {found.id,
+          fmt::format("{}; {} is the last good checkpoint before that", describe_spike(spike), found.id)};
 }
 
 RollbackTarget before_newest_spike(const Catalog& catalog) {
-  const std::string& directory = catalog.context().directory.native();
-  const SpikeRecord* record = spike_to_rewind(catalog.state().spikes);
-  const Spike* spike = record ? &record->spike : nullptr;
-  if (!spike) {
-    fail(ErrorCode::not_found, "{} has no loss spike on record{}", directory,
-         catalog.state().spikes.empty() ? "" : " since it last went on from before one");
-  }
-  const std::string id = last_good_before(catalog, *spike).id;
-  if (id.empty())
-    fail(ErrorCode::not_found, "{}, and {} has no good checkpoint from before that", describe_spike(*spike),
-         directory);
-  return {id, fmt::format("{}; {} is the last good checkpoint before that", describe_spike(*spike), id)};
+  const Spike& spike = newest_spike_to_rewind(catalog).spike;
+  return target_before(catalog, spike, last_good_until(catalog, last_step_before(spike)));
 }
 
 }  // namespace ckpt::internal

@@ -22,7 +22,8 @@ constexpr std::array<std::string_view, 3> phase_names{"running", "stopped", "fin
 void read_moves(const Json& json, std::vector<Move>& moves) {
   for (const Json& it : array_from_json(json)) {
     const Move move{sequence_from_json(it.at("first")), sequence_from_json(it.at("parent")),
-                    sequence_from_json(it.at("left")), it.at("undo"), timestamp_from_json(it.at("time"))};
+                    sequence_from_json(it.at("left")),  it.at("undo"),
+                    timestamp_from_json(it.at("time")), windows_in(it)};
     if (move.parent >= move.first || (!moves.empty() && move.first < moves.back().first)) {
       fail(ErrorCode::damaged, "its rollbacks are out of order");
     }
@@ -42,7 +43,28 @@ SpikeRecord spike_from_json(const Json& json) {
     spike.high = spike.limit = spike.usual + std::max(1.5 * std::abs(spike.usual), 10 * spike.spread);
     spike.has_diverged = true;
   }
-  return {spike, timestamp_from_json(json.at("time")), sequence_from_json(json.at("held")), json.at("left")};
+  SpikeRecord record{spike, timestamp_from_json(json.at("time")), sequence_from_json(json.at("held")),
+                     json.at("left")};
+  if (json.contains("window")) record.window = window_from_json(json.at("window"));
+  record.is_rewind_due = json.value("rewind_due", false);
+  return record;
+}
+
+Json spike_to_json(const SpikeRecord& record) {
+  const Spike& spike = record.spike;
+  Json json{{"step", spike.step},
+            {"loss", number_to_json(spike.loss)},
+            {"usual", number_to_json(spike.usual)},
+            {"spread", number_to_json(spike.spread)},
+            {"high", number_to_json(spike.high)},
+            {"limit", number_to_json(spike.limit)},
+            {"diverged", spike.has_diverged},
+            {"time", format_timestamp(record.time)},
+            {"held", record.held},
+            {"left", record.rolled_back}};
+  if (record.window) json["window"] = window_to_json(*record.window);
+  if (record.is_rewind_due) json["rewind_due"] = true;
+  return json;
 }
 
 }  // namespace
@@ -62,23 +84,15 @@ std::string encode_state(const StoreState& state) {
                              {"left", move.previous_latest},
                              {"undo", move.undo},
                              {"time", format_timestamp(move.time)}});
+    put_windows(json["moves"].back(), move.windows);
   }
   for (const auto& [sequence, problem] : state.damage) {
     json["damage"].push_back({{"sequence", sequence}, {"problem", problem}});
   }
-  for (const auto& [spike, time, held, rolled_back] : state.spikes) {
-    json["spikes"].push_back({{"step", spike.step},
-                              {"loss", number_to_json(spike.loss)},
-                              {"usual", number_to_json(spike.usual)},
-                              {"spread", number_to_json(spike.spread)},
-                              {"high", number_to_json(spike.high)},
-                              {"limit", number_to_json(spike.limit)},
-                              {"diverged", spike.has_diverged},
-                              {"time", format_timestamp(time)},
-                              {"held", held},
-                              {"left", rolled_back}});
-  }
+  for (const SpikeRecord& record : state.spikes) json["spikes"].push_back(spike_to_json(record));
   if (rewinds_past_newest_spike(state.spikes)) json["features"].push_back(held_divergence_feature);
+  if (std::ranges::any_of(state.moves, [](const Move& it) { return !it.windows.empty(); }))
+    json["features"].push_back(skipped_data_feature);
   if (state.is_mirrored) json["features"].push_back(mirror_feature);
   if (!state.changes.empty()) json["changes"] = state.changes;
   if (state.pins_changed != Timestamp{}) json["pins_changed"] = format_timestamp(state.pins_changed);

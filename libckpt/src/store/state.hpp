@@ -20,13 +20,16 @@ namespace ckpt::internal {
 struct SpikeRecord {
   Spike spike;
   Timestamp time{};
-  std::int64_t held = 0;     // The sequence number of the last good checkpoint before the spike, or 0.
-  bool rolled_back = false;  // A trainer has since resumed from before the spike.
+  std::int64_t held = 0;           // The sequence number of the last good checkpoint before the spike, or 0.
+  bool rolled_back = false;        // A trainer has since resumed from before the spike.
+  std::optional<Window> window{};  // The data that a rewind would leave out.
+  bool is_rewind_due = false;      // A trainer has decided to rewind, and its next resume does so.
 
   // The losses are not compared, because they may be NaN.
   bool operator==(const SpikeRecord& other) const {
     return spike.step == other.spike.step && time == other.time && held == other.held &&
-           rolled_back == other.rolled_back && spike.has_diverged == other.spike.has_diverged;
+           rolled_back == other.rolled_back && spike.has_diverged == other.spike.has_diverged &&
+           window == other.window && is_rewind_due == other.is_rewind_due;
   }
 };
 

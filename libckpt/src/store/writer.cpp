@@ -19,6 +19,7 @@
 #include "store/prune_plan.hpp"
 #include "store/removal.hpp"
 #include "store/repair.hpp"
+#include "store/rewind.hpp"
 #include "store/state.hpp"
 #include "store/state_check.hpp"
 #include "store/visibility.hpp"
@@ -145,7 +146,7 @@ void StoreWriter::register_writer_and_branch() {
     if (item.ours && (item.entry.has_recorded_metrics || item.lacks_score))
       state.scored.insert(item.sequence);
   }
-  if (branch_from_) state.moves.push_back(catalog_->move_to(*branch_from_, false));
+  if (branch_from_) add_move(state, move_to(*catalog_, *branch_from_, false));
   // The count is updated first, because a write that reports failure may still have happened.
   known_moves_ = state.moves.size();
   if (!catalog_->is_state_stored() || state != catalog_->state()) catalog_->store_state(std::move(state));
@@ -174,8 +175,6 @@ void StoreWriter::restore_own_files() {
   }
 }
 
-// Throws ErrorCode::busy if another host has taken the store over or rolled it back. Where locks do not reach
-// across hosts, only this check keeps two writers from mixing their lines.
 void StoreWriter::check_not_superseded() {
   try {
     file_->check_not_taken_over();
@@ -287,7 +286,8 @@ Manifest StoreWriter::next_manifest(const Metadata& metadata, const std::functio
   last_sequence_ = std::max(last_sequence_ + 1, catalog_->next_sequence());
   Manifest manifest{.identity = {name(), catalog_->state().store, last_sequence_, line_token_},
                     .parent = parent_,
-                    .metadata = metadata};
+                    .metadata = metadata,
+                    .windows = live_windows(*catalog_)};
   std::set<std::string> earlier;
   for (const auto& [folder, identity] : catalog_->state().adopted) earlier.insert(identity.store);
   manifest.earlier_stores.assign(earlier.begin(), earlier.end());

@@ -49,9 +49,10 @@ class StoreWriter {
   // too.
   void continue_from(const Catalog& seen, const Item& item);
   void continue_from(const Item& item) { continue_from(*catalog_, item); }
+  const std::string& parent() const { return parent_; }  // The last that was saved or resumed.
   void set_parent(const std::string& id) { parent_ = id; }
 
-  // Reads the store again, after a mirror's state has been merged into it.
+  // Reads the store again, after a mirror's state has been merged into it or this writer has rewound it.
   void reopen();
 
   // A save is begin(), then the caller's own durable writes into the new folder, then commit() or give_up().
@@ -80,10 +81,13 @@ class StoreWriter {
 
   void mark_finished();
 
+  // Throws ErrorCode::busy if another host has taken the store over or rolled it back. Where locks do not
+  // reach across hosts, only this check keeps two writers from mixing their lines.
+  void check_not_superseded();
+
  private:
   void open_catalog(WriterKind kind);
   void reload_state();
-  void check_not_superseded();
   void register_writer_and_branch();
   bool is_registered() const;
   void restore_own_files();

@@ -17,6 +17,8 @@ struct SupervisorOptions {
   double reclaim_timeout_seconds = 60;
   std::uint64_t reclaim_tolerance = std::uint64_t{512} << 20;
   std::string on_event{};
+  double stall_timeout_seconds = 0;  // With 0, a trainer is never taken to have hung.
+  bool step_back = false;
 };
 
 // Runs and restarts the command until it succeeds, is preempted, stops making progress or reaches

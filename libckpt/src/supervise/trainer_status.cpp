@@ -5,21 +5,33 @@
 #include "base/names.hpp"
 #include "ckpt/error.hpp"
 #include "events/event.hpp"
+#include "formats/text/time.hpp"
 #include "store/catalog.hpp"
 
 namespace ckpt::internal {
 
-void TrainerStatus::refresh() {
+std::vector<Alert> TrainerStatus::refresh() {
+  std::vector<Alert> alerts;
   try {
     for (const Json& event : events_.next()) {
-      const std::string name = text_in(event, "event");
-      if (name == "resumed") preempted = out_of_memory = false;
-      preempted |= name == "preempted";
-      out_of_memory |= name == "out of memory";
+      const std::string name = text_in(event, "event"), detail = text_in(event, "detail"),
+                        id = text_in(event, "id");
+      if (name == "resumed") flags_ = {.has_rewound = flags_.has_rewound};
+      flags_.preempted |= name == "preempted";
+      flags_.out_of_memory |= name == "out of memory";
+      // A resume from a mirror brings the whole log of the run back.
+      if (parse_timestamp(text_in(event, "time")).value_or(since_) < since_) continue;
+      flags_.wants_restart |= name == restart_event;
+      flags_.has_rewound |= name == rewound_event;
+      if (name == rewind_failed_event) flags_.rewind_failure = {"gave-up", "giving up: " + detail, id};
+      if (name == "spike" || name == "diverged" || name == rewound_event)
+        alerts.push_back({name, detail, id});
+      if (name == "mirror behind") alerts.push_back({"mirror-behind", detail});
     }
   } catch (const Error&) {
     // Ignored: the supervisor then relies on the exit code alone.
   }
+  return alerts;
 }
 
 std::optional<CheckpointInfo> last_good_checkpoint(const Context& context) {

@@ -1,27 +1,40 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "base/context.hpp"
 #include "ckpt/store.hpp"
 #include "events/events.hpp"
+#include "supervise/alerts.hpp"
 
-// Learns from the store how a trainer ended. The exit code is not enough, because torchrun turns the code of
-// every failure into 1.
+// Learns from the store how a trainer is doing and how it ended. The exit code is not enough, because
+// torchrun turns the code of every failure into 1.
 namespace ckpt::internal {
 
-// Follows the events that are logged after its construction. After refresh(), the flags describe the last
-// trainer that logged any.
+// Follows the events that are logged after its construction.
 class TrainerStatus {
  public:
-  explicit TrainerStatus(const Context& context) : events_(context, 0) {}
-  void refresh();
+  // All but the last describe the last trainer that has logged any event.
+  struct Flags {
+    bool preempted = false;
+    bool out_of_memory = false;
+    bool wants_restart = false;             // It has ended so that its next start can rewind the run.
+    std::optional<Alert> rewind_failure{};  // It has diverged, and this says why no rewind can help.
+    bool has_rewound = false;
+  };
 
-  bool preempted = false;
-  bool out_of_memory = false;
+  explicit TrainerStatus(const Context& context) : events_(context, 0), since_(context.now()) {}
+
+  // Reads the new events, and returns those for --on-event.
+  std::vector<Alert> refresh();
+  const Flags& flags() const { return flags_; }
 
  private:
   EventReader events_;
+  Timestamp since_;
+  Flags flags_;
 };
 
 std::optional<CheckpointInfo> last_good_checkpoint(const Context& context);

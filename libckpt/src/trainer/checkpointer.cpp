@@ -2,6 +2,7 @@
 
 #include "formats/tree/walk.hpp"
 #include "pipeline/scattered.hpp"
+#include "ranks/leader_log.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -18,6 +19,7 @@ void send_to_saver(const Checkpointer& parts, SaveRequest request) {
     parts.guard.watch_devices();
     return state;
   };
+  const ScopeExit count_cost([&] { parts.schedule.budget().note_save(parts.seconds()); });
   parts.saver.save(capture, std::move(request));
 }
 
@@ -102,6 +104,42 @@ void Checkpointer::write_as_offered(Metadata metadata, Until until) const {
         *this,
         {.metadata = std::move(metadata), .durable = until == Until::durable, .offer = std::move(offer)});
   });
+}
+
+bool Checkpointer::has_resume_point() const {
+  return position.is_step_saved(position.at()->step) && schedule.due_as_repeat().empty();
+}
+
+void Checkpointer::save_for_metrics(Recorder::Save save, const Metrics& metrics, StateChanges changes,
+                                    Until until) const {
+  if (save == Recorder::Save::none || save == Recorder::Save::under_way) return;
+  const bool is_alone = save == Recorder::Save::by_leader;
+  Metadata metadata = describe(Kind::minor, recorded_reason + std::string(is_alone ? " on rank 0" : ""));
+  for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
+  metadata.mid_step = changes.is_mid_step;
+  const bool needs_repeat =
+      (changes.is_mid_step || (is_alone && changes.has_other_weights)) && !has_resume_point();
+  const Kind kind = metadata.kind;
+  if (is_alone)
+    write_on_leader(std::move(metadata), until);
+  else if (save == Recorder::Save::offered)
+    write_as_offered(std::move(metadata), until);
+  else
+    write(std::move(metadata), until);
+  if (needs_repeat) schedule.repeat_save(recorded_reason, kind);
+  // A later save of this step may have other weights, and must not get these metrics.
+  if (changes.has_other_weights) recorder.leave_step(position.at()->step);
+}
+
+void Checkpointer::save_as_granted(const Proposal& granted, const std::string& due, Until until) const {
+  const Kind kind = granted.major ? Kind::major : Kind::minor;
+  if (granted.stop.empty() && granted.alarm.empty()) return save(describe(kind, due), until);
+  const std::string& cause = granted.alarm.empty() ? granted.stop : granted.alarm;
+  const LeaderLog log(context, team);
+  log.warn("{}; saving step {}", cause, position.at()->step);
+  log.event(granted.stop.empty() ? "alarm" : "preempted", cause);
+  save_urgently(due.empty() ? describe(Kind::emergency, cause) : describe(kind, due + "; " + cause));
+  guard.note_saved(granted);
 }
 
 bool Checkpointer::has_shards() const {

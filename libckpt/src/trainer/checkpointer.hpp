@@ -36,6 +36,13 @@ struct Checkpointer {
   // The checkpoint is durable on return, and an earlier failure is not thrown.
   void save_urgently(Metadata metadata) const;
 
+  // The save at the end of a step. `due` is its reason, which may be empty if the guard has asked for it.
+  void save_as_granted(const Proposal& granted, const std::string& due, Until until) const;
+  // The save that the Recorder has chosen, if any.
+  void save_for_metrics(Recorder::Save save, const Metrics& metrics, StateChanges changes, Until until) const;
+  // Whether training could go on exactly from a checkpoint of the current step.
+  bool has_resume_point() const;
+
   // For these three, the caller has waited for the save before. The second needs a state without shards.
   void write(Metadata metadata, Until until) const;
   void write_on_leader(Metadata metadata, Until until) const;
@@ -52,6 +59,7 @@ struct Checkpointer {
   bool finish_copy_unannounced() const;
 
   const Context& context;
+  const Team& team;
   const std::function<double()>& seconds;
   SideFaults& faults;
   Tracked& tracked;

@@ -59,7 +59,8 @@ void Journal::add(std::int64_t step, const StepInfo& info, const WatchedGpus& gp
     unread_.push_back({step, info, context_.now(), rounded_seconds(step_time),
                        rounded_seconds(now - started_), rounded_seconds(saving_)});
   if (options_.readings_every > 0 && step % options_.readings_every == 0) start_readings(step, gpus);
-  if (now - last_flush_ >= flush_interval || unread_.size() >= steps_per_flush) flush();
+  if (now - last_flush_ >= flush_interval || std::max(unread_.size(), unwritten_.size()) >= steps_per_flush)
+    flush();
 }
 
 Json Journal::to_event(const Step& step) {
@@ -73,8 +74,7 @@ Json Journal::to_event(const Step& step) {
   return event;
 }
 
-void Journal::flush() {
-  last_flush_ = Clock::now();
+void Journal::read_losses() {
   while (!unread_.empty()) {
     Step step = std::move(unread_.front());
     unread_.pop_front();
@@ -84,6 +84,11 @@ void Journal::flush() {
     if (step.step % options_.log_every == 0 && unwritten_.size() < most_unwritten_steps)
       unwritten_.push_back(std::move(step));
   }
+}
+
+void Journal::flush() {
+  last_flush_ = Clock::now();
+  read_losses();
   if (unwritten_.empty() || is_running(writing_)) return;
   start(writing_, [this, steps = std::exchange(unwritten_, {})] {
     std::vector<Json> events;

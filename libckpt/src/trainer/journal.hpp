@@ -28,15 +28,19 @@ class Journal {
 
   void add(std::int64_t step, const StepInfo& info, const WatchedGpus& gpus);
 
-  // Reads the losses of the steps so far, and starts to write them. add() does this once a second.
+  // The first reads the losses of the steps so far, and the second also starts to write them. add() does both
+  // once a second.
+  void read_losses();
   void flush();
   void flush_and_wait();
   void note_end(std::string_view event);
 
+  double saving_seconds() const { return std::chrono::duration<double>(saving_).count(); }
+
   // The time until the returned object is destroyed counts as lost to saving.
-  auto time_saving() {
-    return ScopeExit([this, since = std::chrono::steady_clock::now()] {
-      saving_ += std::chrono::steady_clock::now() - since;
+  auto time_saving(bool counts = true) {
+    return ScopeExit([this, counts, since = counts ? Clock::now() : Clock::time_point()] {
+      if (counts) saving_ += Clock::now() - since;
     });
   }
 

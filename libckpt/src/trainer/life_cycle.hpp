@@ -23,6 +23,7 @@ class LifeCycle {
 
   bool has_started() const { return state_ != State::opened && state_ != State::opened_failed; }
   bool is_restoring() const { return state_ == State::restoring; }
+  bool is_preempted() const { return state_ == State::preempted; }
   bool may_finish() const { return state_ == State::opened || state_ == State::training; }
 
   // The trainer saves into an empty store without a resume.

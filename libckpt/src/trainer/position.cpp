@@ -48,6 +48,13 @@ void Position::move_to(const Progress& at) {
   open_step_.reset();
 }
 
+// A resume from this step's checkpoint makes the same skip, so the new place needs no save of its own.
+void Position::skip_to(const Progress& at) {
+  const bool is_saved = !has_moved_since_save();
+  move_to(at);
+  if (is_saved) saved_ = at_;
+}
+
 void Position::add_info(const SaveOptions& options) {
   complete(info_, faults_);
   if (options.loss) info_.loss = options.loss;

@@ -39,6 +39,8 @@ class Position {
   // Returns this rank's batch size, if `at` is exactly one step ahead, counts samples and ran in one piece.
   std::optional<std::int64_t> batch_size_until(const Progress& at) const;
   void move_to(const Progress& at);
+  // Goes to a later place in the data, at the same step.
+  void skip_to(const Progress& at);
 
   // The loss and the metrics of this step.
   void set_info(const StepInfo& info) { info_ = info; }

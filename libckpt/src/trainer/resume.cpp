@@ -8,6 +8,7 @@
 #include "ranks/leader_log.hpp"
 #include "store/locate.hpp"
 #include "store/repair.hpp"
+#include "store/rewind.hpp"
 
 namespace ckpt::internal {
 
@@ -63,6 +64,18 @@ void Resumer::restore_weights(const ResumeOptions& wanted) {
   LeaderLog(context_, team_).event("initialized", path);
 }
 
+void Resumer::rewind_if_due(StoreWriter& writer, Catalog& seen) const {
+  try {
+    if (why_ == Why::rewind) check_due_rewind(seen);
+    if (make_due_rewind(seen)) writer.reopen();
+  } catch (const Error& error) {
+    writer.reopen();  // A write that reports failure may still have happened.
+    if (why_ == Why::rewind) throw;
+    // If the resumed weights have diverged, the first step runs into the same error.
+    context_.log.info("{}", error.what());
+  }
+}
+
 // A checkpoint that is only in the mirror is downloaded whole if the job `needs_all` of it on one disk.
 std::optional<std::string> Resumer::lead(StoreWriter& writer, SearchOptions search, bool needs_all,
                                          const UseCheckpoint& use) {
@@ -71,7 +84,9 @@ std::optional<std::string> Resumer::lead(StoreWriter& writer, SearchOptions sear
   const auto catalog = [&]() -> Catalog& {
     writer.catalog().rescan();
     if (mirroring) mirrored = mirroring->connect(writer);
-    return mirrored ? mirrored->catalog() : writer.catalog();
+    Catalog& seen = mirrored ? mirrored->catalog() : writer.catalog();
+    if (options_.rewind) rewind_if_due(writer, seen);
+    return seen;
   };
   search.fetch = [&](const std::string& id) {
     if (mirrored && needs_all && !mirroring->has_separate_disks()) mirrored->fetch(id);
@@ -123,10 +138,11 @@ void Resumer::report(const std::string& id, const Metadata& metadata, const Valu
   if (const std::string change = world_size_change(tracked_, metadata, team_.size()); !change.empty())
     context_.log.warn("{}", change);
   context_.log.info("resumed from {}", id);
-  note_event(context_, "resumed", id, "");
+  note_event(context_, "resumed", id, why_ == Why::start ? "" : within_trainer);
 }
 
-std::optional<Metadata> Resumer::run(const ResumeOptions& wanted, bool has_trained) {
+std::optional<Metadata> Resumer::run(const ResumeOptions& wanted, bool has_trained, Why why) {
+  why_ = why;
   if (auto found = restore_newest(wanted)) return found;
   if (has_trained) {
     fail(ErrorCode::invalid_state,

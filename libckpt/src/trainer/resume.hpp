@@ -20,7 +20,13 @@ class Resumer {
 
   // Returns the checkpoint's metadata, or nothing if the run starts at step 0. That is an error if the
   // tracked state `has_trained`, because nothing could take it back there.
-  std::optional<Metadata> run(const ResumeOptions& wanted, bool has_trained);
+  // With Options::rewind, it first makes the rewind that is on record, if there is one.
+  enum class Why : std::uint8_t {
+    start,
+    rewind,        // It throws if that rewind can't be made.
+    after_rewind,  // The trainer has changed the state that a rewind had restored.
+  };
+  std::optional<Metadata> run(const ResumeOptions& wanted, bool has_trained, Why why);
 
   // Whether run() has written to the tracked state, also if it then threw.
   bool has_changed_state() const { return has_changed_state_; }
@@ -29,6 +35,7 @@ class Resumer {
   std::optional<Metadata> restore_newest(const ResumeOptions& wanted);
   std::optional<std::string> lead(StoreWriter& writer, SearchOptions search, bool needs_all,
                                   const UseCheckpoint& use);
+  void rewind_if_due(StoreWriter& writer, Catalog& seen) const;
   void restore_weights(const ResumeOptions& wanted);
   void restore_from(TensorReader& reader, const Metadata& metadata, Selection selection);
   void report(const std::string& id, const Metadata& metadata, const Value& config) const;
@@ -38,6 +45,7 @@ class Resumer {
   Team& team_;
   Tracked& tracked_;
   Saver& saver_;
+  Why why_ = Why::start;
   bool has_changed_state_ = false;
 };
 

@@ -7,8 +7,8 @@
 #include "formats/fail.hpp"
 #include "ranks/launcher.hpp"
 #include "save/options.hpp"
+#include "store/rewind.hpp"
 #include "trainer/join.hpp"
-#include "trainer/resume.hpp"
 #include "tuner/tuner.hpp"
 
 namespace ckpt::internal {
@@ -36,14 +36,21 @@ Run::Run(Context context, Options options, Machine machine)
       schedule_(options_),
       updates_(context_.log),
       batch_sizer_(context_, team_, options_.micro_batch_size),
+      orders_(context_),
       saver_(context_, options_, team_),
       recorder_(context_, team_, position_, saver_),
-      spikes_(context_, options_.log_every, saver_.publisher()),
+      spikes_(context_, options_, saver_.publisher()),
+      rewinds_(context_, team_, tracked_),
       journal_(context_, options_, machine_.root, faults_, std::bind_front(&SpikeWatch::observe, &spikes_)),
-      checkpointer_{context_, machine_.seconds, faults_,      tracked_,  position_, schedule_,
-                    updates_, guard_,           batch_sizer_, recorder_, journal_,  saver_},
+      checkpointer_{context_, team_,  machine_.seconds, faults_,   tracked_, position_, schedule_,
+                    updates_, guard_, batch_sizer_,     recorder_, journal_, saver_},
       micro_batches_{context_, team_,        life_cycle_, tracked_,     position_,
-                     guard_,   batch_sizer_, saver_,      checkpointer_} {
+                     guard_,   batch_sizer_, saver_,      checkpointer_},
+      heartbeat_(context_, team_.rank(), machine_.heartbeat_seconds,
+                 {[this] { return saver_.publisher().is_saving(); },
+                  [this](const std::string& token) {
+                    if (team_.is_leader()) orders_.look(token);
+                  }}) {
   schedule_.restart({}, machine_.seconds());
   guard_.start_monitor([this] { return saver_.publisher().check_store(); });
 }
@@ -58,6 +65,7 @@ Run::~Run() {
   saver_.drain();
   try {
     journal_.flush_and_wait();
+    if (!life_cycle_.is_preempted()) spikes_.finish();
     // The event keeps `ckpt run` from taking the signal's exit status for a crash.
     if (const std::string cause = guard_.unanswered_signal(); !cause.empty()) {
       context_.log.warn("{}, which came after the last step", cause);
@@ -88,11 +96,35 @@ void Run::join() {
 }
 
 Value Run::stored_config() {
+  const auto waiting = heartbeat_.waiting();
   checkpointer_.wait();
   return read_stored_config(context_, team_, saver_);
 }
 
 Progress Run::resume(const ResumeOptions& options) {
+  resume_options_ = options;
+  return restore(options, Resumer::Why::start);
+}
+
+// Only the leader reads the store. The resume has applied the trainer's retention options, so `major_every`
+// may have changed.
+Windows Run::share_settings() {
+  const Value message = team_.decide(team_.next_round("policy", 0, "to resume"), [this] {
+    return saver_.publisher().with_writer([](StoreWriter& writer) {
+      Json line = Json::object();
+      put_windows(line, live_windows(writer.catalog()));
+      return List{writer.policy().major_every.value_or(0), writer.policy().keep_best > 0, dump(line, -1)};
+    });
+  });
+  const List& settings = message.as<List>();
+  saver_.set_agreed_major_every(settings.at(0).as<std::int64_t>());
+  keeps_best_ = settings.at(1).as<bool>();
+  return windows_in(Json::parse(settings.at(2).as<std::string>()));
+}
+
+Progress Run::restore(const ResumeOptions& options, Resumer::Why why) {
+  const auto waiting = heartbeat_.waiting();
+  heartbeat_.note_resume(position_.at().value_or(Progress{}).step);
   recorder_.note_joint_call();
   checkpointer_.wait();
   journal_.flush_and_wait();
@@ -101,17 +133,10 @@ Progress Run::resume(const ResumeOptions& options) {
   Resumer resumer(context_, options_, team_, tracked_, saver_);
   const LifeCycle::State before = life_cycle_.begin_restore();
   std::optional<Metadata> found;
+  Windows windows;
   try {
-    found = resumer.run(options, position_.has_trained());
-    // The resume has applied the trainer's retention options, so `major_every` may have changed.
-    const Round round = team_.next_round("policy", 0, "to resume");
-    const Value policy = team_.decide(round, [this] {
-      return saver_.publisher().with_writer([](StoreWriter& writer) {
-        return List{writer.policy().major_every.value_or(0), writer.policy().keep_best > 0};
-      });
-    });
-    saver_.set_agreed_major_every(policy.as<List>().at(0).as<std::int64_t>());
-    keeps_best_ = policy.as<List>().at(1).as<bool>();
+    found = resumer.run(options, position_.has_trained(), why);
+    windows = share_settings();
   } catch (...) {
     // If nothing was changed, the trainer may track more and try again, or go on as it was.
     if (!resumer.has_changed_state()) life_cycle_.cancel_restore(before);
@@ -140,15 +165,18 @@ Progress Run::resume(const ResumeOptions& options) {
   at.world_size = team_.size();
   at.rank = team_.rank();
   schedule_.restart(at, machine_.seconds());
-  if (team_.is_leader()) spikes_.restart(at.step);
+  if (team_.is_leader()) spikes_.restart(at, windows);
+  rewinds_.restart(std::move(windows));
+  heartbeat_.note_resume(at.step);
   if (saver_.mirroring()) saver_.mirroring()->start_uploads();
   journal_.restart_clocks();
+  schedule_.budget().restart(machine_.seconds(), 0);
   vote_->restart(at.step);
   guard_.note_resume(at.step);
   tracked_.find_devices();
   guard_.watch_devices();
   guard_.expect_new_devices();  // The trainer may still move the model to a GPU.
-  return at;
+  return skip_window(at, std::nullopt).value_or(at);
 }
 
 void Run::check_may_save() {
@@ -174,6 +202,7 @@ void Run::check_may_save() {
 void Run::move_to(const Progress& at) {
   checkpointer_.check_copy_has_ended(at);
   check_may_save();
+  rewinds_.check_is_followed(at);
   position_.check(at);
   if (position_.at() && position_.is_other_step(at)) recorder_.leave_step(position_.at()->step);
   if (const auto samples = position_.batch_size_until(at); samples && batch_sizer_.requested() == 0)
@@ -190,7 +219,11 @@ Proposal Run::agree_on_step(const Progress& at, double seconds, bool is_due) {
     if (!is_due && proposal.save.empty()) proposal.save = schedule_.due_by_clock(seconds);
     if (const std::int64_t stored = saver_.publisher().major_every(); stored != saver_.major_every())
       proposal.major_every = stored;
+    proposal.rewind = spikes_.is_rewind_due();
+    orders_.propose(proposal);
   }
+  // A vote on a save is part of what that save costs.
+  const auto timer = journal_.time_saving(!proposal.save.empty());
   return vote_->settle(at.step, proposal, batch_sizer_.may_grow() && guard_.agrees_to_grow(now));
 }
 
@@ -201,19 +234,27 @@ void Run::resize_micro_batch(const Proposal& granted) {
   guard_.memory().note_new_size(!granted.shrink);
 }
 
-// `due` is the schedule's reason for a save at this step, if it has one.
-void Run::save_for_guard(const Proposal& granted, const std::string& due) {
-  const std::string& cause = granted.alarm.empty() ? granted.stop : granted.alarm;
-  const LeaderLog log(context_, team_);
-  log.warn("{}; saving step {}", cause, position_.at()->step);
-  log.event(granted.stop.empty() ? "alarm" : "preempted", cause);
-  checkpointer_.save_urgently(due.empty() ? checkpointer_.describe(Kind::emergency, cause)
-                                          : checkpointer_.describe(Kind::minor, due + "; " + cause));
-  guard_.note_saved(granted);
+// A save that `ckpt save` has asked for is answered once it is durable. If the hosts share no disk, that is
+// in the mirror.
+void Run::save_step(const Proposal& granted, const std::string& due) {
+  std::vector<SaveOrder> orders = orders_.take(granted);
+  const bool stop = !granted.stop.empty();
+  try {
+    checkpointer_.save_as_granted(
+        granted, due, options_.overlap && !granted.is_ordered ? Until::buffers_copied : Until::copied);
+    life_cycle_.note_advice(stop);
+    if (stop) wait_for_mirror(Mirroring::Wait::stop);
+    if (granted.is_ordered && saver_.mirroring() && saver_.mirroring()->has_separate_disks()) wait();
+  } catch (const std::exception& error) {
+    orders_.answer(orders, {.error = error.what()});
+    throw;
+  }
+  orders_.answer_after_save(std::move(orders), position_.at()->step, saver_.publisher());
 }
 
-Advice Run::after_step(const Progress& at, const StepInfo& info) {
+Run::StepEnd Run::end_step(const Progress& at, const StepInfo& info) {
   const StateChanges changes = std::exchange(changes_, {});
+  const std::optional<Progress> before = position_.at();
   recorder_.note_joint_call();
   move_to(at);
   position_.set_info(info);
@@ -221,9 +262,15 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
   // A record() before this call has saved weights that were only swapped in.
   if (changes.has_other_weights && position_.latest_step() == at.step) schedule_.repeat_save(recorded_reason);
   guard_.find_devices();
-  if (team_.is_leader()) journal_.add(at.step, info, guard_.gpus());
+  if (team_.is_leader()) {
+    spikes_.note_position(*position_.at());
+    journal_.add(at.step, info, guard_.gpus());
+    if (spikes_.needs_losses(at.step)) journal_.read_losses();
+  }
 
   const double now = machine_.seconds();
+  schedule_.budget().note_step(now, journal_.saving_seconds(), saver_.publisher().is_saving(),
+                               saver_.save_seconds());
   std::string due = schedule_.due_after_step(at, now, saver_.major_every());
   const Proposal granted = agree_on_step(at, now, !due.empty());
   if (granted.major_every) saver_.set_agreed_major_every(*granted.major_every);
@@ -231,21 +278,57 @@ Advice Run::after_step(const Progress& at, const StepInfo& info) {
   if (due.empty()) due = granted.save;
   // Another size rounds differently, so a resume from before the change would not repeat the run.
   if (due.empty() && granted.grow) due = "micro-batch raised";
+  const bool stop = !granted.stop.empty();
+  const bool rewinds = granted.rewind && !stop;
+  if (rewinds) due.clear();  // These weights are about to be abandoned.
+  if (granted.is_ordered) due = ordered_reason;
   if (!due.empty()) schedule_.note_epoch_saved(at);
   life_cycle_.note_step();
 
-  const bool stop = !granted.stop.empty();
-  const bool is_urgent = stop || !granted.alarm.empty();
-  if (is_urgent) {
-    save_for_guard(granted, due);
-  } else if (!due.empty()) {
-    checkpointer_.save(checkpointer_.describe(Kind::minor, due),
-                       options_.overlap ? Until::buffers_copied : Until::copied);
-  }
-  life_cycle_.note_advice(stop);
-  if (stop) wait_for_mirror(Mirroring::Wait::stop);
+  const bool saves = stop || !granted.alarm.empty() || !due.empty();
+  heartbeat_.note_step(at.step, saves);
+  saves ? save_step(granted, due) : life_cycle_.note_advice(false);
   if (const double pause = guard_.pause_seconds(); pause > 0 && !stop) machine_.sleep(pause);
-  return {.stop = stop, .saved = is_urgent || !due.empty(), .micro_batch_size = batch_sizer_.size()};
+  Advice advice{.stop = stop, .saved = saves, .micro_batch_size = batch_sizer_.size()};
+  if (!stop && !rewinds) advice.at = skip_window(at, before);
+  return {advice, rewinds};
+}
+
+std::optional<Progress> Run::skip_window(const Progress& at, const std::optional<Progress>& before) {
+  const std::optional<Progress> next = rewinds_.skip(at, before);
+  if (next) position_.skip_to(*next);
+  return next;
+}
+
+Advice Run::after_step(const Progress& at, const StepInfo& info) {
+  auto [advice, rewinds] = end_step(at, info);
+  if (!rewinds) return advice;
+  order_rewind();
+  advice.at = rewind(Resumer::Why::rewind);
+  advice.micro_batch_size = batch_sizer_.size();
+  return advice;
+}
+
+void Run::order_rewind() {
+  life_cycle_.note_failure();  // The run has not finished unless the rewind is made.
+  checkpointer_.wait();
+  team_.decide(team_.next_round("rewind", 0, "to rewind"), [this] {
+    spikes_.order_rewind();
+    return Value();
+  });
+  wait_for_mirror(Mirroring::Wait::durable);  // With separate disks, the target may not be committed yet.
+}
+
+// The parts that the trainer's own resume left out have diverged with the rest, so they are restored too.
+Progress Run::rewind(Resumer::Why why) {
+  ResumeOptions options{.allow_missing = resume_options_.allow_missing,
+                        .keep_new_options = resume_options_.keep_new_options};
+  options.allow_missing.insert(options.allow_missing.end(), resume_options_.skip.begin(),
+                               resume_options_.skip.end());
+  const std::int64_t from_step = position_.at()->step;
+  const Progress at = restore(options, why);
+  if (why == Resumer::Why::rewind) rewinds_.note_rewind(from_step, at.step);
+  return at;
 }
 
 void Run::before_update() {
@@ -274,10 +357,6 @@ void Run::start_epoch(const Progress& at) {
   checkpointer_.save(checkpointer_.describe(Kind::minor, due.empty() ? recorded_reason : due));
 }
 
-bool Run::has_resume_point() const {
-  return position_.is_step_saved(position_.at()->step) && schedule_.due_as_repeat().empty();
-}
-
 void Run::save(const Progress& at, const SaveOptions& options) {
   const StateChanges changes = std::exchange(changes_, {});
   recorder_.note_joint_call();
@@ -285,31 +364,10 @@ void Run::save(const Progress& at, const SaveOptions& options) {
   position_.add_info(options);
   Metadata metadata = checkpointer_.describe(options.major ? Kind::major : Kind::minor, "manual");
   metadata.mid_step = changes.is_mid_step;
-  const bool needs_repeat = changes.is_mid_step && (options.major || !has_resume_point());
+  const bool needs_repeat = changes.is_mid_step && (options.major || !checkpointer_.has_resume_point());
   const Kind kind = metadata.kind;
   checkpointer_.save(std::move(metadata));
   if (needs_repeat) schedule_.repeat_save("manual", kind);
-}
-
-void Run::save_for_metrics(Recorder::Save save, const Metrics& metrics, StateChanges changes, Until until) {
-  if (save == Recorder::Save::none || save == Recorder::Save::under_way) return;
-  const bool is_alone = save == Recorder::Save::by_leader;
-  Metadata metadata =
-      checkpointer_.describe(Kind::minor, recorded_reason + std::string(is_alone ? " on rank 0" : ""));
-  for (const auto& [name, value] : metrics) metadata.metrics[name] = value;
-  metadata.mid_step = changes.is_mid_step;
-  const bool needs_repeat =
-      (changes.is_mid_step || (is_alone && changes.has_other_weights)) && !has_resume_point();
-  const Kind kind = metadata.kind;
-  if (is_alone)
-    checkpointer_.write_on_leader(std::move(metadata), until);
-  else if (save == Recorder::Save::offered)
-    checkpointer_.write_as_offered(std::move(metadata), until);
-  else
-    checkpointer_.write(std::move(metadata), until);
-  if (needs_repeat) schedule_.repeat_save(recorded_reason, kind);
-  // A later save of this step may have other weights, and must not get these metrics.
-  if (changes.has_other_weights) recorder_.leave_step(position_.at()->step);
 }
 
 void Run::record(const Progress& at, const Metrics& metrics) {
@@ -325,7 +383,7 @@ void Run::record(const Progress& at, const Metrics& metrics) {
   } else {
     move_to(at);
     const Recorder::Save save = recorder_.record(metrics, changes, hooks);
-    save_for_metrics(save, metrics, changes, failure ? Until::durable : Until::copied);
+    checkpointer_.save_for_metrics(save, metrics, changes, failure ? Until::durable : Until::copied);
   }
   if (failure) std::rethrow_exception(failure);
 }
@@ -335,6 +393,7 @@ double Run::run_micro_batches(const Progress& at, std::int64_t batch_size,
   if (batch_size < 1)
     fail(ErrorCode::invalid_argument, "the batch size is {}; it must be 1 or more", batch_size);
   join();
+  rewinds_.check_is_followed(at);
   return micro_batches_.run(at, batch_size, pass, [&] { move_to(at); });
 }
 
@@ -362,6 +421,7 @@ std::int64_t Run::tune_batch_size(const std::function<void(std::int64_t)>& step,
 }
 
 void Run::wait_for_mirror(Mirroring::Wait why) {
+  const auto waiting = heartbeat_.waiting();
   if (saver_.mirroring()) saver_.mirroring()->wait(why);
 }
 
@@ -400,7 +460,7 @@ void Run::save_and_finish(const std::optional<Progress>& at) {
       Metadata metadata = checkpointer_.describe(Kind::minor, "closing");
       // No step boundary follows. If a resume passed over the only checkpoint of this step, steps would be
       // lost.
-      metadata.mid_step = changes.is_mid_step && has_resume_point();
+      metadata.mid_step = changes.is_mid_step && checkpointer_.has_resume_point();
       checkpointer_.write(std::move(metadata), Until::durable);
       schedule_.note_epoch_saved(*last);
     }
@@ -410,6 +470,8 @@ void Run::save_and_finish(const std::optional<Progress>& at) {
   if (saver_.mirroring() && saver_.mirroring()->has_separate_disks())
     wait_for_mirror(Mirroring::Wait::commit);
   if (!team_.is_leader()) return;
+  journal_.flush_and_wait();
+  if (!life_cycle_.is_preempted()) spikes_.finish();
   const bool is_finished = life_cycle_.may_finish() && !is_mid_step;
   if (is_finished) saver_.publisher().with_writer([](StoreWriter& writer) { writer.mark_finished(); });
   journal_.note_end(is_finished ? "finished" : "stopped");

@@ -7,8 +7,12 @@
 
 #include "ckpt/manager.hpp"
 #include "trainer/checkpointer.hpp"
+#include "trainer/heartbeat_thread.hpp"
 #include "trainer/life_cycle.hpp"
 #include "trainer/micro_batch_runner.hpp"
+#include "trainer/resume.hpp"
+#include "trainer/rewinds.hpp"
+#include "trainer/save_orders.hpp"
 #include "trainer/spike_watch.hpp"
 #include "trainer/update_watch.hpp"
 
@@ -19,6 +23,8 @@ struct Machine {
   std::function<double()> seconds = steady_seconds;
   std::function<void(double)> sleep = sleep_seconds;
   Path root = "/";  // This is put in front of /proc and /sys.
+  double heartbeat_seconds =
+      0;  // With 0 there is none, so that a test's file system sees only its own calls.
 };
 
 // The inside of a Manager. It owns the parts and calls them in order; the state and the rules are in the
@@ -47,6 +53,18 @@ class Run {
   void wait();
   void close(const std::optional<Progress>& at);
 
+  // after_step() is these three in turn. An adapter calls them itself, because it has work to do around a
+  // restore, or leaves the rewind to the next start.
+  struct StepEnd {
+    Advice advice;
+    bool is_rewind_due = false;
+  };
+  StepEnd end_step(const Progress& at, const StepInfo& info);
+  void order_rewind();
+  Progress rewind(Resumer::Why why);
+
+  const Rewinds& rewinds() const { return rewinds_; }
+
   // Records a fatal out-of-memory error, so that the restart uses smaller batches.
   void note_out_of_memory(const std::string& cause) { micro_batches_.note_out_of_memory(cause); }
   void warn_of_unstorable_state() { checkpointer_.warn_of_unstorable_state(); }
@@ -63,16 +81,16 @@ class Run {
 
  private:
   void join();
+  Progress restore(const ResumeOptions& options, Resumer::Why why);
+  Windows share_settings();
   void check_may_save();
   void wait_for_mirror(Mirroring::Wait why);
   void move_to(const Progress& at);
   Proposal agree_on_step(const Progress& at, double seconds, bool is_due);
   void resize_micro_batch(const Proposal& granted);
-  bool has_resume_point() const;
-  void save_for_metrics(Recorder::Save save, const Metrics& metrics, StateChanges changes,
-                        Checkpointer::Until until);
+  void save_step(const Proposal& granted, const std::string& due);
+  std::optional<Progress> skip_window(const Progress& at, const std::optional<Progress>& before);
   void save_and_finish(const std::optional<Progress>& at);
-  void save_for_guard(const Proposal& granted, const std::string& due);
 
   Options options_;
   Context context_;
@@ -86,16 +104,20 @@ class Run {
   std::optional<StepVote> vote_;  // Set once the ranks have joined.
   Position position_;
   StateChanges changes_;
+  ResumeOptions resume_options_;
   bool keeps_best_ = false;
   Schedule schedule_;
   UpdateWatch updates_;
   BatchSizer batch_sizer_;
+  SaveOrders orders_;  // Declared before the Saver, whose thread answers them.
   Saver saver_;
   Recorder recorder_;
   SpikeWatch spikes_;
+  Rewinds rewinds_;
   Journal journal_;
   Checkpointer checkpointer_;
   MicroBatchRunner micro_batches_;
+  HeartbeatThread heartbeat_;  // Declared last, so that it beats only while this trainer has the store.
 };
 
 }  // namespace ckpt::internal

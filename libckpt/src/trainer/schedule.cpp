@@ -44,6 +44,8 @@ std::string Schedule::due_after_step(const Progress& at, double seconds, std::in
 }
 
 std::string Schedule::due_by_clock(double seconds) const {
+  if (budget_.seconds_left(seconds) <= 0)
+    return fmt::format("within {:g}% overhead", 100 * options_.max_overhead);
   if (options_.every_seconds <= 0 || seconds - saved_seconds_ < options_.every_seconds) return {};
   return fmt::format("every {} seconds", options_.every_seconds);
 }
@@ -55,6 +57,8 @@ double Schedule::steps_until_safe(const Progress& at, double seconds, double sav
   if (options_.every_seconds > 0)
     steps =
         std::min(steps, std::max((saved_seconds_ + options_.every_seconds - seconds) / step_seconds, 1.0));
+  if (options_.max_overhead > 0)
+    steps = std::min(steps, std::max(budget_.seconds_left(seconds) / step_seconds, 1.0));
   return steps + save_seconds / step_seconds;
 }
 

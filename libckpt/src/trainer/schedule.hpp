@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ckpt/manager.hpp"
+#include "trainer/overhead_budget.hpp"
 
 namespace ckpt::internal {
 
@@ -12,7 +13,7 @@ namespace ckpt::internal {
 // time.
 class Schedule {
  public:
-  explicit Schedule(const Options& options) : options_(options) {}
+  explicit Schedule(const Options& options) : options_(options), budget_(options.max_overhead) {}
 
   void restart(const Progress& at, double seconds);
 
@@ -23,6 +24,7 @@ class Schedule {
   std::string due_for_epoch(const Progress& at) const;
 
   void note_save(double seconds);
+  OverheadBudget& budget() { return budget_; }
 
   // A save in the middle of a step is no place to resume from, so another is due at the next step boundary.
   void repeat_save(std::string reason, Kind kind = Kind::minor) {
@@ -42,6 +44,7 @@ class Schedule {
 
  private:
   const Options& options_;
+  OverheadBudget budget_;
   std::int64_t step_ = 0;
   std::int64_t saved_epoch_ = 0;
   double saved_seconds_ = 0;

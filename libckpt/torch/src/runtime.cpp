@@ -1,4 +1,5 @@
 #include <ATen/Context.h>
+#include <ATen/ops/randint.h>
 
 #include <cstring>
 #include <mutex>
@@ -57,6 +58,16 @@ class TorchRuntime final : public Runtime {
     }
     const bool all = restored == states.size() && restored == generators.size();
     return all ? "" : "the random state was saved for other devices";
+  }
+
+  void reseed(std::uint64_t salt, const Devices& devices) override {
+    for (at::Generator& generator : default_generators(devices)) {
+      const at::Tensor drawn =
+          at::randint(INT64_MAX, {}, generator, at::dtype(at::kLong).device(generator.device()));
+      const std::uint64_t seed = static_cast<std::uint64_t>(drawn.item<std::int64_t>()) + salt;
+      const std::scoped_lock guard(generator.mutex());
+      generator.set_current_seed(seed);
+    }
   }
 
   std::shared_ptr<Ranks> ranks() override { return launcher_ranks(); }

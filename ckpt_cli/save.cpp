@@ -1,0 +1,50 @@
+#include <memory>
+#include <string>
+
+#include "api/supervise.hpp"
+#include "command.hpp"
+#include "json.hpp"
+#include "output.hpp"
+
+namespace ckpt::cli {
+namespace {
+
+class SaveCommand final : public Command {
+ public:
+  Help declare(Arguments& arguments) override {
+    arguments.directory(directory_);
+    arguments.flag("--major", major_, "Make it a major, which the window of minors does not prune");
+    arguments.flag("--stop", stop_, "Have the trainer stop after it, as after a preemption signal");
+    arguments.json(json_);
+    return {"save",
+            "Have the running trainer save at its next step, and print the id",
+            {"ckpt save runs/gpt", "ckpt save runs/gpt --major --stop"}};
+  }
+
+  Exit run() override {
+    const Store store(directory_);
+    internal::save_now(store, major_, stop_, print_log, [&](const std::string& id) {
+      if (json_) {
+        print_json({{"id", id},
+                    {"step", internal::step_in_name(id).value_or(0)},
+                    {"path", (store.directory() / id).native()}});
+      } else {
+        print_line(id);
+      }
+      flush_output();
+    });
+    return Exit::done;
+  }
+
+ private:
+  std::string directory_;
+  bool major_ = false;
+  bool stop_ = false;
+  bool json_ = false;
+};
+
+}  // namespace
+
+void add_save(Commands& commands) { commands.push_back(std::make_unique<SaveCommand>()); }
+
+}  // namespace ckpt::cli
