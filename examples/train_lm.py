@@ -87,6 +87,8 @@ def parse_settings() -> argparse.Namespace:
     parser.add_argument("--every", type=int, default=20, help="steps between checkpoints")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--rewind", action="store_true", help="after a divergence, go back and skip data")
+    parser.add_argument("--in-order", action="store_true", help="read the text with no shuffle")
     parser.add_argument("--shard", action="store_true", help="under torchrun: FSDP2 instead of DDP")
     return parser.parse_args()
 
@@ -115,7 +117,12 @@ def main() -> None:
 
     # Under srun, the Manager sets the variables that torchrun would, so it comes before the process group.
     manager = ckpt.Manager(
-        settings.dir, every=settings.every, keep_last=3, major_every=100, mirror=settings.mirror
+        settings.dir,
+        every=settings.every,
+        keep_last=3,
+        major_every=100,
+        mirror=settings.mirror,
+        rewind=settings.rewind,
     )
     device, dtype = torch.device(settings.device), getattr(torch, settings.precision)
     if device == torch.device("cuda"):
@@ -123,8 +130,11 @@ def main() -> None:
     plain = Transformer().to(device)
     model = distribute(plain, device, settings.shard) if "RANK" in os.environ else plain
     rows = Rows(settings.data.read_bytes())
-    sampler: DistributedSampler[int] | None = DistributedSampler(rows) if dist.is_initialized() else None
-    loader = DataLoader(rows, settings.batch_size, shuffle=sampler is None, sampler=sampler, num_workers=2)
+    shuffle = not settings.in_order
+    sampler: DistributedSampler[int] | None = (
+        DistributedSampler(rows, shuffle=shuffle) if dist.is_initialized() else None
+    )
+    loader = DataLoader(rows, settings.batch_size, shuffle and sampler is None, sampler, num_workers=2)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=50, gamma=0.95)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)

@@ -17,6 +17,7 @@ from ._encoding.nodes import set_per_rank
 from ._manager import Manager
 from ._state.base import State, tensors_in
 from ._store import Store, is_bookkeeping
+from ._training.metrics import StepMetrics
 from ._types import CheckpointInfo, Error, PathLike, Progress
 
 # A framework's entry with fewer bytes of tensors than this is saved by every rank.
@@ -82,7 +83,7 @@ class FrameworkRun:
 
     def __init__(self, directory: PathLike, options: Mapping[str, Any]) -> None:
         options = dict(options)
-        if not options.keys() & {"every", "every_epochs", "every_seconds"}:
+        if not options.keys() & {"every", "every_epochs", "every_seconds", "max_overhead"}:
             options["every_epochs"] = 1
         self._directory = _core.directory_to_write(os.fsencode(directory))
         self._keeps_best = False
@@ -96,6 +97,7 @@ class FrameworkRun:
         self.manager = Manager(self._directory, **options)
         self.cleanup.callback(self.manager._release)
         self.cleanup.push(lambda _kind, error, _traceback: self.manager._record_failure(error))
+        self.manager._data_order.has_loader = True
         self.at = Progress()
         self.metrics: dict[str, float] = {}  # the results of any validation since the last step
         # The number of ranks that train on different batches. None means all of them.
@@ -195,6 +197,15 @@ class FrameworkRun:
             value = value.full_tensor() if shards.is_sharded(value) else value
             self._loss = value if self._loss is None else self._loss + value
 
+    def is_in_window(self) -> bool:
+        """Whether the next batch is one that the run leaves out."""
+        skip = self.manager._data_order.skip
+        return skip is not None and skip.is_pending(self.at)
+
+    def drop_batches(self, count: int) -> None:
+        if skip := self.manager._data_order.skip:
+            skip.drop(self.at, count)
+
     def close(self) -> None:
         """Closes the Manager. If a signal came after the last step, it then raises SystemExit."""
         manager = self.manager
@@ -209,7 +220,8 @@ class FrameworkRun:
     def finish_step(self, step: int) -> None:
         """Reports the end of a step to the Manager, or of an epoch if `step` has not changed.
 
-        After a preemption signal, it raises SystemExit once this step is on disk.
+        After a preemption signal, it raises SystemExit once this step is on disk. It does so too when a
+        rewind is due, and leaves that to the next start, because a framework's loop can't go back.
         """
         loss, metrics = (
             self._loss,
@@ -220,7 +232,11 @@ class FrameworkRun:
             self.manager.start_epoch(self.at)
             return
         self.at.step = step
-        advice = self.manager.after_step(self.at, loss, **metrics)
+        advice, is_rewind_due = self.manager._end_step(self.at, StepMetrics(loss, metrics))
+        if is_rewind_due:
+            self.manager._core.order_rewind()
+            self.manager._release()
+            raise SystemExit(_core.EXIT_PREEMPTED)
         if advice.stop:
             self.manager.close(self.at)
             raise SystemExit(_core.EXIT_PREEMPTED)

@@ -72,6 +72,8 @@ class Manager:
         every: int | None = None,
         every_epochs: int | None = None,
         every_seconds: float | None = None,
+        max_overhead: float | None = None,
+        rewind: bool = False,
         config: Any = None,
         health: Mapping[str, Any] | bool = True,
         micro_batch_size: int | None = None,
@@ -92,6 +94,9 @@ class Manager:
         """Creates the directory if needed. Raises an Error with the code "busy" if another trainer has it.
 
         every, every_epochs, every_seconds: how often to save. They can be combined.
+        max_overhead: save as often as this fraction of the training time allows, such as 0.01.
+        rewind: if True, a lasting divergence of the loss makes after_step go back to a good checkpoint, and
+            leave out the data at which the loss rose. It changes `at` in place, and batches() follows.
         config: a value to store in every checkpoint. It must hold no tensors.
         health: the health guard's settings by name. False switches off everything but signal handling.
         micro_batch_size: the size that run_micro_batches starts with. The default is the whole batch.
@@ -119,6 +124,7 @@ class Manager:
         from ._data.epochs import DataOrder
         from ._data.workers import signal_watchers
         from ._distributed.ranks import ranks_of_job
+        from ._resumes import Resumes
         from ._state.options import DeclaredOptions
         from ._state.overlap import hook_optimizers
         from ._state.steps import Steps
@@ -136,6 +142,8 @@ class Manager:
             "every": int_if_whole(every),
             "every_epochs": int_if_whole(every_epochs),
             "every_seconds": every_seconds,
+            "max_overhead": max_overhead,
+            "rewind": rewind,
             "health": dict(health) if isinstance(health, Mapping) else {"enabled": health},
             "micro_batch_size": micro_batch_size,
             "async_": async_,
@@ -159,6 +167,7 @@ class Manager:
         self._core = _core.Manager(os.fsencode(directory), settings | {"config": encode_config(config)})
         signal_watchers.add(self)
         self._steps = Steps(self._core, self._data_order)
+        self._resumes = Resumes(self._core, self._runtime, self._options, self._steps, self._data_order)
         self._at: Progress | None = None
         self._has_stepped = False
         # A finalizer also runs at exit, before the interpreter is torn down.
@@ -226,17 +235,11 @@ class Manager:
         keep_new_options: if the code has changed an option of an optimizer or a scheduler since the saved
             run, keep the new value. By default the saved one replaces it, with a warning.
         """
-        self._options.before_resume(bool(keep_new_options))
-        self._steps.before_resume()
         options = (bool(required), os.fsencode(init_from or ""), names_of(only), names_of(skip))
-        self._runtime.is_resuming = True
-        try:
-            self._at = Progress(*self._core.resume(*options, bool(accept_unhealthy), names_of(allow_missing)))
-        finally:
-            self._runtime.is_resuming = False
-        self._runtime.buckets.replay()
-        self._options.after_resume(bool(keep_new_options), self._at.rank)
-        self._steps.after_resume(self._at)
+        self._at = self._resumes.resume(
+            lambda: self._core.resume(*options, bool(accept_unhealthy), names_of(allow_missing)),
+            bool(keep_new_options),
+        )
         return self._at
 
     def batches(self, loader: Iterable[Batch], at: Progress) -> Iterator[Batch]:
@@ -244,11 +247,15 @@ class Manager:
 
         It calls start_epoch(at) before an epoch's first batch, and at.next_epoch() after the last.
         """
-        self._data_order.count.note(at)
-        if at.batch_index == 0:
-            self._at = at
-            self._steps.start_epoch(at, in_batches=True)
-        yield from self._data_order.follow(loader, at, self._tracked.has)
+
+        def start() -> Iterator[Batch]:
+            self._data_order.note_loader(at)
+            if at.batch_index == 0:
+                self._at = at
+                self._steps.start_epoch(at, in_batches=True)
+            return self._data_order.follow(loader, at, self._tracked.has)
+
+        yield from self._resumes.follow(loader, at, start)
 
     def after_step(
         self, at: Progress, /, loss: SupportsFloat | None = None, **metrics: SupportsFloat | None
@@ -257,7 +264,15 @@ class Manager:
 
         Call it after each optimizer step and at.advance(). The usual metrics are learning_rate and grad_norm.
         A loss or metric on a GPU is read later, once a second, so that this call does not wait for the GPU.
+        With `rewind` it may restore the tracked state and `at`. If no rewind can help, it raises an Error.
         """
+        advice, is_rewind_due = self._end_step(at, StepMetrics(loss, metrics))
+        if is_rewind_due:
+            self._resumes.rewind(at)
+            advice.micro_batch_size = self.micro_batch_size
+        return advice
+
+    def _end_step(self, at: Progress, metrics: StepMetrics) -> tuple[Advice, bool]:
         if not self._has_stepped and self._core.is_open():
             self._has_stepped = True
             # The trainer may have called signal.signal() since the Manager was created. This puts our
@@ -268,8 +283,8 @@ class Manager:
             self._core.end_hooked_step(self._tracked.has_scaler)
         if self._tensorboard:
             self._tensorboard.poll()
-        self._at = at
-        return self._steps.after_step(at, StepMetrics(loss, metrics))
+        self._at, self._resumes.has_left_loop = at, False
+        return self._steps.after_step(at, metrics)
 
     def before_update(self) -> None:
         """With `overlap`, waits until the snapshot that after_step began has been copied.
@@ -282,7 +297,8 @@ class Manager:
     def start_epoch(self, at: Progress) -> None:
         """Takes the `every_epochs` save. Call it before an epoch's first batch unless you use batches()."""
         self._at = at
-        self._steps.start_epoch(at)
+        if not self._resumes.has_left_loop:
+            self._steps.start_epoch(at)
 
     def save(
         self,
@@ -298,14 +314,16 @@ class Manager:
         While gradients are being accumulated, the checkpoint to resume from follows after the next step.
         """
         self._at = at
-        self._steps.save(at, bool(major), StepMetrics(loss, metrics)())
+        if not self._resumes.has_left_loop:
+            self._steps.save(at, bool(major), StepMetrics(loss, metrics)())
 
     def record(self, at: Progress, /, **metrics: SupportsFloat) -> None:
         """Attaches metrics to the checkpoint of `at.step`, and saves one if there is none.
 
         It also saves one if the weights have changed since then. Rank 0 may call it without the other ranks.
         """
-        self._steps.record(at, numbers_of(metrics))
+        if not self._resumes.has_left_loop:
+            self._steps.record(at, numbers_of(metrics))
 
     def run_micro_batches(self, at: Progress, batch_size: int, run: Callable[[MicroBatch], Any]) -> Any:
         """Runs a step's forward and backward passes in slices, and returns the weighted sum of the losses.
@@ -327,7 +345,7 @@ class Manager:
                 loss = weight * (loss.detach() if hasattr(loss, "detach") else loss)
                 total = loss if begin == 0 or total is None else total + loss
 
-        self._core.run_micro_batches(counts_of(at), batch_size, run_slice)
+        self._core.run_micro_batches(counts_of(self._data_order.position(at)), batch_size, run_slice)
         return total
 
     def tune_batch_size(
@@ -384,6 +402,7 @@ class Manager:
 
     def _close(self, at: Progress | None) -> None:
         if self._core.is_open():
+            self._resumes.check_may_close()
             self._steps.close(at or self._at)
 
     def _release(self) -> None:

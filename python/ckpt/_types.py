@@ -74,7 +74,7 @@ class Progress:
 class Advice:
     """The result of Manager.after_step."""
 
-    stop: bool  # A preemption signal arrived and this step is on disk, so the trainer should exit.
+    stop: bool  # A signal or `ckpt save --stop` came and this step is on disk, so the trainer should exit.
     saved: bool  # A snapshot of this step was taken.
     micro_batch_size: int  # 0 means the whole batch.
 

@@ -73,6 +73,11 @@ class _TrainCall:
         # The global generators at the start of this epoch. A sampler may have shuffled with them.
         self._epoch_rng: dict[str, Any] | None = None
         self._has_stopped_early = False
+        self._epochs = -1  # It is set when the run has resumed.
+        self._first_batch = 0
+        self._dropped = (
+            0  # the batches of this epoch that have been left out, which the Trainer has not counted
+        )
 
     def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -104,7 +109,8 @@ class _TrainCall:
         run.wrap(trainer, "set_initial_training_values", self._plan)
         run.wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
         run.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
-        run.wrap(trainer, "get_batch_samples", self._fetch)
+        run.wrap(trainer, "get_batch_samples", self._fetch_past_window)
+        run.wrap(trainer.callback_handler, "on_step_end", self._end_step)
         run.wrap(trainer, "training_step", self._train_batch)
         run.wrap(trainer, "evaluate", self._evaluate)
         run.wrap(trainer.callback_handler, "on_epoch_end", self._end_epoch)
@@ -180,6 +186,9 @@ class _TrainCall:
         epochs, self._steps_per_epoch, *others, max_steps = plan(*args, **kwargs)
         if self._optimizer is None:
             self._resume()
+        skipped_steps = self._run.manager._core.skipped_steps()
+        if epochs == sys.maxsize:  # That value stands for a stream of unknown length.
+            self._steps_per_epoch += skipped_steps
         saved = self._loop_state.restored
         if saved is None:
             if self._state_file:
@@ -191,8 +200,9 @@ class _TrainCall:
         has_changed = self._find_position(saved, state["global_step"])
         if self._trainer.args.max_steps <= 0:
             max_steps += self._extra_steps
-        elif epochs != sys.maxsize:  # That value stands for a stream of unknown length.
-            epochs = math.ceil((max_steps - self._extra_steps) / self._steps_per_epoch)
+        elif epochs != sys.maxsize:
+            epochs = math.ceil((max_steps - self._extra_steps + skipped_steps) / self._steps_per_epoch)
+        self._epochs = epochs
         if has_changed:
             logger.warning(
                 "a step now trains on another number of samples. The place in the data is kept, and the "
@@ -268,6 +278,7 @@ class _TrainCall:
 
     def _begin_epoch(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         control = begin(*args, **kwargs)
+        self._first_batch, self._dropped = self._run.at.batch_index, 0
         if self._loop_state.restored is not None and self._fetches == 0:
             self._check_workers()
             if self._epoch_rng is not None:
@@ -287,6 +298,18 @@ class _TrainCall:
             indices = list(range(min(len(loader), self._trainer._train_batch_size)))
             if not loaders.loads_repeatably(loader, indices):
                 data_order.warn_inexact("the dataset or the collator draws at random in the workers")
+
+    def _fetch_past_window(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        while (batches := self._fetch(fetch, *args, **kwargs))[0] and self._run.is_in_window():
+            self._run.drop_batches(len(batches[0]))
+            self._dropped += len(batches[0])
+        return batches
+
+    def _end_step(self, end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer, at = self._trainer, self._run.at
+        if self._dropped and self._epochs != sys.maxsize:
+            trainer.state.epoch = at.epoch + at.batch_index / len(trainer.callback_handler.train_dataloader)
+        return end(*args, **kwargs)
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -327,6 +350,9 @@ class _TrainCall:
 
     def _end_epoch(self, end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._is_epoch_over = True
+        if self._dropped and self._dropped == self._run.at.batch_index - self._first_batch:
+            # The Trainer takes an epoch in which it has trained on nothing for the end of the data.
+            self._trainer.control.should_training_stop = False
         return end(*args, **kwargs)
 
     # The Trainer calls this after each step, and again after each epoch. An epoch's last step is reported
@@ -345,7 +371,8 @@ class _TrainCall:
         # Transformers 4 carries the gradients of a stream's last batches over into the next epoch.
         if self._trainer.accelerator.sync_gradients:
             self._run.finish_step(state.global_step)
-        if is_epoch_over and control.should_training_stop:
+        # A run that has left out data ends with its last epoch, before it has taken the planned steps.
+        if is_epoch_over and (control.should_training_stop or at.epoch == self._epochs):
             # Save now, before load_best_model_at_end replaces the weights.
             self._run.close()
 

@@ -131,6 +131,7 @@ class _FitCall:
         run.wrap(self._fit_loop, "_load_combined_loader_states", self._wrap_loader)
         run.wrap(self._fit_loop, "on_advance_start", self._start_epoch)
         run.wrap(self._epoch_loop, "on_run_start", self._start_batches)
+        run.wrap(self._epoch_loop, "advance", self._train_batch)
         run.wrap(self._epoch_loop, "on_advance_end", self._finish_batch)
         run.wrap(self._fit_loop, "on_advance_end", self._finish_epoch)
         run.wrap(self._fit_loop, "on_run_end", self._finish_training)
@@ -300,6 +301,23 @@ class _FitCall:
         start(fetcher)
         self._epoch_loop._restarting = False
         self._note_place()
+
+    def _train_batch(self, train: Callable[[Any], None], fetcher: Any) -> None:
+        """Drops the batches that the run leaves out, and trains on the next one."""
+        loop, counts = self._epoch_loop, self._epoch_loop.batch_progress
+        while self.run.is_in_window():
+            fetched = next(fetcher)
+            if isinstance(fetched, Iterator):  # This step function takes the iterator in place of a batch.
+                next(fetched)
+            counts.is_last_batch = fetcher.done
+            for name in ("ready", "started", "processed", "completed"):
+                getattr(counts, f"increment_{name}")()
+            self.run.drop_batches(1)
+            self._note_place()
+            if loop._num_ready_batches_reached():
+                loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+                return
+        train(fetcher)
 
     def _finish_batch(self, finish: Callable[[Any], None], fetcher: Any) -> None:
         finish(fetcher)

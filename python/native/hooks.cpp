@@ -140,6 +140,10 @@ class PythonRuntime final : public Runtime, public internal::TranslatesOutOfMemo
     call_python([&] { object().attr("adopt_data_order")(to_python(saved)); });
   }
 
+  void reseed(std::uint64_t salt, const Devices& devices) override {
+    call_python([&] { object().attr("reseed")(salt, objects_of(devices)); });
+  }
+
   // This is always false, because the Python package turns PyTorch's errors into ours itself, after it has
   // released the failed pass's frames.
   bool is_out_of_memory(const std::exception& /*error*/) const override { return false; }

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstdlib>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -87,20 +88,29 @@ class ManagerHandle {
   bool busy_ = false;  // The GIL guards this.
 };
 
-nb::object after_step(ManagerHandle& self, const Counts& at, nb::object measure) {
+Counts counts_of(const Progress& at) {
+  return {at.step, at.epoch, at.batch_index, at.samples, at.epoch_samples, at.world_size, at.rank};
+}
+
+std::optional<Counts> counts_if_any(const std::optional<Progress>& at) {
+  return at ? std::optional(counts_of(*at)) : std::nullopt;
+}
+
+nb::object end_step(ManagerHandle& self, const Counts& at, nb::object measure) {
   const StepInfo info{.complete = [measure = make_ref(std::move(measure))](StepInfo& it) {
     std::tie(it.loss, it.metrics) = call_python([&] { return nb::cast<LossAndMetrics>((*measure)()); });
   }};
-  const Advice advice = self.call([&](Manager& it) { return it.after_step(to_progress(at), info); });
-  return nb::make_tuple(advice.stop, advice.saved, advice.micro_batch_size);
+  const auto [advice, is_rewind_due] =
+      self.call([&](Manager& it) { return internal::Access::end_step(it, to_progress(at), info); });
+  return nb::make_tuple(advice.stop, advice.saved, advice.micro_batch_size, counts_if_any(advice.at),
+                        is_rewind_due);
 }
 
 Counts resume(ManagerHandle& self, bool required, const nb::bytes& init_from, std::vector<std::string> only,
               std::vector<std::string> skip, bool accept_unhealthy, std::vector<std::string> allow_missing) {
   const ResumeOptions options{required,        to_path(init_from), std::move(only),
                               std::move(skip), accept_unhealthy,   std::move(allow_missing)};
-  const Progress at = self.call([&](Manager& it) { return it.resume(options); });
-  return {at.step, at.epoch, at.batch_index, at.samples, at.epoch_samples, at.world_size, at.rank};
+  return counts_of(self.call([&](Manager& it) { return it.resume(options); }));
 }
 
 void run_micro_batches(ManagerHandle& self, const Counts& at, std::int64_t batch_size, nb::handle pass) {
@@ -136,6 +146,17 @@ bool is_interrupt(const std::exception& error) {
   return !raised->matches(PyExc_Exception);
 }
 
+void bind_rewinds(nb::class_<ManagerHandle>& manager) {
+  manager.def("order_rewind", [](ManagerHandle& self) { self.call(internal::Access::order_rewind); })
+      .def("rewind",
+           [](ManagerHandle& self, bool again) {
+             return counts_of(self.call([&](Manager& it) { return internal::Access::rewind(it, again); }));
+           })
+      .def("skipped_from",
+           [](ManagerHandle& self) { return counts_if_any(self.call(internal::Access::skipped_from)); })
+      .def("skipped_steps", [](ManagerHandle& self) { return self.call(internal::Access::skipped_steps); });
+}
+
 }  // namespace
 
 void bind_manager(nb::module_& module) {
@@ -144,9 +165,13 @@ void bind_manager(nb::module_& module) {
     const nb::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   });
+  module.def("stack_signal",
+             [] { return std::getenv(internal::heartbeat_variable) ? internal::stack_signal() : 0; });
+  module.def("note_dropped_batch", [] { ++internal::work_counts().dropped_batches; });
   module.def("join_srun_tasks", &join_srun_tasks, nb::arg("directory"), nb::arg("timeout_seconds").none());
-  nb::class_<ManagerHandle>(module, "Manager")
-      .def(nb::init<const nb::bytes&, const nb::dict&>())
+  nb::class_<ManagerHandle> manager(module, "Manager");
+  bind_rewinds(manager);
+  manager.def(nb::init<const nb::bytes&, const nb::dict&>())
       .def_ro("signals", &ManagerHandle::signals)
       .def("is_open", &ManagerHandle::is_open)
       .def("release", &ManagerHandle::release)
@@ -156,7 +181,7 @@ void bind_manager(nb::module_& module) {
       .def("micro_batch_size", &ManagerHandle::micro_batch_size)
       .def("before_update", &ManagerHandle::before_update)
       .def("resume", &resume)
-      .def("after_step", &after_step)
+      .def("end_step", &end_step)
       .def("run_micro_batches", &run_micro_batches)
       .def("tune_batch_size", &tune_batch_size)
       .def("keeps_best", [](ManagerHandle& self) { return self.call(internal::Access::keeps_best); })

@@ -20,6 +20,8 @@ Options to_options(const nb::dict& settings, LogBuffer& log_buffer) {
   take("every", options.every);
   take("every_epochs", options.every_epochs);
   take("every_seconds", options.every_seconds);
+  take("max_overhead", options.max_overhead);
+  take("rewind", options.rewind);
   take("micro_batch_size", options.micro_batch_size);
   take("async_", options.async);
   take("overlap", options.overlap);

@@ -22,6 +22,7 @@ ROWS = [
     ["_arguments", "_cuda", "_data", "_distributed", "_versions"],
     ["_encoding", "_training"],
     ["_state", "_store"],
+    ["_resumes"],
     ["_health", "_manager", "_one_call"],
     ["_dcp_writer", "_framework", "_lightning_import"],
     ["_dcp_reader"],

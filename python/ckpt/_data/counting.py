@@ -64,6 +64,10 @@ class BatchCount:
             self._check_lead(cursor, cursor.fetched - at.batch_index)
         self._step, self._index, self.unstepped = at.step, at.batch_index, 0
 
+    def note_dropped(self) -> None:
+        """`at` has been moved past a batch that the trainer did not get."""
+        self._index += 1
+
     def _take_back(self, at: Progress, fetched: int) -> None:
         added = at.batch_index - self._index
         taken = max(min(self._uncounted, added, at.batch_index - fetched + self.lead), 0)

@@ -13,6 +13,7 @@ from .counting import BatchCount
 from .cursor import Cursor, Place
 from .holders import Holders
 from .replay import EpochStart, Replay, restart_workers
+from .skips import DataPlace, Skip, place_of
 
 
 def _warn_once(given: set[str], message: str) -> None:
@@ -46,6 +47,9 @@ class DataOrder:
         # What the Manager says about the checkpoint that it is saving, and said about the restored one.
         self.notes: dict[str, Any] = {}
         self.resumed_notes: dict[str, Any] = {}
+        self.skip: Skip | None = None
+        self.resumed_behind: DataPlace | None = None  # the loader's place, if that was saved within a skip
+        self.has_loader = False
 
     def capture(self) -> dict[str, Any]:
         states = loaders.states_of(self._generators) if self._resumed_states is None else self._resumed_states
@@ -58,6 +62,7 @@ class DataOrder:
             "last_lead": self.count.last_lead,
             "untracked": self._untracked,
             "notes": self.notes,
+            "behind": list((self.skip and self.skip.loader_place()) or ()),
         }
         return {"start": self._start, "generators": states} | {key: it for key, it in more.items() if it}
 
@@ -66,7 +71,33 @@ class DataOrder:
         self._resumed_place, self._untracked = saved.get("place"), saved.get("untracked")
         self.count = BatchCount(self.warn_once, saved.get("lead", 0), saved.get("last_lead"))
         self.resumed_notes = saved.get("notes", {})
+        self.resumed_behind = tuple(saved.get("behind", ())) or None
+        self.has_loader |= self._start is not None
         self._was_restored = self._may_be_spent = True
+
+    def begin_skip(self, at: Progress, end: DataPlace) -> None:
+        """Has the trainer go on at `end`, which is where the core is."""
+        self.skip = Skip(at, end, self.count.lead) if place_of(at)[:2] < end[:2] else None
+        if self.skip and not self.has_loader:
+            self.skip.jump()
+
+    def position(self, at: Progress) -> Progress:
+        return self.skip.position(at) if self.skip else at
+
+    def note_loader(self, at: Progress) -> None:
+        self.has_loader = True
+        if self.skip:
+            self.skip.start_loader(at)
+        self.count.note(at)
+
+    def _leave_out(self, cursor: Cursor, batches: Iterator[Any], prefetched: int) -> Iterator[Any]:
+        """Drops the batches of a window. Those before `prefetched` were handed out before it was reached."""
+        for batch in batches:
+            if self.skip and self.skip.is_pending(cursor.at) and cursor.fetched > prefetched:
+                self.skip.drop(cursor.at)
+                self.count.note_dropped()
+            else:
+                yield batch
 
     def warn_inexact(self, cause: str) -> None:
         self.warn_once(f"{cause}, so the resumed run will not repeat an unbroken one bit for bit")
@@ -84,7 +115,10 @@ class DataOrder:
         batches, place = self._open(loader, at, holders, is_tracked(getattr(loader, "dataset", self)))
         cursor = Cursor(loader, at, holders, place)
         start_again = (lambda: self._start_again(loader)) if may_be_spent else None
-        yield from self.count.follow(cursor, cursor.follow(batches, start_again))
+        batches = self._leave_out(
+            cursor, cursor.follow(batches, start_again), place["fetched"] if place else 0
+        )
+        yield from self.count.follow(cursor, batches)
         self._untracked = holders.digest(only_untracked=True)
 
     def remaining_batches(self, loader: Iterable[Any], at: Progress) -> Iterator[Any]:

@@ -230,6 +230,12 @@ def start_persistent_workers(loader: Iterable[Any]) -> None:
     set_states(generators, states)
 
 
+def stop_persistent_workers(loader: object) -> None:
+    """Leaves the loader as a new process would have it. The workers end with their iterator."""
+    if has_persistent_workers(loader):
+        base_of(loader)._iterator = None
+
+
 class SkippingSampler:
     """Replaces a loader's sampler, and skips the part of one epoch that was already trained.
 

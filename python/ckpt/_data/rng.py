@@ -1,5 +1,6 @@
 """Saves and restores the random generators of Python, NumPy and PyTorch as text and bytes."""
 
+import hashlib
 import json
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -99,6 +100,20 @@ def restore(saved: dict[str, Any], devices: Sequence[torch.device] = ()) -> None
     torch.set_rng_state(state_tensor(saved["torch"]))
     for state, device in zip(saved["cuda"], devices, strict=False):
         torch.cuda.set_rng_state(state_tensor(state), device)
+
+
+def reseed(salt: int, devices: Sequence[torch.device]) -> None:
+    """Seeds each global generator from its own state, so ranks that drew alike still do, and no others."""
+
+    def seed_from(state: str | bytes) -> int:
+        return int.from_bytes(hashlib.sha256(repr((state, salt)).encode()).digest()[:4])
+
+    now = capture(devices)
+    random.seed(seed_from(now["python"]))
+    np.random.seed(seed_from(now["numpy"]))
+    torch.default_generator.manual_seed(seed_from(now["torch"]))
+    for state, device in zip(now["cuda"], devices, strict=True):
+        torch.cuda.set_rng_state(torch.Generator(device).manual_seed(seed_from(state)).get_state(), device)
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from .. import _core
 from .._arguments import counts_of
 from .._data import rng
 from .._data.epochs import DataOrder
-from .._types import Advice, Progress, logger
+from .._data.skips import place_of
+from .._types import Advice, Counts, Progress, logger
 from .boundary import Boundary
 
 Measures = tuple[float | None, dict[str, float]]
@@ -63,7 +64,7 @@ class Steps:
             self._optimizers.append(thing)
 
     def before_resume(self) -> None:
-        self._data.resumed_notes = {}
+        self._data.resumed_notes, self._data.resumed_behind = {}, None
         self._were_training = [it for it in self._optimizers if _modes_of(it) == {True}]
 
     def after_resume(self, at: Progress) -> None:
@@ -138,10 +139,14 @@ class Steps:
         counts_of(at)  # This refuses anything that is no Progress.
         self._data.count.note(at)
 
-    def after_step(self, at: Progress, measure: Callable[[], Measures]) -> Advice:
+    def _counts(self, at: Progress) -> Counts:
+        return counts_of(self._data.position(at))
+
+    def after_step(self, at: Progress, measure: Callable[[], Measures]) -> tuple[Advice, bool]:
+        """Returns the advice, and whether a rewind is due."""
         self._note(at)
         if self._is_accelerate_accumulating() and not _unless_it_fails(self._boundary.have_weights_changed):
-            return Advice(False, False, self._core.micro_batch_size())
+            return Advice(False, False, self._core.micro_batch_size()), False
         if self._warning and at.rank == 0:
             self._data.warn_inexact(self._warning)
         self._warning, self._resumed_rng = "", None
@@ -153,21 +158,23 @@ class Steps:
         was_swapped = self._has_recorded_early and self._has_other_weights(at)
         self._has_recorded_early = False
         with self._saving(False, was_swapped, inexact=inexact):
-            advice = Advice(*self._core.after_step(counts_of(position), measure))
+            stop, saved, size, skip_to, is_rewind_due = self._core.end_step(self._counts(position), measure)
+        if skip_to:
+            self._data.begin_skip(at, place_of(Progress(*skip_to)))
         # If a save of this step has come first, later changes count from that one.
-        if advice.saved or at.step != self._step:
-            self._mark(at, advice.saved)
-        return advice
+        if saved or at.step != self._step:
+            self._mark(at, saved)
+        return Advice(stop, saved, size), is_rewind_due
 
     def start_epoch(self, at: Progress, in_batches: bool = False) -> None:
         self._note(at)
         with self._saving(self._is_mid_step(at), in_batches=in_batches):
-            self._core.start_epoch(counts_of(at))
+            self._core.start_epoch(self._counts(at))
 
     def save(self, at: Progress, major: bool, measures: Measures) -> None:
         self._note(at)
         with self._saving(self._is_mid_step(at)):
-            self._core.save(counts_of(at), major, measures)
+            self._core.save(self._counts(at), major, measures)
         self._mark(at, is_saved=True)
 
     def record(self, at: Progress, metrics: Mapping[str, float]) -> None:
@@ -191,7 +198,7 @@ class Steps:
         is_mid_step = is_swapped or self._is_mid_step(at)
         self._has_recorded_early |= at.step != self._step and not is_undone_by_train
         with self._saving(is_mid_step, has_other_weights, recorded=True):
-            self._core.record(counts_of(at), metrics)
+            self._core.record(self._counts(at), metrics)
         self._mark(at, is_saved=True)
 
     def close(self, at: Progress | None) -> None:
@@ -204,4 +211,4 @@ class Steps:
         if self._is_swapped and at.step == self._step and not self._has_other_weights(at):
             inexact = inexact or _SWAPPED
         with self._saving(bool(inexact), inexact=inexact):
-            self._core.close(counts_of(at))
+            self._core.close(self._counts(at))

@@ -41,6 +41,11 @@ class Runtime:
             orders["options"] = options
         return Tagged(_TAG, rng.capture([it.device for it in devices]) | orders)
 
+    def reseed(self, salt: int, devices: Sequence[CudaDevice]) -> None:
+        rng.reseed(salt, [it.device for it in devices])
+        if self._data_order.resumed_rng:
+            self._data_order.resumed_rng = rng.capture()
+
     def adopt_data_order(self, saved: Any) -> None:
         if isinstance(saved, Tagged) and saved.tag == _TAG and self.is_resuming:
             self.buckets.saved = saved.value.get("buckets", [])
