@@ -72,7 +72,7 @@ TEST_CASE("bad data that goes on past the window doubles it, although the loss w
   const auto train = [&](std::int64_t last) {
     PoisonedTrainer trainer(temp.path, rewinding({.every = 1}), poison);
     trainer.resume();
-    while (count_events(temp.path, "skipped") == 0 || trainer.at.step < last) {
+    while (trainer.at.step < last || count_events(temp.path, "skipped") == 0) {
       if (trainer.at.step > 0 && !poison.contains(trainer.last_batch())) trainer.damage = 0;
       trainer.step();
     }
