@@ -38,11 +38,16 @@ constexpr std::size_t history_from_zero = 300;
 // In a noisy curve, one loss is a spike only if it rises this many times as far as any other has.
 constexpr double beyond_largest = 10;
 
-// Reorders the losses.
-double percentile(std::span<double> losses, std::size_t percent) {
-  const auto place = losses.begin() + static_cast<std::ptrdiff_t>(losses.size() * percent / 100);
-  std::ranges::nth_element(losses, place);
-  return *place;
+// Reorders the losses. The percents must ascend, because each search leaves out what lies below the last.
+template <std::size_t... percents>
+std::array<double, sizeof...(percents)> percentiles(std::span<double> losses) {
+  auto from = losses.begin();
+  const auto find = [&](std::size_t percent) {
+    const auto place = losses.begin() + static_cast<std::ptrdiff_t>(losses.size() * percent / 100);
+    std::nth_element(std::exchange(from, place), place, losses.end());
+    return *place;
+  };
+  return {find(percents)...};
 }
 
 // Doubling means nothing for a negative loss, so there only what was learned counts.
@@ -58,11 +63,14 @@ double divergent_rise(double usual, double learned, bool has_learned) {
 double median_of(std::span<const double> losses) {
   std::vector<double> sorted(losses.begin(), losses.end());
   std::ranges::replace_if(sorted, [](double it) { return !std::isfinite(it); }, HUGE_VAL);
-  return percentile(sorted, 50);
+  return percentiles<50>(sorted).front();
 }
 
 void LossHistory::add(double loss) {
-  if (first_.size() < first_losses) first_.push_back(loss);
+  if (first_.size() < first_losses) {
+    first_.push_back(loss);
+    untrained_ = median_of(first_);
+  }
   if (losses_.size() == long_window) losses_.pop_front();
   losses_.push_back(loss);
   if (++long_run_.age >= std::min(losses_.size() / 4, window)) look_back();
@@ -73,25 +81,30 @@ void LossHistory::start_level() {
   long_run_ = {};
 }
 
+void LossHistory::set_first(std::vector<double> losses) {
+  first_ = std::move(losses);
+  untrained_ = first_.empty() ? unknown_loss : median_of(first_);
+}
+
 void LossHistory::look_back() {
   constexpr std::ptrdiff_t enough_to_show_a_tail = 10;
   std::vector<double> losses(losses_.begin(), losses_.end());
   const auto [least, largest] = std::ranges::minmax(losses);
-  const double median = percentile(losses, 50);
-  long_run_ = {least < 0, largest > 0, (percentile(losses, 90) - median) / deviations_to_90th};
+  const auto [median, ninetieth] = percentiles<50, 90>(losses);
+  long_run_ = {least < 0, largest > 0, (ninetieth - median) / deviations_to_90th};
   if (std::ranges::count_if(losses, [&](double it) { return it > median; }) >= enough_to_show_a_tail)
     long_run_.largest = largest;
 }
 
 Baseline LossHistory::baseline() const {
   if (losses_.size() < min_history) return {};
-  const double untrained = median_of(first_);
-  if (std::abs(untrained) < about_zero && losses_.size() < history_from_zero) return {};
+  if (std::abs(untrained_) < about_zero && losses_.size() < history_from_zero) return {};
   std::array<double, window> buffer{};
   const std::span recent = std::span(buffer).first(std::min(window, losses_.size()));
   std::copy(losses_.end() - std::ssize(recent), losses_.end(), recent.begin());
-  const double usual = percentile(recent, 50), size = std::abs(usual);
-  Baseline it{.usual = usual, .spread = percentile(recent, 90) - usual};
+  const auto [usual, upper_quartile, ninetieth] = percentiles<50, 75, 90>(recent);
+  const double size = std::abs(usual);
+  Baseline it{.usual = usual, .spread = ninetieth - usual};
   const bool is_around_zero = long_run_.has_negative && long_run_.has_positive;
   it.is_smooth = it.spread < size / 2 && !is_around_zero;
 
@@ -102,12 +115,12 @@ Baseline LossHistory::baseline() const {
     return usual *
            std::exp(deviations * std::max(std::log1p(it.spread / usual) / deviations_to_90th, min_deviation));
   };
-  const double learned = untrained - usual;
+  const double learned = untrained_ - usual;
   const double wandering = long_run_.has_negative ? wandering_deviations * deviation : 0;
   it.has_learned = learned > size / 5;
   const double rise = std::max(divergent_rise(usual, learned, it.has_learned), wandering);
   if (rise == 0) return {};
-  it.limit = std::max(percentile(recent, 75), usual + rise);
+  it.limit = std::max(upper_quartile, usual + rise);
   it.high = it.is_smooth ? std::min(level(high_deviations), it.limit) : it.limit;
   it.raised = std::min(level(raised_deviations), it.high);
   it.extreme = std::max(level(extreme_deviations), it.high);

@@ -40,7 +40,7 @@ class LossHistory {
   void start_level();
 
   // A resumed run tells the history how it began.
-  void set_first(std::vector<double> losses) { first_ = std::move(losses); }
+  void set_first(std::vector<double> losses);
 
   Baseline baseline() const;
 
@@ -58,6 +58,7 @@ class LossHistory {
 
   std::deque<double> losses_;
   std::vector<double> first_;
+  double untrained_ = unknown_loss;  // The median of `first_`, which is kept because every step needs it.
   LongRun long_run_;
 };
 
