@@ -1,4 +1,8 @@
+#include <future>
+
 #include "mirror/support.hpp"
+#include "store/locks.hpp"
+#include "store/removal.hpp"
 
 namespace mirror_eviction {
 namespace {
@@ -37,6 +41,37 @@ TEST_CASE_METHOD(MirroredRun, "with keep_local, references, pins, metrics and ro
   CHECK(store.prune().errors.empty());
   CHECK(live_steps(local) == Steps{3});
   error_from(ErrorCode::io, [&] { store.find("best"); });
+}
+
+TEST_CASE_METHOD(MirroredRun,
+                 "a checkpoint that is evicted in the middle of a call gets its metrics or pin") {
+  ToyTrainer trainer(local, options());
+  trainer.resume();
+  trainer.train_to(4);
+  trainer.manager.wait();
+  wait_for_steps(mirror, {1, 2, 3, 4});
+  Store store(local);
+  // The call finds the checkpoint on the disk, and then waits for the lock under which it is removed.
+  const auto evict_during = [&](const char* step, const std::function<void()>& call) {
+    while (!store.find(step).mirrored) sleep_seconds(0.01);
+    const std::string id = store.find(step).id;
+    const Context context{.directory = local};
+    std::future<void> called;
+    {
+      const Lock lock = lock_store(context);
+      called = std::async(std::launch::async, call);
+      sleep_seconds(0.1);
+      while (!remove_checkpoint(context, id)) sleep_seconds(0.01);
+    }
+    CHECK_NOTHROW(called.get());
+  };
+  evict_during("1", [&] { trainer.manager.record({.step = 1}, {{"score", 1}}); });
+  evict_during("2", [&] { store.record("2", {{"score", 2}}); });
+  evict_during("3", [&] { store.pin("3"); });
+  trainer.manager.close();
+  CHECK(Store(mirror).find("1").metadata.value().metrics == Metrics{{"score", 1}});
+  CHECK(Store(mirror).find("2").metadata.value().metrics == Metrics{{"score", 2}});
+  CHECK(Store(mirror).find("3").pinned);
 }
 
 TEST_CASE_METHOD(MirroredRun, "a checkpoint is evicted only once its copy has been read back whole") {

@@ -11,6 +11,18 @@
 namespace ckpt::internal {
 namespace {
 
+// A checkpoint may be evicted after a call has found it on the local disk. A second try finds it in the
+// mirror.
+template <typename Call>
+auto retry_if_evicted(const Context& context, const Call& call) {
+  try {
+    return call();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_found || !read_mirror_record(context)) throw;
+  }
+  return call();
+}
+
 // Passes each call to the directory's own backend. If the call may concern a checkpoint that is only in the
 // mirror, that backend gets a view of both places.
 class RunBackend final : public Backend {
@@ -18,31 +30,41 @@ class RunBackend final : public Backend {
   explicit RunBackend(Context located) : Backend(std::move(located)), local_(native_backend(context)) {}
 
   std::vector<CheckpointInfo> list(bool all) const override { return local_->list(all); }
-  CheckpointInfo find(std::string_view ref) const override { return places_for(ref).backend->find(ref); }
   RunStatus status() const override { return local_->status(); }
   PruneReport prune(const PruneOptions& options) const override { return local_->prune(options); }
 
+  CheckpointInfo find(std::string_view ref) const override {
+    return retry_if_evicted(context, [&] { return places_for(ref).backend->find(ref); });
+  }
+
   Checkpoint open(std::string_view ref) const override {
-    const Places places = places_for(ref);
-    Checkpoint checkpoint = places.backend->open(ref);
-    Contents::of(checkpoint).file_system = places.view;
-    return checkpoint;
+    return retry_if_evicted(context, [&] {
+      const Places places = places_for(ref);
+      Checkpoint checkpoint = places.backend->open(ref);
+      Contents::of(checkpoint).file_system = places.view;
+      return checkpoint;
+    });
   }
 
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {
-    const auto id = ref ? id_only_in_mirror(*ref) : std::nullopt;
-    return id ? stored_mirror()->verify(*id) : local_->verify(ref);
+    return retry_if_evicted(context, [&] {
+      const auto id = ref ? id_only_in_mirror(*ref) : std::nullopt;
+      return id ? stored_mirror()->verify(*id) : local_->verify(ref);
+    });
   }
 
   RollbackReport rollback(std::string_view ref, bool dry_run) const override {
-    return places_for(ref, true).backend->rollback(ref, dry_run);
+    return retry_if_evicted(context, [&] { return places_for(ref, true).backend->rollback(ref, dry_run); });
   }
 
   RollbackReport rewind(const RollbackTarget& target, bool dry_run) const override {
-    return places_for(target.id, true).backend->rewind(target, dry_run);
+    return retry_if_evicted(context,
+                            [&] { return places_for(target.id, true).backend->rewind(target, dry_run); });
   }
 
-  Windows windows(const std::string& id) const override { return places_for(id).backend->windows(id); }
+  Windows windows(const std::string& id) const override {
+    return retry_if_evicted(context, [&] { return places_for(id).backend->windows(id); });
+  }
 
   RollbackReport undo_rollback(bool dry_run) const override {
     const auto is_abandoned = [](const MirroredCheckpoint& it, const Catalog& catalog) {
@@ -53,15 +75,21 @@ class RunBackend final : public Backend {
 
   // A prune on the mirror must know of the pin at once, because no other copy is left.
   CheckpointInfo set_pinned(std::string_view ref, bool pinned) const override {
-    const auto id = id_only_in_mirror(ref);
-    if (!id) return local_->set_pinned(ref, pinned);
-    stored_mirror()->set_pinned(*id, pinned);
-    return places_for(*id).backend->set_pinned(*id, pinned);
+    return retry_if_evicted(context, [&] {
+      const auto id = id_only_in_mirror(ref);
+      if (!id) return local_->set_pinned(ref, pinned);
+      stored_mirror()->set_pinned(*id, pinned);
+      return places_for(*id).backend->set_pinned(*id, pinned);
+    });
   }
 
+  // The reference is resolved once, because a score belongs to the checkpoint that it was measured on.
   CheckpointInfo record(std::string_view ref, const Metrics& metrics) const override {
-    const auto id = id_only_in_mirror(ref);
-    return id ? stored_mirror()->record(*id, metrics) : local_->record(ref, metrics);
+    if (!own_record()) return local_->record(ref, metrics);
+    const std::string id = find(ref).id;
+    return retry_if_evicted(context, [&] {
+      return id_only_in_mirror(id) ? stored_mirror()->record(id, metrics) : local_->record(id, metrics);
+    });
   }
 
  private:

@@ -35,7 +35,14 @@ bool record_at_step(Catalog& catalog, std::int64_t step, const Metrics& metrics,
     catalog.reload_mirror();
   }
   const Item* item = sound_at_step(catalog, step);
-  if (item) record_metrics(catalog, std::string(item->name()), metrics);
+  try {
+    if (item) record_metrics(catalog, std::string(item->name()), metrics);
+  } catch (const Error& error) {
+    // It may also have done so while this call waited for the store lock.
+    if (error.code() != ErrorCode::not_found || !mirroring) throw;
+    catalog.reload_mirror();
+    item = nullptr;
+  }
   if (!item && !(mirroring && record_elsewhere(catalog, step, metrics))) return false;
   if (mirroring) mirroring->note_change();
   return true;
