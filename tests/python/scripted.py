@@ -27,7 +27,9 @@ def finish(command, expect=0):
 
 @contextlib.contextmanager
 def started(command):
-    with subprocess.Popen([*map(str, command)], start_new_session=True) as process:
+    # A shell's background jobs ignore SIGINT, and so would the command.
+    command = ["env", "--default-signal=INT", *map(str, command)]
+    with subprocess.Popen(command, start_new_session=True) as process:
         try:
             yield process
         finally:
