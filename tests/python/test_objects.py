@@ -1,9 +1,7 @@
-"""Objects in a state: how they are stored, when they are rebuilt, and what happens to those that can't be."""
+"""Objects in a state: each kind is stored and rebuilt, also through an export or an import."""
 
 import argparse
 import array
-import contextlib
-import dataclasses
 import datetime
 import decimal
 import enum
@@ -15,110 +13,35 @@ import logging
 import operator
 import random
 import re
-import sys
-import threading
 import types
-import typing
 import uuid
-from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections import defaultdict
 
 import numpy as np
 import pytest
 import torch
+from sample_objects import (
+    Box,
+    Colour,
+    Frozen,
+    Holder,
+    Level,
+    Mode,
+    Name,
+    Ordered,
+    Plain,
+    Point,
+    Recent,
+    Settings,
+    Slotted,
+    guarded,
+)
 from subclass_tensors import Boxed, Labelled, Scaled, Watched
-from support import assert_same, resume_tracked, run_ckpt, save_tracked, small_model, train_steps, warnings_in
+from support import assert_same, resume_tracked, run_ckpt, save_tracked, small_model, warnings_in
 from torch import nn
 from torch.serialization import safe_globals
 
 import ckpt
-
-T = typing.TypeVar("T")
-
-
-class Holder:
-    def __init__(self, value=None):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
-
-
-class Plain:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
-
-    def __eq__(self, other):
-        return type(other) is type(self) and vars(other) == vars(self)
-
-    def method(self):
-        return self.x
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Frozen:
-    x: int
-
-
-@dataclasses.dataclass
-class Box(typing.Generic[T]):
-    x: T
-
-
-class Slotted(Plain):
-    __slots__ = ("__hidden", "unset")
-
-    def __init__(self, x):
-        self.__hidden = self.x = x
-
-    def __eq__(self, other):
-        return super().__eq__(other) and other.__hidden == self.__hidden and not hasattr(other, "unset")
-
-
-class Guarded(Plain):
-    """Its __getstate__ leaves out a lock, and its __setstate__ reads a tensor."""
-
-    def __getstate__(self):
-        return torch.tensor(self.x)
-
-    def __setstate__(self, state):
-        self.x, self.lock = state.item(), threading.Lock()
-
-    def __eq__(self, other):
-        return other.x == self.x and hasattr(other, "lock")
-
-
-class Settings(dict):
-    __getattr__ = dict.__getitem__
-
-
-class Recent(deque):
-    pass
-
-
-class Ordered(OrderedDict):
-    pass
-
-
-class Name(str):
-    pass
-
-
-class Colour(enum.Enum):
-    RED = (1, 0)
-    BLUE = (0, 1)
-
-
-Level = enum.IntEnum("Level", "LOW HIGH")
-Mode = enum.Flag("Mode", "READ WRITE")
-Point = namedtuple("Point", "x y")
-
-
-def guarded(x):
-    return Guarded(x=x, lock=threading.Lock())
-
 
 # Each makes a different value for 0 and for 1.
 OBJECTS = {
@@ -194,106 +117,6 @@ def test_generators_in_a_state_go_on_where_they_were(tmp_path):
     assert draw(*second) == draw(*holder.value) == draw(*first)
 
 
-def test_an_unknown_class_is_named_before_anything_changes(tmp_path):
-    saved = [Plain(x=Frozen(1), weights=torch.ones(2)), Plain(), nn.functional.gelu]
-    save_tracked(tmp_path, model=small_model(1), holder=Holder(saved))
-    model, holder = small_model(2), Holder()
-    with pytest.raises(ckpt.Error) as refusal:
-        resume_tracked(tmp_path, model=model, holder=holder)
-    assert refusal.value.code == "mismatch"
-    assert "holder.value.0 is a test_objects.Plain" in str(refusal.value)
-    assert re.findall(r"add_safe_globals\(\[(\w+)\]", str(refusal.value)) == ["Plain", "Frozen", "gelu"]
-    assert_same(model.state_dict(), small_model(2).state_dict())
-    resume_tracked(tmp_path, {"skip": "holder"}, model=model, holder=holder)
-    assert holder.value is None
-    with safe_globals([Plain, nn.functional.gelu]):
-        resume_tracked(
-            tmp_path, holder=holder, model=model, other=Holder(Frozen(0)), options={"skip": "other"}
-        )
-    assert (holder.value[0].x, holder.value[2]) == (Frozen(1), nn.functional.gelu)
-
-
-def test_a_load_gives_inert_data_unless_all_its_classes_are_allowed(tmp_path):
-    ckpt.save(tmp_path, {"it": Plain(x=Frozen(1), weights=torch.ones(2)), "by": {Level.LOW: 1}}, step=1)
-    with safe_globals([Plain]):
-        loaded = ckpt.load(tmp_path)
-    assert (loaded["it"].tag, loaded["it"].value["class"]) == ("python.object", "test_objects.Plain")
-    assert_same(loaded["it"].value["attributes"]["weights"], torch.ones(2))
-    assert loaded["by"].value[0][0].value["member"] == "LOW"
-    ckpt.save(tmp_path, loaded, step=2)
-    with safe_globals([Plain, Frozen, Level]):
-        again = ckpt.load(tmp_path)
-    assert (again["it"].x, again["by"]) == (Frozen(1), {Level.LOW: 1})
-
-
-CALLS = []
-
-
-def rebuild(*arguments):
-    CALLS.append(arguments)
-
-
-class Reduced(Plain):
-    def __new__(cls, *arguments, **attributes):
-        CALLS.append("new")
-        return super().__new__(cls)
-
-    def __reduce__(self):
-        return rebuild, (self.x,)
-
-
-def test_no_function_or_reducer_is_called_even_if_it_is_allowed(tmp_path):
-    named = ckpt.Tagged("python.object", {"class": "test_objects.rebuild", "arguments": (1,)})
-    unimported = ckpt.Tagged("python.object", {"class": "colorsys.Colour", "attributes": {}})
-    ckpt.save(tmp_path / "run", {"own": Reduced(x=1), "named": named, "unimported": unimported}, step=1)
-    torch.save({"model": {"w": torch.ones(1)}, "pickled": Reduced(x=2)}, tmp_path / "file.pt")
-    CALLS.clear()
-    sys.modules.pop("colorsys", None)
-    with safe_globals([Reduced, rebuild]):
-        loaded, pickled = ckpt.load(tmp_path / "run"), ckpt.load(tmp_path / "file.pt")["pickled"]
-    assert (loaded["own"].x, loaded["named"], loaded["unimported"]) == (1, named, unimported)
-    assert pickled.value["class"] == "test_objects.rebuild"
-    assert CALLS == [] and "colorsys" not in sys.modules
-
-
-CALLS = []
-
-
-def noted(*arguments):
-    CALLS.append(arguments)
-
-
-def saved_object(name, **fields):
-    return ckpt.Tagged("python.object", {"class": name} | fields)
-
-
-def test_an_object_in_the_place_of_plain_data_cannot_get_a_function_called(tmp_path):
-    function = ckpt.Tagged("python.global", f"{__name__}.noted")
-    methods = dict.fromkeys(["keys", "items", "get", "__array__", "__getitem__"], function)
-    traps = [
-        saved_object("collections.defaultdict", entries={}, option=function),
-        saved_object("argparse.Namespace", attributes=methods),
-        saved_object("collections.OrderedDict", entries={}, attributes=methods),
-    ]
-    tags = ["python." + it for it in ("defaultdict", "Counter", "OrderedDict", "deque", "dict", "complex")]
-    tags += ["numpy.objects", "numpy.scalars", "numpy.ndarray", "torch.sparse_coo", "torch.Size"]
-    classes = ["random.Random", "uuid.UUID", "numpy.float64", "re.Pattern", "builtins.list_iterator"]
-    classes += ["builtins.dict", "argparse.Namespace", "torch._C.Generator"]
-    for number, trap in enumerate(traps):
-        nodes = [ckpt.Tagged(tag, it) for tag in tags for it in (trap, (trap, trap), [trap])]
-        for name in classes:
-            nodes += [
-                saved_object(name, **{it: trap}) for it in ("state", "entries", "attributes", "arguments")
-            ]
-            nodes.append(saved_object(name, arguments=(trap,)))
-        ckpt.save(tmp_path, {f"n{index}": it for index, it in enumerate(nodes)}, step=number)
-        with safe_globals([noted]), ckpt.Store(tmp_path).open() as checkpoint:
-            for index in range(len(nodes)):
-                with contextlib.suppress(ckpt.Error):
-                    checkpoint.load([f"n{index}"])
-    assert CALLS == []
-
-
 class Attributes(dict):
     __getattr__ = dict.__getitem__
 
@@ -329,21 +152,6 @@ def test_iterators_and_odd_dicts_come_back(tmp_path, caplog):
     assert warnings_in(caplog) == []
 
 
-def test_shared_lists_and_parameters_as_keys_stay_the_live_ones(tmp_path):
-    def parts(seed):
-        model, log = small_model(seed), [seed]
-        return {
-            "model": model,
-            "more": {"a": log, "b": log},
-            "ema": {it: it + 1 for it in model.parameters()},
-        }
-
-    save_tracked(tmp_path, **parts(1))
-    resume_tracked(tmp_path, **(live := parts(2)))
-    assert live["more"]["a"] is live["more"]["b"] == [1]
-    assert all(live["ema"][it].equal(it + 1) for it in live["model"].parameters())
-
-
 def test_a_dense_subclass_that_is_not_allowed_resumes_as_a_plain_tensor(tmp_path, caplog):
     class Image(torch.Tensor):
         pass
@@ -359,7 +167,7 @@ def test_a_dense_subclass_that_is_not_allowed_resumes_as_a_plain_tensor(tmp_path
 def test_an_enum_member_that_is_gone_is_a_mismatch(tmp_path):
     save_tracked(tmp_path, holder=Holder(Level.HIGH))
     with pytest.raises(ckpt.Error, match=r"Level\.HIGH, and that class has no such member"):
-        resume_tracked(tmp_path, holder=Holder(enum.IntEnum("Level", "LOW").LOW))
+        resume_tracked(tmp_path, holder=Holder(enum.IntEnum("Level", "LOW", module=Level.__module__).LOW))
 
 
 def test_shared_objects_and_cycles_keep_their_identity(tmp_path):
@@ -378,90 +186,6 @@ def test_shared_objects_and_cycles_keep_their_identity(tmp_path):
     assert alone.parent.children[1] is alone
     inert = ckpt.load(tmp_path)["holder"]["value"]
     assert inert["second"].value["attributes"]["parent"].tag == "python.same"
-
-
-def test_objects_in_a_tracked_container_are_refilled_in_place(tmp_path):
-    save_tracked(tmp_path, stats={"meter": Plain(seen=[1, 2], total=torch.tensor(3.0)), "fixed": Frozen(1)})
-    seen, total, fixed = [], torch.tensor(0.0), Frozen(0)
-    stats = {"meter": (meter := Plain(seen=seen, total=total, late=1)), "fixed": fixed}
-    resume_tracked(tmp_path, stats=stats)
-    assert stats["meter"] is meter and meter.seen is seen and meter.total is total
-    assert vars(meter) == {"seen": [1, 2], "total": 3}
-    assert (stats["fixed"], fixed) == (Frozen(1), Frozen(0))
-
-
-def test_a_failed_pass_is_undone_in_objects_and_generators(tmp_path):
-    meter, generator = Plain(samples=0), random.Random(0)
-
-    def run(part):
-        meter.samples += part.size
-        meter.drawn = generator.random()
-        if part.size > 2:
-            raise torch.OutOfMemoryError
-
-    with ckpt.Manager(tmp_path) as manager:
-        manager.track(stats=[meter, generator])
-        manager.run_micro_batches(manager.resume(), 4, run)
-    expected = random.Random(0)
-    assert vars(meter) == {"samples": 4, "drawn": [expected.random() for _ in range(2)][1]}
-
-
-def test_modules_and_optimizers_in_a_container_go_through_their_state_dicts(tmp_path):
-    def make(seed):
-        model = small_model(seed)
-        optimizer = torch.optim.AdamW(model.parameters())
-        return [model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)]
-
-    first, second = make(0), make(1)
-    train_steps(*first[:2])
-    first[2].step()
-    save_tracked(tmp_path, parts=first)
-    train_steps(*first[:2])
-    with pytest.raises(ckpt.Error, match=r"parts\.2 is a .*LambdaLR in the checkpoint; put one there"):
-        resume_tracked(tmp_path, parts=second[:2])
-    resume_tracked(tmp_path, parts=list(second))
-    train_steps(*second[:2])
-    assert_same([it.state_dict() for it in second], [it.state_dict() for it in first])
-
-
-def test_a_scheduler_inside_another_keeps_the_live_optimizer(tmp_path):
-    def make():
-        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0)
-        return {"optimizer": optimizer, "warmup": Holder(torch.optim.lr_scheduler.StepLR(optimizer, 2))}
-
-    first, second = make(), make()
-    first["warmup"].value.step()
-    save_tracked(tmp_path, **first)
-    resume_tracked(tmp_path, **second)
-    second["warmup"].value.step()
-    assert second["optimizer"].param_groups[0]["lr"] == 0.1
-    with pytest.raises(ckpt.Error, match="refers to 'optimizer', which is not tracked"):
-        resume_tracked(tmp_path, warmup=second["warmup"])
-
-
-def test_what_cannot_be_stored_keeps_its_live_value(tmp_path):
-    def make(count):
-        inner = Plain(count=count, lock=threading.Lock())
-        counts = defaultdict(lambda: 7, a=count)
-        return {
-            "count": count,
-            "hooks": [count, lambda: count],
-            "inner": inner,
-            "counts": counts,
-            "log": None,
-        }
-
-    with (tmp_path / "log").open("w") as log:
-        saved = make(1) | {"log": log, "late": lambda: 0}
-        save_tracked(tmp_path / "run", stats=saved, holder=Holder(saved))
-    stats, holder = make(0), Holder(make(0))
-    locks = [it["inner"].lock for it in (stats, holder.value)]
-    resume_tracked(tmp_path / "run", stats=stats, holder=holder)
-    for restored, lock in zip((stats, holder.value), locks, strict=True):
-        assert (restored["count"], restored["hooks"][0], restored["hooks"][1]()) == (1, 1, 0)
-        assert vars(restored["inner"]) == {"count": 1, "lock": lock}
-        assert (restored["counts"]["a"], restored["counts"]["b"]) == (1, 7)
-        assert restored["log"] is None and "late" not in restored
 
 
 def test_tensors_in_objects_keep_their_strides_and_kind(tmp_path):
