@@ -1,4 +1,5 @@
 #include <random>
+#include <thread>
 
 #include "healing/support.hpp"
 #include "support/simulated_store.hpp"
@@ -172,6 +173,29 @@ TEST_CASE("cut off at any moment of a rewind, a run ends as one that was not", "
     REQUIRE(again.finish(260) == usual_window());
     REQUIRE(again.damage == 0);
   }
+}
+
+TEST_CASE("a checkpoint is not committed before the losses that led to it are logged") {
+  struct SlowLog : SimulatedFileSystem {
+    std::uint64_t append_lines(const Path& path, std::string_view text) override {
+      if (text.find("step_seconds") != std::string_view::npos)
+        std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      return SimulatedFileSystem::append_lines(path, text);
+    }
+  };
+  Options options = orderly(rewinding({.every = 20}));
+  options.log_every = 1;
+  options.async = GENERATE(false, true);
+  SlowLog disk;
+  PoisonedTrainer trainer(context_on(disk), options, usual_poison());
+  trainer.resume();
+  trainer.step_to(140);
+  trainer.manager.wait();
+
+  // The next start sees the spike only if it knows what the loss used to be.
+  std::mt19937 random(1);
+  const auto killed = disk.after_power_cut(random, 1.0);
+  CHECK(PoisonedTrainer(context_on(*killed), options, usual_poison()).finish(260) == usual_window());
 }
 
 TEST_CASE("rewind needs losses") {

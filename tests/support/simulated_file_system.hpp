@@ -10,7 +10,7 @@
 
 // A file system in memory that knows what has been synced. File contents and directory entries become
 // durable separately, and in any order.
-class SimulatedFileSystem final : public ckpt::internal::FileSystem {
+class SimulatedFileSystem : public ckpt::internal::FileSystem {
  public:
   using Path = ckpt::internal::Path;
 

@@ -16,6 +16,8 @@
 namespace ckpt::internal {
 namespace {
 
+constexpr std::chrono::seconds longest_wait_for_log{2};  // A checkpoint matters more than its losses.
+
 [[noreturn]] void fail_unsaved(ErrorCode code, const SaveRequest& request, std::string_view cause) {
   fail(code, "step {} was not saved: {}; earlier checkpoints are untouched", request.metadata.at.step, cause);
 }
@@ -309,6 +311,7 @@ void Saver::write_own_data(Job& job, const Path& file, EarlierSave* earlier) {
   wait_at_gate(&CommitGate::wait_for_copy);
   job.written = snapshot_writer_.write(*job.snapshot, *context_.fs, file, job.request.low_memory, earlier,
                                        job.trainer.get());
+  if (job.request.steps_logged.valid()) job.request.steps_logged.wait_for(longest_wait_for_log);
   wait_at_gate(&CommitGate::wait_for_check);
   if (job.request.watch && job.round && team_.is_leader())
     team_.messages().post(checked_key(*job.round), true);

@@ -23,6 +23,8 @@ struct SaveRequest {
   std::uint64_t spare_bytes = 0;  // Staging may allocate this much more.
   // Asked after the data is written. It returns why the values may be wrong, or an empty string.
   std::function<std::string()> suspect{};
+  // The commit waits for this, because a resume needs the losses before its checkpoint to see a spike.
+  std::shared_future<void> steps_logged{};
 
   // If `watch` is set, steady tensors are copied during the next step. It is called after the capture. If it
   // returns no function, they are copied at once after all.

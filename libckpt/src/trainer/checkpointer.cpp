@@ -8,7 +8,7 @@ namespace ckpt::internal {
 namespace {
 
 void send_to_saver(const Checkpointer& parts, SaveRequest request) {
-  parts.journal.flush();  // A spike must be on record before this save prunes.
+  request.steps_logged = parts.journal.flush_all();  // A spike must be on record before this save prunes.
   const auto timer = parts.journal.time_saving();
   const StagingRoom room = parts.guard.staging_room();
   request.spare_bytes = room.spare_bytes;

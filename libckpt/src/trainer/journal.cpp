@@ -18,12 +18,12 @@ double rounded_seconds(Duration time) {
   return std::round(1e6 * std::chrono::duration<double>(time).count()) / 1e6;
 }
 
-bool is_running(const std::future<void>& job) {
+bool is_running(const std::shared_future<void>& job) {
   return job.valid() && job.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
 }
 
 template <typename Job>
-void start(std::future<void>& future, Job job) {
+void start(std::shared_future<void>& future, Job job) {
   try {
     future = std::async(std::launch::async, std::move(job));
   } catch (const std::exception&) {
@@ -89,19 +89,29 @@ void Journal::read_losses() {
 void Journal::flush() {
   last_flush_ = Clock::now();
   read_losses();
-  if (unwritten_.empty() || is_running(writing_)) return;
-  start(writing_, [this, steps = std::exchange(unwritten_, {})] {
+  if (!is_running(writing_)) start_writing();
+}
+
+std::shared_future<void> Journal::flush_all() {
+  flush();
+  start_writing();
+  return writing_;
+}
+
+void Journal::start_writing() {
+  if (unwritten_.empty()) return;
+  start(writing_, [&context = context_, earlier = writing_, steps = std::exchange(unwritten_, {})]() mutable {
+    // The earlier write is let go here, since each write would otherwise keep all those before it in memory.
+    if (earlier.valid()) std::exchange(earlier, {}).wait();
     std::vector<Json> events;
     events.reserve(steps.size());
     for (const Step& step : steps) events.push_back(to_event(step));
-    append_events(context_, events);
+    append_events(context, events);
   });
 }
 
 void Journal::flush_and_wait() {
-  if (writing_.valid()) writing_.wait();
-  flush();
-  if (writing_.valid()) writing_.wait();
+  if (const auto written = flush_all(); written.valid()) written.wait();
   if (reading_.valid()) reading_.wait();
 }
 

@@ -32,6 +32,9 @@ class Journal {
   // once a second.
   void read_losses();
   void flush();
+  // Like flush(), but it does not leave the steps for later if a write is under way. The result is ready once
+  // all steps so far are in the log.
+  std::shared_future<void> flush_all();
   void flush_and_wait();
   void note_end(std::string_view event);
 
@@ -56,6 +59,7 @@ class Journal {
   };
 
   static Json to_event(const Step& step);
+  void start_writing();
   void start_readings(std::int64_t step, const WatchedGpus& gpus);
 
   const Context& context_;
@@ -74,8 +78,8 @@ class Journal {
   HostProbe host_probe_;
 
   // These two are declared last, so that their threads end before the fields that they use are destroyed.
-  std::future<void> writing_;
-  std::future<void> reading_;
+  std::shared_future<void> writing_;
+  std::shared_future<void> reading_;
 };
 
 }  // namespace ckpt::internal
