@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include "formats/fail.hpp"
@@ -11,18 +12,6 @@
 namespace ckpt::internal {
 namespace {
 
-// A checkpoint may be evicted after a call has found it on the local disk. A second try finds it in the
-// mirror.
-template <typename Call>
-auto retry_if_evicted(const Context& context, const Call& call) {
-  try {
-    return call();
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::not_found || !read_mirror_record(context)) throw;
-  }
-  return call();
-}
-
 // Passes each call to the directory's own backend. If the call may concern a checkpoint that is only in the
 // mirror, that backend gets a view of both places.
 class RunBackend final : public Backend {
@@ -34,11 +23,11 @@ class RunBackend final : public Backend {
   PruneReport prune(const PruneOptions& options) const override { return local_->prune(options); }
 
   CheckpointInfo find(std::string_view ref) const override {
-    return retry_if_evicted(context, [&] { return places_for(ref).backend->find(ref); });
+    return retry_if_evicted([&] { return places_for(ref).backend->find(ref); });
   }
 
   Checkpoint open(std::string_view ref) const override {
-    return retry_if_evicted(context, [&] {
+    return retry_if_evicted([&] {
       const Places places = places_for(ref);
       Checkpoint checkpoint = places.backend->open(ref);
       Contents::of(checkpoint).file_system = places.view;
@@ -47,23 +36,22 @@ class RunBackend final : public Backend {
   }
 
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {
-    return retry_if_evicted(context, [&] {
+    return retry_if_evicted([&] {
       const auto id = ref ? id_only_in_mirror(*ref) : std::nullopt;
       return id ? stored_mirror()->verify(*id) : local_->verify(ref);
     });
   }
 
   RollbackReport rollback(std::string_view ref, bool dry_run) const override {
-    return retry_if_evicted(context, [&] { return places_for(ref, true).backend->rollback(ref, dry_run); });
+    return retry_if_evicted([&] { return places_for(ref, true).backend->rollback(ref, dry_run); });
   }
 
   RollbackReport rewind(const RollbackTarget& target, bool dry_run) const override {
-    return retry_if_evicted(context,
-                            [&] { return places_for(target.id, true).backend->rewind(target, dry_run); });
+    return retry_if_evicted([&] { return places_for(target.id, true).backend->rewind(target, dry_run); });
   }
 
   Windows windows(const std::string& id) const override {
-    return retry_if_evicted(context, [&] { return places_for(id).backend->windows(id); });
+    return retry_if_evicted([&] { return places_for(id).backend->windows(id); });
   }
 
   RollbackReport undo_rollback(bool dry_run) const override {
@@ -75,7 +63,7 @@ class RunBackend final : public Backend {
 
   // A prune on the mirror must know of the pin at once, because no other copy is left.
   CheckpointInfo set_pinned(std::string_view ref, bool pinned) const override {
-    return retry_if_evicted(context, [&] {
+    return retry_if_evicted([&] {
       const auto id = id_only_in_mirror(ref);
       if (!id) return local_->set_pinned(ref, pinned);
       stored_mirror()->set_pinned(*id, pinned);
@@ -87,7 +75,7 @@ class RunBackend final : public Backend {
   CheckpointInfo record(std::string_view ref, const Metrics& metrics) const override {
     if (!own_record()) return local_->record(ref, metrics);
     const std::string id = find(ref).id;
-    return retry_if_evicted(context, [&] {
+    return retry_if_evicted([&] {
       return id_only_in_mirror(id) ? stored_mirror()->record(id, metrics) : local_->record(id, metrics);
     });
   }
@@ -102,6 +90,18 @@ class RunBackend final : public Backend {
   std::optional<MirrorRecord> own_record() const {
     auto record = context.only.empty() ? read_mirror_record(context) : std::nullopt;
     return record && !record->is_copy ? record : std::nullopt;
+  }
+
+  // A checkpoint may be evicted after a call has found it on the local disk. A second try finds it in the
+  // mirror.
+  template <typename Call>
+  std::invoke_result_t<Call> retry_if_evicted(const Call& call) const {
+    try {
+      return call();
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::not_found || !own_record()) throw;
+    }
+    return call();
   }
 
   std::shared_ptr<Backend> stored_mirror() const {
