@@ -186,16 +186,25 @@ TEST_CASE("a checkpoint is not committed before the losses that led to it are lo
   Options options = orderly(rewinding({.every = 20}));
   options.log_every = 1;
   options.async = GENERATE(false, true);
+  if (options.async) options.overlap = GENERATE(false, true);
+  const int world_size = GENERATE(1, 2);
   SlowLog disk;
-  PoisonedTrainer trainer(context_on(disk), options, usual_poison());
-  trainer.resume();
-  trainer.step_to(140);
-  trainer.manager.wait();
+  std::unique_ptr<SimulatedFileSystem> killed;
+  MemoryJob job, next_job;
+  run_ranks(job, world_size, [&](const RankPtr& ranks) {
+    PoisonedTrainer trainer(context_on(disk), RankTrainer::with(ranks, options), usual_poison());
+    trainer.resume();
+    trainer.step_to(140);
+    trainer.manager.wait();
+    std::mt19937 random(1);
+    if (ranks->rank() == 0) killed = disk.after_power_cut(random, 1.0);
+  });
 
   // The next start sees the spike only if it knows what the loss used to be.
-  std::mt19937 random(1);
-  const auto killed = disk.after_power_cut(random, 1.0);
-  CHECK(PoisonedTrainer(context_on(*killed), options, usual_poison()).finish(260) == usual_window());
+  run_ranks(next_job, world_size, [&](const RankPtr& ranks) {
+    PoisonedTrainer again(context_on(*killed), RankTrainer::with(ranks, options), usual_poison());
+    expect(again.finish(260) == usual_window());
+  });
 }
 
 TEST_CASE("rewind needs losses") {
