@@ -4,6 +4,7 @@
 
 #include "ckpt/ckpt.hpp"
 #include "formats/native/chunk_codec.hpp"
+#include "formats/simd.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
 #include "measure.hpp"
@@ -44,7 +45,7 @@ void measure(const char* path) {
     const std::byte* next = stored.data();
     for (const Sample& it : samples)
       decoder.decode(it.encoded.encoding, {std::exchange(next, next + it.encoded.size), it.encoded.size},
-                     it.raw);
+                     it.raw.size(), it.raw.data());
   });
   fmt::print("{} {}\n", encoding, decoding);
 }
@@ -53,7 +54,9 @@ void measure(const char* path) {
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 2) throw std::runtime_error("usage: ckpt-bench-codec CHECKPOINT");
+    if (argc != 2 && argc != 3)
+      throw std::runtime_error("usage: ckpt-bench-codec CHECKPOINT [portable|avx2|avx512]");
+    if (argc == 3) limit_instructions(instructions_named(argv[2]));
     measure(argv[1]);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "ckpt-bench-codec: %s\n", error.what());

@@ -26,6 +26,7 @@ ckpt_add_library(ckpt_formats
   pt/zip_reader.cpp
   pt/zip_writer.cpp
   safetensors/safetensors.cpp
+  simd.cpp
   text/escape.cpp
   text/time.cpp
   text/units.cpp
@@ -45,7 +46,8 @@ set_source_files_properties(native/hash.cpp native/planes.cpp native/sliced_kern
   PROPERTIES COMPILE_OPTIONS -O3)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  target_sources(ckpt_formats PRIVATE native/hash_avx2.cpp)
+  target_sources(ckpt_formats PRIVATE native/hash_avx2.cpp native/planes_x86.cpp native/sliced_kernels_x86.cpp)
   target_compile_definitions(ckpt_formats PRIVATE CKPT_HAS_AVX2_HASH)
   set_source_files_properties(native/hash_avx2.cpp PROPERTIES COMPILE_OPTIONS "-O3;-mavx2")
+  set_source_files_properties(native/planes_x86.cpp native/sliced_kernels_x86.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()

@@ -7,9 +7,10 @@
 #include <bit>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "formats/fail.hpp"
-#include "formats/native/planes.hpp"
+#include "formats/simd.hpp"
 #include "formats/tree/dtype_traits.hpp"
 
 namespace ckpt::internal {
@@ -18,6 +19,14 @@ namespace {
 using PlaneSize = std::uint32_t;
 constexpr std::size_t layout_bytes = 2;
 constexpr std::size_t smallest_worth_encoding = 256;
+
+// Decoded bytes are joined, hashed and stored this many at a time. That is few enough for the stores to reach
+// the memory while the next bytes are being worked on.
+constexpr std::size_t joined_bytes = 4096;
+
+void require(bool holds) {
+  if (!holds) fail(ErrorCode::damaged, "a chunk is malformed");
+}
 
 constexpr std::size_t header_bytes(std::size_t width) { return layout_bytes + width * sizeof(PlaneSize); }
 
@@ -71,8 +80,8 @@ ChunkEncoder::ChunkEncoder() : zstd_(ZSTD_createCCtx(), ZSTD_freeCCtx) {
 ByteSpan ChunkEncoder::compress(ByteSpan plane) {
   const Histogram sample = sample_of(plane);
   if (!looks_compressible(sample)) return plane;
-  grow(compressed_, plane.size());
-  if (const auto size = sliced_.encode(plane, sample, {compressed_.data(), plane.size() - 1}))
+  grow(compressed_, plane.size() + sliced::slack);
+  if (const auto size = sliced::encode(plane, sample, {compressed_.data(), plane.size() - 1}, *lists_))
     return {compressed_.data(), *size};
   const std::size_t size =
       ZSTD_compress2(zstd_.get(), compressed_.data(), plane.size() - 1, plane.data(), plane.size());
@@ -115,40 +124,71 @@ ChunkDecoder::ChunkDecoder() : zstd_(ZSTD_createDCtx(), ZSTD_freeDCtx) {
   if (!zstd_) throw std::bad_alloc();
 }
 
-void ChunkDecoder::decode(Encoding encoding, ByteSpan stored, std::span<std::byte> raw) {
-  const auto require = [](bool holds) {
-    if (!holds) fail(ErrorCode::damaged, "a chunk is malformed");
-  };
-  if (encoding == Encoding::raw) {
-    require(stored.size() == raw.size());
-    std::ranges::copy(stored, raw.begin());
-    return;
-  }
+PlaneLayout ChunkDecoder::open_planes(ByteSpan stored, std::size_t size) {
   require(stored.size() >= layout_bytes && stored[1] <= std::byte{1});
   const PlaneLayout layout{.width = static_cast<std::size_t>(stored[0]), .rotate = stored[1] == std::byte{1}};
-  require(std::has_single_bit(layout.width) && layout.width <= 8 && raw.size() % layout.width == 0);
+  require(std::has_single_bit(layout.width) && layout.width <= planes_.size() && size % layout.width == 0);
   require(stored.size() >= header_bytes(layout.width));
 
-  const std::size_t count = raw.size() / layout.width;
-  grow(planes_, raw.size() + ChunkEncoder::spare_bytes);
-  std::array<const std::byte*, 8> planes{};
+  const std::size_t count = size / layout.width;
   ByteSpan rest = stored.subspan(header_bytes(layout.width));
-  for (std::size_t plane = 0; plane < layout.width; ++plane) {
-    PlaneSize size = 0;
-    std::memcpy(&size, stored.data() + header_bytes(plane), sizeof size);
-    require(size <= rest.size() && size <= count);
-    planes[plane] = rest.data();
-    if (size < count) {
-      std::byte* target = planes_.data() + plane * count;
-      require(is_sliced(rest.first(size))
-                  ? sliced_.decode(rest.first(size), {target, count})
-                  : ZSTD_decompressDCtx(zstd_.get(), target, count, rest.data(), size) == count);
-      planes[plane] = target;
+  for (std::size_t number = 0; number < layout.width; ++number) {
+    PlaneSize stored_size = 0;
+    std::memcpy(&stored_size, stored.data() + header_bytes(number), sizeof stored_size);
+    require(stored_size <= rest.size() && stored_size <= count);
+    const ByteSpan bytes = std::exchange(rest, rest.subspan(stored_size)).first(stored_size);
+    Plane& plane = planes_[number];
+    if (bytes.size() == count) {
+      plane.bytes = bytes.data();
+    } else if (is_sliced(bytes)) {
+      plane.bytes = nullptr;
+      require(plane.decoder.start(bytes));
+    } else {
+      grow(unpacked_, size);
+      std::byte* target = unpacked_.data() + number * count;
+      require(ZSTD_decompressDCtx(zstd_.get(), target, count, bytes.data(), bytes.size()) == count);
+      plane.bytes = target;
     }
-    rest = rest.subspan(size);
   }
   require(rest.empty());
-  join_planes(layout, planes.data(), count, raw.data());
+  return layout;
+}
+
+void ChunkDecoder::decode(Encoding encoding, ByteSpan stored, std::size_t size, std::byte* raw,
+                          Hasher* hasher) {
+  const auto deliver = [&](ByteSpan bytes) {
+    if (raw) copy_past_cache(std::exchange(raw, raw + bytes.size()), bytes.data(), bytes.size());
+    if (hasher) hasher->add(bytes);
+  };
+  if (encoding == Encoding::raw) {
+    require(stored.size() == size);
+    deliver(stored);
+    return finish_copies_past_cache();
+  }
+  const PlaneLayout layout = open_planes(stored, size);
+  const std::size_t count = size / layout.width, room = sliced::block_bytes + sliced::slack;
+  grow(blocks_, layout.width * room);
+  alignas(64) std::array<std::byte, joined_bytes> joined;
+  std::array<const std::byte*, 8> next{};
+  for (std::size_t done = 0; done < count; done += sliced::block_bytes) {
+    const std::size_t block = std::min(sliced::block_bytes, count - done);
+    for (std::size_t number = 0; number < layout.width; ++number) {
+      Plane& plane = planes_[number];
+      std::byte* decoded = blocks_.data() + number * room;
+      require(plane.bytes || plane.decoder.read_block({decoded, block}, *lists_));
+      next[number] = plane.bytes ? plane.bytes + done : decoded;
+    }
+    for (std::size_t left = block; left > 0;) {
+      const std::size_t numbers = std::min(left, joined_bytes / layout.width);
+      join_planes(layout, next.data(), numbers, joined.data());
+      deliver({joined.data(), numbers * layout.width});
+      for (std::size_t number = 0; number < layout.width; ++number) next[number] += numbers;
+      left -= numbers;
+    }
+  }
+  finish_copies_past_cache();
+  for (const Plane& plane : std::span(planes_).first(layout.width))
+    require(plane.bytes || plane.decoder.is_at_end());
 }
 
 }  // namespace ckpt::internal

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
 
 #include "ckpt/dtype.hpp"
+#include "formats/native/planes.hpp"
 #include "formats/native/sliced_code.hpp"
 
 struct ZSTD_CCtx_s;
@@ -42,7 +44,7 @@ class ChunkEncoder {
 
   std::unique_ptr<ZSTD_CCtx_s, std::size_t (*)(ZSTD_CCtx_s*)> zstd_;
   Bytes compressed_;
-  SlicedCoder sliced_;
+  std::unique_ptr<sliced::Scratch> lists_ = std::make_unique_for_overwrite<sliced::Scratch>();
 };
 
 // Reverses ChunkEncoder. It owns scratch memory, so each thread needs its own.
@@ -50,13 +52,23 @@ class ChunkDecoder {
  public:
   ChunkDecoder();
 
-  // Fills `raw` exactly, or throws ErrorCode::damaged.
-  void decode(Encoding encoding, ByteSpan stored, std::span<std::byte> raw);
+  // Decodes exactly `size` bytes, or throws ErrorCode::damaged. They go into `raw` and into `hasher`, either
+  // of which may be null. Each block of them is decoded, joined and hashed while it is in the cache.
+  void decode(Encoding encoding, ByteSpan stored, std::size_t size, std::byte* raw, Hasher* hasher = nullptr);
 
  private:
+  struct Plane {
+    const std::byte* bytes = nullptr;  // Null if it is sliced, and so is decoded a block at a time.
+    sliced::Decoder decoder;
+  };
+
+  PlaneLayout open_planes(ByteSpan stored, std::size_t size);
+
   std::unique_ptr<ZSTD_DCtx_s, std::size_t (*)(ZSTD_DCtx_s*)> zstd_;
-  Bytes planes_;
-  SlicedCoder sliced_;
+  std::array<Plane, 8> planes_;
+  Bytes unpacked_;  // The planes that zstd has decoded.
+  Bytes blocks_;    // One block of each sliced plane.
+  std::unique_ptr<sliced::Scratch> lists_ = std::make_unique_for_overwrite<sliced::Scratch>();
 };
 
 }  // namespace ckpt::internal

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -15,6 +16,17 @@ inline ByteSpan bytes_of(std::string_view text) { return std::as_bytes(std::span
 
 std::uint64_t checksum_of(ByteSpan bytes);  // XXH3, 64 bits
 Hash128 hash_of(ByteSpan bytes);            // XXH3, 128 bits
+
+// Computes hash_of() for bytes that come in parts.
+class Hasher {
+ public:
+  Hasher();
+  void add(ByteSpan bytes);
+  Hash128 hash() const;
+
+ private:
+  alignas(64) std::array<std::byte, 576> state_;  // An XXH3_state_t, whose header is kept out of this one.
+};
 
 // Hashes the hashes of several parts, which lets the parts be hashed in parallel.
 inline Hash128 combine(std::span<const Hash128> parts) { return hash_of(std::as_bytes(parts)); }

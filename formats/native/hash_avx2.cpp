@@ -13,4 +13,8 @@ void xxh3_128_avx2(const void* bytes, size_t size, uint64_t* halves) {
   halves[1] = hash.high64;
 }
 
+void xxh3_update_avx2(void* state, const void* bytes, size_t size) {
+  XXH3_128bits_update(static_cast<XXH3_state_t*>(state), bytes, size);
+}
+
 }  // namespace ckpt::internal

@@ -4,14 +4,16 @@
 #include <cstdint>
 #include <cstring>
 
+#include "formats/native/planes_x86.hpp"
 #include "formats/simd.hpp"
 
 namespace ckpt::internal {
 namespace {
 
 template <typename Word, bool Rotate>
-void split(const std::byte* __restrict numbers, std::size_t count, std::byte* __restrict planes) {
-  for (std::size_t i = 0; i < count; ++i) {
+void split(const std::byte* __restrict numbers, std::size_t first, std::size_t count,
+           std::byte* __restrict planes) {
+  for (std::size_t i = first; i < count; ++i) {
     Word word = 0;
     std::memcpy(&word, numbers + i * sizeof(Word), sizeof(Word));
     if (Rotate) word = static_cast<Word>(word << 1 | word >> (8 * sizeof(Word) - 1));
@@ -22,10 +24,11 @@ void split(const std::byte* __restrict numbers, std::size_t count, std::byte* __
 }
 
 template <typename Word, bool Rotate>
-void join(const std::byte* const* planes, std::size_t count, std::byte* __restrict numbers) {
+void join(const std::byte* const* planes, std::size_t first, std::size_t count,
+          std::byte* __restrict numbers) {
   std::array<const std::byte*, sizeof(Word)> from{};
   for (std::size_t plane = 0; plane < sizeof(Word); ++plane) from[plane] = planes[plane];
-  for (std::size_t i = 0; i < count; ++i) {
+  for (std::size_t i = first; i < count; ++i) {
     Word word = 0;
     for (std::size_t plane = 0; plane < sizeof(Word); ++plane) {
       word |= static_cast<Word>(static_cast<Word>(from[plane][i]) << (8 * plane));
@@ -54,14 +57,23 @@ void with_layout(PlaneLayout layout, Action action) {
 }  // namespace
 
 void split_planes(PlaneLayout layout, const std::byte* numbers, std::size_t count, std::byte* planes) {
+  std::size_t done = 0;
+#ifdef __x86_64__
+  done = split_with_avx2(layout, numbers, count, planes);
+#endif
   with_layout(layout, [=]<typename Word, bool Rotate>() {
-    vectorized([=] { split<Word, Rotate>(numbers, count, planes); });
+    vectorized([=] { split<Word, Rotate>(numbers, done, count, planes); });
   });
 }
 
 void join_planes(PlaneLayout layout, const std::byte* const* planes, std::size_t count, std::byte* numbers) {
+  std::size_t done = 0;
+#ifdef __x86_64__
+  done = join_with_avx2(layout, planes, count, numbers);
+  if (done == count) return;
+#endif
   with_layout(layout, [=]<typename Word, bool Rotate>() {
-    vectorized([=] { join<Word, Rotate>(planes, count, numbers); });
+    vectorized([=] { join<Word, Rotate>(planes, done, count, numbers); });
   });
 }
 

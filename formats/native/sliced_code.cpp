@@ -5,30 +5,10 @@
 #include <numeric>
 #include <utility>
 
-namespace ckpt::internal {
-namespace sliced {
+namespace ckpt::internal::sliced {
 namespace {
 
-// The block size is part of the format. It is small enough for a block's scratch lists to stay in the L1
-// cache.
-constexpr std::size_t block_bytes = 8192;
-constexpr std::size_t max_leaves = 32;
 constexpr std::size_t window = max_leaves - 1;
-
-enum class NodeKind : Byte { inner, value, literals };
-
-struct Node {
-  NodeKind kind = NodeKind::inner;
-  // For an inner node, the encoder stores here the rank of the first leaf under the right child.
-  Byte value = 0;
-  std::size_t left = 0;
-  std::size_t right = 0;
-};
-
-struct Tree {
-  std::array<Node, 2 * max_leaves - 1> nodes{};
-  std::size_t size = 0;
-};
 
 // Finds the range of `window` consecutive byte values that covers most of the sample, and returns its lowest
 // value. Returns nullopt if the values are widely spread or if one value dominates, as in runs of zeros. Such
@@ -52,7 +32,7 @@ std::optional<Byte> choose_window(const Histogram& sample) {
 // to the leaf of literals.
 Tree huffman_tree(const Histogram& sample, Byte lowest) {
   Tree tree;
-  std::array<std::pair<std::uint32_t, std::size_t>, max_leaves> heap{};
+  std::array<std::pair<std::uint32_t, Byte>, max_leaves> heap{};
   auto end = heap.begin();
   const auto push = [&](std::uint32_t weight, Node node) {
     tree.nodes[tree.size] = node;
@@ -80,10 +60,10 @@ Tree huffman_tree(const Histogram& sample, Byte lowest) {
 // the rank of its leaf, so that choosing a node's child takes one comparison.
 class Encoder {
  public:
-  Encoder(const Kernels& kernels, const Tree& tree, Byte lowest, Byte* out, const Byte* end)
-      : kernels_(kernels), tree_(tree), lowest_(lowest), out_(out), end_(end) {
+  Encoder(const Tree& tree, Byte lowest, Byte* out, const Byte* end)
+      : tree_(tree), lowest_(lowest), out_(out), end_(end) {
     ranks_.fill(unranked);
-    write_tree(tree_.size - 1);
+    write_tree(tree_.size - 1U);
     std::ranges::replace(ranks_, unranked, literal_rank_);
   }
 
@@ -92,7 +72,7 @@ class Encoder {
     block_ranks_ = scratch;
     block_end_ = scratch + count;
     kernels_.look_up(values, count, lowest_, ranks_.data(), scratch);
-    return write_node(tree_.size - 1, scratch, count, scratch + count + slack);
+    return write_node(tree_.size - 1U, scratch, count, scratch + count + slack);
   }
 
   const Byte* position() const { return out_; }
@@ -129,15 +109,20 @@ class Encoder {
       }
       return true;
     }
-    Byte *const left = scratch, *const right = left + count + slack;
-    std::memset(ranks + count, 0, 8);
-    const std::size_t rights = kernels_.partition(ranks, size, node.value, stored, left, right);
-    scratch = right + rights + slack;
+    // Only an inner node needs its list of ranks. For a leaf, their number is enough.
+    const auto list_for = [&](Byte child) {
+      return tree_.nodes[child].kind == NodeKind::inner ? std::exchange(scratch, scratch + count + slack)
+                                                        : nullptr;
+    };
+    Byte *const left = list_for(node.left), *const right = list_for(node.right);
+    std::memset(ranks + count, 0, 64);
+    const std::size_t rights = kernels_.partition(ranks, count, node.value, stored, left, right);
+    if (right) scratch = right + rights + slack;
     return write_node(node.left, left, count - rights, scratch) &&
            write_node(node.right, right, rights, scratch);
   }
 
-  const Kernels& kernels_;
+  const Kernels& kernels_ = usable_kernels();
   Tree tree_;
   Byte lowest_;
   Byte* out_;
@@ -150,103 +135,86 @@ class Encoder {
   const Byte* block_end_ = nullptr;
 };
 
-class Decoder {
- public:
-  Decoder(const Kernels& kernels, ByteSpan stored) : kernels_(kernels), rest_(stored) {}
-
-  // Reads the tree, whose first node is the root. Returns false if it is malformed.
-  bool read_tree() {
-    const Byte* kind = take(1);
-    if (!kind || *kind > static_cast<Byte>(NodeKind::literals) || tree_.size == tree_.nodes.size())
-      return false;
-    Node& node = tree_.nodes[tree_.size++] = {static_cast<NodeKind>(*kind)};
-    if (node.kind == NodeKind::literals) return true;
-    if (node.kind == NodeKind::value) {
-      const Byte* value = take(1);
-      node.value = value ? *value : 0;
-      return value != nullptr;
-    }
-    node.left = tree_.size;
-    if (!read_tree()) return false;
-    node.right = tree_.size;
-    return read_tree();
-  }
-
-  bool read_node(std::size_t index, std::size_t count, Byte* out, Byte* scratch) {
-    const Node& node = tree_.nodes[index];
-    if (count == 0 || node.kind == NodeKind::value) {
-      std::memset(out, node.value, count);
-      return true;
-    }
-    const std::size_t size = node.kind == NodeKind::literals ? count : (count + 7) / 8;
-    const Byte* stored = take(size);
-    if (!stored) return false;
-    if (node.kind == NodeKind::literals) {
-      std::memcpy(out, stored, count);
-      return true;
-    }
-    if (stored[size - 1] >> (count - 8 * (size - 1)) != 0) return false;
-    const std::size_t rights = kernels_.count_ones(stored, size);
-    Byte *const left = scratch, *const right = left + count - rights + slack;
-    scratch = right + rights + slack;
-    if (!read_node(node.left, count - rights, left, scratch) ||
-        !read_node(node.right, rights, right, scratch))
-      return false;
-    kernels_.merge(stored, size, left, right, out);
-    return true;
-  }
-
-  bool is_at_end() const { return rest_.empty(); }
-
- private:
-  const Byte* take(std::size_t size) {
-    return size > rest_.size()
-               ? nullptr
-               : reinterpret_cast<const Byte*>(std::exchange(rest_, rest_.subspan(size)).data());
-  }
-
-  const Kernels& kernels_;
-  ByteSpan rest_;
-  Tree tree_;
-};
-
 }  // namespace
-}  // namespace sliced
 
-// Returns room for one list of the block's bytes, and for two lists at each level of the tree.
-sliced::Byte* SlicedCoder::scratch_for(std::size_t plane_bytes) {
-  const std::size_t size =
-      2 * sliced::max_leaves * (std::min(plane_bytes, sliced::block_bytes) + sliced::slack);
-  if (scratch_.size() < size) scratch_.resize(size);
-  return scratch_.data();
-}
-
-std::optional<std::size_t> SlicedCoder::encode(ByteSpan plane, const Histogram& sample,
-                                               std::span<std::byte> out) {
-  using sliced::block_bytes;
-  const auto lowest = sliced::choose_window(sample);
-  if (!lowest || out.size() < 3 * sliced::max_leaves) return std::nullopt;
-  auto* const start = reinterpret_cast<sliced::Byte*>(out.data());
-  sliced::Encoder encoder(kernels_, sliced::huffman_tree(sample, *lowest), *lowest, start,
-                          start + out.size());
+std::optional<std::size_t> encode(ByteSpan plane, const Histogram& sample, std::span<std::byte> out,
+                                  Scratch& scratch) {
+  const auto lowest = choose_window(sample);
+  if (!lowest || out.size() < 3 * max_leaves) return std::nullopt;
+  auto* const start = reinterpret_cast<Byte*>(out.data());
+  Encoder encoder(huffman_tree(sample, *lowest), *lowest, start, start + out.size());
   for (std::size_t done = 0; done < plane.size(); done += block_bytes) {
-    const auto* values = reinterpret_cast<const sliced::Byte*>(plane.data() + done);
-    if (!encoder.add_block(values, std::min(block_bytes, plane.size() - done), scratch_for(plane.size())))
+    const auto* values = reinterpret_cast<const Byte*>(plane.data() + done);
+    if (!encoder.add_block(values, std::min(block_bytes, plane.size() - done), scratch.data()))
       return std::nullopt;
   }
   return encoder.position() - start;
 }
 
-bool SlicedCoder::decode(ByteSpan stored, std::span<std::byte> plane) {
-  using sliced::block_bytes;
-  sliced::Decoder decoder(kernels_, stored);
-  if (!decoder.read_tree()) return false;
-  for (std::size_t done = 0; done < plane.size(); done += block_bytes) {
-    auto* out = reinterpret_cast<sliced::Byte*>(plane.data() + done);
-    if (!decoder.read_node(0, std::min(block_bytes, plane.size() - done), out, scratch_for(plane.size())))
-      return false;
-  }
-  return decoder.is_at_end();
+const Byte* Decoder::take(std::size_t size) {
+  if (size > rest_.size()) return nullptr;
+  return reinterpret_cast<const Byte*>(std::exchange(rest_, rest_.subspan(size)).data());
 }
 
-}  // namespace ckpt::internal
+bool Decoder::start(ByteSpan stored) {
+  kernels_ = &usable_kernels();
+  rest_ = stored;
+  tree_.size = 0;
+  return is_sliced(stored) && read_tree();
+}
+
+// The root is the first node.
+bool Decoder::read_tree() {
+  const Byte* kind = take(1);
+  if (!kind || *kind > static_cast<Byte>(NodeKind::literals) || tree_.size == tree_.nodes.size())
+    return false;
+  Node& node = tree_.nodes[tree_.size++] = {static_cast<NodeKind>(*kind)};
+  if (node.kind == NodeKind::literals) return true;
+  if (node.kind == NodeKind::value) {
+    const Byte* value = take(1);
+    node.value = value ? *value : 0;
+    return value != nullptr;
+  }
+  node.left = tree_.size;
+  if (!read_tree()) return false;
+  node.right = tree_.size;
+  return read_tree();
+}
+
+// Returns the `count` bytes that pass through the node. If they need a list, that is in `out`.
+std::optional<Child> Decoder::read_node(const Node& node, std::size_t count, Byte* out, Byte* scratch) {
+  if (count == 0 || node.kind == NodeKind::value) return Child{.value = node.value};
+  const std::size_t size = node.kind == NodeKind::literals ? count : (count + 7) / 8;
+  const Byte* stored = take(size);
+  if (!stored) return std::nullopt;
+  if (node.kind == NodeKind::literals) {
+    std::memcpy(out, stored, count);
+    return Child{out};
+  }
+  if (stored[size - 1] >> (count - 8 * (size - 1)) != 0) return std::nullopt;
+  if (rest_.size() < slack) {  // The kernels would read past the end of the stored bytes.
+    stored = static_cast<const Byte*>(std::memcpy(scratch, stored, size));
+    scratch += size;
+  }
+  const std::size_t rights = count_ones(stored, count);
+  Byte *const left_list = scratch, *const right_list = left_list + count - rights + slack;
+  scratch = right_list + rights + slack;
+  const auto left = read_node(tree_.nodes[node.left], count - rights, left_list, scratch);
+  if (!left) return std::nullopt;
+  const auto right = read_node(tree_.nodes[node.right], rights, right_list, scratch);
+  if (!right) return std::nullopt;
+  kernels_->merge(stored, count, *left, *right, out);
+  return Child{out};
+}
+
+bool Decoder::read_block(std::span<std::byte> block, Scratch& scratch) {
+  const std::size_t before = rest_.size();
+  if (!read_node(tree_.nodes[0], block.size(), reinterpret_cast<Byte*>(block.data()), scratch.data()))
+    return false;
+  // The next block is about as long. Its nodes are read one after another, so each cache miss would be felt.
+  for (std::size_t ahead = 0; ahead < std::min(before - rest_.size(), rest_.size()); ahead += 64)
+    __builtin_prefetch(rest_.data() + ahead);
+  return true;
+}
+
+}  // namespace ckpt::internal::sliced

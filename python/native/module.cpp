@@ -1,3 +1,4 @@
+#include "api/base.hpp"
 #include "api/text.hpp"
 #include "bridge.hpp"
 #include "health.hpp"
@@ -18,6 +19,11 @@ NB_MODULE(_core, module) {
   bind_store(module);
   bind_health(module);
   module.def("parse_size", &ckpt::internal::parse_size);
+  module.def("limit_instructions", [](std::string_view best) {
+    using namespace ckpt::internal;
+    limit_instructions(instructions_named(best));
+    return instruction_names.at(static_cast<std::size_t>(usable_instructions()));
+  });
   module.attr("EXIT_PREEMPTED") = ckpt::exit_preempted;
   module.attr("VERSION") = CKPT_VERSION;
 }

@@ -39,12 +39,12 @@ void fuzz_chunk(std::string_view input) {
   const ByteSpan raw = bytes_of(input).first(input.size() / 4 * 4);
   Bytes encoded(raw.size() + ChunkEncoder::spare_bytes), decoded(raw.size());
   const auto [encoding, size] = encoder.encode(DType::float32, raw, encoded.data());
-  decoder.decode(encoding, std::span(encoded).first(size), decoded);
+  decoder.decode(encoding, std::span(encoded).first(size), decoded.size(), decoded.data());
   require(std::ranges::equal(decoded, raw));
   if (input.size() < 2) return;
   decoded.resize(1 + static_cast<std::uint8_t>(input[0]) * std::size_t{256} +
                  static_cast<std::uint8_t>(input[1]));
-  decoder.decode(Encoding::planes, bytes_of(input.substr(2)), decoded);
+  decoder.decode(Encoding::planes, bytes_of(input.substr(2)), decoded.size(), decoded.data());
 }
 
 void fuzz_manifest(std::string_view input) {

@@ -143,10 +143,9 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch) {
     }
     if (!plan.decodes) continue;
     const Slice& slice = plan.slices[next];
-    if (!slice.packed) grow(scratch.raw, slice.size);
-    const std::span<std::byte> raw(slice.packed ? slice.packed : scratch.raw.data(), slice.size);
-    scratch.decoder.decode(chunk->encoding, stored, raw);
-    plan.hashes[next] = hash_of(raw);
+    Hasher hasher;
+    scratch.decoder.decode(chunk->encoding, stored, slice.size, slice.packed, &hasher);
+    plan.hashes[next] = hasher.hash();
   }
 }
 

@@ -51,7 +51,6 @@ class TensorReader {
   struct Scratch {
     ChunkDecoder decoder;
     Bytes stored;
-    Bytes raw;
   };
 
   void expect(const Plan& plan);
