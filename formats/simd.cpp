@@ -23,6 +23,33 @@ Instructions supported_instructions() {
   return Instructions::portable;
 }
 
+#ifdef __x86_64__
+CKPT_AVX2 void stream_16(std::byte* to, const std::byte* from) {
+  _mm_stream_si128(reinterpret_cast<__m128i*>(to), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+// An ordinary store within a cache line undoes the gain for that line, so the ends are streamed too where
+// they are aligned well enough.
+CKPT_AVX2 void stream_with_avx2(std::byte* to, const std::byte* from, std::size_t size) {
+  const auto address = reinterpret_cast<std::uintptr_t>(to);
+  std::size_t done = std::min(size, (0 - address) % 16);
+  std::memcpy(to, from, done);
+  if ((address + done) % 32 != 0 && done + 16 <= size) {
+    stream_16(to + done, from + done);
+    done += 16;
+  }
+  for (; done + 32 <= size; done += 32) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done),
+                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + done)));
+  }
+  if (done + 16 <= size) {
+    stream_16(to + done, from + done);
+    done += 16;
+  }
+  std::memcpy(to + done, from + done, size - done);
+}
+#endif
+
 }  // namespace
 
 // Code that runs before this is initialized sees zero, and so uses the portable loops.
@@ -38,18 +65,10 @@ Instructions instructions_named(std::string_view name) {
 }
 
 void copy_past_cache(std::byte* to, const std::byte* from, std::size_t size) {
-  std::size_t done = 0;
 #ifdef __x86_64__
-  constexpr std::size_t step = sizeof(__m128i);
-  done = std::min(size, (0 - reinterpret_cast<std::uintptr_t>(to)) % step);
-  std::memcpy(to, from, done);
-#pragma GCC unroll 4
-  for (; done + step <= size; done += step) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
-  }
+  if (usable_instructions() >= Instructions::avx2) return stream_with_avx2(to, from, size);
 #endif
-  std::memcpy(to + done, from + done, size - done);
+  std::memcpy(to, from, size);
 }
 
 void finish_copies_past_cache() {

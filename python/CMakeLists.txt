@@ -12,7 +12,8 @@ nanobind_add_module(ckpt_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN ckpt
   native/options.cpp
   native/single_saves.cpp
   native/store.cpp
-  native/tree.cpp)
+  native/tree.cpp
+  native/viewer.cpp)
 ckpt_set_defaults(ckpt_python)
 set_target_properties(ckpt_python PROPERTIES OUTPUT_NAME _core UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/ckpt)

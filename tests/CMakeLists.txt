@@ -52,6 +52,7 @@ ckpt_add_tests(ckpt-tests 7
   foreign/succession_test.cpp
   format/append_file_test.cpp
   format/codec_test.cpp
+  format/direct_read_test.cpp
   format/parsers_test.cpp
   format/round_trip_test.cpp
   healing/rewind_test.cpp
@@ -75,6 +76,7 @@ ckpt_add_tests(ckpt-tests 7
   manager/side_faults_test.cpp
   manager/signals_test.cpp
   manager/staging_test.cpp
+  manager/streaming_test.cpp
   model/histories_test.cpp
   model/mirror_histories_test.cpp
   ranks/agreement_test.cpp

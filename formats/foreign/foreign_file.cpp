@@ -21,7 +21,10 @@ void read_strided(const StoredTensor& tensor, std::uint64_t first_byte, std::spa
     // If a block needs few of the bytes that it spans, as in a large transposed matrix, short reads are
     // faster.
     const bool is_dense = static_cast<std::uint64_t>(whole.source_span()) / 8 <= element_count(whole.shape);
-    split_block(whole, elements(is_dense ? 4 << 20 : 16 << 10), [&](const Block& block) {
+    const auto is_too_wide = [most = elements(is_dense ? 4 << 20 : 16 << 10)](const Block& block) {
+      return block.source_span() > most;
+    };
+    split_block(whole, is_too_wide, [&](const Block& block) {
       buffer.resize(bytes(block.source_span()));
       tensor.storage->read(bytes(tensor.offset + block.source_offset), buffer);
       gather(block, element, buffer.data(), packed.data() + bytes(block.packed_offset));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
+#include <vector>
 
 namespace ckpt::internal {
 namespace {
@@ -110,6 +112,34 @@ bool is_row_major(const TensorView& view) {
   return true;
 }
 
+bool is_dense(const Shape& shape, const Shape& strides) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> by_stride;
+  for (std::size_t dimension = 0; dimension < shape.size(); ++dimension) {
+    if (shape[dimension] > 1) by_stride.emplace_back(strides[dimension], shape[dimension]);
+  }
+  std::ranges::sort(by_stride);
+  std::int64_t expected = 1;
+  for (const auto& [stride, length] : by_stride) {
+    if (stride != expected) return false;
+    expected *= length;
+  }
+  return true;
+}
+
+std::size_t widest_dimension(const Shape& shape, const Shape& strides) {
+  const auto reach = [&](std::size_t it) { return shape[it] > 1 ? strides[it] : -1; };
+  std::size_t widest = 0;
+  for (std::size_t dimension = 1; dimension < shape.size(); ++dimension) {
+    if (reach(dimension) > reach(widest)) widest = dimension;
+  }
+  return widest;
+}
+
+std::int64_t Block::widest_gap() const {
+  const std::size_t widest = widest_dimension(shape, source_strides);
+  return std::max<std::int64_t>(source_strides[widest] - narrowed(*this, widest, 0, 1).source_span(), 0);
+}
+
 std::int64_t Block::source_span() const {
   std::int64_t span = 1;
   for (std::size_t dimension = 0; dimension < shape.size(); ++dimension) {
@@ -139,19 +169,13 @@ void for_each_block(const TensorView& view, std::int64_t first, std::int64_t cou
   cover(whole, 0, first, first + count, visit);
 }
 
-void split_block(const Block& block, std::int64_t max_span, const std::function<void(const Block&)>& visit) {
-  if (block.source_span() <= max_span) {
-    visit(block);
-    return;
-  }
-  const auto reach = [&](std::size_t it) { return block.shape[it] > 1 ? block.source_strides[it] : -1; };
-  std::size_t widest = 0;
-  for (std::size_t dimension = 1; dimension < block.shape.size(); ++dimension) {
-    if (reach(dimension) > reach(widest)) widest = dimension;
-  }
+void split_block(const Block& block, const std::function<bool(const Block&)>& is_too_wide,
+                 const std::function<void(const Block&)>& visit) {
+  if (!is_too_wide(block)) return visit(block);
+  const std::size_t widest = widest_dimension(block.shape, block.source_strides);
   const std::int64_t half = block.shape[widest] / 2;
-  split_block(narrowed(block, widest, 0, half), max_span, visit);
-  split_block(narrowed(block, widest, half, block.shape[widest] - half), max_span, visit);
+  split_block(narrowed(block, widest, 0, half), is_too_wide, visit);
+  split_block(narrowed(block, widest, half, block.shape[widest] - half), is_too_wide, visit);
 }
 
 void gather(const Block& block, std::size_t element_size, const std::byte* source, std::byte* packed) {

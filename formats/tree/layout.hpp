@@ -25,6 +25,12 @@ inline std::uint64_t byte_size(DType dtype, const Shape& shape) {
 Shape strides_of(const TensorView& view);
 bool is_row_major(const TensorView& view);
 
+// Whether the elements fill a range of memory exactly, in any order of the dimensions.
+bool is_dense(const Shape& shape, const Shape& strides);
+
+// Returns the dimension with the largest stride, among those that are longer than 1.
+std::size_t widest_dimension(const Shape& shape, const Shape& strides);
+
 // A box of elements and its two locations: in a strided tensor (the "source") and in a packed buffer.
 struct Block {
   Shape shape;
@@ -35,14 +41,18 @@ struct Block {
 
   // Returns the number of source elements from the block's first to its last, including the gaps.
   std::int64_t source_span() const;
+
+  // Returns the number of source elements that lie between two neighbours in the widest dimension.
+  std::int64_t widest_gap() const;
 };
 
 // Covers `count` elements of `view`, starting at position `first` in row-major order, with a few blocks.
 void for_each_block(const TensorView& view, std::int64_t first, std::int64_t count,
                     const std::function<void(const Block&)>& visit);
 
-// Splits a block until the source span of each part is at most `max_span` elements.
-void split_block(const Block& block, std::int64_t max_span, const std::function<void(const Block&)>& visit);
+// Halves a block along its widest dimension, until no part is too wide. A single element must never be.
+void split_block(const Block& block, const std::function<bool(const Block&)>& is_too_wide,
+                 const std::function<void(const Block&)>& visit);
 
 // gather() copies a block from the source to the packed buffer, and scatter() copies it back. Both pointers
 // must address the block's first element.

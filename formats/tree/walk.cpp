@@ -8,6 +8,63 @@ const List* items_of(const Value& value) {
   return tuple ? &tuple->items : value.get_if<List>();
 }
 
+// Appends a child's name to a path for as long as it lives. A state may have many thousands of leaves, and
+// this saves an allocation for each.
+class PathStep {
+ public:
+  PathStep(std::string& path, const Key& key) : path_(path), size_(path.size()) {
+    const auto* text = std::get_if<std::string>(&key);
+    if (!path.empty() && !(text && text->empty())) path += '.';
+    text ? path += * text : path += to_string(key);
+  }
+  PathStep(const PathStep&) = delete;
+  PathStep& operator=(const PathStep&) = delete;
+  ~PathStep() { path_.resize(size_); }
+
+ private:
+  std::string& path_;
+  std::size_t size_;
+};
+
+// Calls `visit` for each child of a map, list or tuple, with `path` extended to it. Returns false for any
+// other node.
+template <typename Visit>
+bool step_into_children(const Value& value, std::string& path, const Visit& visit) {
+  if (const auto* map = value.get_if<Map>()) {
+    for (const auto& [key, child] : *map) {
+      const PathStep step(path, key);
+      visit(child);
+    }
+    return true;
+  }
+  const List* items = items_of(value);
+  for (std::size_t position = 0; items && position < items->size(); ++position) {
+    const PathStep step(path, static_cast<std::int64_t>(position));
+    visit((*items)[position]);
+  }
+  return items != nullptr;
+}
+
+void visit_leaves(const Value& value, std::string& path,
+                  const std::function<void(const std::string&, const Value&)>& visit) {
+  if (const auto* tagged = value.get_if<Tagged>()) return visit_leaves(tagged->value(), path, visit);
+  if (!step_into_children(value, path, [&](const Value& child) { visit_leaves(child, path, visit); }))
+    visit(path, value);
+}
+
+void edit_leaves_at(Value& value, std::string& path,
+                    const std::function<void(const std::string&, Value&)>& edit) {
+  if (const auto* tagged = value.get_if<Tagged>()) {
+    Value content = tagged->value();  // Other trees may share this.
+    edit_leaves_at(content, path, edit);
+    value = Tagged(tagged->tag(), std::move(content));
+    return;
+  }
+  // Containers give only const access to their children, but `value` is not const and owns them.
+  const auto edit_child = [&](const Value& child) { edit_leaves_at(const_cast<Value&>(child), path, edit); };
+  if (!step_into_children(value, path, edit_child)) edit(path, value);
+}
+
 }  // namespace
 
 bool is_module_metadata(const Value& entry) {
@@ -36,16 +93,14 @@ bool for_each_child(const Value& value, const std::function<void(const std::stri
   return true;
 }
 
-void for_each_leaf(const Value& value, const std::string& path,
+void for_each_leaf(const Value& value, std::string path,
                    const std::function<void(const std::string&, const Value&)>& visit) {
-  if (const auto* tagged = value.get_if<Tagged>()) {
-    for_each_leaf(tagged->value(), path, visit);
-    return;
-  }
-  const bool is_container = for_each_child(value, [&](const std::string& key, const Value& child) {
-    for_each_leaf(child, child_path(path, key), visit);
-  });
-  if (!is_container) visit(path, value);
+  visit_leaves(value, path, visit);
+}
+
+void edit_leaves(Value& value, std::string path,
+                 const std::function<void(const std::string&, Value&)>& edit) {
+  edit_leaves_at(value, path, edit);
 }
 
 std::string path_of_tensor(const Value& tree, std::size_t id) {
@@ -76,23 +131,9 @@ const Map* entries_in(const Value& value) {
 
 Value map_leaves(const Value& value, const std::string& path,
                  const std::function<Value(const std::string&, const Value&)>& replace) {
-  if (const auto* tagged = value.get_if<Tagged>()) {
-    return Tagged(tagged->tag(), map_leaves(tagged->value(), path, replace));
-  }
-  if (const auto* map = value.get_if<Map>()) {
-    Map mapped;
-    mapped.reserve(map->size());
-    for (const auto& [key, child] : *map) {
-      mapped.set(key, map_leaves(child, child_path(path, to_string(key)), replace));
-    }
-    return mapped;
-  }
-  List items;
-  const bool is_sequence = for_each_child(value, [&](const std::string& key, const Value& child) {
-    items.push_back(map_leaves(child, child_path(path, key), replace));
-  });
-  if (!is_sequence) return replace(path, value);
-  return value.get_if<Tuple>() ? Value(Tuple{std::move(items)}) : Value(std::move(items));
+  Value mapped = value;
+  edit_leaves(mapped, path, [&](const std::string& at, Value& leaf) { leaf = replace(at, leaf); });
+  return mapped;
 }
 
 }  // namespace ckpt::internal

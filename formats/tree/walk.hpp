@@ -26,8 +26,18 @@ bool for_each_child(const Value& value,
                     const std::function<void(const std::string& key, const Value&)>& visit);
 
 // Calls `visit` for every node that is not a container. For a tagged node, it descends into the value.
-void for_each_leaf(const Value& value, const std::string& path,
+void for_each_leaf(const Value& value, std::string path,
                    const std::function<void(const std::string& path, const Value&)>& visit);
+
+// The public interface of a Value has no way to change one in place.
+template <typename T>
+T* edit_if(Value& value) {
+  return const_cast<T*>(value.get_if<T>());
+}
+
+// Like for_each_leaf(), but lets `edit` replace each leaf in place.
+void edit_leaves(Value& value, std::string path,
+                 const std::function<void(const std::string& path, Value&)>& edit);
 
 // Returns the first path of the SavedTensor with this id, or an empty string if the tree has none.
 std::string path_of_tensor(const Value& tree, std::size_t id);

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import time
+from collections.abc import Callable
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -76,6 +77,13 @@ class CudaDevice:
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
+
+    def mark_copies(self) -> Callable[[], None]:
+        try:
+            event: torch.cuda.Event = torch.cuda.current_stream(self._index).record_event()
+        except RuntimeError:  # A card that is full may have no room even for an event.
+            return self.synchronize
+        return event.synchronize
 
     def allocate_pinned(self, size: int) -> _PinnedBuffer | None:
         try:

@@ -273,18 +273,21 @@ class Manager:
         return advice
 
     def _end_step(self, at: Progress, metrics: StepMetrics) -> tuple[Advice, bool]:
-        if not self._has_stepped and self._core.is_open():
+        is_first = not self._has_stepped and self._core.is_open()
+        if is_first:
             self._has_stepped = True
             # The trainer may have called signal.signal() since the Manager was created. This puts our
             # handlers back in front, and they still call the trainer's.
             _core.reclaim_signals(self._core.signals)
-            self._core.warn_of_unstorable_state()
         if self._overlap and self._tracked.has_optimizer:
             self._core.end_hooked_step(self._tracked.has_scaler)
         if self._tensorboard:
             self._tensorboard.poll()
         self._at, self._resumes.has_left_loop = at, False
-        return self._steps.after_step(at, metrics)
+        advice, is_rewind_due = self._steps.after_step(at, metrics)
+        if is_first and not advice.saved:  # A save has warned already.
+            self._core.warn_of_unstorable_state()
+        return advice, is_rewind_due
 
     def before_update(self) -> None:
         """With `overlap`, waits until the snapshot that after_step began has been copied.

@@ -63,6 +63,12 @@ class PythonDevice final : public Device, public Hooks {
     run("copy_to_device", address_of(device), address_of(host), bytes);
   }
 
+  std::function<void()> mark_copies() override {
+    return call_python([&]() -> std::function<void()> {
+      return [hooks = Hooks(object().attr("mark_copies")())] { hooks.run("__call__"); };
+    });
+  }
+
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
     return call_python([&]() -> std::shared_ptr<void> {
       const nb::object buffer = object().attr("allocate_pinned")(bytes);
@@ -80,7 +86,10 @@ class PythonDevice final : public Device, public Hooks {
   }
 };
 
-class PythonStateful final : public Stateful, public internal::ThreadSafeWatch, Hooks {
+class PythonStateful final : public Stateful,
+                             public internal::ThreadSafeWatch,
+                             public internal::ReportsSize,
+                             Hooks {
  public:
   using Hooks::Hooks;
 
@@ -88,6 +97,11 @@ class PythonStateful final : public Stateful, public internal::ThreadSafeWatch, 
 
   Value capture() override {
     return call_python([&] { return to_value(object().attr("capture")()); });
+  }
+
+  internal::TensorBytes tensor_bytes() override {
+    const auto [replicated, own] = call<std::pair<std::uint64_t, std::uint64_t>>("tensor_bytes");
+    return {replicated, own};
   }
 
   Devices devices() override {

@@ -7,6 +7,7 @@
 #include "single_saves.hpp"
 #include "store.hpp"
 #include "tree.hpp"
+#include "viewer.hpp"
 
 NB_MODULE(_core, module) {
   using namespace ckpt::python;
@@ -14,6 +15,7 @@ NB_MODULE(_core, module) {
   translate_errors();
   bind_hooks(module);
   bind_tree(module);
+  bind_viewer(module);
   bind_manager(module);
   bind_single_saves(module);
   bind_store(module);

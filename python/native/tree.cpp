@@ -14,11 +14,6 @@
 namespace ckpt::python {
 namespace {
 
-struct OwnedView {
-  TensorView view;
-  nb::object owner;
-};
-
 class ToValue {
  public:
   explicit ToValue(nb::handle root) : root_(make_ref(nb::borrow(root))) {}
@@ -30,6 +25,8 @@ class ToValue {
       view.owner = root_;
       return view;
     }
+    if (nb::isinstance<OwnedViews>(node))
+      return std::exchange(nb::inst_ptr<OwnedViews>(node)->tree, {}).value();
     if (node.is_none()) return {};
     if (nb::isinstance<nb::bool_>(node)) return nb::cast<bool>(node);
     if (nb::isinstance<nb::int_>(node)) return nb::cast<std::int64_t>(node);

@@ -9,6 +9,17 @@
 // Tagged, TensorView and SavedTensor. The Python package turns all other types into these.
 namespace ckpt::python {
 
+// Python's TensorView.
+struct OwnedView {
+  TensorView view;
+  nb::object owner;
+};
+
+// Python's TensorViews: a container of views that is converted already. to_value() takes it, and only once.
+struct OwnedViews {
+  std::optional<Value> tree;
+};
+
 // Python holds a Device through this.
 struct DeviceHandle {
   std::shared_ptr<Device> device;

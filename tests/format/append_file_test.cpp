@@ -12,7 +12,7 @@ TEST_CASE("what many threads append is where they were told, or all of them hear
   std::vector<std::uint64_t> offsets(130);
   const auto write = [&](FileSystem& disk, const fs::path& path) {
     HostBuffer ring;
-    AppendFile file(disk, path, ring, frugal);
+    AppendFile file(disk, path, ring, frugal ? 0 : 24 << 20, frugal);
     parallel_for(offsets.size(), 9,
                  [&](std::size_t job, std::size_t) { offsets[job] = file.append(bytes_of(record(job))); });
     return file.finish();

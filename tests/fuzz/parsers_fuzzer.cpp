@@ -2,6 +2,7 @@
 #include <cerrno>
 #include <map>
 
+#include "base/cgroup.hpp"
 #include "base/names.hpp"
 #include "formats/native/index.hpp"
 #include "formats/native/manifest.hpp"
@@ -9,7 +10,6 @@
 #include "formats/text/time.hpp"
 #include "formats/text/units.hpp"
 #include "fuzz.hpp"
-#include "health/cgroup.hpp"
 #include "health/visible_gpus.hpp"
 #include "retention/policy_text.hpp"
 #include "store/batch_sizes.hpp"
@@ -84,7 +84,7 @@ void fuzz_text(std::string_view input) {
   is_checkpoint_file(input);
   step_in_name(input);
   visible_gpus(std::string(input).c_str(), {"GPU-ab", std::nullopt, "GPU-ac"});
-  find_memory_cgroup(input, input);
+  find_cgroup("memory", input, input);
   const std::string escaped = escape_for_terminal(input);
   require(escape_for_terminal(escaped) == escaped && escaped.find('\x1b') == std::string::npos);
 }

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <cstring>
 #include <thread>
 
@@ -8,7 +10,8 @@ namespace {
 
 constexpr std::size_t mebibyte = 1 << 20;
 
-// Counts the memory that is pinned for it, and the calls that come from another thread than its maker's.
+// Counts the staging memory that is pinned for it, and the calls that come from another thread than its
+// maker's.
 struct PinningDevice final : Device {
   std::string name() const override { return "pinning"; }
   void note_call() { foreign_calls += std::this_thread::get_id() != thread ? 1 : 0; }
@@ -22,13 +25,14 @@ struct PinningDevice final : Device {
   }
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
     note_call();
-    pinned += bytes;
-    return nullptr;
+    pinned += bytes > buffer_bytes ? bytes : 0;
+    return can_pin ? std::shared_ptr<void>(std::malloc(bytes), std::free) : nullptr;
   }
 
   std::thread::id thread = std::this_thread::get_id();
   std::atomic<int> foreign_calls = 0;
   std::size_t pinned = 0;
+  bool can_pin = false;
 };
 
 // A frozen tensor of 8 MiB, and one of 32 MiB whose values tell the step.
@@ -52,6 +56,12 @@ struct LargeState {
   std::vector<float> frozen = std::vector<float>(2 * mebibyte, 7);
   std::vector<float> trained = std::vector<float>(8 * mebibyte);
 };
+
+std::size_t resident_bytes() {
+  std::size_t all = 0, resident = 0;
+  std::ifstream("/proc/self/statm") >> all >> resident;
+  return resident * static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+}
 
 }  // namespace
 
@@ -111,9 +121,74 @@ TEST_CASE("the ranks of one host share the room for staging") {
     trainer.resume();
     large.fill(ranks->rank());
     trainer.train_to(1);
-    staged += large.device->pinned - window_bytes;
+    staged += large.device->pinned;
     large.fill(-1);
     expect(trainer.resume() == 1 && large.holds(ranks->rank()));
   });
   CHECK(staged == 96 * mebibyte);
+}
+
+TEST_CASE("the memory for a run's first save is touched in the background, also after a resume") {
+  const TempDir temp;
+  for (const std::int64_t step : {1, 2}) {
+    ToyTrainer trainer(temp.path, {.every = 1});
+    LargeState large(trainer.manager, false);
+    const std::size_t before = resident_bytes();
+    trainer.resume();
+    for (int tries = 0; tries < 60'000 && resident_bytes() < before + 36 * mebibyte; ++tries)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    CHECK(resident_bytes() >= before + 36 * mebibyte);
+    large.fill(step);
+    trainer.train_to(step);
+    large.fill(-1);
+    CHECK((trainer.resume() == step && large.holds(step)));
+  }
+}
+
+TEST_CASE(
+    "pinned memory for the first save is taken a share in each step before it, on the training thread") {
+  const TempDir temp;
+  ToyTrainer trainer(temp.path, {.every = 100});
+  const auto device = std::make_shared<PinningDevice>();
+  device->can_pin = true;
+  // These zeros take no memory, because they are never read.
+  const std::shared_ptr<void> zeros(std::calloc(190, mebibyte), std::free);
+  trainer.manager.track("large", state_of(TensorView{zeros.get(), DType::uint8, {190 << 20}, {}, device}));
+  std::vector<std::size_t> pinned;
+  for (trainer.resume(); trainer.at.step < 4; trainer.train_to(trainer.at.step + 1))
+    pinned.push_back(device->pinned / mebibyte);
+  CHECK(pinned == std::vector<std::size_t>{64, 128, 192, 192});
+  CHECK(device->foreign_calls == 0);
+}
+
+TEST_CASE("no memory is prepared that a save would not use, or that the host can hardly spare") {
+  const std::string reason = GENERATE("", "async", "limit", "host");
+  const TempDir temp;
+  write_text(temp / "proc/meminfo",
+             fmt::format("MemTotal: 1024000 kB\nMemAvailable: {} kB\n", reason == "host" ? 307200 : 1000000));
+  ToyTrainer trainer(Context{temp / "run"},
+                     {.every = 9,
+                      .async = reason != "async",
+                      .max_staging_bytes = (reason == "limit" ? 20 : 100) * mebibyte},
+                     100, {.root = temp.path});
+  const LargeState large(trainer.manager, true);
+  trainer.resume();
+  trainer.train_to(3);
+  CHECK(large.device->pinned == (reason.empty() ? 64 * mebibyte : 0));
+}
+
+TEST_CASE("a state that can't be captured at any time is not captured before the first step") {
+  struct Touchy final : Stateful {
+    Value capture() override { return ++captures; }
+    Devices devices() override { return {}; }
+    void check(const Value& /*saved*/, Check& /*check*/) override {}
+    void restore(const Value& /*saved*/, Loader& /*loader*/) override {}
+    int captures = 0;
+  };
+  const TempDir temp;
+  ToyTrainer trainer(temp.path, {.every = 9});
+  const auto touchy = std::make_shared<Touchy>();
+  trainer.manager.track("touchy", touchy);
+  trainer.resume();
+  CHECK(touchy->captures == 0);
 }

@@ -19,6 +19,9 @@ class StandInGpu(_cuda.CudaDevice):
         for name in ("synchronize", "empty_cache", "reset_peak"):
             setattr(self, name, lambda name=name: self.calls.append(name))
 
+    def mark_copies(self):
+        return lambda: self.calls.append("event")
+
     def allocate_pinned(self, size):
         buffer = torch.empty(size, dtype=torch.uint8)
         buffer.address = buffer.data_ptr()
@@ -66,7 +69,7 @@ def test_device_memory_is_copied_both_ways_and_watched(tmp_path, caplog, monkeyp
         for tensor in tensors.values():
             tensor.zero_()
         manager.resume()
-    assert "cuda:0" in gpu.calls
+    assert {"cuda:0", "event"} <= set(gpu.calls)
     for state in (tensors, ckpt.load(tmp_path, 0)):
         assert_same(state, expected)
 

@@ -93,10 +93,9 @@ def test_names_in_released_pickles_still_load(module: str) -> None:
         assert public.get(name, loaded) is loaded
 
 
-def test_the_fast_encoder_views_the_same_tensors_as_the_general_one(monkeypatch: pytest.MonkeyPatch) -> None:
-    """encode_fast repeats the conditions of is_viewable for speed, so the two could drift apart."""
+def test_the_extension_views_the_same_tensors_as_the_package() -> None:
+    """The Viewer repeats the conditions of is_viewable for speed, so the two could drift apart."""
     dense, complex_ = torch.ones(2, 3), torch.ones(2, dtype=torch.complex64)
-    monkeypatch.setattr(tensors, "encode", lambda _tensor: None)
     for tensor in (
         dense,
         dense.T,
@@ -104,9 +103,10 @@ def test_the_fast_encoder_views_the_same_tensors_as_the_general_one(monkeypatch:
         dense.to("meta"),
         dense.to_sparse(),
         dense.to_sparse_csr(),
+        dense.to_mkldnn() if torch.backends.mkldnn.is_available() else dense,
         torch.quantize_per_tensor(dense, 0.5, 0, torch.qint8),
         torch.nested.nested_tensor([dense, dense[:1]]),
         complex_.conj(),
         complex_.conj().imag,
     ):
-        assert (tensors.encode_fast(tensor, 0) is not None) == tensors.is_viewable(tensor), tensor
+        assert (tensors.VIEWER.view(tensor) is not None) == tensors.is_viewable(tensor), tensor

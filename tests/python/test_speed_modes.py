@@ -154,3 +154,78 @@ def test_single_calls_share_a_frozen_base(tmp_path):
     for info in ckpt.Store(tmp_path).list()[1:]:
         assert info.bytes - info.shared_bytes < 1.1 * adapter.nbytes
     assert_same(ckpt.load(tmp_path), {"base": base, "adapter": adapter})
+
+
+def many_tensors():
+    return {f"t{number}": torch.randn(3, 2) for number in range(300)}
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        torch.randn(4, 5).T,
+        torch.nn.Parameter(torch.ones(2)),
+        torch.tensor([1 + 2j]).conj(),
+        torch.tensor([1 + 2j]).conj().imag,
+        torch.eye(3).to_sparse(),
+        torch.empty(0, 3),
+        "no tensor",
+    ],
+    ids=["transposed", "parameter", "conjugate", "negated", "sparse", "empty", "text"],
+)
+def test_a_container_of_many_tensors_is_stored_like_any_other(tmp_path, odd):
+    state = many_tensors() | {"odd": odd}
+    state["tied"] = state["t0"]
+    ckpt.save(tmp_path, {"dict": state, "list": list(state.values())}, step=1)
+    loaded = ckpt.load(tmp_path)
+    assert list(loaded["dict"]) == list(state)
+    assert loaded["dict"]["tied"].data_ptr() == loaded["list"][0].data_ptr()
+    torch.testing.assert_close(loaded["list"][:300], list(state.values())[:300], rtol=0, atol=0)
+    for it in (loaded["dict"]["odd"], loaded["list"][300]):
+        assert it == odd if isinstance(odd, str) else it.to_dense().equal(odd.to_dense())
+
+
+def test_many_tensors_outlive_their_container_until_they_are_written(tmp_path):
+    class Fresh:
+        def state_dict(self):
+            return {f"t{number}": torch.full((5000,), float(number)) for number in range(300)}
+
+        def load_state_dict(self, state):
+            pass
+
+    with ckpt.Manager(tmp_path, async_=False) as manager:
+        manager.track(fresh=Fresh())
+        manager.save(manager.resume())
+    assert_same(ckpt.load(tmp_path)["fresh"], Fresh().state_dict())
+
+
+def test_a_save_sees_each_change_to_a_modules_structure(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Embedding(3, 2))
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def add_layer():
+        model.append(torch.nn.Linear(2, 1, bias=False))
+        optimizer.add_param_group({"params": model[2].parameters()})
+
+    def swap_layers():
+        model[0], model[1] = model[1], model[0]
+
+    def rename_weight():
+        model[2].kernel = model[2].weight
+        del model[2].weight
+
+    with ckpt.Manager(tmp_path, every=1, overlap=True) as manager:
+        manager.track(model=model, optimizer=optimizer)
+        at = manager.resume()
+        for change in (lambda: None, add_layer, swap_layers, rename_weight):
+            optimizer.step()
+            change()
+            at.advance()
+            manager.after_step(at)
+            manager.wait()
+            saved = ckpt.load(tmp_path)
+            assert_same(saved["model"], dict(model.state_dict()))
+            names = {it: name for name, it in model.named_parameters()}
+            assert [it["param_names"] for it in saved["optimizer"]["param_groups"]] == [
+                [names[it] for it in group["params"]] for group in optimizer.param_groups
+            ]

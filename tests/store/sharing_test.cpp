@@ -119,6 +119,38 @@ TEST_CASE("verify names all that share a bad file, and no later save links to it
   CHECK(step_restored_by({temp.path}) == 5);
 }
 
+TEST_CASE("a shared file is read back when it is first linked, and then at every sixteenth link") {
+  SimulatedFileSystem disk;
+  FrozenTrainer trainer(context_on(disk), orderly({.every = 1}));
+  Steps checked;
+  disk.hook = [&](const auto& it) {
+    if (it.name == "read" && it.path.filename() == shared_name &&
+        !std::ranges::count(checked, trainer.at.step))
+      checked.push_back(trainer.at.step);
+  };
+  trainer.finish(35);
+  disk.hook = nullptr;
+  CHECK(checked == Steps{2, 18, 34});
+}
+
+TEST_CASE("rot in a shared file is found at once after verify has seen it, and else by the schedule") {
+  const bool by_operator = GENERATE(true, false);
+  const TempDir temp;
+  FrozenTrainer trainer({temp.path}, {.every = 1, .async = false});
+  trainer.train_to(3);
+  const fs::path file = folder_of(temp.path, 3) / shared_name;
+  const auto modified = fs::last_write_time(file);
+  flip_bit(file, 5000);
+  fs::last_write_time(file, modified);
+  if (by_operator) Store(temp.path).verify("1");
+  const int mended = by_operator ? 4 : 18;
+  trainer.finish(mended);
+  CHECK_THAT(trainer.warnings.text(), ContainsSubstring("step-00000003 is damaged"));
+  for (const CheckpointInfo& info : Store(temp.path).list(true))
+    CHECK((info.status == Status::ok) == (info.step == mended));
+  CHECK(step_restored_by({temp.path}) == mended);
+}
+
 TEST_CASE("without hard links, or with sharing off, everything is written again") {
   const bool is_off = GENERATE(true, false);
   SimulatedFileSystem disk;

@@ -2,15 +2,15 @@
 
 #include <unistd.h>
 
-#include "health/cgroup.hpp"
+#include "base/cgroup.hpp"
 #include "support/basics.hpp"
 
 // A real memory limit, below this process's own cgroup. Skips the test where one can't be made.
 class MemoryCgroup {
  public:
   explicit MemoryCgroup(std::uint64_t mebibytes) {
-    const auto own =
-        ckpt::internal::find_memory_cgroup(read_text("/proc/self/cgroup"), read_text("/proc/self/mountinfo"));
+    const auto own = ckpt::internal::find_cgroup("memory", read_text("/proc/self/cgroup"),
+                                                 read_text("/proc/self/mountinfo"));
     std::error_code error;
     if (!own.folders.empty()) {
       // In version 2, only the root can have both processes and children with controllers.

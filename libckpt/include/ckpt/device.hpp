@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -60,6 +61,13 @@ class Device {
   virtual std::optional<DeviceMemory> memory() { return std::nullopt; }
   virtual void reset_peak() {}
   virtual void empty_cache() {}
+
+  // Returns a function that waits for the calls of copy_to_host() and copy_to_device() that have been made so
+  // far, as a CUDA event does. If it need not wait for later ones too, the next copy is always under way
+  // while the last one is being compressed, or the next one decoded.
+  virtual std::function<void()> mark_copies() {
+    return [this] { synchronize(); };
+  }
 };
 
 using Devices = std::vector<std::shared_ptr<Device>>;

@@ -53,7 +53,7 @@ struct Options {
   // By default, the only limit is this rank's share of the memory that the host can spare.
   std::optional<std::uint64_t> max_staging_bytes{};
 
-  int threads = 0;  // worker threads; 0 means one per core, up to 8
+  int threads = 0;  // worker threads; 0 means one for each of this rank's cores, up to 32
   Logger log{};
 
   // These two say how often a line is added to events.jsonl, in steps. Zero means never.

@@ -100,6 +100,21 @@ namespace internal {
 // Marks libckpt's own states, whose function from watch() may be called on any thread.
 class ThreadSafeWatch {};
 
+struct TensorBytes {
+  std::uint64_t replicated = 0;  // Every rank holds these, and each writes its share.
+  std::uint64_t own = 0;
+};
+
+// Counts tied tensors once.
+TensorBytes sum_tensor_bytes(const Value& tree);
+
+// libckpt's own states can tell at any time about how much a save would copy.
+class ReportsSize {
+ public:
+  virtual ~ReportsSize() = default;
+  virtual TensorBytes tensor_bytes() = 0;
+};
+
 template <typename T>
 struct Plain;
 

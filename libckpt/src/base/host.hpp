@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
 #include <string>
 
 namespace ckpt::internal {
@@ -13,5 +16,15 @@ struct Host {
   static const Host& current();
   bool operator==(const Host&) const = default;
 };
+
+// Returns how many processes the launcher has started on this host, or 1 if it does not say.
+std::uint64_t local_world_size();
+
+// Returns how many cores this process may run on.
+std::size_t allowed_cores();
+
+// Returns this process's equal share, with the launcher's others on this host, of the host's cores or of its
+// cgroup's quota. `root` holds /proc and /sys.
+std::size_t share_of_cores(std::size_t host_cores, const std::filesystem::path& root = "/");
 
 }  // namespace ckpt::internal

@@ -18,6 +18,7 @@
 #include "formats/text/units.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
+#include "pipeline/strided_copy.hpp"
 #include "pipeline/transfer.hpp"
 
 namespace ckpt::internal {
@@ -51,16 +52,21 @@ class ForeignContents final : public Contents {
 
   void read_into(const TensorReads& reads) override {
     Transfer transfer;
+    HostBuffer buffer;
     for (const auto& [saved, target] : reads) {
       validate(target);
       if (saved.dtype != target.dtype || saved.shape != target.shape)
         fail(ErrorCode::mismatch, "{} can't be read into {}", describe(saved), describe(target));
       const std::uint64_t size = byte_size(saved.dtype, saved.shape);
-      for (std::uint64_t done = 0; done < size; done += window_bytes) {
-        std::array slice{Slice{&target, done, std::min<std::size_t>(window_bytes, size - done)}};
-        transfer.place_in_window(slice);
-        read(saved, done, {slice[0].packed, slice[0].size});
-        transfer.copy(slice, Direction::into_tensor, 1);
+      const bool is_packed = !target.device && is_row_major(target);
+      // A strided tensor on a device is moved whole, or each part would move much of its memory.
+      const std::uint64_t step = streams_well(target) ? stream_bytes : size;
+      for (std::uint64_t done = 0; done < size; done += step) {
+        const std::size_t bytes = std::min(step, size - done);
+        std::byte* packed =
+            is_packed ? static_cast<std::byte*>(target.data) + done : buffer.reserve(step, nullptr);
+        read(saved, done, {packed, bytes});
+        transfer.copy({{Slice{&target, done, bytes, packed}}}, Direction::into_tensor, 1);
       }
     }
   }

@@ -68,6 +68,8 @@ class WritableFile {
   virtual void close() = 0;
 };
 
+inline constexpr std::size_t direct_alignment = 4096;
+
 // An open regular file. Several threads may read it at once.
 class ReadableFile {
  public:
@@ -80,6 +82,13 @@ class ReadableFile {
   virtual void prefetch(std::uint64_t /*offset*/, std::uint64_t /*size*/) {}
   // Drops the file from the page cache, so that the next reads come from the disk.
   virtual void evict() {}
+
+  // The other two may be called only if the first returns true. A read past the cache needs an offset, an
+  // address and a size that are multiples of `direct_alignment`. It returns 0 instead of throwing, and an
+  // ordinary read then tells whether the file is at fault.
+  virtual bool can_bypass_cache() { return false; }
+  virtual bool is_cached(std::uint64_t /*offset*/) { return false; }
+  virtual std::size_t read_past_cache(std::uint64_t /*offset*/, std::span<std::byte> /*buffer*/) { return 0; }
 };
 
 // A lock that is held until this object is destroyed or its process ends. A forked child does not hold it.

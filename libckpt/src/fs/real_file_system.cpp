@@ -1,4 +1,3 @@
-#include <linux/magic.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
@@ -11,6 +10,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -20,6 +20,7 @@
 
 #include "formats/fail.hpp"
 #include "fs/descriptor.hpp"
+#include "fs/direct_reader.hpp"
 #include "fs/file_system.hpp"
 #include "fs/ownership.hpp"
 
@@ -43,14 +44,6 @@ void check(bool succeeded, std::string_view action, const Path& path) {
 
 void check(const boost::system::error_code& error, std::string_view action, const Path& path) {
   if (error) throw SystemError(error.value(), action, path);
-}
-
-// Direct I/O pays on a local disk, where filling the page cache costs as much as compressing the data.
-// Network file systems need the cache to hide their latency.
-bool is_on_local_disk(const Descriptor& file) {
-  struct statfs system{};
-  return ::fstatfs(file.number(), &system) == 0 &&
-         (system.f_type == EXT4_SUPER_MAGIC || system.f_type == XFS_SUPER_MAGIC);
 }
 
 class RealWritableFile final : public WritableFile {
@@ -136,10 +129,21 @@ class RealReadableFile final : public ReadableFile {
 
   void evict() override { ::posix_fadvise(file_.number(), 0, 0, POSIX_FADV_DONTNEED); }
 
+  bool can_bypass_cache() override {
+    std::call_once(has_tried_direct_, [this] { direct_ = DirectReader::open(file_, size_); });
+    return direct_ != nullptr;
+  }
+  bool is_cached(std::uint64_t offset) override { return direct_->is_cached(offset); }
+  std::size_t read_past_cache(std::uint64_t offset, std::span<std::byte> buffer) override {
+    return direct_->read(offset, buffer);
+  }
+
  private:
   Path path_;
   Descriptor file_;
   std::uint64_t size_ = 0;
+  std::once_flag has_tried_direct_;
+  std::unique_ptr<DirectReader> direct_;
 };
 
 class RealFileSystem final : public FileSystem {

@@ -11,11 +11,11 @@
 #include <string_view>
 #include <utility>
 
+#include "base/cgroup.hpp"
 #include "ckpt/error.hpp"
 #include "formats/text/units.hpp"
 #include "fs/files.hpp"
 #include "fs/kernel_files.hpp"
-#include "health/cgroup.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -76,7 +76,7 @@ std::string_view HostProbe::text_of(const std::unique_ptr<ReadableFile>& file) {
 
 void HostProbe::rediscover() {
   const std::string own(text_of(open("/proc/self/cgroup")));
-  const CgroupFolders found = find_memory_cgroup(own, text_of(open("/proc/self/mountinfo")));
+  const CgroupFolders found = find_cgroup("memory", own, text_of(open("/proc/self/mountinfo")));
   is_v2_ = found.is_v2;
   cgroups_.clear();
   for (const Path& folder : found.folders) {

@@ -14,14 +14,13 @@ namespace ckpt::internal {
 namespace {
 
 constexpr std::size_t block_bytes = std::size_t{2} << 20;
-constexpr std::size_t ring_blocks = 12;
-constexpr std::size_t low_memory_ring_blocks = 2;
 
 }  // namespace
 
-AppendFile::AppendFile(FileSystem& fs, const Path& path, HostBuffer& ring, bool low_memory)
+AppendFile::AppendFile(FileSystem& fs, const Path& path, HostBuffer& ring, std::size_t ring_bytes,
+                       bool low_memory)
     : low_memory_(low_memory),
-      filled_(low_memory ? low_memory_ring_blocks : ring_blocks),
+      filled_(std::max<std::size_t>(ring_bytes / block_bytes, 2)),
       ring_(ring.reserve(filled_.size() * block_bytes, nullptr)),
       file_(fs.create(path)) {}
 

@@ -20,8 +20,9 @@ namespace ckpt::internal {
 // Invariant: at most one thread writes at a time, and a block of the ring is not reused until it is written.
 class AppendFile {
  public:
-  // With `low_memory`, the ring is small and almost no page cache is used.
-  AppendFile(FileSystem& fs, const Path& path, HostBuffer& ring, bool low_memory);
+  // With `low_memory`, almost no page cache is used. The ring has about `ring_bytes`, and at least two
+  // blocks.
+  AppendFile(FileSystem& fs, const Path& path, HostBuffer& ring, std::size_t ring_bytes, bool low_memory);
 
   // Returns the offset in the file at which the bytes will be stored.
   std::uint64_t append(ByteSpan bytes);

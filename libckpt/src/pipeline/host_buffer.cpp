@@ -20,9 +20,10 @@ std::shared_ptr<void> map_memory(std::size_t size) {
 }  // namespace
 
 std::byte* HostBuffer::reserve(std::size_t size, Device* device) {
-  if (size > size_ || (device && !for_device_)) {
+  if (!holds(size, device)) {
     *this = {};
     if (device) memory_ = device->allocate_pinned(size);
+    is_pinned_ = memory_ != nullptr;
     if (!memory_) memory_ = map_memory(size);
     size_ = size;
     for_device_ = device != nullptr;

@@ -14,12 +14,18 @@ class HostBuffer {
   // may be lost.
   std::byte* reserve(std::size_t size, Device* device);
 
+  // Whether reserve() would return the present memory.
+  bool holds(std::size_t size, const Device* device) const {
+    return size <= size_ && (!device || for_device_);
+  }
   std::size_t size() const { return size_; }
+  bool is_pinned() const { return is_pinned_; }
 
  private:
   std::shared_ptr<void> memory_;
   std::size_t size_ = 0;
   bool for_device_ = false;
+  bool is_pinned_ = false;
 };
 
 }  // namespace ckpt::internal

@@ -41,19 +41,18 @@ class LateCopy {
   std::optional<std::string> finish(Compare compare);
 
  private:
-  // The checksum of a few places in a host tensor's slice when the copy began. It detects most of the writes
-  // that a framework's version counter misses, also those that end before the slice is copied.
-  struct Sample {
-    Slice slice;
-    std::uint64_t checksum;
-  };
-
   const TensorView* find_changed(Compare compare) const;
 
   const Snapshot& snapshot_;
   std::vector<TensorView> live_;  // In the order of the snapshot's tensors.
   std::vector<Slice> on_host_;
-  std::vector<Sample> samples_;
+
+  // A sample is the checksum of a few places in a slice of a packed host tensor. Samples detect most of the
+  // writes that a framework's version counter misses, also those that end before the slice is copied.
+  std::vector<Slice> sampled_;
+  std::vector<std::uint64_t> samples_;         // Of the live tensors, when the copy began.
+  std::vector<std::uint64_t> copied_samples_;  // Of the copy, once that has ended.
+
   Devices devices_;
   bool uses_devices_ = false;
   std::shared_future<void> host_copy_;

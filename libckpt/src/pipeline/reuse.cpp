@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
 
+#include "base/clock.hpp"
 #include "ckpt/error.hpp"
 #include "formats/native/limits.hpp"
 #include "formats/tree/layout.hpp"
@@ -16,6 +18,10 @@ namespace ckpt::internal {
 namespace {
 
 constexpr std::size_t max_linked_files = 14;
+
+// Reading a shared file back takes longer than all the rest of a save, so it is repeated only this often.
+constexpr int links_between_checks = 16;
+constexpr double seconds_between_checks = 3600;
 
 template <typename Visit>
 void for_each_piece(const Written& written, const Visit& visit) {
@@ -39,6 +45,19 @@ void check_linked_file(FileSystem& fs, const Path& path, std::uint64_t size,
   TensorReader reader({{{files[0].name}, std::move(tensors), Map{}, {}}, std::move(data)}, workers);
   reader.check_stored();
   file->evict();
+}
+
+// Returns the file's last check, counting one more link, or nothing if it is due for another.
+std::optional<FileCheck> standing_check(const EarlierSave& earlier, std::size_t file,
+                                        const FileStatus& status) {
+  const auto found = earlier.written.checks.find(file);
+  if (earlier.is_copied || found == earlier.written.checks.end()) return std::nullopt;
+  FileCheck check = found->second;
+  const bool is_due = ++check.links_since >= links_between_checks ||
+                      steady_seconds() - check.seconds >= seconds_between_checks;
+  const bool was_written_to =
+      status.modified != check.modified || status.size != earlier.written.files[file].size;
+  return is_due || was_written_to ? std::nullopt : std::optional(check);
 }
 
 }  // namespace
@@ -102,7 +121,11 @@ void Reuse::link_files(FileSystem& fs, EarlierSave& earlier, const std::function
     try {
       if (const auto status = fs.status(source); !status || status->is_symlink) continue;
       earlier.is_copied ? copy_file(fs, source, path) : fs.link(source, path);
-      check_linked_file(fs, path, files[file].size, tensors_in(earlier.written, file, false), workers);
+      const FileStatus linked = fs.status(path).value_or(FileStatus{});
+      const std::optional<FileCheck> check = standing_check(earlier, file, linked);
+      if (!check)
+        check_linked_file(fs, path, files[file].size, tensors_in(earlier.written, file, false), workers);
+      now.checks[now.files.size()] = check.value_or(FileCheck{steady_seconds(), linked.modified});
     } catch (const Error& error) {
       earlier.is_damaged |= error.code() == ErrorCode::damaged;
       remove_file_if_there(fs, path);

@@ -39,8 +39,8 @@ class Reuse {
   bool is_worth_a_file() const;
   bool is_unchanged(std::size_t tensor) const { return sources_[tensor] != nullptr; }
 
-  // Links each earlier file that is nearly all unchanged, verifies it by reading it back from the disk, and
-  // adds it to `now`. A file that can't be linked or is damaged is skipped.
+  // Links each earlier file that is nearly all unchanged, and adds it to `now`. The file is read back from
+  // the disk the first time, and then on a schedule. A file that can't be linked or is damaged is skipped.
   void link_files(FileSystem& fs, EarlierSave& earlier, const std::function<Path()>& next_path, Written& now,
                   std::size_t workers);
 

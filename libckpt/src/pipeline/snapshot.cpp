@@ -1,10 +1,9 @@
 #include "pipeline/snapshot.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <functional>
+#include <memory_resource>
 #include <queue>
-#include <ranges>
 #include <string_view>
 #include <tuple>
 #include <unordered_map>
@@ -17,30 +16,42 @@
 #include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
 #include "pipeline/scattered.hpp"
+#include "pipeline/strided_copy.hpp"
 
 namespace ckpt::internal {
 namespace {
 
-// Staging memory comes in slabs, because pinned allocators round sizes up to a power of two. One large buffer
-// could therefore take twice the memory that it needs.
-constexpr std::size_t slab_bytes = std::size_t{64} << 20;
-constexpr std::size_t cache_line = 64;
+// Finds tied tensors. Few tensors start at the same address, so only those are compared in full.
+class Ties {
+ public:
+  Ties(const Snapshot& snapshot, std::size_t count) : snapshot_(snapshot), ids_(count, &memory_) {}
 
-// Calls `place` for each slice, and returns the size of each slab.
-template <typename Place>
-std::vector<std::size_t> lay_out(std::span<const Slice> slices, Place place) {
-  std::vector<std::size_t> slabs;
-  for (std::size_t next = 0; next < slices.size(); ++next) {
-    if (slabs.empty() || slabs.back() + slices[next].size > slab_bytes) slabs.push_back(0);
-    place(next, slabs.size() - 1, slabs.back());
-    slabs.back() += (slices[next].size + cache_line - 1) / cache_line * cache_line;
+  // Returns the position of the snapshot's tensor that `view` is tied to. If there is none, that is the
+  // position which `view` will get.
+  std::size_t id_for(const TensorView& view) {
+    const std::size_t next = snapshot_.tensors.size();
+    if (element_count(view.shape) == 0 || (snapshot_.partition.prepartitioned && view.shard)) return next;
+    for (auto [found, end] = ids_.equal_range(view.data); found != end; ++found) {
+      const TensorView& other = snapshot_.tensors[found->second];
+      const bool is_same_scope = snapshot_.partition.world_size == 1 || other.per_rank == view.per_rank;
+      if (is_same_scope && tie_key(other) == tie_key(view)) return found->second;
+    }
+    ids_.emplace(view.data, next);
+    return next;
   }
-  for (std::size_t& size : slabs) size = std::bit_ceil(size);
-  return slabs;
-}
 
-std::vector<std::size_t> slab_sizes(std::span<const Slice> slices) {
-  return lay_out(slices, [](std::size_t, std::size_t, std::size_t) {});
+ private:
+  const Snapshot& snapshot_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::unordered_multimap<const void*, std::size_t> ids_;
+};
+
+std::size_t count_tensors(const Map& state) {
+  std::size_t count = 0;
+  for (const auto& [name, part] : state)
+    for_each_leaf(part, "",
+                  [&](const std::string&, const Value& leaf) { count += leaf.get_if<TensorView>() ? 1 : 0; });
+  return count;
 }
 
 // Returns, for each tensor, whether this rank writes it. Every rank computes the same assignment. Replicated
@@ -91,87 +102,79 @@ Value take_boxes(Snapshot& snapshot, const std::string& part, const Value& tree)
   });
 }
 
+void cut_into_chunks(Snapshot& snapshot) {
+  std::vector<std::size_t> written;
+  written.reserve(snapshot.tensors.size());
+  for (std::size_t id = 0; id < snapshot.is_written.size(); ++id) {
+    if (!snapshot.is_written[id]) continue;
+    const std::vector<Box> boxes = boxes_to_stream(snapshot.tensors[id]);
+    if (boxes.empty()) written.push_back(id);
+    for (const Box& box : boxes) {
+      TensorView part = part_of(snapshot.tensors[id], box);
+      part.shard = {snapshot.tensors[id].whole_shape(), box.offset};
+      written.push_back(snapshot.tensors.size());
+      snapshot.tensors.push_back(std::move(part));
+      snapshot.wholes.push_back(id);
+    }
+  }
+  std::ranges::sort(written);
+  snapshot.chunks.reserve(written.size());
+  for (const std::size_t id : written) {
+    const TensorView& tensor = snapshot.tensors[id];
+    const std::uint64_t size = byte_size(tensor.dtype, tensor.shape);
+    for (std::uint64_t offset = 0; offset < size; offset += chunk_bytes)
+      snapshot.chunks.push_back({&tensor, offset, std::min<std::size_t>(chunk_bytes, size - offset)});
+    snapshot.bytes += size;
+  }
+}
+
 }  // namespace
 
-std::uint64_t Staging::missing_bytes(std::span<const Slice> slices) const {
-  const std::vector<std::size_t> sizes = slab_sizes(slices);
-  std::uint64_t missing = 0;
-  for (std::size_t slab = 0; slab < sizes.size(); ++slab) {
-    missing += sizes[slab] - std::min(sizes[slab], slab < slabs_.size() ? slabs_[slab].size() : 0);
-  }
-  return missing;
-}
-
-std::span<Slice> Staging::last_that_fit(std::span<Slice> slices, std::uint64_t max_bytes,
-                                        std::uint64_t spare_bytes) const {
-  const auto is_too_early = [&](std::size_t first) {
-    return total_bytes(slices.subspan(first)) > max_bytes ||
-           missing_bytes(slices.subspan(first)) > spare_bytes;
-  };
-  const auto starts = std::views::iota(std::size_t{0}, slices.size());
-  return slices.last(
-      static_cast<std::size_t>(starts.end() - std::ranges::partition_point(starts, is_too_early)));
-}
-
-void Staging::place(std::span<Slice> slices) {
-  const std::vector<std::size_t> sizes = slab_sizes(slices);
-  const Devices devices = devices_of(slices);
-  slabs_.resize(sizes.size());
-  lay_out(slices, [&](std::size_t slice, std::size_t slab, std::size_t offset) {
-    slices[slice].packed =
-        slabs_[slab].reserve(sizes[slab], devices.empty() ? nullptr : devices[0].get()) + offset;
-    slices[slice].buffer = slab;
-  });
-}
-
-Snapshot::Snapshot(const Map& live_state, const Value& run_config, Partition own_partition)
+// Training waits for this, and a state may have many thousands of tensors. So the tree is changed in place,
+// and its views are moved out of it.
+Snapshot::Snapshot(Map live_state, const Value& run_config, Partition own_partition)
     : partition(own_partition), config(run_config) {
-  std::unordered_map<std::string, std::size_t> ids;
+  const std::size_t count = count_tensors(live_state);
+  tensors.reserve(count);
+  Ties ties(*this, count);
   std::unordered_set<std::string> taken_names;
-  const auto number_tensor = [&](const std::string& path, const Value& leaf) -> Value {
+  const auto number_tensor = [&](const std::string& path, Value& leaf) {
     if (leaf.get_if<SavedTensor>()) fail(ErrorCode::invalid_argument, "{}: load it before you save it", path);
-    const auto* view = leaf.get_if<TensorView>();
-    if (!view) return leaf;
+    auto* view = edit_if<TensorView>(leaf);
+    if (!view) return;
     with_context(path, [&] { validate(*view); });
     if (partition.world_size == 1 && !partition.prepartitioned && view->whole_shape() != view->shape)
       fail(ErrorCode::invalid_argument, "{} is a shard, which only all ranks together can save", path);
-    std::string key = partition.prepartitioned && view->shard ? "" : tie_key(*view);
-    if (!key.empty() && partition.world_size > 1 && view->per_rank) key += '!';
-    const std::size_t id = key.empty() ? tensors.size() : ids.try_emplace(key, tensors.size()).first->second;
+    const std::size_t id = ties.id_for(*view);
     if (id < tensors.size()) {
       tensors[id].steady &= view->steady;
-      return SavedTensor{.id = id};
-    }
-    tensors.push_back(*view);
-    if (partition.world_size > 1) {
-      std::string& name = names.emplace_back(path);
-      // Paths can collide: the keys 1 and "1" give the same one.
-      while (!taken_names.insert(name).second) name += "'";
-    }
-    return SavedTensor{.id = id};
-  };
-  for (const auto& [name, value] : live_state) {
-    const std::string part = to_string(name);
-    if (!partition.prepartitioned && is_scattered(value)) {
-      state.set(name, map_leaves(take_boxes(*this, part, value), part, number_tensor));
     } else {
-      state.set(name, map_leaves(value, part, number_tensor));
+      tensors.push_back(std::move(*view));
+      if (partition.world_size > 1) {
+        std::string& name = names.emplace_back(path);
+        // Paths can collide: the keys 1 and "1" give the same one.
+        while (!taken_names.insert(name).second) name += "'";
+      }
     }
+    leaf = SavedTensor{.id = id};
+  };
+  for (const auto& [name, entry] : live_state) {
+    const std::string part = to_string(name);
+    Value value = std::move(const_cast<Value&>(entry));  // `live_state` is this function's own.
+    if (!partition.prepartitioned && is_scattered(value)) value = take_boxes(*this, part, value);
+    edit_leaves(value, part, number_tensor);
+    state.set(name, std::move(value));
   }
   if (tensors.size() > limits::tensors) {
     fail(ErrorCode::invalid_argument, "the state has {} tensors; the limit is {}", tensors.size(),
          limits::tensors);
   }
-  trees = encode_trees(state, config);
-
+  // A Map that is passed as a Value would be copied.
+  Value tree = std::move(state);
+  trees = encode_trees(tree, config);
+  state = std::move(*edit_if<Map>(tree));
   is_written = partition.world_size > 1 ? assign_writes(*this) : std::vector<bool>(tensors.size(), true);
-  for (std::size_t id = 0; id < tensors.size(); ++id) {
-    const std::uint64_t size = is_written[id] ? byte_size(tensors[id].dtype, tensors[id].shape) : 0;
-    for (std::uint64_t offset = 0; offset < size; offset += chunk_bytes) {
-      chunks.push_back({&tensors[id], offset, std::min<std::size_t>(chunk_bytes, size - offset)});
-    }
-    bytes += size;
-  }
+  cut_into_chunks(*this);
 }
 
 void Snapshot::stage(Staging& staging, Transfer& transfer, std::size_t workers) {

@@ -11,7 +11,6 @@
 #include <span>
 #include <utility>
 
-#include "base/parallel.hpp"
 #include "base/work.hpp"
 #include "formats/native/wire.hpp"
 #include "formats/tree/box.hpp"
@@ -26,8 +25,12 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t max_streaming_workers = 8;  // This keeps a streamed save under 64 MiB.
+// These keep a save within 64 MiB beyond its staging memory. Either number of workers outruns any disk.
+constexpr std::size_t max_workers = 16;
+constexpr std::size_t max_streaming_workers = 11;
 constexpr std::size_t low_memory_workers = 2;
+
+constexpr std::uint64_t least_staged_part = std::uint64_t{16} << 20;
 
 }  // namespace
 
@@ -44,8 +47,8 @@ class SnapshotWriter::Pass {
         hashes_(snapshot.chunks.size()) {
     // One worker is added, because one is usually waiting for the disk.
     workers = writer.workers_ > 1 ? writer.workers_ + 1 : 1;
-    writer.scratch_.resize(workers);
-    if (!snapshot.staged) workers = std::min(workers, max_streaming_workers);
+    workers = std::min(workers, snapshot.staged ? max_workers : max_streaming_workers);
+    writer.scratch_.resize(std::max(writer.scratch_.size(), workers));
     if (low_memory) workers = std::min(workers, low_memory_workers);
 
     written.files.emplace_back();
@@ -60,7 +63,8 @@ class SnapshotWriter::Pass {
 
   // Hashes every chunk and looks for NaN, without writing anything.
   void inspect_all() {
-    for_each_job(snapshot_.chunks, false, [&](std::span<const Slice> slices, std::size_t first, Scratch&) {
+    std::vector<Slice> all = snapshot_.chunks;
+    for_each_job(all, false, [&](std::span<const Slice> slices, std::size_t first, Scratch&) {
       for (const Slice& slice : slices) inspect(slice, first++);
     });
     combine_hashes();
@@ -69,11 +73,12 @@ class SnapshotWriter::Pass {
   // Writes the tensors that are `wanted` and not yet in a file. File 0 is written last.
   void write_file(const Path& path, std::size_t file, const std::function<bool(std::size_t)>& wanted) {
     std::vector<Slice> slices;
+    slices.reserve(snapshot_.chunks.size());
     for (const Slice& slice : snapshot_.chunks) {
       if (pieces_of(slice)[0].chunks.empty() && wanted(id_of(slice))) slices.push_back(slice);
     }
     std::vector<Chunk> chunks(slices.size());
-    AppendFile data(fs_, path, writer_.ring_, low_memory_);
+    AppendFile data(fs_, path, writer_.ring_, ring_bytes(), low_memory_);
     data.append(bytes_of(file_header(data_magic)));
     for_each_job(slices, file == 0, [&](std::span<const Slice> own, std::size_t first, Scratch& scratch) {
       std::size_t used = 0, next = first;
@@ -100,10 +105,26 @@ class SnapshotWriter::Pass {
     if (!is_inspected_) combine_hashes();
   }
 
+  // Moves the piece of each box into the record of its tensor.
+  Written finish() {
+    const std::size_t count = snapshot_.is_written.size();
+    for (std::size_t id = count; id < written.tensors.size(); ++id)
+      written.tensors[snapshot_.whole_of(id)].pieces.push_back(std::move(written.tensors[id].pieces[0]));
+    written.tensors.resize(count);
+    return std::move(written);
+  }
+
   Written written;
   std::size_t workers;
 
  private:
+  // Large writes pay only for a large state, and a streamed save needs room for its other buffers.
+  std::size_t ring_bytes() const {
+    if (low_memory_) return 0;
+    return std::clamp<std::size_t>(snapshot_.bytes / 16, 8 * chunk_bytes,
+                                   (snapshot_.staged ? 24 : 16) * chunk_bytes);
+  }
+
   std::size_t id_of(const Slice& slice) const {
     return static_cast<std::size_t>(slice.tensor - snapshot_.tensors.data());
   }
@@ -127,39 +148,23 @@ class SnapshotWriter::Pass {
     is_inspected_ = true;
   }
 
-  // Copies as many leading slices out of the live tensors as the window holds, and returns those.
-  std::span<Slice> fetch(std::span<Slice> slices) {
-    const auto copy = [&] {
-      slices = slices.first(writer_.transfer_.place_in_window(slices));
-      writer_.transfer_.copy(slices, Direction::out_of_tensor, workers);
-    };
-    trainer_ ? trainer_->run(copy) : copy();
-    return slices;
-  }
-
-  // Brings the slices into host memory, a window at a time, and works on them in parallel. Those that are
-  // staged come last, so in the last pass the trainer need not wait for them.
+  // Works on the slices in parallel, and streams those that are not staged. The staged ones come last, so in
+  // the last pass the trainer need not wait for them.
   template <typename Work>
-  void for_each_job(std::vector<Slice> slices, bool is_last_pass, const Work& work) {
-    const auto live = static_cast<std::size_t>(std::ranges::count(slices, nullptr, &Slice::packed));
-    for (std::size_t done = 0; done < slices.size();) {
-      std::span<Slice> window = std::span(slices).subspan(done);
-      if (done < live) {
-        window = fetch(window.first(live - done));
-      } else if (trainer_ && is_last_pass) {
-        snapshot_.release_trainer(*trainer_);
-      }
-      const std::vector<Job> jobs = jobs_for(window);
-      parallel_for(jobs.size(), workers, [&](std::size_t job, std::size_t worker) {
+  void for_each_job(std::span<Slice> slices, bool is_last_pass, const Work& work) {
+    const auto run = [&](std::size_t first, std::size_t end) {
+      const std::span<Slice> part = slices.subspan(first, end - first);
+      writer_.stream_.run(part, Direction::out_of_tensor, workers, [&](Job job, std::size_t worker) {
         std::unique_ptr<Scratch>& scratch = writer_.scratch_[worker];
         if (!scratch) scratch = std::make_unique<Scratch>();
-        const auto [first, end] = jobs[job];
-        work(window.subspan(first, end - first), done + first, *scratch);
+        work(part.subspan(job.first, job.end - job.first), first + job.first, *scratch);
         ++work_counts().disk;
       });
-      done += window.size();
-    }
+    };
+    const auto live = static_cast<std::size_t>(std::ranges::count(slices, nullptr, &Slice::packed));
+    if (live > 0) trainer_ ? trainer_->run([&] { run(0, live); }) : run(0, live);
     if (trainer_ && is_last_pass) snapshot_.release_trainer(*trainer_);
+    run(live, slices.size());
   }
 
   SnapshotWriter& writer_;
@@ -176,7 +181,7 @@ std::uint64_t SnapshotWriter::stage_part(Snapshot& snapshot, std::uint64_t max_b
                                          std::uint64_t spare_bytes) {
   const std::span<Slice> part = staging.last_that_fit(snapshot.chunks, max_bytes, spare_bytes);
   const std::uint64_t bytes = total_bytes(part);
-  if (bytes < window_bytes) return 0;
+  if (bytes < least_staged_part) return 0;
   staging.place(part);
   transfer_.copy(part, Direction::out_of_tensor, workers_);
   return bytes;
@@ -198,7 +203,7 @@ Written SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& fi
                       [&](std::size_t id) { return reuse.is_unchanged(id); });
   }
   pass.write_file(file, 0, [](std::size_t) { return true; });
-  return std::move(pass.written);
+  return pass.finish();
 }
 
 }  // namespace ckpt::internal

@@ -9,6 +9,7 @@
 #include "pipeline/host_buffer.hpp"
 #include "pipeline/late_copy.hpp"
 #include "pipeline/reuse.hpp"
+#include "pipeline/slice_stream.hpp"
 #include "pipeline/snapshot.hpp"
 #include "pipeline/transfer.hpp"
 #include "pipeline/written.hpp"
@@ -48,6 +49,7 @@ class SnapshotWriter {
 
   std::size_t workers_;
   Transfer transfer_;
+  SliceStream stream_;
   HostBuffer ring_;
   std::vector<std::unique_ptr<Scratch>> scratch_;
 };

@@ -1,29 +1,32 @@
 #include "pipeline/tensor_reader.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <deque>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <unordered_set>
 #include <utility>
 
-#include "base/parallel.hpp"
+#include "base/host.hpp"
 #include "base/work.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/walk.hpp"
-#include "fs/files.hpp"
+#include "pipeline/strided_copy.hpp"
 
 namespace ckpt::internal {
 namespace {
 
-constexpr std::uint64_t prefetch_bytes = std::uint64_t{32} << 20;
 constexpr std::uint64_t part_bytes = std::uint64_t{8} << 20;
+
+// These extra threads wait for direct reads, and so keep the disk's queue full.
+constexpr std::size_t waiting_threads = 6;
+constexpr std::size_t max_threads = 24;  // This keeps a restore under 64 MiB.
 
 TensorView allocate(const SavedTensor& saved) {
   const std::uint64_t bytes = byte_size(saved.dtype, saved.shape);
@@ -43,35 +46,34 @@ std::pair<std::uint64_t, std::uint64_t> chunks_holding(const Box& wanted, const 
           chunk_count(static_cast<std::uint64_t>(end) * size_of(dtype))};
 }
 
+// Whether each of the tensor's pieces goes into a compact range of the target's memory.
+bool suits_pieces(const TensorView& target, const TensorRecord& tensor) {
+  return std::ranges::all_of(tensor.pieces, [&](const Piece& piece) {
+    const auto wanted = intersection(box_of(target), {piece.offset, piece.shape});
+    if (!wanted) return true;
+    const TensorView part = part_of(target, *wanted);
+    return wanted->shape == piece.shape ? streams_well(part) : is_row_major(part);
+  });
+}
+
 }  // namespace
 
-// Lists the chunks that one call reads, and tracks how far they have been prefetched. The vectors have one
-// element per chunk.
+// Lists the chunks that one call reads. The vectors have one element per chunk.
 struct TensorReader::Plan {
-  struct Source {
-    std::size_t id;
-    const Piece* piece;
-    const Chunk* chunk;
-
-    bool is_followed_by(const Source& next) const {
-      return piece->file == next.piece->file && chunk->offset + chunk->size == next.chunk->offset;
-    }
-  };
-
   std::deque<TensorView> parts;
-  std::vector<Source> sources;
+  std::vector<StoredChunk> sources;
   std::vector<Slice> slices;
   std::vector<Hash128> hashes;
   bool decodes = true;
-
-  std::mutex mutex;
-  std::size_t prefetched = 0;
-  std::size_t started = 0;
-  std::uint64_t bytes_ahead = 0;
 };
+
+TensorReader::TensorReader(CheckpointFiles files, std::size_t workers)
+    : files_(std::move(files)), workers_(workers), has_other_readers_(local_world_size() > 1) {}
 
 void TensorReader::add_to_plan(Plan& plan, std::size_t id, const TensorView& target) {
   const Box box = box_of(target);
+  // What other ranks read too goes through the page cache, so that the disk delivers it only once.
+  const bool is_ours_alone = !has_other_readers_ || (target.shard && target.shard->copies == 1);
   for (const Piece& piece : index().tensors[id].pieces) {
     const auto wanted = intersection(box, {piece.offset, piece.shape});
     if (!wanted) continue;
@@ -79,62 +81,25 @@ void TensorReader::add_to_plan(Plan& plan, std::size_t id, const TensorView& tar
       read_part(id, piece, *wanted, target);
       continue;
     }
-    const TensorView& part = plan.parts.emplace_back(part_of(target, *wanted));
+    const TensorView& part =
+        wanted->shape == target.shape ? target : plan.parts.emplace_back(part_of(target, *wanted));
     const std::uint64_t size = byte_size(part.dtype, part.shape);
     for (std::size_t chunk = 0; chunk < piece.chunks.size(); ++chunk) {
       const std::uint64_t offset = chunk * chunk_bytes;
-      plan.sources.push_back({id, &piece, &piece.chunks[chunk]});
+      plan.sources.push_back({id, &piece, &piece.chunks[chunk], is_ours_alone && workers_ > 1});
       plan.slices.push_back({&part, offset, std::min<std::size_t>(chunk_bytes, size - offset)});
     }
   }
-  plan.hashes.resize(plan.slices.size());
 }
 
-// Chunks are prefetched explicitly, because the threads read out of order, which defeats the kernel's own
-// read-ahead.
-void TensorReader::prefetch(Plan& plan, std::size_t chunk) {
-  std::unique_lock guard(plan.mutex);
-  const std::size_t first = plan.prefetched;
-  for (; plan.prefetched < plan.sources.size() &&
-         (plan.bytes_ahead < prefetch_bytes || plan.prefetched <= chunk);
-       ++plan.prefetched) {
-    plan.bytes_ahead += plan.sources[plan.prefetched].chunk->size;
-  }
-  for (; plan.started <= chunk; ++plan.started) plan.bytes_ahead -= plan.sources[plan.started].chunk->size;
-  const std::size_t end = plan.prefetched;
-  guard.unlock();
-  for (std::size_t next = first; next < end;) {
-    const Plan::Source& start = plan.sources[next];
-    std::uint64_t size = start.chunk->size;
-    for (++next;
-         next < end && size < chunk_bytes && plan.sources[next - 1].is_followed_by(plan.sources[next]);
-         ++next) {
-      size += plan.sources[next].chunk->size;
-    }
-    files_.data->open(start.piece->file)->prefetch(start.chunk->offset, size);
-  }
-}
-
-void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch) {
-  prefetch(plan, job.end - 1);
+void TensorReader::decode_job(Plan& plan, ChunkFetcher& fetcher, Job job, std::byte* memory,
+                              ChunkDecoder& decoder) {
   ByteSpan buffered;
   for (std::size_t next = job.first; next < job.end; ++next) {
-    const auto [id, piece, chunk] = plan.sources[next];
-    if (buffered.empty()) {  // Small chunks that are adjacent in the file are read in one call.
-      std::size_t size = chunk->size;
-      for (std::size_t last = next + 1;
-           last < job.end && plan.sources[last - 1].is_followed_by(plan.sources[last]) &&
-           size + plan.sources[last].chunk->size <= chunk_bytes;
-           ++last) {
-        size += plan.sources[last].chunk->size;
-      }
-      grow(scratch.stored, size);
-      const std::span<std::byte> buffer(scratch.stored.data(), size);
-      if (read_all(*files_.data->open(piece->file), chunk->offset, buffer) < size) {
-        fail(ErrorCode::damaged, "{} ends within the tensor {}", index().files[piece->file], path_of(id));
-      }
-      buffered = buffer;
-    }
+    const auto [id, piece, chunk, may_bypass_cache] = plan.sources[next];
+    if (buffered.empty()) buffered = fetcher.fetch({next, job.end}, memory);
+    if (buffered.size() < chunk->size)
+      fail(ErrorCode::damaged, "{} ends within the tensor {}", index().files[piece->file], path_of(id));
     const ByteSpan stored = buffered.first(chunk->size);
     buffered = buffered.subspan(chunk->size);
     if (checksum_of(stored) != chunk->checksum) {
@@ -144,17 +109,21 @@ void TensorReader::decode_job(Plan& plan, Job job, Scratch& scratch) {
     if (!plan.decodes) continue;
     const Slice& slice = plan.slices[next];
     Hasher hasher;
-    scratch.decoder.decode(chunk->encoding, stored, slice.size, slice.packed, &hasher);
+    decoder.decode(chunk->encoding, stored, slice.size, slice.packed, &hasher);
     plan.hashes[next] = hasher.hash();
   }
 }
 
-void TensorReader::decode(Plan& plan, std::size_t first, std::size_t count) {
-  const std::vector<Job> jobs = jobs_for(std::span(plan.slices).subspan(first, count));
-  scratch_.resize(workers_);
-  parallel_for(jobs.size(), workers_, [&](std::size_t job, std::size_t worker) {
-    if (!scratch_[worker]) scratch_[worker] = std::make_unique<Scratch>();
-    decode_job(plan, {first + jobs[job].first, first + jobs[job].end}, *scratch_[worker]);
+void TensorReader::decode(Plan& plan) {
+  const bool waits = std::ranges::any_of(plan.sources, &StoredChunk::may_bypass_cache);
+  const std::size_t threads = std::min(workers_ + (waits ? waiting_threads : 0), max_threads);
+  decoders_.resize(std::max(decoders_.size(), threads));
+  std::byte* memory = stored_.reserve(std::bit_ceil(threads * ChunkFetcher::room), nullptr);
+  plan.hashes.resize(plan.slices.size());
+  ChunkFetcher fetcher(*files_.data, plan.sources);
+  stream_.run(plan.slices, Direction::into_tensor, threads, [&](Job job, std::size_t worker) {
+    if (!decoders_[worker]) decoders_[worker].emplace();
+    decode_job(plan, fetcher, job, memory + worker * ChunkFetcher::room, *decoders_[worker]);
     ++work_counts().disk;
   });
 }
@@ -180,7 +149,7 @@ void TensorReader::expect(const Plan& plan) {
   if (!files_.data->has_remote()) return;
   std::vector<std::pair<std::size_t, const Chunk*>> chunks;
   chunks.reserve(plan.sources.size());
-  for (const Plan::Source& source : plan.sources) chunks.emplace_back(source.piece->file, source.chunk);
+  for (const StoredChunk& source : plan.sources) chunks.emplace_back(source.piece->file, source.chunk);
   files_.data->expect(chunks);
 }
 
@@ -216,15 +185,31 @@ void TensorReader::read(const TensorReads& reads) {
   Plan plan;
   std::unordered_set<std::string> targets;
   for (const auto& [wanted, target] : reads) {
-    if (targets.insert(tie_key(target)).second) add_to_plan(plan, wanted.id, target);
+    if (!targets.insert(tie_key(target)).second) continue;
+    if (target.device && !suits_pieces(target, index().tensors[wanted.id])) {
+      read_by_way_of_host(wanted.id, target);
+    } else {
+      add_to_plan(plan, wanted.id, target);
+    }
   }
-  for (std::size_t done = 0; done < plan.slices.size();) {
-    const std::size_t count = transfer_.place_in_window(std::span(plan.slices).subspan(done));
-    decode(plan, done, count);
-    transfer_.copy(std::span(plan.slices).subspan(done, count), Direction::into_tensor, workers_);
-    done += count;
-  }
+  decode(plan);
   check_hashes(plan);
+}
+
+// Each chunk would otherwise move much of the target's memory to the host and back.
+void TensorReader::read_by_way_of_host(std::size_t id, const TensorView& target) {
+  const std::uint64_t size = byte_size(target.dtype, target.shape);
+  HostBuffer buffer;
+  const TensorView packed{.data = buffer.reserve(size, nullptr),
+                          .dtype = target.dtype,
+                          .shape = target.shape,
+                          .shard = target.shard};
+  Plan plan;
+  add_to_plan(plan, id, packed);
+  decode(plan);
+  check_hashes(plan);
+  transfer_.copy({{Slice{&target, 0, size, static_cast<std::byte*>(packed.data)}}}, Direction::into_tensor,
+                 1);
 }
 
 void TensorReader::read_chunks(std::size_t id, const Piece& piece, std::uint64_t first_byte,
@@ -235,9 +220,8 @@ void TensorReader::read_chunks(std::size_t id, const Piece& piece, std::uint64_t
     plan.slices.push_back(
         {nullptr, first_byte + done, std::min(chunk_bytes, packed.size() - done), packed.data() + done});
   }
-  plan.hashes.resize(plan.slices.size());
   expect(plan);
-  decode(plan, 0, plan.slices.size());
+  decode(plan);
 }
 
 // Decodes the chunks that hold the wanted elements, a few at a time, and copies those elements into `target`.
@@ -288,15 +272,17 @@ void TensorReader::read_range(std::size_t id, std::uint64_t first_byte, std::spa
 
 void TensorReader::plan_all(Plan& plan) {
   files_.data->check_all();
-  for (std::size_t id = 0; id < index().tensors.size(); ++id)
-    add_to_plan(plan, id, {.dtype = index().tensors[id].dtype, .shape = index().tensors[id].shape});
+  for (std::size_t id = 0; id < index().tensors.size(); ++id) {
+    const TensorRecord& tensor = index().tensors[id];
+    add_to_plan(plan, id, plan.parts.emplace_back(TensorView{.dtype = tensor.dtype, .shape = tensor.shape}));
+  }
   expect(plan);
 }
 
 void TensorReader::verify() {
   Plan plan;
   plan_all(plan);
-  decode(plan, 0, plan.slices.size());
+  decode(plan);
   check_hashes(plan);
 }
 
@@ -304,7 +290,7 @@ void TensorReader::check_stored() {
   Plan plan;
   plan.decodes = false;
   plan_all(plan);
-  decode(plan, 0, plan.slices.size());
+  decode(plan);
 }
 
 Value load_tensors(const Value& saved, const std::function<void(const TensorReads&)>& read) {

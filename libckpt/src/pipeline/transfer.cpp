@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <functional>
 #include <string>
 #include <utility>
@@ -10,63 +9,32 @@
 #include "base/parallel.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/chunk_codec.hpp"
+#include "formats/simd.hpp"
 #include "formats/tree/layout.hpp"
+#include "pipeline/strided_copy.hpp"
 
 namespace ckpt::internal {
 namespace {
 
-constexpr std::size_t bounce_bytes = std::size_t{8} << 20;
-
 std::byte* start_of(const Slice& slice) { return static_cast<std::byte*>(slice.tensor->data); }
-
-bool is_plain_memory(const Slice& slice) { return !slice.tensor->device && is_row_major(*slice.tensor); }
-
-bool is_in_place(const Slice& slice) {
-  return is_plain_memory(slice) && slice.packed == start_of(slice) + slice.offset;
-}
 
 bool continues(const Slice& first, const Slice& second) {
   return first.tensor == second.tensor && first.offset + first.size == second.offset &&
          first.buffer == second.buffer && first.packed + first.size == second.packed;
 }
 
-void add_joined(std::vector<Slice>& runs, const Slice& slice) {
-  if (!runs.empty() && continues(runs.back(), slice)) {
-    runs.back().size += slice.size;
-  } else {
-    runs.push_back(slice);
+// Returns the slices that belong to device tensors, with neighbours joined so that they take few copies.
+std::vector<Slice> runs_on_devices(std::span<const Slice> slices) {
+  std::vector<Slice> runs;
+  for (const Slice& slice : slices) {
+    if (!slice.tensor->device) continue;
+    if (!runs.empty() && continues(runs.back(), slice)) {
+      runs.back().size += slice.size;
+    } else {
+      runs.push_back(slice);
+    }
   }
-}
-
-void for_each_block(const Slice& slice, const std::function<void(const Block&)>& visit) {
-  const std::size_t element = size_of(slice.tensor->dtype);
-  for_each_block(*slice.tensor, static_cast<std::int64_t>(slice.offset / element),
-                 static_cast<std::int64_t>(slice.size / element), visit);
-}
-
-void copy_block(const Slice& slice, const Block& block, std::byte* strided, Direction direction) {
-  const std::size_t element = size_of(slice.tensor->dtype);
-  std::byte* packed = slice.packed + static_cast<std::size_t>(block.packed_offset) * element;
-  if (direction == Direction::out_of_tensor) {
-    gather(block, element, strided, packed);
-  } else {
-    scatter(block, element, strided, packed);
-  }
-}
-
-std::byte* start_of(const Slice& slice, const Block& block) {
-  return start_of(slice) + static_cast<std::size_t>(block.source_offset) * size_of(slice.tensor->dtype);
-}
-
-void copy_on_host(const Slice& slice, Direction direction) {
-  if (!is_row_major(*slice.tensor)) {
-    for_each_block(slice,
-                   [&](const Block& block) { copy_block(slice, block, start_of(slice, block), direction); });
-  } else if (direction == Direction::out_of_tensor) {
-    std::memcpy(slice.packed, start_of(slice) + slice.offset, slice.size);
-  } else {
-    std::memcpy(start_of(slice) + slice.offset, slice.packed, slice.size);
-  }
+  return runs;
 }
 
 bool fits_its_whole(const TensorView& view) {
@@ -126,6 +94,13 @@ std::uint64_t total_bytes(std::span<const Slice> slices) {
   return bytes;
 }
 
+std::size_t bytes_to_keep_together(const Slice& slice) {
+  const TensorView& tensor = *slice.tensor;
+  if (slice.offset > 0 || !tensor.device || is_row_major(tensor)) return slice.size;
+  const std::uint64_t whole = byte_size(tensor.dtype, tensor.shape);
+  return whole <= buffer_bytes ? whole : slice.size;
+}
+
 std::vector<Job> jobs_for(std::span<const Slice> slices) {
   std::vector<Job> jobs;
   std::size_t bytes = 0;
@@ -140,79 +115,66 @@ std::vector<Job> jobs_for(std::span<const Slice> slices) {
   return jobs;
 }
 
+void copy_host_slices(std::span<const Slice> slices, Direction direction) {
+  for (const Slice& slice : slices) {
+    if (slice.tensor->device || !slice.packed) continue;
+    std::byte* live = start_of(slice) + slice.offset;
+    if (!is_row_major(*slice.tensor)) {
+      copy_strided_on_host(slice, direction);
+    } else if (slice.packed == live) {
+      continue;
+    } else if (direction == Direction::out_of_tensor) {
+      copy_past_cache(slice.packed, live, slice.size);
+    } else {
+      copy_past_cache(live, slice.packed, slice.size);
+    }
+  }
+  finish_copies_past_cache();
+}
+
 void start_copies_aside(std::span<const Slice> slices) {
-  std::vector<Slice> runs;
-  for (const Slice& slice : slices) add_joined(runs, slice);
+  const std::vector<Slice> runs = runs_on_devices(slices);
   for (const auto& device : devices_of(runs)) device->synchronize();
   for (const Slice& run : runs)
     run.tensor->device->copy_to_host_aside(run.packed, start_of(run) + run.offset, run.size);
 }
 
-std::size_t Transfer::place_in_window(std::span<Slice> slices) {
-  std::size_t used = 0;
-  std::size_t count = 0;
-  for (; count < slices.size(); ++count) {
-    if (is_plain_memory(slices[count])) continue;
-    if (used + slices[count].size > window_bytes) break;
-    used += slices[count].size;
-  }
-  const Devices devices = devices_of(slices.first(count));
-  std::byte* next =
-      used > 0 ? window_.reserve(window_bytes, devices.empty() ? nullptr : devices[0].get()) : nullptr;
-  for (Slice& slice : slices.first(count)) {
-    slice.packed =
-        is_plain_memory(slice) ? start_of(slice) + slice.offset : std::exchange(next, next + slice.size);
-  }
-  return count;
+void wait_for_copies(const CopyMarks& marks) {
+  for (const auto& wait : marks) wait();
 }
 
-// A framework would pack a strided tensor on the device, which takes device memory. This fetches the whole
-// range that holds the elements instead, and packs them on the host.
-void Transfer::copy_on_device(const Slice& slice, Direction direction) {
-  Device& device = *slice.tensor->device;
-  if (is_row_major(*slice.tensor)) {
-    std::byte* start = start_of(slice) + slice.offset;
-    if (direction == Direction::out_of_tensor) {
-      device.copy_to_host(slice.packed, start, slice.size);
+void Transfer::start_copies(std::span<const Slice> slices, Direction direction) {
+  for (const Slice& run : runs_on_devices(slices)) {
+    if (!is_row_major(*run.tensor)) {
+      copy_strided_on_device(run, direction, bounce_);
+    } else if (direction == Direction::out_of_tensor) {
+      run.tensor->device->copy_to_host(run.packed, start_of(run) + run.offset, run.size);
     } else {
-      device.copy_to_device(start, slice.packed, slice.size);
+      run.tensor->device->copy_to_device(start_of(run) + run.offset, run.packed, run.size);
     }
-    return;
   }
-  const std::size_t element = size_of(slice.tensor->dtype);
-  std::byte* bounce = bounce_.reserve(bounce_bytes, &device);
-  for_each_block(slice, [&](const Block& whole) {
-    split_block(whole, static_cast<std::int64_t>(bounce_bytes / element), [&](const Block& block) {
-      const std::size_t span = static_cast<std::size_t>(block.source_span()) * element;
-      device.copy_to_host(bounce, start_of(slice, block), span);
-      device.synchronize();
-      copy_block(slice, block, bounce, direction);
-      if (direction == Direction::out_of_tensor) return;
-      device.copy_to_device(start_of(slice, block), bounce, span);
-      device.synchronize();
-    });
-  });
+}
+
+CopyMarks Transfer::start_device_copies(std::span<const Slice> slices, Direction direction) {
+  start_copies(slices, direction);
+  CopyMarks marks;
+  for (const auto& device : devices_of(slices)) marks.push_back(device->mark_copies());
+  return marks;
 }
 
 void Transfer::copy(std::span<const Slice> slices, Direction direction, std::size_t workers) {
-  std::vector<Slice> on_host;
-  std::vector<Slice> on_device;
-  for (const Slice& slice : slices) {
-    if (slice.tensor->device) {
-      add_joined(on_device, slice);
-    } else if (!is_in_place(slice)) {
-      on_host.push_back(slice);
-    }
-  }
-  const Devices devices = devices_of(on_device);
+  const Devices devices = devices_of(slices);
   // The trainer may have queued work on other streams, which must finish before the copies start.
   for (const auto& device : devices) device->synchronize();
-  for (const Slice& slice : on_device) copy_on_device(slice, direction);
+  start_copies(slices, direction);
 
-  const std::vector<Job> jobs = jobs_for(on_host);
+  std::vector<Job> jobs = jobs_for(slices);
+  const auto slices_of = [&](Job job) { return slices.subspan(job.first, job.end - job.first); };
+  std::erase_if(jobs, [&](Job job) {
+    return std::ranges::all_of(slices_of(job), [](const Slice& it) { return it.tensor->device != nullptr; });
+  });
   parallel_for(jobs.size(), workers, [&](std::size_t job, std::size_t /*worker*/) {
-    for (std::size_t next = jobs[job].first; next < jobs[job].end; ++next)
-      copy_on_host(on_host[next], direction);
+    copy_host_slices(slices_of(jobs[job]), direction);
   });
   for (const auto& device : devices) device->synchronize();
 }

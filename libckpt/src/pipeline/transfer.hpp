@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,8 +13,8 @@
 // Moves bytes between tensors of any layout, on any device, and packed host memory.
 namespace ckpt::internal {
 
-// When a state is not staged whole, this much of it passes through host memory at a time.
-inline constexpr std::size_t window_bytes = std::size_t{16} << 20;
+// The size of each buffer that a state passes through when it is not staged whole.
+inline constexpr std::size_t buffer_bytes = std::size_t{4} << 20;
 
 // A range of a tensor's bytes, counted in row-major order, and the host memory that holds its packed copy.
 struct Slice {
@@ -39,6 +40,11 @@ Devices devices_of(std::span<const Slice> slices);
 
 std::uint64_t total_bytes(std::span<const Slice> slices);
 
+// Any row-major range of a transposed tensor is spread over all of its memory, so on a device it must be
+// moved whole. This returns the room that `slice` needs in a buffer for that: for the first slice of such a
+// tensor, the tensor's size, if that is at most `buffer_bytes`.
+std::size_t bytes_to_keep_together(const Slice& slice);
+
 // A range of consecutive slices that one worker handles.
 struct Job {
   std::size_t first;
@@ -48,25 +54,31 @@ struct Job {
 // Groups consecutive slices into jobs of up to one chunk's bytes, so that small tensors cost little.
 std::vector<Job> jobs_for(std::span<const Slice> slices);
 
+// Copies those of the slices that belong to host tensors, on this thread. It skips a slice whose `packed`
+// points into its own tensor.
+void copy_host_slices(std::span<const Slice> slices, Direction direction);
+
 // Starts copies to the host that run concurrently with the trainer's work. Device::synchronize() waits for
 // them. The slices must belong to row-major tensors on devices.
 void start_copies_aside(std::span<const Slice> slices);
 
-// Copies slices out of and into their tensors, and keeps the host buffers for that between calls.
+// The results of Device::mark_copies(), one for each device.
+using CopyMarks = std::vector<std::function<void()>>;
+void wait_for_copies(const CopyMarks& marks);
+
+// Copies slices out of and into their tensors. It allocates nothing on a device, and keeps its own host
+// buffer between calls.
 class Transfer {
  public:
-  // The copies are complete when this returns. It allocates nothing on a device, and skips slices whose
-  // `packed` points into their own tensor.
+  // Waits for the devices' own work first. The copies are complete when this returns.
   void copy(std::span<const Slice> slices, Direction direction, std::size_t workers);
 
-  // Sets `packed` for as many leading slices as possible, and returns how many. A slice of a row-major host
-  // tensor points into that tensor. The others get room in one buffer of `window_bytes`.
-  std::size_t place_in_window(std::span<Slice> slices);
+  // Starts the copies of those of the slices that belong to device tensors.
+  CopyMarks start_device_copies(std::span<const Slice> slices, Direction direction);
 
  private:
-  void copy_on_device(const Slice& slice, Direction direction);
+  void start_copies(std::span<const Slice> slices, Direction direction);
 
-  HostBuffer window_;
   HostBuffer bounce_;
 };
 

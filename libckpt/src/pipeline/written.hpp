@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string_view>
 #include <vector>
 
@@ -8,6 +9,13 @@
 #include "fs/file_system.hpp"
 
 namespace ckpt::internal {
+
+// Says when a shared file was last read back from the disk.
+struct FileCheck {
+  double seconds = 0;  // by steady_seconds()
+  Timestamp modified{};
+  int links_since = 0;
+};
 
 // Describes the data files that a save has written or linked, and the tensors in them.
 struct Written {
@@ -18,6 +26,8 @@ struct Written {
   // Tensors that a linked file holds but this checkpoint does not use. No tree refers to them. They are
   // listed because every stored byte needs a checksum.
   std::vector<TensorRecord> stale{};
+
+  std::map<std::size_t, FileCheck> checks{};  // By the number of a linked file.
 };
 
 // Writes the index durably, and enters it and the data files in the manifest.

@@ -31,9 +31,4 @@ Partition partition_for(const Context& context, const Options& options) {
   return {static_cast<int>(*rank), static_cast<int>(*size)};
 }
 
-std::uint64_t local_world_size() {
-  const char* text = std::getenv("LOCAL_WORLD_SIZE");
-  return static_cast<std::uint64_t>(std::max(text ? std::strtoll(text, nullptr, 10) : 1, 1LL));
-}
-
 }  // namespace ckpt::internal

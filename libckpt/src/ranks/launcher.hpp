@@ -11,7 +11,4 @@ namespace ckpt::internal {
 // open the store.
 Partition partition_for(const Context& context, const Options& options);
 
-// Returns how many processes the launcher has started on this host, or 1 if it does not say.
-std::uint64_t local_world_size();
-
 }  // namespace ckpt::internal

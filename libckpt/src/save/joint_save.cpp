@@ -18,7 +18,7 @@ namespace {
 
 NamedTensorIds global_tensors_of(const Snapshot& snapshot) {
   NamedTensorIds tensors;
-  for (std::size_t id = 0; id < snapshot.tensors.size(); ++id) {
+  for (std::size_t id = 0; id < snapshot.is_written.size(); ++id) {
     // The leader's per-rank tensors count too, because they stand in the state's main tree.
     if (snapshot.is_written[id] && (snapshot.partition.rank == 0 || is_global(snapshot.tensors[id])))
       tensors.emplace_back(snapshot.names[id], id);

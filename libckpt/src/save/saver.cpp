@@ -160,6 +160,7 @@ void Saver::save(const std::function<Map()>& capture, SaveRequest request) {
     plan_round(*job);
   }
 
+  has_saved_ = true;
   if (job->request.low_memory) release_staging();
   try {
     job->snapshot =
@@ -246,7 +247,10 @@ void Saver::start_write(const std::shared_ptr<Job>& job) {
   is_copying_ = job->gate != nullptr;
   is_at_saved_step_ = true;
   try {
-    under_way_ = std::async(std::launch::async, write_and_log);
+    under_way_ = std::async(std::launch::async, [write_and_log, trainers_core = CoreInUse()] {
+      trainers_core.move_away();
+      write_and_log();
+    });
   } catch (const std::exception&) {
     // There is no thread to be had, or no memory for one. An offer is dropped, because it would have to wait.
     finish_copy();
@@ -345,7 +349,7 @@ SavedFolder Saver::commit(Job& job) {
 
   const auto write_data = [&](const Path& file) -> const Written& {
     if (!job.begun)
-      write_own_data(job, file, may_link ? sharing_.earlier_for(request.metadata.kind) : nullptr);
+      write_own_data(job, file, may_link ? sharing_.earlier_for(context_, request.metadata.kind) : nullptr);
     return job.written;
   };
   SavedFolder saved;

@@ -91,6 +91,8 @@ class Saver {
 
   Publisher& publisher() { return publisher_; }
   Mirroring* mirroring() const { return mirroring_.get(); }  // Null if the run has no mirror.
+  // Returns the staging memory while it may still be prepared, which is until the first save, and else null.
+  Staging* unused_staging() { return options_.async && !has_saved_ ? &snapshot_writer_.staging : nullptr; }
   void release_staging() { snapshot_writer_.staging.release(); }
   double save_seconds() const { return save_seconds_; }  // How long the last write took.
 
@@ -150,6 +152,7 @@ class Saver {
   std::set<std::string> differing_parts_;
 
   std::shared_ptr<Job> job_;  // The last save that went to the background.
+  bool has_saved_ = false;
   bool is_copying_ = false;
   bool is_at_saved_step_ = false;
   bool calls_before_update_ = false;  // The trainer has been seen to call it, and not to leave it out since.

@@ -1,6 +1,7 @@
 #include "save/sharing.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "pipeline/checkpoint_files.hpp"
 #include "store/verify.hpp"
@@ -25,6 +26,16 @@ void reload_earlier(const EarlierSave& earlier, const Context& context, Publishe
   }
 }
 
+// A state.json that can't be read may hide some.
+bool has_new_damage(const Context& context, std::map<std::int64_t, std::string>& known) {
+  try {
+    const auto before = std::exchange(known, read_state(context).value_or(StoreState{}).damage);
+    return !std::ranges::includes(before, known);
+  } catch (const Error&) {
+    return true;
+  }
+}
+
 }  // namespace
 
 void Sharing::look_in(const Catalog& catalog) {
@@ -44,8 +55,10 @@ void Sharing::look_in(const Catalog& catalog) {
   }
 }
 
-EarlierSave* Sharing::earlier_for(Kind kind) {
+EarlierSave* Sharing::earlier_for(const Context& context, Kind kind) {
   if (!earlier_) return nullptr;
+  if (!earlier_->written.checks.empty() && has_new_damage(context, known_damage_))
+    earlier_->written.checks.clear();
   earlier_->is_copied = kind != Kind::minor || earlier_kind_ != Kind::minor;
   return &*earlier_;
 }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <optional>
+#include <string>
 
 #include "pipeline/reuse.hpp"
 #include "save/publisher.hpp"
@@ -19,8 +21,9 @@ class Sharing {
   // Takes the store's newest such checkpoint, unless this process has saved one already.
   void look_in(const Catalog& catalog);
 
-  // Returns null if there is nothing to link to.
-  EarlierSave* earlier_for(Kind kind);
+  // Returns null if there is nothing to link to. If `ckpt verify` has found new damage in the store, the
+  // files will be read back again.
+  EarlierSave* earlier_for(const Context& context, Kind kind);
 
   // Called once `written` is committed. `publisher` is null on every rank but the leader.
   void note_saved(const Context& context, const Path& folder, Kind kind, Written written,
@@ -30,6 +33,7 @@ class Sharing {
   bool is_mirrored_;
   Kind earlier_kind_ = Kind::minor;
   std::optional<EarlierSave> earlier_;
+  std::map<std::int64_t, std::string> known_damage_;
 };
 
 }  // namespace ckpt::internal

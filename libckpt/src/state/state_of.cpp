@@ -13,7 +13,7 @@ using namespace internal;
 namespace {
 
 // A tree that holds only tensors, which are restored in place.
-class TensorTree final : public Stateful {
+class TensorTree final : public Stateful, public internal::ReportsSize {
  public:
   explicit TensorTree(Value tensors) : tensors_(std::move(tensors)) {
     for (const auto& [path, leaf] : leaves_of(tensors_)) {
@@ -24,6 +24,7 @@ class TensorTree final : public Stateful {
   }
 
   Value capture() override { return tensors_; }
+  internal::TensorBytes tensor_bytes() override { return internal::sum_tensor_bytes(tensors_); }
   bool holds_weights() const override { return true; }
 
   void check(const Value& saved, Check& check) override {

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <new>
+#include <unordered_set>
 
 #include "formats/fail.hpp"
 #include "formats/native/index.hpp"
+#include "formats/tree/layout.hpp"
 #include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
 #include "health/out_of_memory.hpp"
@@ -23,11 +25,8 @@ void add_devices_of(const Value& tree, Devices& found) {
   });
 }
 
-Value marked_per_rank(const std::string& /*path*/, const Value& leaf) {
-  if (!leaf.get_if<TensorView>()) return leaf;
-  TensorView view = leaf.as<TensorView>();
-  view.per_rank = true;
-  return view;
+void mark_per_rank(const std::string& /*path*/, Value& leaf) {
+  if (auto* view = internal::edit_if<TensorView>(leaf)) view->per_rank = true;
 }
 
 }  // namespace
@@ -41,6 +40,22 @@ Devices Stateful::devices() {
 }  // namespace ckpt
 
 namespace ckpt::internal {
+
+TensorBytes sum_tensor_bytes(const Value& tree) {
+  TensorBytes bytes;
+  std::unordered_set<const void*> seen;
+  for_each_leaf(tree, "", [&](const std::string& /*path*/, const Value& leaf) {
+    const auto* view = leaf.get_if<TensorView>();
+    if (!view || !seen.insert(view->data).second) return;
+    const std::uint64_t size = checked_byte_size(view->dtype, view->shape).value_or(0);
+    if (view->shard) {
+      bytes.own += size / static_cast<std::uint64_t>(std::max(view->shard->copies, 1));
+    } else {
+      (view->per_rank ? bytes.own : bytes.replicated) += size;
+    }
+  });
+  return bytes;
+}
 
 void Tracked::add(std::string name, std::shared_ptr<Stateful> state, Scope scope) {
   if (is_restored_)
@@ -65,7 +80,8 @@ Map Tracked::capture() {
     Value value = with_context(name, [&] { return state->capture(); });
     add_devices_of(value, found);
     const bool is_own = scope == Scope::per_rank || content_if(value, partial_tag);
-    tree.set(name, is_own ? map_leaves(value, "", marked_per_rank) : std::move(value));
+    if (is_own) edit_leaves(value, "", mark_per_rank);
+    tree.set(name, std::move(value));
   }
   devices_ = std::move(found);
   if (runtime_) tree.set(std::string(rng_name), runtime_->capture_rng(devices_));
@@ -78,6 +94,17 @@ void Tracked::find_devices() {
     for (const auto& device : with_context(name, [&] { return state->devices(); })) add_device(found, device);
   }
   devices_ = std::move(found);
+}
+
+std::uint64_t Tracked::bytes_to_stage(int ranks, bool may_capture) const {
+  std::uint64_t total = 0;
+  for (const auto& [name, state, scope] : parts_) {
+    auto* const reports = dynamic_cast<ReportsSize*>(state.get());
+    if (!reports && !may_capture) continue;
+    const TensorBytes bytes = reports ? reports->tensor_bytes() : sum_tensor_bytes(state->capture());
+    total += bytes.own + bytes.replicated / static_cast<std::uint64_t>(scope == Scope::per_rank ? 1 : ranks);
+  }
+  return total;
 }
 
 std::optional<std::string> Tracked::out_of_memory_cause(const std::exception& error) const {

@@ -41,6 +41,10 @@ class Tracked {
   Map capture();
   void find_devices();
 
+  // Estimates how many bytes a save would copy on one of `ranks` ranks. A state that does not report its size
+  // is counted only if it `may_capture`.
+  std::uint64_t bytes_to_stage(int ranks, bool may_capture) const;
+
   // Returns a function that undoes a failed forward and backward pass.
   std::function<void()> mark() const;
 

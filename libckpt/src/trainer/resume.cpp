@@ -35,6 +35,7 @@ Value read_stored_config(const Context& context, const Team& team, Saver& saver)
 void Resumer::restore_from(TensorReader& reader, const Metadata& metadata, Selection selection) {
   selection.rank = team_.rank();
   selection.is_added_rank = team_.rank() >= (metadata.first_rank_only ? 1 : metadata.at.world_size);
+  if (!team_.is_alone()) reader.expect_other_readers();
   restore(tracked_, reader, selection, context_.log, has_changed_state_);
 }
 

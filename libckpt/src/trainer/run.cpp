@@ -38,6 +38,7 @@ Run::Run(Context context, Options options, Machine machine)
       batch_sizer_(context_, team_, options_.micro_batch_size),
       orders_(context_),
       saver_(context_, options_, team_),
+      first_save_(options_, team_, tracked_, guard_, saver_),
       recorder_(context_, team_, position_, saver_),
       spikes_(context_, options_, saver_.publisher()),
       rewinds_(context_, team_, tracked_),
@@ -176,6 +177,7 @@ Progress Run::restore(const ResumeOptions& options, Resumer::Why why) {
   tracked_.find_devices();
   guard_.watch_devices();
   guard_.expect_new_devices();  // The trainer may still move the model to a GPU.
+  first_save_.note_resume(schedule_.steps_until_safe(at, machine_.seconds(), 0));
   return skip_window(at, std::nullopt).value_or(at);
 }
 
@@ -288,6 +290,7 @@ Run::StepEnd Run::end_step(const Progress& at, const StepInfo& info) {
   const bool saves = stop || !granted.alarm.empty() || !due.empty();
   heartbeat_.note_step(at.step, saves);
   saves ? save_step(granted, due) : life_cycle_.note_advice(false);
+  first_save_.note_step(schedule_.steps_until_safe(at, now, 0));
   if (const double pause = guard_.pause_seconds(); pause > 0 && !stop) machine_.sleep(pause);
   Advice advice{.stop = stop, .saved = saves, .micro_batch_size = batch_sizer_.size()};
   if (!stop && !rewinds) advice.at = skip_window(at, before);

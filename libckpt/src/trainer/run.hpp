@@ -7,6 +7,7 @@
 
 #include "ckpt/manager.hpp"
 #include "trainer/checkpointer.hpp"
+#include "trainer/first_save.hpp"
 #include "trainer/heartbeat_thread.hpp"
 #include "trainer/life_cycle.hpp"
 #include "trainer/micro_batch_runner.hpp"
@@ -111,6 +112,7 @@ class Run {
   BatchSizer batch_sizer_;
   SaveOrders orders_;  // Declared before the Saver, whose thread answers them.
   Saver saver_;
+  FirstSave first_save_;
   Recorder recorder_;
   SpikeWatch spikes_;
   Rewinds rewinds_;

@@ -33,9 +33,9 @@ class SideFaults {
   // names such exceptions here, for the whole process, and they are thrown on.
   using IsInterrupt = bool (*)(const std::exception&);
   static void throw_interrupts(IsInterrupt test);
+  static bool is_interrupt(const std::exception& error);
 
  private:
-  static bool is_interrupt(const std::exception& error);
   void warn_once(std::string_view consequence, std::string_view cause);
 
   Log log_;

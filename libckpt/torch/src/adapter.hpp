@@ -43,8 +43,9 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 // Implements Stateful::watch() with the tensors' version counters. The captured views keep the memory alive.
 std::function<std::optional<std::string>()> watch_versions(NamedTensors tensors);
 
-class TorchState : public Stateful, public ThreadSafeWatch {
+class TorchState : public Stateful, public ThreadSafeWatch, public ReportsSize {
  public:
+  TensorBytes tensor_bytes() final { return sum_tensor_bytes(capture()); }
   std::shared_ptr<Runtime> runtime() final { return torch_runtime(); }
 };
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/AllocatorConfig.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <unistd.h>
@@ -60,6 +61,18 @@ class TorchDevice final : public Device {
 
   void synchronize() override {
     c10::impl::VirtualGuardImpl(device_.type()).synchronizeDevice(device_.index());
+  }
+
+  // Not every kind of device has events.
+  std::function<void()> mark_copies() override {
+    if (!device_.is_cuda()) return Device::mark_copies();
+    try {
+      const auto event = std::make_shared<c10::Event>(device_.type());
+      event->record(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
+      return [event] { event->synchronize(); };
+    } catch (const c10::Error&) {
+      return Device::mark_copies();  // A card that is full may have no room even for an event.
+    }
   }
 
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {

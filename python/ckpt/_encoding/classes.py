@@ -62,7 +62,7 @@ def obstacles(saved: Any, scope: Scope) -> Iterator[tuple[Path, Tagged, str]]:
     """Yields each node that can't be rebuilt, with its path and the reason."""
     dropped: set[int] = set()
     for path, node in nodes_in(saved):
-        if id(node) not in dropped and (reason := _obstacle(node, scope)):
+        if isinstance(node, Tagged) and id(node) not in dropped and (reason := _obstacle(node, scope)):
             if has_tag(node, "torch.Tensor"):  # It becomes a plain tensor, and its attributes are not needed.
                 dropped.update(id(it) for _, it in nodes_in(node))
             yield path, node, reason

@@ -33,6 +33,9 @@ _MAX_OBJECT_DEPTH = _core.MAX_TREE_DEPTH - 10
 # A container is packed if it has about this many values, in at least this many items of its own.
 _PACKED_VALUES, _PACKED_ITEMS = 10_000, 16
 
+# A container of at least this many tensors, and of nothing else, goes to the core in one call.
+_MANY_TENSORS = 256
+
 # LibTorch and the optimizer's adapter read these entries of an optimizer's state as they are in the tree.
 _OPTIMIZER_STRUCTURE = frozenset({"state", "param_groups", "params", "param_names"})
 _MOMENTS = frozenset(
@@ -82,6 +85,14 @@ def _is_long(container: Any) -> bool:
         if type(first) in (list, tuple) and first:
             count, first = count * len(first), first[0]
     return count >= _PACKED_VALUES
+
+
+def _views_of(container: Any) -> _core.TensorViews | None:
+    if "torch" not in sys.modules:
+        return None
+    from .tensors import VIEWER
+
+    return VIEWER.views(container)
 
 
 def _has_versions(state: Any) -> bool:
@@ -163,6 +174,10 @@ class _Encoder:
         return data
 
     def _container(self, container: Any, depth: int, key: Any = None) -> Any:
+        is_plain = self.packs and not (self._in_object or self._in_optimizer)
+        if is_plain and len(container) >= _MANY_TENSORS and (views := _views_of(container)):
+            self._count(nodes=len(container) * (2 if type(container) is dict else 1))
+            return views
         if self.packs and _is_long(container) and not (self._in_optimizer and key in _OPTIMIZER_STRUCTURE):
             plain, dtype = arrays.as_numbers(container)
             packed = _core.pack(plain, _MAX_CONTAINER_DEPTH - depth, _MAX_BYTES - self._bytes)
@@ -225,7 +240,7 @@ class _Encoder:
         return arrays.encode_array(array)
 
     def _tensor(self, tensor: Any, depth: int, key: Any) -> Any:
-        view = _DENSE_TENSORS[type(tensor)](tensor, depth)
+        view = _DENSE_TENSORS[type(tensor)](tensor)
         # A new optimizer has no tensor that shows the strides of a matrix such as a basis from an SVD.
         keeps_details = self._in_object or (self._in_optimizer and key not in _MOMENTS and tensor.ndim == 2)
         return self._with_details(tensor, view, {}) if keeps_details else view
@@ -246,7 +261,7 @@ class _Encoder:
 
             if isinstance(value, torch.Tensor):
                 # PyTorch is optional, so its types are registered only when the first tensor is seen.
-                _DENSE_TENSORS[torch.Tensor] = _DENSE_TENSORS[torch.nn.Parameter] = tensors.encode_fast
+                _DENSE_TENSORS[torch.Tensor] = _DENSE_TENSORS[torch.nn.Parameter] = tensors.encode
                 is_dense = type(value) in _DENSE_TENSORS
                 return self._tensor(value, depth, None) if is_dense else self._subclass(value, depth)
             if (encoded := tensors.encode_constant(value)) is not None:
@@ -338,7 +353,7 @@ def _taken_apart(take_apart: Callable[[Any], dict[str, Any]], value: Any) -> dic
         raise Error("unsupported", f"a {name_of(type(value))} can't be stored: {error}") from None
 
 
-_DENSE_TENSORS: dict[type, Callable[[Any, int], Any]] = {}
+_DENSE_TENSORS: dict[type, Callable[[Any], Any]] = {}
 
 # Encoders are looked up by exact type, because an instance of a subclass would be restored as its base class.
 _ENCODERS: dict[type, Callable[[_Encoder, Any, int], Any]] = {

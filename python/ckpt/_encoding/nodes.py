@@ -51,11 +51,11 @@ def nodes_in(saved: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     elif isinstance(saved, Tagged):
         yield path, saved
         yield from nodes_in(saved.value, path)
-    elif isinstance(saved, _core.SavedTensor | _core.TensorView):
+    elif isinstance(saved, _core.SavedTensor | _core.TensorView | _core.TensorViews):
         yield path, saved
 
 
 def set_per_rank(encoded: Any) -> None:
     for _, node in nodes_in(encoded):
-        if isinstance(node, _core.TensorView):
+        if isinstance(node, _core.TensorView | _core.TensorViews):
             node.set_per_rank()

@@ -36,6 +36,19 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
+# Makes views of the tensors that nearly all states consist of, several times as fast as Python code can.
+VIEWER = _core.Viewer(
+    (torch.Tensor, torch.nn.Parameter),
+    # A quantized tensor's bytes mean nothing without its scales.
+    {
+        it: dtype_name(it)
+        for it in vars(torch).values()
+        if type(it) is torch.dtype and dtype_name(it)[0] != "q"
+    },
+    handle_of,
+)
+
+
 def _constant_named(name: str) -> Any:
     constant = vars(torch).get(name)
     if not isinstance(constant, torch.layout | torch.memory_format | torch.qscheme):
@@ -109,6 +122,8 @@ def same_shape_and_dtype(saved: _core.SavedTensor, tensor: torch.Tensor) -> bool
 
 def view_of(tensor: torch.Tensor) -> _core.TensorView:
     """Returns a view of the tensor's memory. For a DTensor, it is a view of this rank's shard."""
+    if view := VIEWER.view(tensor):
+        return view
     if shards.is_sharded(tensor):
         view = view_of(shards.local_part(tensor))
         view.set_shard(tensor.shape, *shards.position_of(tensor))
@@ -121,6 +136,12 @@ def view_of(tensor: torch.Tensor) -> _core.TensorView:
 
 def devices_of(tensors: Iterable[torch.Tensor]) -> list[_core.Device]:
     return [handle_of(index) for index in dict.fromkeys(it.device.index for it in tensors if it.is_cuda)]
+
+
+def dense_bytes(tensor: torch.Tensor) -> int:
+    """Returns the size of a dense tensor's values, and 0 for any other tensor."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+    return tensor.nbytes if is_dense else 0
 
 
 def _why_unstorable(tensor: torch.Tensor) -> str | None:
@@ -158,29 +179,9 @@ def _quantized_parts(tensor: torch.Tensor) -> dict[str, Any]:
     }
 
 
-def encode_fast(tensor: torch.Tensor, _depth: int) -> Any:
-    """A faster encode() for an object whose type is exactly Tensor or Parameter.
-
-    It repeats is_viewable() and view_of() inline, because it runs for every tensor while training waits for a
-    save. Keep the three in step.
-    """
-    on_cpu = tensor.is_cpu
-    if (
-        tensor.layout is not torch.strided
-        or not (on_cpu or tensor.is_cuda)
-        or tensor.is_quantized
-        or tensor.is_nested
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
-        return encode(tensor)
-    device = None if on_cpu else handle_of(tensor.get_device())
-    return _core.TensorView(
-        tensor, tensor.data_ptr(), dtype_name(tensor.dtype), tensor.shape, tensor.stride(), device
-    )
-
-
 def encode(tensor: torch.Tensor) -> Any:
+    if view := VIEWER.view(tensor):
+        return view
     if is_viewable(tensor):
         return view_of(tensor)
     if reason := _why_unstorable(tensor):

@@ -1,13 +1,14 @@
 """The base class of the state adapters, and the adapter for any object with state_dict()."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from .. import _core
+from .._distributed import shards
 from .._encoding import tensors
 from .._encoding.decode import Decoder, entries_of
 from .._encoding.encode import encode
@@ -22,13 +23,19 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
         yield value
     elif isinstance(value, Mapping | list | tuple | deque) and depth < 8:
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item, depth + 1)
+            if type(item) is torch.Tensor:  # A generator for each of many thousand tensors would be felt.
+                yield item
+            else:
+                yield from tensors_in(item, depth + 1)
 
 
 class State:
     """The Python side of the core's Stateful interface. ckpt/stateful.hpp says what each method must do."""
 
     is_per_rank = False
+
+    # Whether the live tensors are shards, although they are no DTensors.
+    holds_local_shards = False
 
     # Whether `only` and `skip` may choose among the entries of the saved dict.
     has_selectable_entries = False
@@ -46,8 +53,22 @@ class State:
         """Encodes the live state, which tells the active scope the classes that it holds."""
         self.capture()
 
+    def live_tensors(self) -> Iterable[torch.Tensor]:
+        """Returns the tensors that a save would copy, as far as they can be found without side effects."""
+        return ()
+
     def devices(self) -> list[_core.Device]:
-        return []
+        return tensors.devices_of(self.live_tensors())
+
+    def tensor_bytes(self) -> tuple[int, int]:
+        """Returns about how many bytes every rank holds alike, and how many are this rank's own."""
+        replicated = own = 0
+        for tensor in {id(it): it for it in self.live_tensors()}.values():
+            if shards.is_sharded(tensor) or self.holds_local_shards:
+                own += tensors.dense_bytes(shards.local_part(tensor))
+            else:
+                replicated += tensors.dense_bytes(tensor)
+        return replicated, own
 
     def holds_weights(self) -> bool:
         return False
@@ -85,8 +106,8 @@ class StateDictState(State):
         owners = (self.owner.dataset, self.owner.sampler) if self._is_loader else (self.owner,)
         encode([it.state_dict() for it in owners if hasattr(it, "state_dict")])
 
-    def devices(self) -> list[_core.Device]:
-        return tensors.devices_of(tensors_in(self._live()))
+    def live_tensors(self) -> Iterable[torch.Tensor]:
+        return tensors_in(self._live())
 
     def check(self, saved: Any, check: _core.Check) -> None:
         live, entries = self._live(), entries_of(saved)

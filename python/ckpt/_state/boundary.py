@@ -14,7 +14,9 @@ import torch
 from torch import nn
 
 from .._distributed import shards
+from .._encoding.tensors import VIEWER
 from .base import tensors_in
+from .outline import WhileUnchanged
 
 _SAMPLE_SIZE = 64
 
@@ -41,8 +43,12 @@ class _Sample:
         self._get = get
         self._form, self._values = self._take()
 
-    def _take(self) -> tuple[Any, torch.Tensor | None]:
-        if (values := _values_of(self._get())) is None:
+    def _take(self) -> tuple[Any, torch.Tensor | int | None]:
+        """Returns the tensor's form, and the values or a checksum of them."""
+        tensor = self._get()
+        if (digest := VIEWER.sample(tensor, _SAMPLE_SIZE)) is not None:
+            return digest
+        if (values := _values_of(tensor)) is None:
             return None, None
         row = values.view(-1) if values.is_contiguous() else values[(0,) * (values.ndim - 1)]
         sample = row[:: row.numel() // _SAMPLE_SIZE | 1].clone(memory_format=torch.contiguous_format)
@@ -52,6 +58,8 @@ class _Sample:
         form, values = self._take()
         if values is None or self._values is None or form != self._form:
             return False  # FSDP has gathered or cut the tensor, which says nothing about its values.
+        if isinstance(values, int) or isinstance(self._values, int):
+            return values != self._values
         return not torch.equal(values.view(torch.uint8), self._values.view(torch.uint8))
 
 
@@ -68,6 +76,7 @@ class Boundary:
 
     def __init__(self) -> None:
         self._things: list[Any] = []
+        self._walks: list[WhileUnchanged[list[nn.Module]]] = []
         self._weights: list[torch.Tensor] = []
         self._versions: list[int] = []
         self._samples: list[_Sample] = []
@@ -81,10 +90,12 @@ class Boundary:
 
     def watch(self, thing: Any) -> None:
         self._things.append(thing)
+        if isinstance(thing, nn.Module):
+            self._walks.append(WhileUnchanged(thing, list))
         self._weights, self._versions = [], []
 
     def _modules(self) -> Iterator[nn.Module]:
-        return (it for thing in self._things if isinstance(thing, nn.Module) for it in thing.modules())
+        return (it for walk in self._walks for it in walk.get())
 
     def _find_weights(self) -> list[torch.Tensor]:
         found: list[Any] = [it for module in self._modules() for it in module._parameters.values()]
@@ -94,8 +105,8 @@ class Boundary:
             else:
                 found += [it for it in tensors_in(thing) if it.requires_grad and it.is_leaf]
         found = found or [it for it in self._things if isinstance(it, torch.Tensor)]
-        usable = (it for it in found if it is not None and not nn.parameter.is_lazy(it))
-        return list({id(it): it for it in usable if not it.is_inference()}.values())
+        unique = {id(it): it for it in found if it is not None}.values()
+        return [it for it in unique if not nn.parameter.is_lazy(it) and not it.is_inference()]
 
     def _find_bystanders(self) -> set[int]:
         """Finds the parts of a moving average or a teacher that is tracked beside the trained model."""

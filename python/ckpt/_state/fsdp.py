@@ -3,6 +3,7 @@
 It stores what the module's state_dict() would hold without FSDP: the original names and whole shapes.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ def restore_span(saved: Any, span: Span, flat: torch.Tensor, offset: int, loader
 
 
 class FsdpModuleState(State):
+    holds_local_shards = True
     has_selectable_entries = True
 
     def __init__(self, module: nn.Module) -> None:
@@ -90,8 +92,8 @@ class FsdpModuleState(State):
     def holds_weights(self) -> bool:
         return True
 
-    def devices(self) -> list[_core.Device]:
-        return tensors.devices_of([*(it.shard for it in self.spans), *self.module.buffers()])
+    def live_tensors(self) -> Iterable[torch.Tensor]:
+        return [*(it.shard for it in self.spans), *self.module.buffers()]
 
     def capture(self) -> Any:
         captured = {

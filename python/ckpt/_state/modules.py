@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from itertools import chain, product
 from typing import Any
 
@@ -19,6 +19,7 @@ from .._types import Error
 from .base import State, Undo
 from .emptied import EmptiedModule, untied_names
 from .in_place import InPlaceDecoder, InPlaceReads
+from .outline import WhileUnchanged
 from .overlap import FindChanged, SteadyTensors
 from .own_loading import OwnLoading, metadata_to_store
 
@@ -78,15 +79,24 @@ def _backup_of(buffer: torch.Tensor) -> torch.Tensor:
         return buffer.detach().cpu()
 
 
-def _steady_parameters(modules: list[nn.Module]) -> set[int]:
-    """Returns the ids of the parameters that change only in the optimizer's step.
+class _Members:
+    """What a save needs to know of a module's parts. Tensors are known by their ids."""
 
-    That excludes the weights of an embedding with max_norm, which change in the forward pass.
-    """
-    renormalized = (
-        id(it._parameters.get("weight")) for it in modules if vars(it).get("max_norm") is not None
-    )
-    return {id(it) for module in modules for it in module._parameters.values()}.difference(renormalized)
+    def __init__(self, root: nn.Module, modules: list[nn.Module]) -> None:
+        self.modules = modules
+        self.buffers = {id(it) for module in modules for it in module._buffers.values()}
+        self.parameter_names = {id(it): unwrapped_name(root, name) for name, it in root.named_parameters()}
+        self.unwrap = cache(partial(unwrapped_name, root))
+        self._parameters = {id(it) for module in modules for it in module._parameters.values()}
+        self._embeddings = [it for it in modules if "max_norm" in vars(it)]
+
+    def steady_parameters(self) -> set[int]:
+        """Returns the parameters that change only in the optimizer's step.
+
+        That excludes the weights of an embedding with max_norm, which change in the forward pass.
+        """
+        renormalized = (it for it in self._embeddings if it.max_norm is not None)
+        return self._parameters.difference(id(it._parameters.get("weight")) for it in renormalized)
 
 
 def _is_tensor_entry(name: str, value: Any) -> bool:
@@ -118,6 +128,7 @@ class ModuleState(State):
         self._reads = reads
         self._steady = SteadyTensors() if overlap else None
         self._unwrap = partial(unwrapped_name, module)
+        self._members = WhileUnchanged(module, partial(_Members, module))
         self._keeps_vars = _takes_keep_vars(module)
         self._emptied: EmptiedModule | None = None
         self._warned: set[str] = set()
@@ -134,28 +145,25 @@ class ModuleState(State):
 
     def parameter_names(self) -> dict[int, str]:
         """Maps the id() of each parameter to its name. A tied parameter gets its first name."""
-        return {id(it): unwrapped_name(self.module, name) for name, it in self.module.named_parameters()}
+        return self._members.get().parameter_names
 
     def holds_weights(self) -> bool:
         return True
 
-    def devices(self) -> list[_core.Device]:
-        return tensors.devices_of(chain(self.module.parameters(), self.module.buffers()))
+    def live_tensors(self) -> Iterable[torch.Tensor]:
+        return chain(self.module.parameters(), self.module.buffers())
 
     def capture(self) -> Any:
-        state, modules = self._state_dict(), list(self.module.modules())
-        entries = {self._unwrap(name): value for name, value in state.items()}
-        metadata = metadata_to_store(modules, getattr(state, "_metadata", {}), self._unwrap)
+        state, members = self._state_dict(), self._members.get()
+        entries = {members.unwrap(name): value for name, value in state.items()}
+        metadata = metadata_to_store(members.modules, getattr(state, "_metadata", {}), self._unwrap)
         encoded = encode_module_state(entries, metadata)
         # Buffers are saved per rank, because each rank's forward passes update them differently.
-        buffers = {id(it) for module in modules for it in module._buffers.values()}
-        for name, value in entries.items():
-            if isinstance(encoded[name], _core.TensorView) and id(value) in buffers:
-                encoded[name].set_per_rank()
-            elif id(value) in buffers and has_tag(encoded[name], "torch.subclass"):
-                set_per_rank(encoded[name])
+        for node in [encoded[name] for name, it in entries.items() if id(it) in members.buffers]:
+            if isinstance(node, _core.TensorView) or has_tag(node, "torch.subclass"):
+                set_per_rank(node)
         if self._steady:
-            steady = _steady_parameters(modules)
+            steady = members.steady_parameters()
             self._steady.mark((), {name: it for name, it in entries.items() if id(it) in steady}, encoded)
         return encoded
 

@@ -4,7 +4,7 @@ libckpt/torch/src/optimizer.cpp does the same matching for LibTorch. Both are te
 tests/fixtures/optimizer_matching.json.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from .. import _core
 from .._encoding import tensors
 from .._encoding.decode import Decoder, Reader, entries_of
 from .._encoding.encode import encode
-from .base import StateDictState, Undo
+from .base import StateDictState, Undo, tensors_in
 from .in_place import describe_saved
 from .modules import ModuleState, match_names
 from .overlap import FindChanged, SteadyTensors
@@ -119,6 +119,9 @@ class OptimizerState(StateDictState):
                     {**self.owner.defaults, "params": [free[name] for name in it]} for it in added
                 ]
         return groups
+
+    def live_tensors(self) -> Iterable[torch.Tensor]:
+        return tensors_in(getattr(self.owner, "state", None))
 
     def devices(self) -> list[_core.Device]:
         return tensors.devices_of(self._parameters())

@@ -5,7 +5,7 @@ original parameters. So nothing is gathered, and a resume may have any number of
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from .._encoding import tensors
 from .._encoding.decode import Decoder, entries_of
 from .._encoding.encode import encode
 from .._types import Error, Tagged
-from .base import Undo
+from .base import Undo, tensors_in
 from .fsdp import FsdpModuleState, boxes_in, capture_span, restore_span
 from .optimizers import OptimizerState, load_exactly
 
@@ -98,6 +98,8 @@ class _WholeOptimizer:
 
 
 class ShardedOptimizerState(OptimizerState):
+    holds_local_shards = True
+
     def __init__(self, optimizer: Any, modules: list[Any]) -> None:
         if getattr(optimizer, "_overlap_with_ddp", False):
             raise Error(
@@ -112,6 +114,9 @@ class ShardedOptimizerState(OptimizerState):
 
     def _members(self) -> list[_Member]:
         return [it for group in self.owner.members() for it in group]
+
+    def live_tensors(self) -> Iterable[torch.Tensor]:
+        return tensors_in(self._local.state)
 
     def devices(self) -> list[_core.Device]:
         return tensors.devices_of(it for group in self._local.param_groups for it in group["params"])

@@ -1,6 +1,6 @@
 """The state adapters for plain containers, tensors and arrays. All of them restore in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -54,8 +54,8 @@ class ContainerState(State):
     def capture(self) -> Any:
         return encode(_as_builtin(self._container), by_state_dict=True)
 
-    def devices(self) -> list[_core.Device]:
-        return tensors.devices_of(tensors_in(self._container))
+    def live_tensors(self) -> Iterable[torch.Tensor]:
+        return tensors_in(self._container)
 
     def check(self, saved: Any, check: _core.Check) -> None:
         self._reads.prepare()
@@ -137,8 +137,8 @@ class TensorState(State):
     def capture(self) -> Any:
         return encode(tensors.without_subclass(self._tensor))
 
-    def devices(self) -> list[_core.Device]:
-        return tensors.devices_of([self._tensor])
+    def live_tensors(self) -> Iterable[torch.Tensor]:
+        return [self._tensor]
 
     def holds_weights(self) -> bool:
         return self._tensor.requires_grad

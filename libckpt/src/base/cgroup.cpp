@@ -1,4 +1,4 @@
-#include "health/cgroup.hpp"
+#include "base/cgroup.hpp"
 
 #include <algorithm>
 #include <cstddef>
@@ -18,13 +18,15 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
-bool lists_memory(std::string_view names) { return std::ranges::count(split(names, ','), "memory") > 0; }
+bool lists(std::string_view names, std::string_view controller) {
+  return std::ranges::count(split(names, ','), controller) > 0;
+}
 
 // Lines are "4:memory:/job" in version 1 and "0::/job" in version 2.
-std::optional<Path> own_path(std::string_view cgroups, bool is_v2) {
+std::optional<Path> own_path(std::string_view cgroups, std::string_view controller, bool is_v2) {
   for (const std::string_view line : split(cgroups, '\n')) {
     const std::vector<std::string_view> fields = split(line, ':');
-    if (fields.size() < 3 || !(is_v2 ? fields[1].empty() : lists_memory(fields[1]))) continue;
+    if (fields.size() < 3 || !(is_v2 ? fields[1].empty() : lists(fields[1], controller))) continue;
     return Path(line.substr(fields[0].size() + fields[1].size() + 2));
   }
   return std::nullopt;
@@ -43,18 +45,18 @@ std::vector<Path> folders_of(const Path& own, const Path& mount_root, const Path
 
 }  // namespace
 
-CgroupFolders find_memory_cgroup(std::string_view cgroups, std::string_view mounts) {
-  // Version 1 is tried first: if both versions are mounted and it lists the memory controller, version 2
+CgroupFolders find_cgroup(std::string_view controller, std::string_view cgroups, std::string_view mounts) {
+  // Version 1 is tried first: if both versions are mounted and it lists the controller, version 2
   // can't have it.
   for (const bool is_v2 : {false, true}) {
-    const auto own = own_path(cgroups, is_v2);
+    const auto own = own_path(cgroups, controller, is_v2);
     if (!own) continue;
     for (const std::string_view line : split(mounts, '\n')) {
       // The fields are: id parent device root mount-point ... - type source options
       const std::vector<std::string_view> fields = split(line, ' ');
       const auto dash = std::ranges::find(fields, "-");
       if (dash - fields.begin() < 5 || fields.end() - dash < 4) continue;
-      if (is_v2 ? dash[1] == "cgroup2" : dash[1] == "cgroup" && lists_memory(dash[3])) {
+      if (is_v2 ? dash[1] == "cgroup2" : dash[1] == "cgroup" && lists(dash[3], controller)) {
         return {is_v2, folders_of(*own, fields[3], fields[4])};
       }
     }
