@@ -1,6 +1,8 @@
 """Measures libckpt beside torch.save, safetensors, Distributed Checkpoint and ZipNN."""
 
 import argparse
+import gc
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -11,37 +13,74 @@ import torch
 from mirror import measure_mirror
 from savers import CORES, PEERS
 from states import States
+from training import measure_training
 
-EXTRAS = ("memory", "codec", "growth", "busy", "mirror")
-BUSY_STEPS = 5
+from ckpt import _core
+
+EXTRAS = ("first", "overlap", "emergency", "memory", "codec", "growth", "training", "mirror")
+USUAL_EXTRAS = EXTRAS[:5]
+
+# Each of the other peers takes from ten seconds to minutes for one round of 50,000 tensors.
+PEERS_FOR_SMALL = ("torch", "safetensors")
 
 
 def parse_settings() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("--dir", type=Path, default=".", help="on the disk to measure; needs 8 GB")
-    parser.add_argument("--device", default="cpu", help="where the state lives")
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=5)
-    parser.add_argument("--states", nargs="*", choices=States.NAMES, default=States.NAMES)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--extras", nargs="*", choices=EXTRAS, default=EXTRAS)
-    parser.add_argument("--from-scratch", action="store_true", help="download no weights")
-    parser.add_argument("--chart", type=Path, help="draw the first state's times into this picture")
+    add = parser.add_argument
+    add("--dir", type=Path, default=".", help="on the disk to measure; needs five times the state's size")
+    add("--device", default="cpu", help="where the state lives")
+    add(
+        "--instructions",
+        choices=("portable", "avx2", "avx512"),
+        default="avx512",
+        help="use none beyond these",
+    )
+    add("--rounds", type=int, choices=range(1, 100), metavar="N", default=5)
+    add("--seconds", type=float, default=80, help="make fewer rounds of a state that would take longer")
+    add("--states", nargs="*", choices=States.NAMES, default=States.USUAL_NAMES)
+    add("--peers", nargs="*", choices=PEERS, help="by default, all that are quick enough for the state")
+    add("--extras", nargs="*", choices=EXTRAS, default=USUAL_EXTRAS)
+    add("--from-scratch", action="store_true", help="download no weights")
+    add("--chart", type=Path, help="draw the first state's times into this picture")
     return parser.parse_args()
 
 
+def measure_state(states: States, name: str, settings: argparse.Namespace, work: Path) -> rounds.Results:
+    state = getattr(states, name)()
+    peers = settings.peers
+    if peers is None:
+        peers = list(PEERS_FOR_SMALL if name == "small" else PEERS)
+    gc.collect()
+    gc.freeze()  # Collections between the rounds would otherwise take longer than the rounds.
+    results = rounds.compare(state, peers, settings.rounds, settings.seconds, work)
+    count = min(results.rounds, 3)
+    if "first" in settings.extras:
+        rounds.add_first_saves(state, count, work, results)
+    if "overlap" in settings.extras:
+        rounds.add_overlapped(state, results.rounds, work, results)
+    if "emergency" in settings.extras:
+        rounds.add_emergency(state, count, work, results)
+    if "memory" in settings.extras:
+        rounds.add_memory(state, work, results)
+    if "codec" in settings.extras:
+        rounds.add_codecs(state, "zipnn" in peers, settings.instructions, work, results)
+    figures.print_seconds(name, results)
+    if "training" in settings.extras and state.train_step:
+        measure_training(state, min(settings.rounds, 3), work)
+    gc.unfreeze()
+    return results
+
+
 def measure(settings: argparse.Namespace, work: Path) -> None:
+    instructions = _core.limit_instructions(settings.instructions)
+    if settings.instructions != "avx512":  # PyTorch reads this at its first operation.
+        os.environ["ATEN_CPU_CAPABILITY"] = "avx2" if instructions == "avx2" else "default"
     states = States(settings.device, pretrained=not settings.from_scratch)
-    print(f"{CORES} cores, PyTorch {torch.__version__}, {settings.device}, {settings.rounds} rounds")
-    results = {}
-    for name in settings.states:
-        state = getattr(states, name)()
-        results[name] = result = rounds.compare(state, settings.peers, settings.rounds, work)
-        rounds.add_overlapped(state, settings.rounds, work, result)
-        if "memory" in settings.extras:
-            rounds.add_memory(state, work, result)
-        if "codec" in settings.extras:
-            rounds.add_codecs(state, "zipnn" in settings.peers, settings.rounds, work, result)
-        figures.print_seconds(name, result)
+    device = (
+        torch.cuda.get_device_name(settings.device) if settings.device.startswith("cuda") else settings.device
+    )
+    print(f"{CORES} cores with {instructions}, PyTorch {torch.__version__}, {device}")
+    results = {name: measure_state(states, name, settings, work) for name in settings.states}
     if results:
         figures.print_table(results)
     if settings.chart:
@@ -53,12 +92,6 @@ def measure(settings: argparse.Namespace, work: Path) -> None:
         ):
             save, restore = rounds.growth(states.small(*small), states.small(*large), settings.rounds, work)
             print(f"ten times the {what}: {save:.1f}x the time to durable, {restore:.1f}x to restore")
-    if "busy" in settings.extras:
-        times = rounds.busy_run(states.float32(), BUSY_STEPS, settings.rounds, work)
-        for name, series in times.items():
-            print(
-                f"{BUSY_STEPS} real steps, {name}: {series} s, {series.median / times['no save'].median:.2f}x"
-            )
     if "mirror" in settings.extras:
         measure_mirror(states.float32(), states.lora(), settings.rounds, work)
 

@@ -37,13 +37,23 @@ def _rates(who: str) -> Callable[[Results], str]:
     )
 
 
+def _disk_speeds(results: Results) -> str:
+    written = results.new_bytes / _median(results, "durable", "raw write")
+    return f"{written / 1e9:.1f}, {results.sizes['libckpt'] / _median(results, 'cold', 'raw read') / 1e9:.1f}"
+
+
 ROWS: dict[str, Callable[[Results], str]] = {
     "GB of tensors": lambda it: f"{it.raw_bytes / 1e9:.2f}",
+    "rounds": lambda it: str(it.rounds),
+    "the disk's raw write and read, GB/s": _disk_speeds,
     "blocked / a plain copy": _ratio("blocked", "plain copy"),
     "blocked / `async_save`": _ratio("blocked", "DCP async_save"),
     "blocked, overlapped / a plain copy": _ratio("blocked", "plain copy", "libckpt, overlapped"),
+    "blocked, first save / a later one": _ratio("blocked", "libckpt", "libckpt, first save"),
+    "the same after a resume": _ratio("blocked", "libckpt", "libckpt, first after a resume"),
     "durable: faster than the fastest peer": _speedup("durable"),
     "durable / the raw write": _ratio("durable", "raw write"),
+    "emergency save / a usual one": _ratio("durable", "libckpt", "libckpt, emergency"),
     "cold restore: faster than the fastest peer": _speedup("cold"),
     "warm restore / safetensors": _ratio("warm", "safetensors"),
     "size / raw": lambda it: f"{it.sizes['libckpt'] / it.raw_bytes:.3f}",

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,11 +20,18 @@ import ckpt
 
 FREE_STEP_SECONDS = 0.5
 
+# Training goes on for this long, for each GB of the state, before a run's first save.
+FIRST_SAVE_SECONDS = 1.0
+
+# A peer that is this far behind another in every time is measured only once.
+HOPELESS = 1.5
+
 
 @dataclass
 class Results:
     raw_bytes: int
     changing_bytes: int
+    rounds: int = 0
     times: defaultdict[tuple[str, str], Series] = field(default_factory=lambda: defaultdict(Series))
     sizes: dict[str, int] = field(default_factory=dict)
     new_bytes: int = 0  # the bytes that libckpt's last checkpoint wrote rather than linked
@@ -53,14 +61,25 @@ def _save_and_restore(saver: Saver, copies: list[torch.Tensor], results: Results
         tensor.zero_()
     quiesce()
     results.times["cold", saver.name].append(seconds_for(saver.restore))
-    if not all(copy.equal(it.cpu()) for copy, it in zip(copies, tensors, strict=True)):
+    if not all(it.equal(copy.to(it.device)) for copy, it in zip(copies, tensors, strict=True)):
         raise RuntimeError(f"{saver.name} did not restore the state")
     fill_cache(saver.newest())
     quiesce()
     results.times["warm", saver.name].append(seconds_for(saver.restore))
 
 
-def compare(state: State, peers: list[str], rounds: int, work: Path) -> Results:
+def _contenders(peers: list[Saver], results: Results) -> list[Saver]:
+    def is_close(peer: Saver, what: str) -> bool:
+        return min(results.times[what, peer.name]) < HOPELESS * min(
+            min(results.times[what, it.name]) for it in peers
+        )
+
+    return [it for it in peers if any(is_close(it, what) for what in ("blocked", "durable", "cold", "warm"))]
+
+
+def compare(state: State, peers: list[str], rounds: int, seconds: float, work: Path) -> Results:
+    """Makes at least one round, and no more than fit into `seconds`."""
+    started = time.monotonic()
     results = Results(bytes_in(state.tensors), state.changing_bytes)
     tensors = list(state.tensors.values())
     copies = [torch.empty_like(it, device="cpu", pin_memory=it.is_cuda) for it in tensors]
@@ -72,11 +91,14 @@ def compare(state: State, peers: list[str], rounds: int, work: Path) -> Results:
     raw = RawFile(work / "raw", tensors[0].cpu().flatten().view(torch.uint8).numpy().tobytes())
     others = [PEERS[name](state, work / name) for name in peers]
     with libckpt(state, work / "ours") as ours:
-        for number in range(rounds + 1):
-            if number == 1:  # round 0 only warms the buffers, so its times are dropped
-                first = results.times["blocked", ours.name]
-                results.times.clear()
-                results.times["blocked", "libckpt, first save"] = first
+        plain_copy()
+        for saver in (ours, *(it for it in others if it.keeps_memory)):
+            saver.warm_up()
+        last_round = 0.0
+        while results.rounds < rounds and (
+            not results.rounds or time.monotonic() + last_round < started + seconds
+        ):
+            round_started = time.monotonic()
             state.update()
             quiesce()
             results.times["blocked", "plain copy"].append(seconds_for(plain_copy))
@@ -89,8 +111,31 @@ def compare(state: State, peers: list[str], rounds: int, work: Path) -> Results:
             if results.new_bytes < results.sizes[ours.name]:
                 raw.write_seconds(results.sizes[ours.name])
             results.times["cold", "raw read"].append(raw.read_seconds())
+            others = _contenders(others, results)
+            results.rounds, last_round = results.rounds + 1, time.monotonic() - round_started
     shutil.rmtree(work / "raw")
     return results
+
+
+def add_first_saves(state: State, rounds: int, work: Path, results: Results) -> None:
+    for _ in range(rounds):
+        for name in ("libckpt, first save", "libckpt, first after a resume"):
+            ours = Libckpt(state, work / "ours")
+            state.update()
+            time.sleep(FIRST_SAVE_SECONDS * results.raw_bytes / 1e9)
+            quiesce()
+            results.times["blocked", name].append(seconds_for(ours.start))
+            ours.manager.close()
+        shutil.rmtree(work / "ours")
+
+
+def add_emergency(state: State, rounds: int, work: Path, results: Results) -> None:
+    """Times the path of an emergency save, which streams the live tensors to the disk and links no file."""
+    with libckpt(state, work / "ours", async_=False, share_unchanged=False) as ours:
+        for _ in range(rounds):
+            ours.clear()
+            quiesce()
+            results.times["durable", "libckpt, emergency"].append(seconds_for(ours.start))
 
 
 def add_overlapped(state: State, rounds: int, work: Path, results: Results) -> None:
@@ -105,32 +150,39 @@ def add_overlapped(state: State, rounds: int, work: Path, results: Results) -> N
 
 
 def add_memory(state: State, work: Path, results: Results) -> None:
-    for name, options in (("staged", {}), ("streamed", {"async_": False})):
+    # The Manager is made within the measurement, because it prepares the staging memory at once.
+    def save(**options: Any) -> None:
         with libckpt(state, work / "ours", **options) as ours:
-            results.memory[name] = extra_memory(lambda ours=ours: (ours.start(), ours.finish()))  # type: ignore[misc]
-            results.memory["restoring"] = extra_memory(ours.restore)
-    results.memory["staged"] -= results.raw_bytes
+            ours.warm_up()
+
+    results.memory["staged"] = extra_memory(save) - results.raw_bytes
+    results.memory["streamed"] = extra_memory(partial(save, async_=False))
+    with libckpt(state, work / "ours", async_=False) as ours:
+        ours.warm_up()
+        results.memory["restoring"] = extra_memory(ours.restore)
 
 
-def add_codecs(state: State, with_zipnn: bool, rounds: int, work: Path, results: Results) -> None:
+def add_codecs(state: State, with_zipnn: bool, instructions: str, work: Path, results: Results) -> None:
     """Times the codecs from memory to memory, on one thread. The copy of ZipNN's input is not timed."""
     saved = ckpt.save(work / "codec", {"tensors": state.tensors}, step=1)
-    zipnn = Zipnn(state, work, threads=1).codec if with_zipnn else None
-    for _ in range(rounds):
-        encode, decode = map(float, subprocess.check_output(["ckpt-bench-codec", saved.path]).split())
+    for _ in range(3):
+        encode, decode = map(
+            float, subprocess.check_output(["ckpt-bench-codec", saved.path, instructions]).split()
+        )
         results.times["encode", "libckpt"].append(encode)
         results.times["decode", "libckpt"].append(decode)
-        if not zipnn:
-            continue
-        encode = decode = 0
-        packed: list[bytes] = []
-        for tensor in state.tensors.values():
-            numbers = tensor.to("cpu", copy=True).flatten()
-            encode += seconds_for(partial(lambda it, into: into.append(zipnn.compress(it)), numbers, packed))
-            decode += seconds_for(partial(zipnn.decompress, packed.pop()))
-        results.times["encode", "ZipNN"].append(encode)
-        results.times["decode", "ZipNN"].append(decode)
     shutil.rmtree(work / "codec")
+    if not with_zipnn:
+        return
+    zipnn = Zipnn(state, work, threads=1).codec
+    encode = decode = 0
+    packed: list[bytes] = []
+    for tensor in state.tensors.values():
+        numbers = tensor.to("cpu", copy=True).flatten()
+        encode += seconds_for(partial(lambda it, into: into.append(zipnn.compress(it)), numbers, packed))
+        decode += seconds_for(partial(zipnn.decompress, packed.pop()))
+    results.times["encode", "ZipNN"].append(encode)
+    results.times["decode", "ZipNN"].append(decode)
 
 
 def growth(small: State, large: State, rounds: int, work: Path) -> tuple[float, float]:
@@ -151,28 +203,3 @@ def growth(small: State, large: State, rounds: int, work: Path) -> tuple[float, 
         times["save", 1].median / times["save", 0].median,
         times["restore", 1].median / times["restore", 0].median,
     )
-
-
-def busy_run(state: State, steps: int, rounds: int, work: Path) -> dict[str, Series]:
-    """Times real training steps, with and without a save after the first."""
-
-    def train(ours: Libckpt | None) -> None:
-        for step in range(steps):
-            assert state.train_step
-            state.train_step()
-            if ours and step == 0:
-                ours.start()
-        if ours:
-            ours.finish()
-
-    times: dict[str, Series] = defaultdict(Series)
-    with libckpt(state, work / "a") as default, libckpt(state, work / "b", overlap=True) as overlapped:
-        for number in range(rounds + 1):
-            for name, ours in (("no save", None), ("default", default), ("overlapped", overlapped)):
-                if ours:
-                    ours.clear()
-                quiesce()
-                seconds = seconds_for(partial(train, ours))
-                if number:
-                    times[name].append(seconds)
-    return times

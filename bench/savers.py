@@ -24,6 +24,7 @@ CORES = len(os.sched_getaffinity(0))
 
 class Saver:
     name: str
+    keeps_memory = False  # Its first save allocates what the later ones reuse.
 
     def __init__(self, state: State, folder: Path) -> None:
         self.state, self.folder, self.file = state, folder, folder / "state"
@@ -38,6 +39,12 @@ class Saver:
 
     def finish(self) -> None:
         """Returns once the save is durable."""
+
+    def warm_up(self) -> None:
+        self.clear()
+        self.start()
+        self.finish()
+        self.clear()
 
     def restore(self) -> None:
         raise NotImplementedError
@@ -124,6 +131,7 @@ class AsyncDcp(Dcp):
     """Its staging memory is kept between saves, and pinned on a GPU."""
 
     name = "DCP async_save"
+    keeps_memory = True
 
     def __init__(self, state: State, folder: Path) -> None:
         super().__init__(state, folder)

@@ -14,6 +14,7 @@ Tensors = dict[str, torch.Tensor]
 
 STEPS = 20
 BATCH, CONTEXT = 2, 64
+LARGE_BATCH, LARGE_CONTEXT = 8, 1024  # A step of this size keeps a GPU busy.
 LORA_RANK = 8
 
 
@@ -45,7 +46,8 @@ class LowRank(nn.Module):
 class States:
     """Builds each state on demand. `pretrained` is False on a machine that can't download."""
 
-    NAMES = ("float32", "bfloat16", "lora", "small")
+    USUAL_NAMES = ("float32", "bfloat16", "lora", "small")
+    NAMES = (*USUAL_NAMES, "large")
 
     def __init__(self, device: str, pretrained: bool) -> None:
         from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
@@ -57,20 +59,26 @@ class States:
             tokens = AutoTokenizer.from_pretrained("openai-community/gpt2")(text, verbose=False).input_ids
         else:
             self._base, tokens = GPT2LMHeadModel(GPT2Config()), list(text.encode())
-        self._rows = torch.tensor(tokens, device=device).unfold(0, CONTEXT, CONTEXT)
+        self._tokens = torch.tensor(tokens, device=device)
         self._device = device
         self._trained: State | None = None
 
-    def _train(self, model: Any, steps: int, moments: dict[str, Any] | None = None) -> State:
+    def _train(
+        self, model: Any, steps: int, moments: dict[str, Any] | None = None, is_large: bool = False
+    ) -> State:
+        size, context = (LARGE_BATCH, LARGE_CONTEXT) if is_large else (BATCH, CONTEXT)
+        rows = self._tokens.unfold(0, context, context)
         trained = [it for it in model.train().parameters() if it.requires_grad]
         optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
         if moments:
             optimizer.load_state_dict(copy.deepcopy(moments))
 
         def train_step() -> None:
-            batch = self._rows[torch.randint(len(self._rows), (BATCH,))]
+            batch = rows[torch.randint(len(rows), (size,), device=rows.device)]
             optimizer.zero_grad()
-            model(batch, labels=batch).loss.backward()
+            with torch.autocast(rows.device.type, torch.bfloat16, enabled=is_large):
+                loss = model(batch, labels=batch).loss
+            loss.backward()
             optimizer.step()
 
         for _ in range(steps):
@@ -99,6 +107,14 @@ class States:
         for block in model.transformer.h:
             block.attn.c_attn = LowRank(block.attn.c_attn)
         return self._train(model, STEPS)
+
+    def large(self) -> State:
+        """Returns 10.2 GB: a GPT-2 of 853 million parameters, trained from scratch. It is meant for a GPU."""
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        with torch.device(self._device):
+            model = GPT2LMHeadModel(GPT2Config(n_embd=1280, n_layer=40, n_head=20))
+        return self._train(model, STEPS, is_large=True)
 
     def small(self, count: int = 50_000, size: int = 512) -> State:
         """Returns many small tensors, cut from evenly spaced places in the float32 state."""
