@@ -36,7 +36,7 @@ def parse_settings() -> argparse.Namespace:
         help="use none beyond these",
     )
     add("--rounds", type=int, choices=range(1, 100), metavar="N", default=5)
-    add("--seconds", type=float, default=80, help="make fewer rounds of a state that would take longer")
+    add("--seconds", type=float, default=60, help="make fewer rounds of a state that would take longer")
     add("--states", nargs="*", choices=States.NAMES, default=States.USUAL_NAMES)
     add("--peers", nargs="*", choices=PEERS, help="by default, all that are quick enough for the state")
     add("--extras", nargs="*", choices=EXTRAS, default=USUAL_EXTRAS)

@@ -55,7 +55,7 @@ def _save_and_restore(saver: Saver, copies: list[torch.Tensor], results: Results
     blocked = seconds_for(saver.start)
     results.times["durable", saver.name].append(blocked + seconds_for(saver.finish))
     results.times["blocked", saver.name].append(blocked)
-    results.sizes[saver.name] = bytes_under(saver.newest())
+    results.sizes.setdefault(saver.name, bytes_under(saver.newest()))  # Every saver has the first round.
     sync_all(saver.newest(), evict=True)
     for tensor in tensors:
         tensor.zero_()

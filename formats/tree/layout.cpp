@@ -112,18 +112,20 @@ bool is_row_major(const TensorView& view) {
   return true;
 }
 
-bool is_dense(const Shape& shape, const Shape& strides) {
+Spacing spacing_of(const Shape& shape, const Shape& strides) {
   std::vector<std::pair<std::int64_t, std::int64_t>> by_stride;
   for (std::size_t dimension = 0; dimension < shape.size(); ++dimension) {
     if (shape[dimension] > 1) by_stride.emplace_back(strides[dimension], shape[dimension]);
   }
   std::ranges::sort(by_stride);
-  std::int64_t expected = 1;
+  Spacing spacing;
+  std::int64_t span = 1;
   for (const auto& [stride, length] : by_stride) {
-    if (stride != expected) return false;
-    expected *= length;
+    if (stride == spacing.row && span == spacing.row) spacing.row *= length;
+    spacing.largest_gap = std::max(spacing.largest_gap, stride - span);
+    span += (length - 1) * stride;
   }
-  return true;
+  return spacing;
 }
 
 std::size_t widest_dimension(const Shape& shape, const Shape& strides) {
@@ -133,11 +135,6 @@ std::size_t widest_dimension(const Shape& shape, const Shape& strides) {
     if (reach(dimension) > reach(widest)) widest = dimension;
   }
   return widest;
-}
-
-std::int64_t Block::widest_gap() const {
-  const std::size_t widest = widest_dimension(shape, source_strides);
-  return std::max<std::int64_t>(source_strides[widest] - narrowed(*this, widest, 0, 1).source_span(), 0);
 }
 
 std::int64_t Block::source_span() const {

@@ -25,8 +25,17 @@ inline std::uint64_t byte_size(DType dtype, const Shape& shape) {
 Shape strides_of(const TensorView& view);
 bool is_row_major(const TensorView& view);
 
-// Whether the elements fill a range of memory exactly, in any order of the dimensions.
-bool is_dense(const Shape& shape, const Shape& strides);
+// How a tensor's elements lie in memory, whatever the order of its dimensions.
+struct Spacing {
+  std::int64_t row = 1;          // So many elements follow each other without a gap.
+  std::int64_t largest_gap = 0;  // in elements
+};
+Spacing spacing_of(const Shape& shape, const Shape& strides);
+
+// Whether the elements fill a range of memory exactly.
+inline bool is_dense(const Shape& shape, const Shape& strides) {
+  return static_cast<std::uint64_t>(spacing_of(shape, strides).row) == element_count(shape);
+}
 
 // Returns the dimension with the largest stride, among those that are longer than 1.
 std::size_t widest_dimension(const Shape& shape, const Shape& strides);
@@ -41,9 +50,6 @@ struct Block {
 
   // Returns the number of source elements from the block's first to its last, including the gaps.
   std::int64_t source_span() const;
-
-  // Returns the number of source elements that lie between two neighbours in the widest dimension.
-  std::int64_t widest_gap() const;
 };
 
 // Covers `count` elements of `view`, starting at position `first` in row-major order, with a few blocks.

@@ -1,8 +1,7 @@
-#include <unistd.h>
-
 #include <cstring>
 #include <thread>
 
+#include "fs/kernel_files.hpp"
 #include "support/rank_trainer.hpp"
 #include "support/simulated_store.hpp"
 
@@ -57,10 +56,10 @@ struct LargeState {
   std::vector<float> trained = std::vector<float>(8 * mebibyte);
 };
 
-std::size_t resident_bytes() {
-  std::size_t all = 0, resident = 0;
-  std::ifstream("/proc/self/statm") >> all >> resident;
-  return resident * static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+// Returns the bytes of this process's memory that the kernel may take back.
+std::size_t bytes_on_loan() {
+  const std::string text = read_kernel_file("/proc/self/smaps_rollup");
+  return std::stoull(text.substr(text.find("LazyFree:") + 9)) << 10;
 }
 
 }  // namespace
@@ -128,18 +127,20 @@ TEST_CASE("the ranks of one host share the room for staging") {
   CHECK(staged == 96 * mebibyte);
 }
 
-TEST_CASE("the memory for a run's first save is touched in the background, also after a resume") {
+TEST_CASE(
+    "the memory for a run's first save is borrowed in the background, also after a resume, until that save") {
+  const bool is_on_device = GENERATE(false, true);
   const TempDir temp;
   for (const std::int64_t step : {1, 2}) {
     ToyTrainer trainer(temp.path, {.every = 1});
-    LargeState large(trainer.manager, false);
-    const std::size_t before = resident_bytes();
+    LargeState large(trainer.manager, is_on_device);
     trainer.resume();
-    for (int tries = 0; tries < 60'000 && resident_bytes() < before + 36 * mebibyte; ++tries)
+    for (int tries = 0; tries < 60'000 && bytes_on_loan() < 36 * mebibyte; ++tries)
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    CHECK(resident_bytes() >= before + 36 * mebibyte);
+    CHECK(bytes_on_loan() >= 36 * mebibyte);
     large.fill(step);
     trainer.train_to(step);
+    CHECK(bytes_on_loan() < 4 * mebibyte);
     large.fill(-1);
     CHECK((trainer.resume() == step && large.holds(step)));
   }
@@ -177,7 +178,7 @@ TEST_CASE("no memory is prepared that a save would not use, or that the host can
   CHECK(large.device->pinned == (reason.empty() ? 64 * mebibyte : 0));
 }
 
-TEST_CASE("a state that can't be captured at any time is not captured before the first step") {
+TEST_CASE("a state that can't be captured at any time is captured only for a save") {
   struct Touchy final : Stateful {
     Value capture() override { return ++captures; }
     Devices devices() override { return {}; }
@@ -190,5 +191,6 @@ TEST_CASE("a state that can't be captured at any time is not captured before the
   const auto touchy = std::make_shared<Touchy>();
   trainer.manager.track("touchy", touchy);
   trainer.resume();
+  trainer.train_to(8);
   CHECK(touchy->captures == 0);
 }

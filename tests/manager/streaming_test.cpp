@@ -3,6 +3,7 @@
 #include <set>
 
 #include "pipeline/slice_stream.hpp"
+#include "support/process.hpp"
 #include "support/queued_device.hpp"
 #include "support/random_tree.hpp"
 #include "support/rank_trainer.hpp"
@@ -105,6 +106,8 @@ TEST_CASE("a strided device tensor moves at most twice its size, whatever layout
       {{300, 500, 3, 3}, {4500, 1, 1500, 500}},  // channels last
       {{1500, 1000}, {4000, 1}},                 // a quarter of the columns
       {{1100, 1200}, {1, 4400}},                 // the same, transposed
+      {{12'000, 100}, {1000, 1}},                // short rows
+      {{200, 3}, {4097, 2048}},                  // single elements, far apart
   }));
   CAPTURE(shape, strides);
   const TempDir temp;
@@ -163,6 +166,20 @@ TEST_CASE("random layouts on the host and on two devices, with events or without
 }
 
 TEST_CASE(
+    "a tensor in several pieces that freezes in the middle of a run is shared from the third save after") {
+  const TempDir temp;
+  Counted counted({2500, 2100}, {1, 2500}, std::make_shared<QueuedDevice>());
+  ToyTrainer trainer(temp.path, {.every = 1}, 15'000'000);
+  trainer.manager.track("tensor", state_of(counted.tensor));
+  for (std::int64_t step = 1; step <= 5; ++step) {
+    if (step <= 2) std::iota(counted.memory.begin(), counted.memory.end(), step);
+    trainer.train_to(step);
+  }
+  trainer.manager.close();
+  CHECK(Store(temp.path).list().back().shared_bytes > 0);
+}
+
+TEST_CASE(
     "a tensor in several pieces is shared between minors, by ranks with overlap, and survives a rollback") {
   const TempDir temp;
   MemoryJob job;
@@ -199,6 +216,24 @@ TEST_CASE(
   Store(temp.path).rollback("2");
   run(3, 2, 3);
   for (const CheckpointInfo& info : Store(temp.path).verify()) CHECK(info.status == Status::ok);
+}
+
+TEST_CASE(
+    "the tuner puts back a tensor in several pieces, and a diff finds it equal to the same in one piece") {
+  const TempDir temp;
+  Counted counted({1500, 1100}, {1, 1500}, std::make_shared<QueuedDevice>());
+  const Counted on_host({1500, 1100}, {1, 1500}, nullptr);
+  {
+    ToyTrainer trainer(temp / "device");
+    trainer.manager.track("tensor", state_of(counted.tensor));
+    trainer.resume();
+    trainer.manager.tune_batch_size([&](std::int64_t /*size*/) { std::ranges::fill(counted.memory, 0); },
+                                    {.max_size = 2});
+    CHECK(counted.memory == on_host.memory);
+    trainer.manager.save({.step = 1});
+  }
+  save_tensor(temp / "host", on_host.tensor, {});
+  CHECK(run_ckpt({"diff", temp / "device", temp / "host"}).status == 0);
 }
 
 TEST_CASE("a rank's threads are its share of the host's cores, or of its cgroup's quota") {

@@ -32,9 +32,10 @@ void for_each_piece(const Written& written, const Visit& visit) {
   }
 }
 
-// This checks the new link and not its source, because a pruner may delete the source at any time.
+// This checks the new link and not its source, because a pruner may delete the source at any time. It takes
+// one thread, because the save's buffers leave no room for more.
 void check_linked_file(FileSystem& fs, const Path& path, std::uint64_t size,
-                       std::vector<TensorRecord> tensors, std::size_t workers) {
+                       std::vector<TensorRecord> tensors) {
   const std::vector<FileEntry> files{{path.filename(), size}};
   for (TensorRecord& tensor : tensors) tensor.pieces[0].file = 0;
   check_chunks_fill_files(tensors, files);
@@ -42,7 +43,7 @@ void check_linked_file(FileSystem& fs, const Path& path, std::uint64_t size,
   const auto file = data->open(0);
   file->sync();
   file->evict();
-  TensorReader reader({{{files[0].name}, std::move(tensors), Map{}, {}}, std::move(data)}, workers);
+  TensorReader reader({{{files[0].name}, std::move(tensors), Map{}, {}}, std::move(data)}, 1);
   reader.check_stored();
   file->evict();
 }
@@ -71,7 +72,7 @@ Reuse::Reuse(const Written& earlier, const std::vector<TensorRecord>& tensors)
   for (std::size_t id = 0; id < tensors.size(); ++id) {
     if (tensors[id].pieces.empty()) continue;
     const Piece& piece = tensors[id].pieces[0];
-    sizes_[id] = byte_size(tensors[id].dtype, piece.shape);
+    for (const Piece& it : tensors[id].pieces) sizes_[id] += byte_size(tensors[id].dtype, it.shape);
     const auto found = unused.find({piece.hash, tensors[id].dtype});
     if (found == unused.end() || element_count(found->second->shape) != element_count(piece.shape)) {
       changed_bytes_ += sizes_[id];
@@ -105,7 +106,7 @@ std::vector<TensorRecord> Reuse::tensors_in(const Written& earlier, std::size_t 
 }
 
 void Reuse::link_files(FileSystem& fs, EarlierSave& earlier, const std::function<Path()>& next_path,
-                       Written& now, std::size_t workers) {
+                       Written& now) {
   const std::vector<FileEntry>& files = earlier.written.files;
   std::vector<std::uint64_t> all(files.size()), wanted(files.size());
   for_each_piece(earlier.written,
@@ -123,8 +124,7 @@ void Reuse::link_files(FileSystem& fs, EarlierSave& earlier, const std::function
       earlier.is_copied ? copy_file(fs, source, path) : fs.link(source, path);
       const FileStatus linked = fs.status(path).value_or(FileStatus{});
       const std::optional<FileCheck> check = standing_check(earlier, file, linked);
-      if (!check)
-        check_linked_file(fs, path, files[file].size, tensors_in(earlier.written, file, false), workers);
+      if (!check) check_linked_file(fs, path, files[file].size, tensors_in(earlier.written, file, false));
       now.checks[now.files.size()] = check.value_or(FileCheck{steady_seconds(), linked.modified});
     } catch (const Error& error) {
       earlier.is_damaged |= error.code() == ErrorCode::damaged;

@@ -29,7 +29,8 @@ struct EarlierSave {
 };
 
 // Finds the tensors that are unchanged since an earlier save, by their content hashes. Each of `tensors` must
-// already have its hash, and at most one piece.
+// already have its hash. One with several pieces is judged by the first, which is good enough for
+// is_worth_a_file(), but not for linking.
 class Reuse {
  public:
   Reuse(const Written& earlier, const std::vector<TensorRecord>& tensors);
@@ -41,8 +42,7 @@ class Reuse {
 
   // Links each earlier file that is nearly all unchanged, and adds it to `now`. The file is read back from
   // the disk the first time, and then on a schedule. A file that can't be linked or is damaged is skipped.
-  void link_files(FileSystem& fs, EarlierSave& earlier, const std::function<Path()>& next_path, Written& now,
-                  std::size_t workers);
+  void link_files(FileSystem& fs, EarlierSave& earlier, const std::function<Path()>& next_path, Written& now);
 
  private:
   bool is_worth_sharing(std::uint64_t bytes) const;

@@ -158,19 +158,17 @@ Snapshot::Snapshot(Map live_state, const Value& run_config, Partition own_partit
     }
     leaf = SavedTensor{.id = id};
   };
-  for (const auto& [name, entry] : live_state) {
+  Value tree = std::move(live_state);
+  for (const auto& [name, entry] : tree.as<Map>()) {
     const std::string part = to_string(name);
-    Value value = std::move(const_cast<Value&>(entry));  // `live_state` is this function's own.
+    auto& value = const_cast<Value&>(entry);  // `tree` is not const, and owns it.
     if (!partition.prepartitioned && is_scattered(value)) value = take_boxes(*this, part, value);
     edit_leaves(value, part, number_tensor);
-    state.set(name, std::move(value));
   }
   if (tensors.size() > limits::tensors) {
     fail(ErrorCode::invalid_argument, "the state has {} tensors; the limit is {}", tensors.size(),
          limits::tensors);
   }
-  // A Map that is passed as a Value would be copied.
-  Value tree = std::move(state);
   trees = encode_trees(tree, config);
   state = std::move(*edit_if<Map>(tree));
   is_written = partition.world_size > 1 ? assign_writes(*this) : std::vector<bool>(tensors.size(), true);

@@ -26,8 +26,8 @@ namespace ckpt::internal {
 namespace {
 
 // These keep a save within 64 MiB beyond its staging memory. Either number of workers outruns any disk.
-constexpr std::size_t max_workers = 16;
-constexpr std::size_t max_streaming_workers = 11;
+constexpr std::size_t max_workers = 12;
+constexpr std::size_t max_streaming_workers = 10;
 constexpr std::size_t low_memory_workers = 2;
 
 constexpr std::uint64_t least_staged_part = std::uint64_t{16} << 20;
@@ -46,10 +46,10 @@ class SnapshotWriter::Pass {
         trainer_(trainer),
         hashes_(snapshot.chunks.size()) {
     // One worker is added, because one is usually waiting for the disk.
-    workers = writer.workers_ > 1 ? writer.workers_ + 1 : 1;
-    workers = std::min(workers, snapshot.staged ? max_workers : max_streaming_workers);
-    writer.scratch_.resize(std::max(writer.scratch_.size(), workers));
-    if (low_memory) workers = std::min(workers, low_memory_workers);
+    workers_ = writer.workers_ > 1 ? writer.workers_ + 1 : 1;
+    workers_ = std::min(workers_, snapshot.staged ? max_workers : max_streaming_workers);
+    writer.scratch_.resize(std::max(writer.scratch_.size(), workers_));
+    if (low_memory) workers_ = std::min(workers_, low_memory_workers);
 
     written.files.emplace_back();
     written.tensors.reserve(snapshot.tensors.size());
@@ -115,14 +115,13 @@ class SnapshotWriter::Pass {
   }
 
   Written written;
-  std::size_t workers;
 
  private:
   // Large writes pay only for a large state, and a streamed save needs room for its other buffers.
   std::size_t ring_bytes() const {
     if (low_memory_) return 0;
-    return std::clamp<std::size_t>(snapshot_.bytes / 16, 8 * chunk_bytes,
-                                   (snapshot_.staged ? 24 : 16) * chunk_bytes);
+    return std::clamp<std::size_t>(snapshot_.bytes / 16, 4 * chunk_bytes,
+                                   (snapshot_.staged ? 24 : 12) * chunk_bytes);
   }
 
   std::size_t id_of(const Slice& slice) const {
@@ -154,7 +153,7 @@ class SnapshotWriter::Pass {
   void for_each_job(std::span<Slice> slices, bool is_last_pass, const Work& work) {
     const auto run = [&](std::size_t first, std::size_t end) {
       const std::span<Slice> part = slices.subspan(first, end - first);
-      writer_.stream_.run(part, Direction::out_of_tensor, workers, [&](Job job, std::size_t worker) {
+      writer_.stream_.run(part, Direction::out_of_tensor, workers_, [&](Job job, std::size_t worker) {
         std::unique_ptr<Scratch>& scratch = writer_.scratch_[worker];
         if (!scratch) scratch = std::make_unique<Scratch>();
         work(part.subspan(job.first, job.end - job.first), first + job.first, *scratch);
@@ -170,6 +169,7 @@ class SnapshotWriter::Pass {
   SnapshotWriter& writer_;
   Snapshot& snapshot_;
   FileSystem& fs_;
+  std::size_t workers_;
   bool low_memory_;
   Handover* trainer_;
   std::vector<Hash128> hashes_;
@@ -196,7 +196,7 @@ Written SnapshotWriter::write(Snapshot& snapshot, FileSystem& fs, const Path& fi
     };
     pass.inspect_all();
     Reuse reuse(earlier->written, pass.written.tensors);
-    reuse.link_files(fs, *earlier, next_path, pass.written, pass.workers);
+    reuse.link_files(fs, *earlier, next_path, pass.written);
     // Unchanged tensors get a file apart from those that change, so that the next checkpoint can link to it.
     if (reuse.is_worth_a_file())
       pass.write_file(next_path(), pass.written.files.size(),

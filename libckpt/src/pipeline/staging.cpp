@@ -1,5 +1,7 @@
 #include "pipeline/staging.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -14,6 +16,7 @@ namespace {
 constexpr std::size_t slab_bytes = std::size_t{64} << 20;
 constexpr std::size_t cache_line = 64;
 constexpr std::size_t smallest_page = 4096;
+constexpr std::size_t huge_page = std::size_t{2} << 20;
 
 // Calls `place` for each slice, and returns the bytes that are used of each slab.
 template <typename Place>
@@ -31,10 +34,19 @@ std::vector<std::size_t> slab_sizes(std::span<const Slice> slices) {
   return lay_out(slices, [](std::size_t, std::size_t, std::size_t) {});
 }
 
-void touch_pages(const std::stop_token& stop, const std::vector<std::span<std::byte>>& ranges) {
+void touch_pages(std::span<std::byte> range) {
+  for (std::size_t offset = 0; offset < range.size(); offset += smallest_page) range[offset] = std::byte{0};
+}
+
+// After MADV_FREE a page stays in place, but the kernel may take it until it is written again.
+void borrow_pages(const std::stop_token& stop, const std::vector<std::span<std::byte>>& ranges) {
   for (const std::span<std::byte> range : ranges) {
-    for (std::size_t offset = 0; offset < range.size() && !stop.stop_requested(); offset += smallest_page)
-      range[offset] = std::byte{0};
+    for (std::size_t done = 0; done < range.size(); done += huge_page) {
+      const std::span<std::byte> part = range.subspan(done, std::min(huge_page, range.size() - done));
+      if (stop.stop_requested()) return;
+      touch_pages(part);
+      if (madvise(part.data(), part.size(), MADV_FREE) != 0) return;
+    }
   }
 }
 
@@ -44,7 +56,8 @@ std::uint64_t Staging::missing_bytes(const std::vector<std::size_t>& sizes) cons
   std::uint64_t missing = 0;
   for (std::size_t slab = 0; slab < sizes.size(); ++slab) {
     const std::size_t size = std::bit_ceil(sizes[slab]);
-    missing += size - std::min(size, slab < slabs_.size() ? slabs_[slab].size() : 0);
+    const bool is_held = slab < slabs_.size() && (!is_on_loan_ || slabs_[slab].is_pinned());
+    missing += size - std::min(size, is_held ? slabs_[slab].size() : 0);
   }
   return missing;
 }
@@ -75,6 +88,11 @@ void Staging::place(std::span<Slice> slices) {
         offset;
     slices[slice].buffer = slab;
   });
+  // The kernel might not notice a device's writes, so the loan is ended by writes from here.
+  if (!std::exchange(is_on_loan_, false) || devices.empty()) return;
+  for (HostBuffer& slab : slabs_) {
+    if (!slab.is_pinned()) touch_pages({slab.reserve(slab.size(), nullptr), slab.size()});
+  }
 }
 
 void Staging::release() {
@@ -96,6 +114,7 @@ void Staging::prepare(std::uint64_t bytes, std::uint64_t spare_bytes, std::share
   if (missing_bytes(sizes) > spare_bytes) return;
   stop_preparing();
   planned_ = std::move(sizes);
+  is_on_loan_ = true;
   pinner_ = std::move(device);
   slabs_.resize(std::max(slabs_.size(), planned_.size()));
 }
@@ -111,10 +130,11 @@ void Staging::go_on_preparing(double calls_left) {
     const std::size_t size = std::bit_ceil(planned[next_planned_]);
     if (!slab.holds(size, pinner_.get())) --share;
     std::byte* memory = slab.reserve(size, pinner_.get());
-    if (!slab.is_pinned()) unpinned.emplace_back(memory, planned[next_planned_]);
+    const std::size_t huge_pages = (planned[next_planned_] + huge_page - 1) / huge_page;
+    if (!slab.is_pinned()) unpinned.emplace_back(memory, std::min(size, huge_pages * huge_page));
   }
   planned_ = std::move(planned);
-  if (!unpinned.empty()) toucher_ = std::jthread(touch_pages, std::move(unpinned));
+  if (!unpinned.empty()) toucher_ = std::jthread(borrow_pages, std::move(unpinned));
 }
 
 }  // namespace ckpt::internal

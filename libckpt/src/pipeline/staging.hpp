@@ -15,8 +15,9 @@ namespace ckpt::internal {
 // Owns the host memory for a copy of the state, and keeps it from one save to the next.
 //
 // New memory takes several times as long to fill as memory that has been used, because the kernel must find
-// and clear each page. So the memory for the first save is prepared ahead of it. Invariant: nothing is being
-// prepared from a call of place() until the next call of prepare().
+// and clear each page. So the memory for the first save is prepared ahead of it. Unless that is pinned, it is
+// only on loan until then: the kernel counts it as available, and takes it back if training needs it.
+// Invariant: nothing is being prepared from a call of place() until the next call of prepare().
 class Staging {
  public:
   // Returns how many more bytes place() would have to allocate.
@@ -45,6 +46,7 @@ class Staging {
   std::vector<HostBuffer> slabs_;
   std::vector<std::size_t> planned_;  // The bytes that each slab is expected to hold.
   std::size_t next_planned_ = 0;
+  bool is_on_loan_ = false;
   std::shared_ptr<Device> pinner_;
   std::jthread toucher_;  // Declared last, so that it stops before the slabs are freed.
 };

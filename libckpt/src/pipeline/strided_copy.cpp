@@ -9,8 +9,9 @@
 namespace ckpt::internal {
 namespace {
 
-// A smaller gap between a tensor's rows is moved along with them, because a copy for each row would take far
-// longer.
+// Rows that are shorter and closer together than this are moved with their gaps, because a copy for each
+// would take far longer.
+constexpr std::size_t least_copied_row = 256;
 constexpr std::size_t least_skipped_gap = 4096;
 
 // Each box becomes a piece and fills at least a third of a buffer. This leaves most of the format's limit on
@@ -83,17 +84,6 @@ class Bouncer {
   std::vector<std::pair<Block, std::byte*>> arriving_;
 };
 
-void split_box(const Box& box, const TensorView& view, std::vector<Box>& boxes) {
-  if (byte_size(view.dtype, box.shape) <= buffer_bytes) return boxes.push_back(box);
-  const std::size_t widest = widest_dimension(box.shape, view.strides);
-  Box first = box, second = box;
-  first.shape[widest] /= 2;
-  second.shape[widest] -= first.shape[widest];
-  second.offset[widest] += first.shape[widest];
-  split_box(first, view, boxes);
-  split_box(second, view, boxes);
-}
-
 }  // namespace
 
 void copy_strided_on_host(const Slice& slice, Direction direction) {
@@ -102,12 +92,14 @@ void copy_strided_on_host(const Slice& slice, Direction direction) {
 }
 
 void copy_strided_on_device(const Slice& slice, Direction direction, HostBuffer& bounce) {
-  // A restore moves a block with gaps both ways, so for it any large gap is too much.
+  // A restore moves a block with gaps both ways, so for it any gap is too much.
   const std::uint64_t most_per_element = direction == Direction::out_of_tensor ? 2 : 1;
   const auto is_too_wide = [&](const Block& block) {
-    return bytes_for(slice, block.source_span()) > buffer_bytes ||
-           (static_cast<std::uint64_t>(block.source_span()) > most_per_element * element_count(block.shape) &&
-            bytes_for(slice, block.widest_gap()) >= least_skipped_gap);
+    if (bytes_for(slice, block.source_span()) > buffer_bytes) return true;
+    if (static_cast<std::uint64_t>(block.source_span()) <= most_per_element * element_count(block.shape))
+      return false;
+    const auto [row, gap] = spacing_of(block.shape, block.source_strides);
+    return bytes_for(slice, row) >= least_copied_row || bytes_for(slice, gap) >= least_skipped_gap;
   };
   Bouncer bouncer(slice, direction, bounce.reserve(buffer_bytes, slice.tensor->device.get()));
   for_each_block(slice, [&](const Block& whole) {
@@ -121,13 +113,31 @@ bool streams_well(const TensorView& view) {
          (byte_size(view.dtype, view.shape) <= buffer_bytes && is_dense(view.shape, view.strides));
 }
 
-std::vector<Box> boxes_to_stream(const TensorView& view) {
-  std::vector<Box> boxes;
-  if (view.device && !is_row_major(view) && byte_size(view.dtype, view.shape) > buffer_bytes &&
-      byte_size(view.dtype, view.whole_shape()) <= largest_split_tensor) {
-    split_box(box_of(view), view, boxes);
+std::vector<Box> compact_boxes(const TensorView& view, std::uint64_t max_bytes) {
+  const Shape strides = strides_of(view);
+  std::vector<Box> boxes, waiting{box_of(view)};
+  while (!waiting.empty()) {
+    Box& second = waiting.back();
+    if (byte_size(view.dtype, second.shape) <= max_bytes) {
+      boxes.push_back(std::move(second));
+      waiting.pop_back();
+      continue;
+    }
+    const std::size_t widest = widest_dimension(second.shape, strides);
+    Box first = second;
+    first.shape[widest] /= 2;
+    second.shape[widest] -= first.shape[widest];
+    second.offset[widest] += first.shape[widest];
+    waiting.push_back(std::move(first));
   }
   return boxes;
+}
+
+std::vector<Box> boxes_to_stream(const TensorView& view) {
+  if (!view.device || is_row_major(view) || byte_size(view.dtype, view.shape) <= buffer_bytes ||
+      byte_size(view.dtype, view.whole_shape()) > largest_split_tensor)
+    return {};
+  return compact_boxes(view, buffer_bytes);
 }
 
 }  // namespace ckpt::internal

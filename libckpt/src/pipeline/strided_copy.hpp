@@ -18,8 +18,11 @@ void copy_strided_on_device(const Slice& slice, Direction direction, HostBuffer&
 // Whether the tensor's chunks can pass through a buffer without moving more than its own bytes.
 bool streams_well(const TensorView& view);
 
-// Splits a large strided tensor on a device into boxes that each fit one buffer, and that are each as compact
-// in memory as they can be. Returns no boxes for any other tensor.
+// Splits a tensor into boxes of at most `max_bytes`, each as compact in memory as it can be.
+std::vector<Box> compact_boxes(const TensorView& view, std::uint64_t max_bytes);
+
+// For a strided device tensor that is larger than a buffer, returns boxes that each fit one. Returns none for
+// any other tensor.
 std::vector<Box> boxes_to_stream(const TensorView& view);
 
 }  // namespace ckpt::internal

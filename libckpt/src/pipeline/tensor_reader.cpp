@@ -26,7 +26,14 @@ constexpr std::uint64_t part_bytes = std::uint64_t{8} << 20;
 
 // These extra threads wait for direct reads, and so keep the disk's queue full.
 constexpr std::size_t waiting_threads = 6;
-constexpr std::size_t max_threads = 24;  // This keeps a restore under 64 MiB.
+
+// These keep a restore within 64 MiB. Tensors on a device need buffers besides.
+constexpr std::size_t max_threads = 24;
+constexpr std::size_t max_threads_for_devices = 14;
+
+// A target in another layout is put together on the host, this much at a time. Each time may decode all of
+// the tensor, so smaller parts would be slow.
+constexpr std::uint64_t rearranged_bytes = std::uint64_t{256} << 20;
 
 TensorView allocate(const SavedTensor& saved) {
   const std::uint64_t bytes = byte_size(saved.dtype, saved.shape);
@@ -115,8 +122,11 @@ void TensorReader::decode_job(Plan& plan, ChunkFetcher& fetcher, Job job, std::b
 }
 
 void TensorReader::decode(Plan& plan) {
+  const bool has_device =
+      std::ranges::any_of(plan.slices, [](const Slice& it) { return it.tensor && it.tensor->device; });
   const bool waits = std::ranges::any_of(plan.sources, &StoredChunk::may_bypass_cache);
-  const std::size_t threads = std::min(workers_ + (waits ? waiting_threads : 0), max_threads);
+  const std::size_t threads =
+      std::min(workers_ + (waits ? waiting_threads : 0), has_device ? max_threads_for_devices : max_threads);
   decoders_.resize(std::max(decoders_.size(), threads));
   std::byte* memory = stored_.reserve(std::bit_ceil(threads * ChunkFetcher::room), nullptr);
   plan.hashes.resize(plan.slices.size());
@@ -198,18 +208,18 @@ void TensorReader::read(const TensorReads& reads) {
 
 // Each chunk would otherwise move much of the target's memory to the host and back.
 void TensorReader::read_by_way_of_host(std::size_t id, const TensorView& target) {
-  const std::uint64_t size = byte_size(target.dtype, target.shape);
   HostBuffer buffer;
-  const TensorView packed{.data = buffer.reserve(size, nullptr),
-                          .dtype = target.dtype,
-                          .shape = target.shape,
-                          .shard = target.shard};
-  Plan plan;
-  add_to_plan(plan, id, packed);
-  decode(plan);
-  check_hashes(plan);
-  transfer_.copy({{Slice{&target, 0, size, static_cast<std::byte*>(packed.data)}}}, Direction::into_tensor,
-                 1);
+  for (const Box& box : compact_boxes(target, rearranged_bytes)) {
+    const std::uint64_t size = byte_size(target.dtype, box.shape);
+    std::byte* memory = buffer.reserve(size, nullptr);
+    const TensorView packed = packed_view(memory, target.dtype, target.whole_shape(), box);
+    Plan plan;
+    add_to_plan(plan, id, packed);
+    decode(plan);
+    check_hashes(plan);
+    const TensorView part = part_of(target, box);
+    transfer_.copy({{Slice{&part, 0, size, memory}}}, Direction::into_tensor, 1);
+  }
 }
 
 void TensorReader::read_chunks(std::size_t id, const Piece& piece, std::uint64_t first_byte,

@@ -72,10 +72,11 @@ class TensorTree final : public Stateful, public internal::ReportsSize {
 };
 
 // A tree of any values, which a restore replaces as a whole.
-class AnyTree final : public Stateful {
+class AnyTree final : public Stateful, public internal::ReportsSize {
  public:
   explicit AnyTree(Value& tree) : tree_(tree) {}
   Value capture() override { return tree_; }
+  internal::TensorBytes tensor_bytes() override { return internal::sum_tensor_bytes(tree_); }
   void check(const Value& /*saved*/, Check& /*check*/) override {}
   void restore(const Value& saved, Loader& loader) override { tree_ = loader.load(saved); }
 

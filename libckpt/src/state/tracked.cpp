@@ -96,12 +96,12 @@ void Tracked::find_devices() {
   devices_ = std::move(found);
 }
 
-std::uint64_t Tracked::bytes_to_stage(int ranks, bool may_capture) const {
+std::uint64_t Tracked::bytes_to_stage(int ranks) const {
   std::uint64_t total = 0;
   for (const auto& [name, state, scope] : parts_) {
     auto* const reports = dynamic_cast<ReportsSize*>(state.get());
-    if (!reports && !may_capture) continue;
-    const TensorBytes bytes = reports ? reports->tensor_bytes() : sum_tensor_bytes(state->capture());
+    if (!reports) continue;
+    const TensorBytes bytes = reports->tensor_bytes();
     total += bytes.own + bytes.replicated / static_cast<std::uint64_t>(scope == Scope::per_rank ? 1 : ranks);
   }
   return total;

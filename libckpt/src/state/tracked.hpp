@@ -41,9 +41,9 @@ class Tracked {
   Map capture();
   void find_devices();
 
-  // Estimates how many bytes a save would copy on one of `ranks` ranks. A state that does not report its size
-  // is counted only if it `may_capture`.
-  std::uint64_t bytes_to_stage(int ranks, bool may_capture) const;
+  // Estimates how many bytes a save would copy on one of `ranks` ranks. A user's own Stateful is left out,
+  // because its capture() may be called only for a save.
+  std::uint64_t bytes_to_stage(int ranks) const;
 
   // Returns a function that undoes a failed forward and backward pass.
   std::function<void()> mark() const;

@@ -19,12 +19,11 @@ void FirstSave::prepare(Moment moment, double steps_left) {
   Staging* staging = saver_.unused_staging();
   if (!staging) return;
   try {
-    const std::uint64_t bytes = moment == Moment::later_step
-                                    ? 0
-                                    : tracked_.bytes_to_stage(team_.size(), moment == Moment::first_step);
+    const std::uint64_t bytes = moment == Moment::later_step ? 0 : tracked_.bytes_to_stage(team_.size());
     if (bytes >= least_prepared_bytes && bytes <= options_.max_staging_bytes.value_or(bytes)) {
-      // Before its first step, training has yet to take most of its own memory. After it, taking only half of
-      // the room keeps the guard from seeing the rise as a leak that will reach the limit.
+      // Pinned memory is taken for good. Before its first step, training has yet to take most of its own.
+      // After it, using only half of the room keeps the guard from seeing the rise as a leak that will reach
+      // the limit.
       const std::uint64_t room = guard_.staging_room().spare_bytes / (moment == Moment::resume ? 4 : 2);
       staging->prepare(bytes, room, tracked_.devices().empty() ? nullptr : tracked_.devices()[0]);
     }

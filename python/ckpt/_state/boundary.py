@@ -59,7 +59,7 @@ class _Sample:
         if values is None or self._values is None or form != self._form:
             return False  # FSDP has gathered or cut the tensor, which says nothing about its values.
         if isinstance(values, int) or isinstance(self._values, int):
-            return values != self._values
+            return bool(values != self._values)
         return not torch.equal(values.view(torch.uint8), self._values.view(torch.uint8))
 
 
