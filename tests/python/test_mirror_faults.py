@@ -170,3 +170,19 @@ def test_of_two_trainers_that_race_one_keeps_the_mirror(tmp_path, bucket, head_s
     check_listed_are_whole(bucket, set())
     shutil.rmtree(tmp_path / "first")
     assert train(tmp_path / "first", bucket.url, 8, COUNT) == 8
+
+
+@pytest.mark.parametrize("command", ["copy", "cat"])
+def test_a_reader_gets_past_a_file_that_is_deleted_as_its_download_begins(
+    tmp_path, bucket, monkeypatch, command
+):
+    for step in (1, 2):
+        ckpt.save(tmp_path / "run", {"step": step}, step=step, mirror=bucket.url)
+    failure = "Failed to copy: failed to open source object: S3: GetObject, StatusCode: 404, NoSuchKey"
+    script = f"""case " $* " in
+        *" {command} "*) mkdir "{tmp_path}/failed" && echo "{failure}" >&2 && exit 1 ;; esac
+        exec "$real" "$@"
+    """
+    put_rclone_first(tmp_path / "racing", monkeypatch, script)
+    assert ckpt.load(bucket.url) == {"step": 2}
+    assert (tmp_path / "failed").exists()

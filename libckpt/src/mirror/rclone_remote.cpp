@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -23,7 +24,7 @@ namespace {
 using Words = std::vector<std::string>;
 
 constexpr int exit_no_directory = 3;
-constexpr int tries_after_signal = 3;
+constexpr int tries_of_rclone = 3;
 constexpr std::size_t longest_cause = 400;
 
 // rclone's exit codes differ by version, so a refusal is known by the words of the clouds and their
@@ -51,9 +52,15 @@ constexpr std::array<std::string_view, 22> refusals{"status code: 401",
                                                     "need account+key",
                                                     "account must be set"};
 
-bool is_refusal(const std::string& cause) {
+// rclone passes over a file that is missing when it looks for it, but fails with these words if the file is
+// deleted between that look and the download.
+constexpr std::array<std::string_view, 7> deletions{
+    "status code: 404", "statuscode: 404",  "error 404",          "response 404",
+    "blobnotfound",     "object not found", "file does not exist"};
+
+bool mentions(const std::string& cause, std::span<const std::string_view> phrases) {
   const std::string text = lowercase(cause);
-  return std::ranges::any_of(refusals,
+  return std::ranges::any_of(phrases,
                              [&](std::string_view it) { return text.find(it) != std::string::npos; });
 }
 
@@ -157,7 +164,7 @@ class RcloneRemote final : public Remote {
 
   void read(const std::string& name, std::uint64_t offset, std::uint64_t size, const Sink& sink) override {
     std::uint64_t done = 0;
-    // A try that follows a signal goes on where the last one ended.
+    // A further try goes on where the last one ended.
     const auto words = [&] {
       return Words{"cat", "--offset", std::to_string(offset + done), "--count", std::to_string(size - done),
                    "--",  top_ + name};
@@ -226,14 +233,15 @@ class RcloneRemote final : public Remote {
       if (status.code == 0 || status.code == exit_no_directory) return status.code == 0;
       // A scheduler may signal every process of the job, and rclone's own handler turns that into an exit
       // code.
-      if (status.code > 128 && attempt < tries_after_signal) {
+      if (status.code > 128 && attempt < tries_of_rclone) {
         call.after_signal();
         continue;
       }
+      if (call.action == "read" && mentions(log.cause, deletions) && attempt < tries_of_rclone) continue;
       const std::string message = fmt::format(
           "can't {} {}: {}", call.action, address_.text,
           log.cause.empty() ? fmt::format("rclone ended with status {}", status.code) : log.one_line());
-      if (is_refusal(log.cause))
+      if (mentions(log.cause, refusals))
         throw SetupError(ErrorCode::io, message + "; check the credentials and the name");
       throw Error(ErrorCode::io, message);
     }
