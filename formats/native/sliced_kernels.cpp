@@ -14,15 +14,6 @@ namespace {
 using Vector = Byte __attribute__((vector_size(16)));
 using Halves = std::uint64_t __attribute__((vector_size(16)));
 
-constexpr std::uint64_t ones = 0x0101010101010101;
-
-template <typename T>
-T load(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
 template <typename T>
 void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
@@ -67,7 +58,8 @@ void look_up(const Byte* values, std::size_t count, Byte lowest, const Byte* tab
 
 // Returns one bit for each of the eight ranks in `ranks`: 1 if the rank is at least `first_right`.
 Byte bits_of(std::uint64_t ranks, Byte first_right) {
-  return static_cast<Byte>(((ranks + ones * (128U - first_right)) & ones << 7) * 0x0002040810204081 >> 56);
+  return static_cast<Byte>(
+      ((ranks + every_byte * (128U - first_right)) & every_byte << 7) * 0x0002040810204081 >> 56);
 }
 
 std::size_t partition(const Byte* ranks, std::size_t count, Byte first_right, Byte* bits, Byte* left,
@@ -87,7 +79,7 @@ std::size_t partition(const Byte* ranks, std::size_t count, Byte first_right, By
 }
 
 std::uint64_t eight_of(Child child, std::size_t first) {
-  return child.list ? load<std::uint64_t>(child.list + first) : child.value * ones;
+  return child.list ? load<std::uint64_t>(child.list + first) : child.value * every_byte;
 }
 
 void merge(const Byte* bits, std::size_t count, Child left, Child right, Byte* out) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 // The inner loops of the sliced code. A node's lists are short and vary in length, so a loop for their last
 // few bytes would cost a mispredicted branch each time. Instead, each kernel may read and write up to `slack`
@@ -11,6 +12,15 @@ namespace ckpt::internal::sliced {
 
 using Byte = std::uint8_t;
 inline constexpr std::size_t slack = 128;
+
+inline constexpr std::uint64_t every_byte = 0x0101010101010101;  // Multiplying by it repeats a byte.
+
+template <typename T>
+T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
 
 // The bytes that pass through a node's child. Half of the children are leaves, whose bytes all have one
 // value. Those have no list.

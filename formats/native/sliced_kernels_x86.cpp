@@ -12,16 +12,7 @@
 namespace ckpt::internal::sliced {
 namespace {
 
-template <typename Word>
-Word bits_at(const Byte* bits) {
-  Word word = 0;
-  std::memcpy(&word, bits, sizeof word);
-  return word;
-}
-
 std::size_t ones_in(std::uint64_t bits) { return static_cast<std::size_t>(std::popcount(bits)); }
-
-constexpr std::uint64_t every_byte = 0x0101010101010101;
 
 // For each pattern of 8 bits, the places of its ones.
 constexpr auto places_of_ones = [] {
@@ -153,7 +144,7 @@ struct Avx2 {
     __m256i lefts = _mm256_set1_epi8(static_cast<char>(left.value));
     __m256i rights = _mm256_set1_epi8(static_cast<char>(right.value));
     for (const Byte* const end = out + count; out < end; out += 32, bits += 4) {
-      const auto sides = bits_at<std::uint32_t>(bits);
+      const auto sides = load<std::uint32_t>(bits);
       const __m256i sources = sources_for<(HasLeft || HasRight)>(sides);
       const std::size_t early_rights = ones_in(sides & 0xFFFF);
       if (HasLeft) {
@@ -195,7 +186,7 @@ struct Avx512 {
     const __m512i right_values = _mm512_set1_epi8(static_cast<char>(right.value));
     std::size_t rights = 0;
     for (std::size_t step = 0; 64 * step < count; ++step) {
-      const auto sides = bits_at<std::uint64_t>(bits + 8 * step);
+      const auto sides = load<std::uint64_t>(bits + 8 * step);
       __m512i all = _mm512_mask_blend_epi8(sides, left_values, right_values);
       if (HasLeft)
         all = _mm512_mask_expand_epi8(all, ~sides, _mm512_loadu_si512(left.list + 64 * step - rights));

@@ -15,7 +15,11 @@ class PathStep {
   PathStep(std::string& path, const Key& key) : path_(path), size_(path.size()) {
     const auto* text = std::get_if<std::string>(&key);
     if (!path.empty() && !(text && text->empty())) path += '.';
-    text ? path += * text : path += to_string(key);
+    if (text) {
+      path += *text;
+    } else {
+      path += to_string(key);
+    }
   }
   PathStep(const PathStep&) = delete;
   PathStep& operator=(const PathStep&) = delete;
@@ -101,6 +105,12 @@ void for_each_leaf(const Value& value, std::string path,
 void edit_leaves(Value& value, std::string path,
                  const std::function<void(const std::string&, Value&)>& edit) {
   edit_leaves_at(value, path, edit);
+}
+
+void mark_per_rank(Value& tree) {
+  edit_leaves(tree, "", [](const std::string& /*path*/, Value& leaf) {
+    if (auto* view = edit_if<TensorView>(leaf)) view->per_rank = true;
+  });
 }
 
 std::string path_of_tensor(const Value& tree, std::size_t id) {

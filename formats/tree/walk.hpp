@@ -39,6 +39,9 @@ T* edit_if(Value& value) {
 void edit_leaves(Value& value, std::string path,
                  const std::function<void(const std::string& path, Value&)>& edit);
 
+// Sets TensorView::per_rank on every view in the tree.
+void mark_per_rank(Value& tree);
+
 // Returns the first path of the SavedTensor with this id, or an empty string if the tree has none.
 std::string path_of_tensor(const Value& tree, std::size_t id);
 

@@ -139,11 +139,7 @@ std::optional<std::pair<std::uint64_t, std::uint64_t>> sample_of(const Viewer& v
                    internal::checksum_of(sample));
 }
 
-void set_per_rank(OwnedViews& views) {
-  internal::edit_leaves(views.tree.value(), "", [](const std::string& /*path*/, Value& leaf) {
-    internal::edit_if<TensorView>(leaf)->per_rank = true;
-  });
-}
+void set_per_rank(OwnedViews& views) { internal::mark_per_rank(views.tree.value()); }
 
 }  // namespace
 

@@ -93,8 +93,6 @@ class SliceStream::Ring {
     return end;
   }
 
-  std::span<Slice> slices_of(Job job) const { return slices_.subspan(job.first, job.end - job.first); }
-
   void note_failure() {
     if (!failure_) failure_ = std::current_exception();
     has_job_.notify_all();
@@ -105,9 +103,9 @@ class SliceStream::Ring {
     const auto [job, batch] = jobs_[next_job_++];
     guard.unlock();
     try {
-      if (direction_ == Direction::out_of_tensor) copy_host_slices(slices_of(job), direction_);
+      if (direction_ == Direction::out_of_tensor) copy_host_slices(job.of(slices_), direction_);
       work_(job, worker);
-      if (direction_ == Direction::into_tensor) copy_host_slices(slices_of(job), direction_);
+      if (direction_ == Direction::into_tensor) copy_host_slices(job.of(slices_), direction_);
     } catch (...) {
       guard.lock();
       return note_failure();
@@ -134,7 +132,7 @@ class SliceStream::Ring {
   // Starts a batch's copies, and only then waits for those of the batch before, so that the device is never
   // idle in between.
   void start_copies(std::size_t batch, CopyMarks& under_way) {
-    CopyMarks started = stream_.transfer_.start_device_copies(slices_of(batches_[batch].slices), direction_);
+    CopyMarks started = stream_.transfer_.start_device_copies(batches_[batch].slices.of(slices_), direction_);
     wait_for_copies(std::exchange(under_way, std::move(started)));
   }
 

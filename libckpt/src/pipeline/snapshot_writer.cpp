@@ -156,7 +156,7 @@ class SnapshotWriter::Pass {
       writer_.stream_.run(part, Direction::out_of_tensor, workers_, [&](Job job, std::size_t worker) {
         std::unique_ptr<Scratch>& scratch = writer_.scratch_[worker];
         if (!scratch) scratch = std::make_unique<Scratch>();
-        work(part.subspan(job.first, job.end - job.first), first + job.first, *scratch);
+        work(job.of(part), first + job.first, *scratch);
         ++work_counts().disk;
       });
     };

@@ -169,12 +169,11 @@ void Transfer::copy(std::span<const Slice> slices, Direction direction, std::siz
   start_copies(slices, direction);
 
   std::vector<Job> jobs = jobs_for(slices);
-  const auto slices_of = [&](Job job) { return slices.subspan(job.first, job.end - job.first); };
   std::erase_if(jobs, [&](Job job) {
-    return std::ranges::all_of(slices_of(job), [](const Slice& it) { return it.tensor->device != nullptr; });
+    return std::ranges::all_of(job.of(slices), [](const Slice& it) { return it.tensor->device != nullptr; });
   });
   parallel_for(jobs.size(), workers, [&](std::size_t job, std::size_t /*worker*/) {
-    copy_host_slices(slices_of(jobs[job]), direction);
+    copy_host_slices(jobs[job].of(slices), direction);
   });
   for (const auto& device : devices) device->synchronize();
 }

@@ -49,6 +49,10 @@ std::size_t bytes_to_keep_together(const Slice& slice);
 struct Job {
   std::size_t first;
   std::size_t end;
+
+  std::span<const Slice> of(std::span<const Slice> slices) const {
+    return slices.subspan(first, end - first);
+  }
 };
 
 // Groups consecutive slices into jobs of up to one chunk's bytes, so that small tensors cost little.

@@ -25,10 +25,6 @@ void add_devices_of(const Value& tree, Devices& found) {
   });
 }
 
-void mark_per_rank(const std::string& /*path*/, Value& leaf) {
-  if (auto* view = internal::edit_if<TensorView>(leaf)) view->per_rank = true;
-}
-
 }  // namespace
 
 Devices Stateful::devices() {
@@ -80,7 +76,7 @@ Map Tracked::capture() {
     Value value = with_context(name, [&] { return state->capture(); });
     add_devices_of(value, found);
     const bool is_own = scope == Scope::per_rank || content_if(value, partial_tag);
-    if (is_own) edit_leaves(value, "", mark_per_rank);
+    if (is_own) mark_per_rank(value);
     tree.set(name, std::move(value));
   }
   devices_ = std::move(found);
