@@ -3,6 +3,7 @@ ckpt_add_program(ckpt
   describe.cpp
   diff.cpp
   export.cpp
+  fork.cpp
   health.cpp
   import.cpp
   inspect.cpp
@@ -15,6 +16,7 @@ ckpt_add_program(ckpt
   pin.cpp
   policy.cpp
   progress.cpp
+  prometheus.cpp
   prune.cpp
   record.cpp
   repair.cpp
@@ -25,6 +27,8 @@ ckpt_add_program(ckpt
   rollback.cpp
   run.cpp
   save.cpp
+  status.cpp
+  suggestion.cpp
   sync.cpp
   verify.cpp)
 target_compile_definitions(ckpt PRIVATE CKPT_VERSION="${PROJECT_VERSION}")

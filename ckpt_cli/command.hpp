@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -15,6 +16,9 @@ class App;
 namespace ckpt::cli {
 
 enum class Exit : int { done = 0, failed = 1, usage = 2, damaged = 3, busy = 4, check_failed = 5 };
+
+// Parses a time, in which a bare number is seconds.
+double parse_seconds(const std::string& text);
 
 // The arguments that name a run, which may be another tool's.
 struct RunArguments {
@@ -69,12 +73,14 @@ class Command {
 using Commands = std::vector<std::unique_ptr<Command>>;
 
 void add_list(Commands& commands);
+void add_status(Commands& commands);
 void add_inspect(Commands& commands);
 void add_verify(Commands& commands);
 void add_repair(Commands& commands);
 void add_sync(Commands& commands);
 void add_prune(Commands& commands);
 void add_rollback(Commands& commands);
+void add_fork(Commands& commands);
 void add_policy(Commands& commands);
 void add_pin(Commands& commands);
 void add_record(Commands& commands);
@@ -86,6 +92,9 @@ void add_log(Commands& commands);
 void add_report(Commands& commands);
 void add_run(Commands& commands);
 void add_save(Commands& commands);
+
+inline constexpr std::array run_states{RunState::running, RunState::stalled, RunState::finished,
+                                       RunState::stopped, RunState::crashed, RunState::diverged};
 
 inline constexpr const char* ref_help = "A step, an id, latest or best";
 

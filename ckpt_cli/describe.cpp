@@ -51,6 +51,7 @@ std::string status_text(const CheckpointInfo& info) {
   if (info.metadata && !info.metadata->finite) text += ", not finite";
   if (info.metadata && !info.metadata->suspect.empty()) text += ", suspect";
   if (info.metadata && info.metadata->mid_step) text += ", mid-step";
+  if (info.best) text += ", best";
   if (info.pinned) text += ", pinned";
   if (info.copied_in) text += ", copied in";
   if (!info.live && !info.copied_in && (info.status != Status::incomplete || !info.series.empty()))

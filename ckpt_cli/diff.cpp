@@ -48,6 +48,7 @@ class DiffCommand final : public Command {
     arguments.required("CHECKPOINTS", words_,
                        "DIR REF [REF], or two paths, each with a REF if it is a run's");
     arguments.only(options_.only);
+    arguments.flag("--rng", rng_, "Also compare the random generators");
     arguments.json(json_);
     return {"diff",
             "Compare two checkpoints of any format; exit 5 if they differ",
@@ -61,6 +62,7 @@ class DiffCommand final : public Command {
     const Checkpoint second = Store(sides[1].path).open(sides[1].ref.value_or("latest"));
     ProgressBar bar("comparing");
     options_.progress = bar.report();
+    options_.skip_rng = !rng_;
     const std::vector<Difference> differences = diff(first, second, options_);
     bar.erase();
     if (json_) {
@@ -101,6 +103,7 @@ class DiffCommand final : public Command {
 
   std::vector<std::string> words_;
   DiffOptions options_;
+  bool rng_ = false;
   bool json_ = false;
 };
 

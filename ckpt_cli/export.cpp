@@ -31,16 +31,21 @@ class ExportCommand final : public Command {
   Help declare(Arguments& arguments) override {
     arguments.run(run_);
     arguments.optional("REF", ref_, std::string(ref_help) + " (default latest)");
-    arguments.required("-o,--output", file_, "A .pt file for torch.load, or a .safetensors file");
+    arguments.required("-o,--output", file_,
+                       "A .pt file for torch.load, a .safetensors file, or FOLDER/ for from_pretrained");
     arguments.only(options_.only);
     arguments.option("--dtype", "TYPE", "Cast floats to bf16, fp16, fp32 or fp64",
                      [this](const std::string& text) { options_.dtype = parse_dtype(text); });
+    arguments.option(
+        "--max-shard-size", "SIZE", "The largest file of weights in a folder (default 5GB)",
+        [this](const std::string& text) { options_.max_shard_bytes = internal::parse_size(text); });
     arguments.flag("-f,--force", options_.force, "Replace the file if it is there");
     arguments.json(json_);
     return {"export",
-            "Write a checkpoint as one file that other tools open",
+            "Write a checkpoint as a file or a folder that other tools open",
             {"ckpt export runs/gpt -o last.pt",
-             "ckpt export runs/gpt best -o model.safetensors --only model --dtype bf16"}};
+             "ckpt export runs/gpt best -o model.safetensors --only model --dtype bf16",
+             "ckpt export runs/gpt best -o ready/"}};
   }
 
   Exit run() override {

@@ -17,7 +17,8 @@ class ImportCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.required("FILE", file_,
-                       "From torch.save, torch::save, safetensors or llm.c; or a checkpoint's folder");
+                       "From torch.save, torch::save, safetensors or llm.c; or a checkpoint's folder, such "
+                       "as Distributed Checkpoint's");
     arguments.directory(directory_);
     arguments.option("--step", "N", "Where the file and its name do not tell it",
                      [this](const std::string& text) { options_.step = internal::parse_count(text); });

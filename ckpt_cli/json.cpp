@@ -23,7 +23,7 @@ Json to_json(const CheckpointInfo& info) {
   for (const std::string& name : info.unknown) fields[name] = nullptr;
   Json result = Json::object();
   auto& all = result.get_ref<Json::object_t&>();
-  all.reserve(fields.size() + 14);
+  all.reserve(fields.size() + 15);
   all.emplace_back("id", info.id);
   all.emplace_back("path", info.path.native());
   for (auto& [name, value] : fields) all.emplace_back(name, std::move(value));
@@ -35,6 +35,7 @@ Json to_json(const CheckpointInfo& info) {
   all.emplace_back("pinned", info.pinned);
   all.emplace_back("copied_in", info.copied_in);
   all.emplace_back("mirrored", info.mirrored);
+  all.emplace_back("best", info.best);
   all.emplace_back("format", info.format);
   all.emplace_back("series", info.series.empty() ? Json() : Json(info.series));
   all.emplace_back("status", name_of(info.status));

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/mirror.hpp"
+#include "api/status.hpp"
 #include "api/text.hpp"
 #include "command.hpp"
 #include "describe.hpp"
@@ -15,20 +16,45 @@
 namespace ckpt::cli {
 namespace {
 
-void print_table(const std::vector<CheckpointInfo>& infos,
-                 const std::optional<internal::MirrorSummary>& mirror) {
-  Table table({"ID", ">STEP", ">EPOCH", ">BATCH", ">LOSS", "KIND", ">SIZE", "SAVED (UTC)", "STATUS"});
+// Returns the metric that ranks the run, unless that is the loss, which has a column in any case.
+std::optional<std::string> ranking_metric(const Store& store) {
+  try {
+    const std::optional<std::string> metric = store.policy().best_metric;
+    return metric == "loss" ? std::nullopt : metric;
+  } catch (const Error&) {
+    return std::nullopt;  // A listing does not need ckpt.toml.
+  }
+}
+
+void print_table(const Store& store, const std::vector<CheckpointInfo>& infos) {
+  const std::optional<internal::MirrorSummary> mirror = internal::mirror_summary(store);
+  const std::optional<std::string> metric = ranking_metric(store);
+  constexpr int metric_column = 5;
+  std::vector<std::string> headings{"ID",   ">STEP", ">EPOCH",      ">BATCH", ">LOSS",
+                                    "KIND", ">SIZE", "SAVED (UTC)", "STATUS"};
+  if (metric) headings.insert(headings.begin() + metric_column, ">" + internal::escape_for_terminal(*metric));
+  Table table(std::move(headings));
   std::uint64_t bytes = 0, shared = 0;
   for (const CheckpointInfo& info : infos) {
     bytes += info.bytes - info.shared_bytes;
     shared += info.shared_bytes;
     const Metadata metadata = info.metadata.value_or(Metadata{});
     const auto known = [&](const auto& value) { return info.metadata ? fmt::to_string(value) : "-"; };
-    table.add({info.id, count_text(info, "step", info.step), count_text(info, "epoch", metadata.at.epoch),
-               count_text(info, "batch_index", metadata.at.batch_index),
-               metadata.loss ? fmt::format("{:#.5g}", *metadata.loss) : "-", known(name_of(metadata.kind)),
-               format_size(info.bytes), known(short_time(metadata.timestamp)),
-               status_text(info) + (mirror && info.mirrored ? ", mirrored" : "")});
+    std::vector<std::string> row{info.id,
+                                 count_text(info, "step", info.step),
+                                 count_text(info, "epoch", metadata.at.epoch),
+                                 count_text(info, "batch_index", metadata.at.batch_index),
+                                 metadata.loss ? fmt::format("{:#.5g}", *metadata.loss) : "-",
+                                 known(name_of(metadata.kind)),
+                                 format_size(info.bytes),
+                                 known(short_time(metadata.timestamp)),
+                                 status_text(info) + (mirror && info.mirrored ? ", mirrored" : "")};
+    if (metric) {
+      const auto score = metadata.metrics.find(*metric);
+      row.insert(row.begin() + metric_column,
+                 score == metadata.metrics.end() ? "-" : fmt::format("{:#.5g}", score->second));
+    }
+    table.add(std::move(row));
   }
   if (!infos.empty()) table.print();
   print_line(
@@ -75,11 +101,13 @@ class ListCommand final : public Command {
   Exit run() override {
     const Store store = run_.store();
     const std::vector<CheckpointInfo> infos = store.list(all_);
+    const std::string why = infos.empty() ? internal::why_nothing_is_listed(store) : "";
     if (json_) {
       print_json(to_json(infos));
-    } else {
-      print_table(infos, internal::mirror_summary(store));
+    } else if (why.empty()) {
+      print_table(store, infos);
     }
+    if (!why.empty()) print_warning(why);
     return max_age_ ? check_age(store, *max_age_) : Exit::done;
   }
 

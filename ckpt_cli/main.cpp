@@ -18,19 +18,27 @@
 #include "command.hpp"
 #include "output.hpp"
 #include "reference.hpp"
+#include "suggestion.hpp"
 
 namespace ckpt::cli {
+
+double parse_seconds(const std::string& text) {
+  if (text.empty() || text.find_first_not_of("0123456789.") != std::string::npos)
+    return static_cast<double>(internal::parse_duration(text).count());
+  return std::min(internal::parse_number(text), 1e9);
+}
 
 void Arguments::directory(std::string& value) { required("DIR", value, "The run's directory"); }
 
 void Arguments::run(RunArguments& run) {
   directory(run.directory);
-  option("--pattern", "NAME", "Another tool's files, such as 'ckpt_{step}.pth'",
+  option("--pattern", "NAME",
+         "Another tool's files or folders, such as 'ckpt_{step}.pth' or 'step{step}_rank{rank}.pt'",
          [&run](const std::string& text) { run.pattern = text; });
 }
 
 void Arguments::only(std::vector<std::string>& names) {
-  option("--only", "PART", "Such as model or model.head; may be repeated, or a list with commas",
+  option("--only", "PART", "Such as model, model.head or '*.lora_*'; may be repeated, or a list with commas",
          [&names](const std::string& text) {
            for (const std::string& name : CLI::detail::split(text, ','))
              names.emplace_back(internal::trim(name));
@@ -125,9 +133,9 @@ Exit run(int argc, char** argv) {
   if (argc == 1 && argv[0] == internal::keeper_name) return static_cast<Exit>(internal::run_keeper());
   const std::vector<std::string> trainer = cut_off_command(argc, argv);
   Commands commands;
-  for (const auto add :
-       {add_list, add_inspect, add_verify, add_repair, add_sync, add_prune, add_rollback, add_policy, add_pin,
-        add_record, add_diff, add_import, add_export, add_health, add_log, add_report, add_run, add_save}) {
+  for (const auto add : {add_list,     add_status, add_inspect, add_verify, add_repair, add_sync, add_prune,
+                         add_rollback, add_fork,   add_policy,  add_pin,    add_record, add_diff, add_import,
+                         add_export,   add_health, add_log,     add_report, add_run,    add_save}) {
     add(commands);
   }
   Reference reference;
@@ -151,6 +159,7 @@ Exit run(int argc, char** argv) {
     std::string& ending = formatter->endings[parser] = "Examples:";
     for (const std::string& example : help.examples) ending += "\n  " + example;
   }
+  if (argc > 1 && argv[1][0] != '-') check_command_name(argv[1], reference);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -158,7 +167,10 @@ Exit run(int argc, char** argv) {
     return Exit::done;
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
-    print_error(fmt::format("{}; see `ckpt {}--help`", error.what(),
+    // CLI11 puts the program's name before some messages, and so does print_error().
+    std::string_view message = error.what();
+    if (message.starts_with("ckpt: ")) message.remove_prefix(6);
+    print_error(fmt::format("{}; see `ckpt {}--help`", message,
                             chosen.empty() ? "" : chosen.front()->get_name() + " "));
     return Exit::usage;
   }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "api/files.hpp"
+#include "api/status.hpp"
 #include "api/text.hpp"
 #include "command.hpp"
 #include "json.hpp"
@@ -25,7 +26,7 @@ class PruneCommand final : public Command {
     return {"prune",
             "Delete what the policy does not keep; flags override it for this call",
             {"ckpt prune runs/gpt --dry-run", "ckpt prune runs/gpt --keep-last 3 --major-every 1000",
-             "ckpt prune --recursive --quiet runs"}};
+             "ckpt prune --recursive --quiet runs", "ckpt prune --recursive --dry-run --keep-last 2 runs"}};
   }
 
   Exit run() override {
@@ -34,9 +35,10 @@ class PruneCommand final : public Command {
       if (json_) print_json(report);
       return exit_;
     }
-    if (options_.overrides != Retention{} || !run_.pattern.empty()) {
+    if ((options_.overrides != Retention{} && !options_.dry_run) || !run_.pattern.empty()) {
       internal::fail(ErrorCode::invalid_argument,
-                     "--recursive goes by each run's ckpt.toml, and takes no policy flags or --pattern");
+                     "--recursive goes by each run's ckpt.toml. It takes no --pattern, and no policy flags "
+                     "without --dry-run");
     }
     Json reports = Json::array();
     const auto report_failure = [&](const std::filesystem::path& path, const Error& error) {
@@ -46,7 +48,7 @@ class PruneCommand final : public Command {
       if (json_) reports.push_back(report_json(path, {.errors = {error.what()}}));
     };
     const auto root = internal::path_to_read(run_.directory, internal::Log());
-    for (const auto& path : internal::find_runs(root, report_failure)) {
+    for (const auto& path : internal::find_runs(root, internal::Runs::with_policy, report_failure)) {
       try {
         reports.push_back(prune(path));
       } catch (const Error& error) {
@@ -54,16 +56,35 @@ class PruneCommand final : public Command {
       }
     }
     if (json_) print_json(reports);
-    if (reports.empty() && prints_text()) print_line("no folder with a ckpt.toml was found");
+    if (prints_text())
+      print_line(reports.empty() ? "no folder with a ckpt.toml was found"
+                                 : fmt::format("in all, {}: {}", counted(runs_, "run"), outcome(total_)));
     return exit_;
   }
 
  private:
+  struct Counts {
+    std::size_t deleted = 0;
+    std::size_t kept = 0;
+    std::uint64_t freed_bytes = 0;
+  };
+
+  std::string outcome(const Counts& counts) const {
+    return fmt::format("{} {}, freeing {}; {} kept", options_.dry_run ? "would delete" : "deleted",
+                       counted(counts.deleted, "checkpoint"), format_size(counts.freed_bytes), counts.kept);
+  }
+
   bool prints_text() const { return !quiet_ && !json_; }
 
   Json prune(const std::filesystem::path& path) {
-    const PruneReport report = Store(path, {}, run_.pattern).prune(options_);
-    if (prints_text()) print_report(path, report);
+    Store store(path, {}, run_.pattern);
+    PruneReport report = store.prune(options_);
+    const auto is_whole = [](const PruneDecision& it) { return it.checkpoint.status == Status::ok; };
+    const std::string why =
+        std::ranges::any_of(report.decisions, is_whole) ? "" : internal::why_nothing_is_listed(store);
+    if (prints_text() && why.empty()) print_report(path, report);
+    if (!why.empty() && !(quiet_ && recursive_)) report.warnings.push_back(why);
+    ++runs_;
     for (const std::string& warning : report.warnings)
       print_warning(fmt::format("{}: {}", path.native(), warning));
     for (const std::string& error : report.errors) print_error(fmt::format("{}: {}", path.native(), error));
@@ -88,18 +109,18 @@ class PruneCommand final : public Command {
             {"errors", report.errors}};
   }
 
-  void print_report(const std::filesystem::path& path, const PruneReport& report) const {
+  void print_report(const std::filesystem::path& path, const PruneReport& report) {
     if (recursive_) print_line(path.native());
     Table table({"ID", ">SIZE", "ACTION", "WHY"});
-    std::size_t dropped = 0;
+    Counts counts{.freed_bytes = report.freed_bytes};
     for (const auto& [checkpoint, keep, reason] : report.decisions) {
       table.add({checkpoint.id, format_size(checkpoint.bytes), keep ? "keep" : "delete", reason});
-      dropped += keep ? 0 : 1;
+      ++(keep ? counts.kept : counts.deleted);
     }
     if (!report.decisions.empty()) table.print();
-    print_line(fmt::format("{} {}, freeing {}; {} kept", options_.dry_run ? "would delete" : "deleted",
-                           counted(dropped, "checkpoint"), format_size(report.freed_bytes),
-                           report.decisions.size() - dropped));
+    print_line(outcome(counts));
+    total_ = {total_.deleted + counts.deleted, total_.kept + counts.kept,
+              total_.freed_bytes + counts.freed_bytes};
   }
 
   RunArguments run_;
@@ -108,6 +129,8 @@ class PruneCommand final : public Command {
   bool quiet_ = false;
   bool json_ = false;
   Exit exit_ = Exit::done;
+  std::size_t runs_ = 0;
+  Counts total_;
 };
 
 }  // namespace

@@ -14,13 +14,6 @@ using namespace internal;
 
 namespace {
 
-// A bare number is seconds.
-double parse_seconds(const std::string& text) {
-  if (text.empty() || text.find_first_not_of("0123456789.") != std::string::npos)
-    return static_cast<double>(parse_duration(text).count());
-  return std::min(parse_number(text), 1e9);
-}
-
 class RunCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {

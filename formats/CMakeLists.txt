@@ -1,4 +1,6 @@
 ckpt_add_library(ckpt_formats
+  dcp/dcp.cpp
+  dcp/metadata.cpp
   foreign/byte_source.cpp
   foreign/foreign_file.cpp
   foreign/loose_json.cpp

@@ -44,6 +44,7 @@ ckpt_add_tests(ckpt-tests 7
   faults/no_locks_test.cpp
   faults/power_cut_test.cpp
   faults/processes_test.cpp
+  foreign/dcp_test.cpp
   foreign/formats_test.cpp
   foreign/pointers_test.cpp
   foreign/proof_test.cpp
@@ -86,6 +87,7 @@ ckpt_add_tests(ckpt-tests 7
   retention/decide_test.cpp
   retention/policy_test.cpp
   store/copies_test.cpp
+  store/fork_test.cpp
   store/lineage_test.cpp
   store/proof_test.cpp
   store/ownership_test.cpp
@@ -93,6 +95,7 @@ ckpt_add_tests(ckpt-tests 7
   store/repair_test.cpp
   store/sharing_test.cpp
   store/side_faults_test.cpp
+  store/summary_test.cpp
   support/simulated_file_system.cpp
   tuner/tuner_test.cpp
   mirror/damage_test.cpp

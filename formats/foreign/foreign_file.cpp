@@ -103,6 +103,9 @@ Value ForeignFile::absorb(const ForeignFile& other) {
   warnings.insert(warnings.end(), other.warnings.begin(), other.warnings.end());
   checks.insert(checks.end(), other.checks.begin(), other.checks.end());
   checked_bytes += other.checked_bytes;
+  is_checked_by_reading |= other.is_checked_by_reading;
+  if (tensors_.size() > limits::tensors)
+    fail(ErrorCode::unsupported, "it has over {} tensors", limits::tensors);
   return map_leaves(other.root, "", [&](const std::string& /*path*/, const Value& leaf) -> Value {
     const auto* saved = leaf.get_if<SavedTensor>();
     return saved ? SavedTensor{first + saved->id, saved->dtype, saved->shape} : leaf;

@@ -44,6 +44,7 @@ class ForeignFile {
   // Each check reads a part of the file, and throws ErrorCode::damaged if it does not match its checksum.
   std::vector<std::function<void(const Tick&)>> checks;
   std::uint64_t checked_bytes = 0;
+  bool is_checked_by_reading = false;  // Some tensors have checksums that only a read of them checks.
 
  private:
   std::vector<StoredTensor> tensors_;

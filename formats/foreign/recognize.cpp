@@ -36,7 +36,16 @@ constexpr std::array binary_signatures{
     Signature{"\x80", "a plain pickle, not a file from torch.save"},
     Signature{"\0\0\0\0\0\0\0\0"sv, "zeros at its start; a download or a copy may not have finished"}};
 
-std::string describe_content(std::string_view head) {
+// torch.save once wrote a tar archive that begins with one of these members. Before each, Python's tarfile
+// may put an extended header and its block of text.
+bool is_torch_tar(ByteSource& archive) {
+  constexpr std::uint64_t block = 512, type_at = 156;
+  const std::uint64_t start = archive.text(type_at, 1) == "x" && archive.size() >= 3 * block ? 2 * block : 0;
+  const std::string name = archive.text(start, 16).c_str();
+  return name == "sys_info" || name == "pickle" || name == "tensors" || name == "storages";
+}
+
+std::string describe_content(std::string_view head, ByteSource& source) {
   const std::string_view text = trim(head.substr(head.starts_with("\xef\xbb\xbf") ? 3 : 0));
   for (const Signature& signature : text_signatures) {
     if (text.starts_with(signature.start)) return std::string(signature.description);
@@ -44,7 +53,10 @@ std::string describe_content(std::string_view head) {
   for (const Signature& signature : binary_signatures) {
     if (head.starts_with(signature.start)) return std::string(signature.description);
   }
-  if (head.size() > 262 && head.substr(257, 5) == "ustar") return "a tar archive; unpack it first";
+  if (head.size() > 262 && head.substr(257, 5) == "ustar")
+    return is_torch_tar(source) ? "in PyTorch's oldest format, a tar archive, which can't be read; open it "
+                                  "with torch.load(weights_only=False) if you trust it, and save it again"
+                                : "a tar archive; unpack it first";
   if (std::ranges::all_of(text, [](char it) { return (it >= ' ' && it <= '~') || it == '\n' || it == '\r'; }))
     return fmt::format("text, which begins \"{}\"",
                        text.substr(0, std::min<std::size_t>(text.find('\n'), 60)));
@@ -61,7 +73,7 @@ ForeignFile parse_foreign_file(const Source& source) {
   if (is_safetensors(head)) return parse_safetensors(source);
   if (head.size() < 32 && !std::ranges::all_of(head, [](char it) { return it >= '\n'; }))
     fail(ErrorCode::damaged, "it is truncated: there are only {} bytes", head.size());
-  fail(ErrorCode::unsupported, "it is {}", describe_content(head));
+  fail(ErrorCode::unsupported, "it is {}", describe_content(head, *source));
 }
 
 }  // namespace ckpt::internal

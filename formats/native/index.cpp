@@ -5,6 +5,7 @@
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
 #include "formats/native/tree_codec.hpp"
+#include "formats/tree/box.hpp"
 #include "formats/tree/layout.hpp"
 
 namespace ckpt::internal {
@@ -78,13 +79,6 @@ Piece read_piece(WireReader& wire, const TensorRecord& tensor, std::size_t file_
   return piece;
 }
 
-bool overlap(const Piece& a, const Piece& b) {
-  for (std::size_t d = 0; d < a.shape.size(); ++d) {
-    if (a.offset[d] + a.shape[d] <= b.offset[d] || b.offset[d] + b.shape[d] <= a.offset[d]) return false;
-  }
-  return true;
-}
-
 TensorRecord read_tensor(WireReader& wire, std::size_t file_count) {
   const std::string_view name = wire.text();
   const std::optional<DType> dtype = dtype_named(name);
@@ -99,25 +93,6 @@ TensorRecord read_tensor(WireReader& wire, std::size_t file_count) {
 }
 
 }  // namespace
-
-// The pieces are sorted by their offset in the first dimension, and each is compared only with those that
-// start within it. A tensor that a thousand ranks split by rows therefore takes a single pass.
-void check_pieces_fill(const TensorRecord& tensor) {
-  std::vector<const Piece*> pieces;
-  pieces.reserve(tensor.pieces.size());
-  for (const Piece& piece : tensor.pieces) pieces.push_back(&piece);
-  std::ranges::sort(pieces, {}, &Piece::offset);
-  std::uint64_t covered = 0;
-  for (std::size_t first = 0; first < pieces.size(); ++first) {
-    const Piece& piece = *pieces[first];
-    for (std::size_t next = first + 1; next < pieces.size(); ++next) {
-      if (!piece.shape.empty() && pieces[next]->offset[0] >= piece.offset[0] + piece.shape[0]) break;
-      if (overlap(piece, *pieces[next])) fail(ErrorCode::damaged, "two pieces of a tensor overlap");
-    }
-    covered += element_count(piece.shape);
-  }
-  if (covered != element_count(tensor.shape)) fail(ErrorCode::damaged, "the pieces of a tensor leave a gap");
-}
 
 const Map* ranks_in(const Value& part) {
   const auto* tagged = part.get_if<Tagged>();
@@ -168,7 +143,8 @@ Index parse_index(std::string_view bytes, Coverage coverage) {
   }
   for (auto left = wire.count("tensors", limits::tensors); left > 0; --left) {
     index.tensors.push_back(read_tensor(wire, index.files.size()));
-    if (coverage == Coverage::whole) check_pieces_fill(index.tensors.back());
+    if (coverage == Coverage::whole)
+      check_pieces_fill(index.tensors.back().pieces, index.tensors.back().shape);
   }
   index.state = read_tree(wire, [&](std::uint64_t id) { return index.saved_tensor(id); });
   index.config = read_tree(

@@ -69,7 +69,4 @@ enum class Coverage : std::uint8_t { whole, partial };
 // Parses an index and checks everything that can be checked without the data files.
 Index parse_index(std::string_view bytes, Coverage coverage = Coverage::whole);
 
-// Throws ErrorCode::damaged if the tensor's pieces overlap or leave a gap.
-void check_pieces_fill(const TensorRecord& tensor);
-
 }  // namespace ckpt::internal

@@ -16,6 +16,7 @@ from ._types import (
     Progress,
     PruneReport,
     RollbackReport,
+    RunSummary,
     Tagged,
 )
 
@@ -40,6 +41,7 @@ __all__ = [
     "Progress",
     "PruneReport",
     "RollbackReport",
+    "RunSummary",
     "Store",
     "Tagged",
     "load",

@@ -197,6 +197,7 @@ class Manager:
 
     def _track(self, things: Mapping[str, Any], per_rank: bool) -> None:
         from ._data.loaders import has_state, is_prepared
+        from ._state.model_files import MODEL_FILES
         from ._state.overlap import hook_mode_switches
 
         for name, thing in things.items():
@@ -205,6 +206,8 @@ class Manager:
             state = self._tracked.state_of(name, thing)
             self._core.track(name, self._tracked.part(name, state), per_rank or state.is_per_rank)
             self._tracked.add(name, state, thing)
+            if files := self._tracked.model_files_to_track(name, thing):
+                self._core.track(MODEL_FILES, self._tracked.part(MODEL_FILES, files), False)
             self._runtime.buckets.watch(thing)
             self._options.watch(name, thing)
             self._steps.watch(thing)
@@ -425,6 +428,7 @@ class Manager:
             if error is None:
                 self.close()
             elif isinstance(error, SystemExit):
+                self._record_failure(error)
                 self.wait()  # This raises if a save failed, which the exit code would otherwise hide.
             else:
                 self._record_failure(error)
@@ -434,11 +438,15 @@ class Manager:
     def _record_failure(self, error: BaseException | None) -> None:
         """Records a fatal out-of-memory error, so that the restart uses smaller batches.
 
-        Any error is logged if a signal is about to end the process, because its traceback would be lost.
+        For `ckpt status`, Ctrl-C and an exit without an error are recorded as a requested stop. Any error is
+        logged if a signal is about to end the process, because its traceback would be lost.
         """
         from ._training.out_of_memory import out_of_memory_cause
 
         if isinstance(error, Exception) and self._core.has_unanswered_signal():
             logger.error("training has failed", exc_info=error)
+        is_wanted = isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code)
+        if is_wanted and self._core.is_open():
+            self._core.note_requested_end()
         if (cause := out_of_memory_cause(error)) and self._core.is_open():
             self._core.note_out_of_memory(cause)

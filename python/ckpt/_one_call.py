@@ -1,6 +1,7 @@
 """ckpt.save and ckpt.load, which need no Manager."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, Unpack
 
@@ -32,6 +33,17 @@ def save_request(
     )
 
 
+def _model_files_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    if "torch" not in sys.modules:
+        return {}
+    from ._state.model_files import MODEL_FILES, ModelFiles
+
+    files = ModelFiles(keeps_wrappers=True)
+    for name, thing in state.items():
+        files.add(name, thing)
+    return {MODEL_FILES: files.capture()} if files.models else {}
+
+
 def save(
     directory: PathLike,
     state: Mapping[str, Any],
@@ -58,9 +70,10 @@ def save(
         )
     parts = {name: it.state_dict() if has_state_dict(it) else it for name, it in state.items()}
     at, mirroring = Progress(step, epoch, batch_index), mirror_settings(mirror, mirror_timeout_seconds)
+    tree = {name: encode(it, name, scope=Scope()) for name, it in parts.items()}
     return _core.save_once(
         os.fsencode(directory),
-        {name: encode(it, name, scope=Scope()) for name, it in parts.items()},
+        tree | _model_files_of(state),
         *save_request(at, loss, metrics, major, config, retention, mirroring),
     )
 

@@ -1,8 +1,11 @@
 """ckpt.Store and ckpt.Checkpoint, which inspect and manage a run without training it."""
 
 import builtins
+import math
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self, SupportsFloat, Unpack
 
@@ -10,7 +13,7 @@ from . import _core
 from ._arguments import Retention, names_of, numbers_of, setting_texts
 from ._encoding.decode import Decoder, decode_without_tensors, entries_of
 from ._encoding.scope import Scope
-from ._types import CheckpointInfo, Error, PathLike, PruneReport, RollbackReport, Tagged
+from ._types import CheckpointInfo, Error, PathLike, PruneReport, RollbackReport, RunSummary, Tagged
 
 Ref = int | str
 
@@ -35,12 +38,14 @@ def _select(entries: dict[Any, Any], prefix: str, only: list[str], used: set[str
     selected = {}
     for key, value in entries.items():
         path = f"{prefix}{key}"
-        if covering := [name for name in only if f"{path}.".startswith(f"{name}.")]:
-            used.update(covering)
-            selected[key] = value
-        elif any(name.startswith(f"{path}.") for name in only):
-            if inner := _select(entries_of(value) or {}, f"{path}.", only, used):
-                selected[key] = inner
+        covering = [
+            it for it in only if f"{path}.".startswith(f"{it}.") or fnmatchcase(f"{path}.", f"{it}.*")
+        ]
+        used.update(covering)
+        deeper = [it for it in only if it.startswith(f"{path}.") or any(sign in it for sign in "*?[")]
+        inner = _select(entries_of(value) or {}, f"{path}.", deeper, used) if deeper else {}
+        if covering or inner:
+            selected[key] = value if covering else inner
     return selected
 
 
@@ -51,6 +56,7 @@ def is_bookkeeping(value: Any) -> bool:
         "libtorch.rng",
         "ckpt.imported",
         "ckpt.ranks",
+        "ckpt.pretrained",
     )
 
 
@@ -65,8 +71,8 @@ class Checkpoint:
     def load(self, only: str | Iterable[str] | None = None) -> dict[str, Any]:
         """Loads the state onto the CPU.
 
-        `only` names the parts to load, such as "model" or "model.head". The other parts are not read.
-        An object is returned as a Tagged value unless its class was passed to add_safe_globals().
+        `only` names the parts to load, such as "model", "model.head" or "*.lora_*". The other parts are not
+        read. An object is returned as a Tagged value unless its class was passed to add_safe_globals().
         """
         if self._core is None:
             raise Error("invalid_state", f"{self.info.id} is closed")
@@ -122,6 +128,71 @@ class Store:
 
     def open(self, ref: Ref = "latest") -> Checkpoint:
         return Checkpoint(self._core.open(str(ref)))
+
+    @staticmethod
+    def find_runs(root: PathLike) -> builtins.list[Path]:
+        """Returns the directories of all runs at or below `root`, as `ckpt status` finds them."""
+        return _core.find_runs(os.fsencode(root))
+
+    def status(self, *, stall_timeout_seconds: float | None = None) -> RunSummary:
+        """Says how the run is doing.
+
+        A trainer has stalled if its heartbeat has shown no progress for `stall_timeout_seconds`, by default
+        30 minutes.
+        """
+        return self._core.summary(None if stall_timeout_seconds is None else math.ceil(stall_timeout_seconds))
+
+    def follow(self, *, after: int | None = None, wait_seconds: float = 0) -> Iterator[Checkpoint]:
+        """Yields each new checkpoint, oldest first, and ends when the run does.
+
+        A checkpoint is open, and so safe from pruning, until the next one is asked for. A warning names those
+        that were pruned before their turn.
+
+        after: begin with the first checkpoint after this step. By default, it begins with the latest.
+        wait_seconds: how long to wait for a new trainer after one has stopped or crashed. Under `ckpt run`, a
+            restart is waited for in any case.
+        """
+        return self._follow(self._core.follow(after, wait_seconds))
+
+    def _follow(self, follower: _core.Follower) -> Iterator[Checkpoint]:
+        while not follower.has_ended():
+            if opened := self._core.poll(follower):
+                checkpoint = Checkpoint(opened)
+                del opened  # Otherwise this reference would keep the checkpoint open.
+                yield checkpoint
+                checkpoint.close()
+            elif not follower.has_ended():
+                time.sleep(follower.pause_seconds())
+
+    def fork(self, ref: Ref, directory: PathLike) -> CheckpointInfo:
+        """Starts a new run in `directory`, which resumes from `ref` just as this one would.
+
+        The two runs share that checkpoint's files through hard links where they can.
+        """
+        return self._core.fork(str(ref), os.fsencode(directory))
+
+    def export(
+        self,
+        ref: Ref,
+        path: PathLike,
+        *,
+        only: str | Iterable[str] | None = None,
+        dtype: Any = None,
+        force: bool = False,
+        max_shard_bytes: int | str | None = None,
+    ) -> int:
+        """Writes a checkpoint for other tools, and returns the number of bytes.
+
+        `path` is a .pt or .safetensors file. Any other path is a folder, and gets what from_pretrained()
+        opens. `dtype`, such as torch.bfloat16, casts the floats. `force` replaces what is there.
+        """
+        target = os.fsencode(path)
+        if Path(path).suffix.lower() not in (".pt", ".pth", ".bin", ".ckpt", ".safetensors"):
+            target += b"/"  # A pathlib.Path drops the slash that marks a folder.
+        if isinstance(max_shard_bytes, str):
+            max_shard_bytes = _core.parse_size(max_shard_bytes)
+        name = None if dtype is None else str(dtype).removeprefix("torch.")
+        return self._core.export(str(ref), target, names_of(only), name, bool(force), max_shard_bytes)
 
     def verify(self, ref: Ref | None = None) -> builtins.list[CheckpointInfo]:
         """Checks every byte of one checkpoint, or of all if `ref` is None, and records the results."""

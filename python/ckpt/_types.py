@@ -121,6 +121,7 @@ class CheckpointInfo:
     finite: bool | None = None
     suspect: str | None = None
     mirrored: bool = False  # whether the run's mirror held it when this directory last heard from there
+    best: bool = False  # whether "best" names it; only Store.list() sets this
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,25 @@ class RollbackReport:
     abandoned: list[CheckpointInfo]
     revived: list[CheckpointInfo]
     reason: str | None  # why this target was chosen, if libckpt chose it
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSummary:
+    """How a run is doing. This is the result of Store.status, and one row of `ckpt status`."""
+
+    path: Path
+    state: Literal["running", "stalled", "finished", "stopped", "crashed", "diverged"]
+    detail: str | None  # why it is in that state
+    step: int | None  # the last step of a running trainer, or else that of the newest checkpoint
+    loss: float | None
+    last_checkpoint: datetime | None
+    bytes: int  # the size of all its checkpoints on disk
+    prunable_bytes: int  # what a prune would free
+    mirror: str | None
+    mirror_waiting: int | None  # the checkpoints that have yet to arrive in the mirror
+    mirror_lag_seconds: int | None  # the age of the oldest of them
+    problems: list[str]  # such as a damaged checkpoint or a bad ckpt.toml
+    needs_attention: bool  # It has a problem, or has stalled, crashed or diverged.
 
 
 @dataclass(frozen=True)

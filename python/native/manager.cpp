@@ -189,6 +189,7 @@ void bind_manager(nb::module_& module) {
            [](ManagerHandle& self, const std::string& cause) {
              self.call([&](Manager& it) { internal::Access::note_out_of_memory(it, cause); });
            })
+      .def("note_requested_end", [](ManagerHandle& self) { self.call(internal::Access::note_requested_end); })
       .def("end_hooked_step",
            [](ManagerHandle& self, bool may_skip) {
              self.call([&](Manager& it) { internal::Access::end_hooked_step(it, may_skip); });

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "api/events.hpp"
+#include "api/follow.hpp"
 #include "api/json.hpp"
 #include "api/settings.hpp"
+#include "ckpt/convert.hpp"
 #include "tree.hpp"
 
 namespace ckpt::python {
@@ -69,6 +71,52 @@ nb::object result_of(const Retention& policy) {
     settings[name.c_str()] = is_count ? nb::cast(std::stoll(text)) : nb::object(to_str(text));
   }
   return settings;
+}
+
+nb::object result_of(const RunSummary& run) {
+  const auto if_mirrored = [&](std::int64_t count) {
+    return run.mirror.empty() ? nb::none() : nb::cast(count);
+  };
+  return python_type("RunSummary")(
+      "path"_a = from_path(run.path), "state"_a = name_of(run.state), "detail"_a = optional_str(run.detail),
+      "step"_a = run.step, "loss"_a = run.loss,
+      "last_checkpoint"_a = run.last_checkpoint
+                                ? python_type("utc_time")(run.last_checkpoint->time_since_epoch().count())
+                                : nb::none(),
+      "bytes"_a = run.bytes, "prunable_bytes"_a = run.prunable_bytes, "mirror"_a = optional_str(run.mirror),
+      "mirror_waiting"_a = if_mirrored(run.mirror_waiting),
+      "mirror_lag_seconds"_a = if_mirrored(run.mirror_lag.count()), "problems"_a = result_of(run.problems),
+      "needs_attention"_a = run.needs_attention);
+}
+
+nb::list find_runs(const nb::bytes& root) {
+  LogBuffer log_buffer;
+  nb::list paths;
+  for (const auto& path :
+       log_buffer.call([&, top = to_path(root)] { return Store::find_runs(top, log_buffer.logger()); }))
+    paths.append(from_path(path));
+  return paths;
+}
+
+std::uint64_t export_ref(StoreHandle& self, const std::string& ref, const nb::bytes& path,
+                         std::vector<std::string> only, const std::optional<std::string>& dtype, bool force,
+                         std::optional<std::uint64_t> max_shard_bytes) {
+  const ExportOptions options{.only = std::move(only),
+                              .dtype = dtype ? dtype_named(*dtype) : std::nullopt,
+                              .force = force,
+                              .log = self.log_buffer.logger(),
+                              .max_shard_bytes = max_shard_bytes};
+  if (dtype && !options.dtype) throw Error(ErrorCode::invalid_argument, "there is no dtype '" + *dtype + "'");
+  return self.call([&, target = to_path(path)](Store& store) {
+    return export_checkpoint(store.open(ref), target, options);
+  });
+}
+
+void bind_follower(nb::module_& module) {
+  using internal::Follower;
+  nb::class_<Follower>(module, "Follower")
+      .def("has_ended", &Follower::has_ended)
+      .def("pause_seconds", &Follower::pause_seconds);
 }
 
 void bind_event_reader(nb::module_& module) {
@@ -140,12 +188,14 @@ nb::object to_python(const CheckpointInfo& info) {
       "status"_a = name_of(info.status), "problem"_a = optional_str(info.problem),
       "parent"_a = optional_str(info.parent), "bytes"_a = info.bytes, "shared_bytes"_a = info.shared_bytes,
       "tensor_bytes"_a = info.tensor_bytes, "live"_a = info.live, "pinned"_a = info.pinned,
-      "copied_in"_a = info.copied_in, "mirrored"_a = info.mirrored, **fields);
+      "copied_in"_a = info.copied_in, "mirrored"_a = info.mirrored, "best"_a = info.best, **fields);
 }
 
 void bind_store(nb::module_& module) {
   bind_checkpoint(module);
   bind_event_reader(module);
+  bind_follower(module);
+  module.def("find_runs", &find_runs);
   using Ref = const std::string&;
   const auto prune = [](Store& store, const SettingTexts& overrides, bool dry_run) {
     return store.prune({to_retention(overrides), dry_run});
@@ -154,11 +204,30 @@ void bind_store(nb::module_& module) {
                              const std::vector<std::string>& unset) {
     return store.set_policy(to_retention(changes), unset);
   };
+  const auto summary = [](Store& store, std::optional<std::int64_t> stall_seconds) {
+    return stall_seconds ? store.summary(std::chrono::seconds(*stall_seconds)) : store.summary();
+  };
+  const auto follow = [](StoreHandle& self, std::optional<std::int64_t> after, double wait_seconds) {
+    return self.call([&](Store& store) { return internal::follower_of(store, {after, wait_seconds}); });
+  };
+  const auto fork = [](StoreHandle& self, Ref ref, const nb::bytes& directory) {
+    return result_of(
+        self.call([&, path = to_path(directory)](Store& store) { return store.fork(ref, path); }));
+  };
   nb::class_<StoreHandle>(module, "Store")
       .def(nb::init<const nb::bytes&, const std::string&>())
       .def("directory", [](const StoreHandle& self) { return from_path(self.store.directory()); })
       .def("open", [](StoreHandle& self,
                       Ref ref) { return self.call([&](Store& store) { return store.open(ref); }); })
+      .def("summary", forward<std::optional<std::int64_t>>(summary), nb::arg("stall_seconds").none())
+      .def("follow", follow, nb::arg("after").none(), nb::arg("wait_seconds"))
+      .def("poll",
+           [](StoreHandle& self, internal::Follower& it) {
+             return self.call([&](Store& /*store*/) { return it.poll(); });
+           })
+      .def("fork", fork)
+      .def("export", &export_ref, "ref"_a, "path"_a, "only"_a, "dtype"_a.none(), "force"_a,
+           "max_shard_bytes"_a.none())
       .def("list", forward<bool>(&Store::list))
       .def("find", forward<Ref>(&Store::find))
       .def("verify", forward<const std::optional<std::string>&>(&Store::verify), nb::arg("ref").none())

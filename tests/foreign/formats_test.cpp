@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "foreign/pattern.hpp"
 #include "foreign/series.hpp"
 #include "formats/foreign/loose_json.hpp"
 #include "formats/pt/zip.hpp"
@@ -136,8 +137,8 @@ TEST_CASE("scores in a name go by their whole key") {
 }
 
 TEST_CASE("a pattern names other series") {
-  CHECK(match_pattern("gan_0.3_G0012.pkl", "gan_*_G{step:04d}.pkl").value_or(SeriesName{}).step == 12);
+  CHECK(match_pattern("gan_0.3_G0012.pkl", "gan_*_G{step:04d}.pkl").value_or(PatternMatch{}).step == 12);
   CHECK_FALSE(match_pattern("ckpt_12.pth.part", "ckpt_{step}.pth"));
-  for (const char* bad : {"ckpt_*.pth", "ckpt_{stpe}.pth", "sub/{step}.pt"})
-    error_from(ErrorCode::invalid_argument, [&] { match_pattern("", bad); });
+  for (const char* bad : {"ckpt_*.pth", "ckpt_{stpe}.pth", "sub/{step}.pt", "ckpt_{rank}.pt"})
+    error_from(ErrorCode::invalid_argument, [&] { check_pattern(bad); });
 }

@@ -21,5 +21,6 @@ void may_refuse(Action action) {
 // foreign_fuzzer.cpp
 void fuzz_file(std::string_view input);
 void fuzz_pickle(std::string_view input);
+void fuzz_dcp(std::string_view input);
 void fuzz_json(std::string_view input);
 void fuzz_names(std::string_view input);

@@ -93,9 +93,10 @@ void fuzz_text(std::string_view input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   static const std::map<std::string_view, void (*)(std::string_view)> targets{
-      {"index", fuzz_index},   {"chunk", fuzz_chunk}, {"manifest", fuzz_manifest}, {"state", fuzz_state},
-      {"policy", fuzz_policy}, {"text", fuzz_text},   {"file", fuzz_file},         {"pickle", fuzz_pickle},
-      {"json", fuzz_json},     {"names", fuzz_names}};
+      {"index", fuzz_index}, {"chunk", fuzz_chunk},   {"manifest", fuzz_manifest},
+      {"state", fuzz_state}, {"policy", fuzz_policy}, {"text", fuzz_text},
+      {"file", fuzz_file},   {"pickle", fuzz_pickle}, {"json", fuzz_json},
+      {"names", fuzz_names}, {"dcp", fuzz_dcp}};
   static const auto target = targets.at(std::string_view(program_invocation_short_name).substr(5));
   may_refuse([&] { target({data, size}); });
   return 0;

@@ -94,6 +94,11 @@ def run_python(*arguments, expect=0):
     return output, errors
 
 
+def torchrun(ranks, *command, restarts=0):
+    options = ("--standalone", "--nproc-per-node", ranks, "--max-restarts", restarts)
+    return run_python("-m", "torch.distributed.run", *options, *command)
+
+
 def run_script(script, *arguments, expect=0):
     return run_python("-c", textwrap.dedent(script), *arguments, expect=expect)
 
@@ -125,3 +130,13 @@ def first_line_of(command):
 
 def ckpt_json(*arguments, expect=0):
     return json.loads(run_ckpt(*arguments, "--json", expect=expect).stdout)
+
+
+def peak_mib_of(*arguments):
+    """By way of a small process, since a child's peak starts at its parent's size."""
+    script = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True)\n"
+    script += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    return (
+        int(subprocess.check_output(["python3", "-c", script, "ckpt", *map(str, arguments)]).split()[-1])
+        / 1024
+    )

@@ -1,8 +1,11 @@
 import argparse
+import copy
 import os
 import pty
+import random
 import signal
 import subprocess
+import tarfile
 import zipfile
 from datetime import UTC, datetime
 
@@ -13,6 +16,7 @@ import torch
 from support import (
     assert_same,
     ckpt_json,
+    peak_mib_of,
     resume_tracked,
     run_ckpt,
     save_tracked,
@@ -302,14 +306,45 @@ def test_on_a_terminal_there_is_a_bar_and_ctrl_c_leaves_nothing(tmp_path):
     assert [it.name for it in tmp_path.iterdir()] == ["a.pt"]
 
 
-def peak_mib_of(*arguments):
-    """By way of a small process, since a child's peak starts at its parent's size."""
-    script = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True)\n"
-    script += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    return (
-        int(subprocess.check_output(["python3", "-c", script, "ckpt", *map(str, arguments)]).split()[-1])
-        / 1024
-    )
+@pytest.mark.parametrize("only", ["*.running_*", "model.?.running_[mv]*", "model.1.running_mean,model.*_var"])
+def test_only_takes_wildcards(tmp_path, only):
+    save_tracked(tmp_path / "run", model=small_model())
+    run_ckpt("export", tmp_path / "run", "-o", tmp_path / "a.safetensors", "--only", only)
+    expected = {"1.running_mean", "1.running_var"}
+    assert safetensors.torch.load_file(tmp_path / "a.safetensors").keys() == expected
+    assert ckpt.load(tmp_path / "run", only=only.split(","))["model"].keys() == expected
+    assert "has no '*lora*'" in run_ckpt("diff", tmp_path / "run", 1, "--only", "*lora*", expect=1).stderr
+
+
+def test_diff_leaves_out_random_generators_unless_asked(tmp_path):
+    for seed in (1, 2):
+        own = {
+            "a": torch.Generator().manual_seed(seed),
+            "b": random.Random(seed),
+            "c": np.random.default_rng(seed),
+        }
+        weights = {"generator": torch.full((2,), seed)}
+        torch.manual_seed(seed)
+        save_tracked(
+            tmp_path / str(seed), **own, held=copy.deepcopy(own), d=np.random.RandomState(seed), gan=weights
+        )
+
+    def differing(*flags):
+        found = ckpt_json("diff", tmp_path / "1", tmp_path / "2", *flags, expect=5)["differences"]
+        return {it["name"].split(".")[0] for it in found}
+
+    assert differing() == {"gan"}
+    assert differing("--rng") == {"a", "b", "c", "d", "held", "gan", "rng"}
+    assert differing("--only", "rng,b") == {"rng", "b"}
+
+
+@pytest.mark.parametrize("form", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
+def test_pytorch_s_oldest_format_is_told_from_other_tar_archives(tmp_path, form):
+    for first, message in [("sys_info", "PyTorch's oldest format"), ("weights.pt", "unpack it first")]:
+        (tmp_path / first).write_text("data")
+        with tarfile.open(tmp_path / "old.pth", "w", format=form) as archive:
+            archive.add(tmp_path / first, first)
+        assert message in run_ckpt("inspect", tmp_path / "old.pth", expect=1).stderr
 
 
 @pytest.mark.slow

@@ -152,6 +152,7 @@ def folder(tmp_path, monkeypatch):
     torch.save({"model": model.state_dict()}, "checkpoint_step5000.pt")
     torch.save(model.state_dict(), "model.pt")
     torch.save(optimizer.state_dict(), "optimizer.pt")
+    dcp.save({"model": model.state_dict()}, checkpoint_id="step-1000")
     (tmp_path / "output").mkdir()
     torch.save(model.state_dict(), "output/epoch1.pt")
     (tmp_path / "train.py").write_text(TRAINER)

@@ -5,8 +5,8 @@ import random
 
 import pytest
 import torch
-from support import HERE, run_ckpt
-from test_torchrun import notes, torchrun
+from support import HERE, run_ckpt, torchrun
+from test_torchrun import notes
 
 import ckpt
 from ckpt._distributed.flat_shards import boxes_of_range

@@ -2,16 +2,11 @@ import ast
 
 import pytest
 import torch
-from support import EXAMPLE, FIXED_TEXT, HERE, assert_same, ckpt_json, run_ckpt, run_python
+from support import EXAMPLE, FIXED_TEXT, HERE, assert_same, ckpt_json, run_ckpt, torchrun
 
 import ckpt
 
 pytestmark = pytest.mark.torchrun
-
-
-def torchrun(ranks, *command, restarts=0):
-    options = ("--standalone", "--nproc-per-node", ranks, "--max-restarts", restarts)
-    return run_python("-m", "torch.distributed.run", *options, *command)
 
 
 def run_job(folder, ranks, *scenarios, restarts=0):

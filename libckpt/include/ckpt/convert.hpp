@@ -41,15 +41,20 @@ CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem
                                  const ImportOptions& options = {});
 
 struct ExportOptions {
-  std::vector<std::string> only{};  // parts to export, or paths within them such as "model.head"
-  std::optional<DType> dtype{};     // the type that tensors of 16- to 64-bit floats are cast to
-  bool force = false;               // replace the file if it exists
+  std::vector<std::string>
+      only{};                    // parts to export, or paths within them such as "model.head" or "*.lora_*"
+  std::optional<DType> dtype{};  // the type that tensors of 16- to 64-bit floats are cast to
+  bool force = false;            // replace the file if it exists
   Logger log{};
   ProgressReport progress{};
+  std::optional<std::uint64_t> max_shard_bytes{};  // for a folder; the default is 5 GB
 };
 
 // Writes `source` to `file` and returns the file's size. The extension chooses the format: .safetensors, or
 // one of .pt, .pth, .bin and .ckpt for torch.load. The file appears whole or not at all.
+//
+// If `file` ends in a slash or is a directory, it gets what from_pretrained() opens: one model's weights as
+// safetensors with their index, and its configuration. Of a PEFT model, that is the adapter alone.
 std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem::path& file,
                                 const ExportOptions& options = {});
 
@@ -68,6 +73,7 @@ struct Difference {
 struct DiffOptions {
   std::vector<std::string> only{};
   ProgressReport progress{};
+  bool skip_rng = false;  // leave out the states of random generators, unless `only` names one
 };
 
 // Returns every tensor and value that is not the same, bit for bit, in the two states. They are named as an

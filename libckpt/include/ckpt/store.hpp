@@ -1,7 +1,9 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -68,6 +70,10 @@ struct CheckpointInfo {
 
   // True if the run's mirror held the whole checkpoint when this directory last heard from it.
   bool mirrored = false;
+
+  // Store::list() sets this on the checkpoint that "best" names. In a run that has live checkpoints only in
+  // its mirror it sets it on none, because it does not contact the mirror.
+  bool best = false;
 };
 
 // Statistics of a tensor. `min`, `max` and `mean` cover its finite numbers, and are empty if it has none. A
@@ -142,6 +148,45 @@ struct RunStatus {
   std::optional<Timestamp> last_progress{};
 };
 
+// `crashed` is an end by an exception or a kill, and `stopped` one that was asked for. `diverged` comes
+// before all others: the loss has stayed up since a spike, or the newest checkpoint is not finite.
+enum class RunState { running, stalled, finished, stopped, crashed, diverged };
+std::string_view name_of(RunState state);
+
+// How a run is doing. This is one row of `ckpt status`.
+struct RunSummary {
+  static constexpr std::chrono::minutes usual_stall_timeout{30};
+
+  std::filesystem::path path{};
+  RunState state = RunState::stopped;
+  std::string detail{};  // why it is in that state, if there is more to say
+
+  // These two are from the last step of a trainer that is running, and otherwise from the newest checkpoint.
+  std::optional<std::int64_t> step{};
+  std::optional<double> loss{};
+
+  std::optional<Timestamp> last_checkpoint{};
+  std::uint64_t bytes = 0;           // the size of all its checkpoints on disk
+  std::uint64_t prunable_bytes = 0;  // what a prune would free
+
+  std::string mirror{};                // the mirror's address, or empty
+  std::int64_t mirror_waiting = 0;     // the checkpoints that have yet to arrive there
+  std::chrono::seconds mirror_lag{0};  // the age of the oldest of them
+
+  // Such as a damaged checkpoint, a bad ckpt.toml, or a mirror that is further behind than the stall timeout.
+  std::vector<std::string> problems{};
+  bool needs_attention = false;  // It has a problem, or has stalled, crashed or diverged.
+};
+
+struct FollowOptions {
+  // Checkpoints up to this step are passed over. If it is not set, following begins with the latest one.
+  std::optional<std::int64_t> after{};
+
+  // How long to wait for a new trainer after one has stopped or crashed. Under `ckpt run`, a restart is
+  // waited for in any case.
+  double wait_seconds = 0;
+};
+
 // A Store gives access to a run's directory for everything but training: listing, reading, verifying, pruning
 // and rolling back. Any number of threads and processes may use a store at once, alongside one Manager. A
 // `ref` names a checkpoint: it is a step, an id, "latest" or "best".
@@ -163,6 +208,21 @@ class Store {
   CheckpointInfo find(std::string_view ref) const;
   Checkpoint open(std::string_view ref = "latest") const;
   RunStatus status() const;
+
+  // Says how the run is doing, without a lock and without contacting its mirror. A trainer has stalled if its
+  // heartbeat has shown no progress for `stall_timeout`.
+  RunSummary summary(std::chrono::seconds stall_timeout = RunSummary::usual_stall_timeout) const;
+
+  // Returns the runs at or below `root`, sorted. A folder that can't be read causes a warning.
+  static std::vector<std::filesystem::path> find_runs(const std::filesystem::path& root, Logger log = {});
+
+  // Calls `visit` with each new checkpoint, oldest first, until the run has ended or `visit` returns false. A
+  // warning names those that were pruned before their turn.
+  void follow(const std::function<bool(const Checkpoint&)>& visit, const FollowOptions& options = {}) const;
+
+  // Starts a new run in `directory`, which resumes from `ref` just as this one would. It verifies the
+  // checkpoint, shares its files through hard links where it can, and returns the new run's copy.
+  CheckpointInfo fork(std::string_view ref, const std::filesystem::path& directory) const;
 
   // Reads and checks every byte of one checkpoint, or of all if there is no `ref`. Damage is recorded in the
   // store, so that retention never relies on a damaged checkpoint, and the record is cleared for one that has

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -18,6 +19,7 @@ struct Access {
   }
 
   static const Backend& backend_of(const Store& store) { return *store.backend_; }
+  static std::shared_ptr<const Backend> shared_backend_of(const Store& store) { return store.backend_; }
 
   // Tells the next call what has happened to the tracked state. trainer/position.hpp explains the two flags.
   static void note_changes(Manager& manager, bool is_mid_step, bool has_other_weights);
@@ -25,6 +27,9 @@ struct Access {
   // Records a fatal out-of-memory error that was caught outside the Manager, so that the restart uses smaller
   // batches.
   static void note_out_of_memory(Manager& manager, const std::string& cause);
+
+  // Says that the trainer is about to end because its user wants that, as after Ctrl-C.
+  static void note_requested_end(Manager& manager);
 
   // See Run::end_hooked_step().
   static void end_hooked_step(Manager& manager, bool may_skip);

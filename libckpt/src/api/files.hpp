@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <string_view>
 
+#include "api/find_runs.hpp"
 #include "base/user_path.hpp"
-#include "store/find_runs.hpp"
 
 // The file operations that the command needs outside a Store. They use the real file system.
 namespace ckpt::internal {

@@ -79,6 +79,8 @@ void Access::note_out_of_memory(Manager& manager, const std::string& cause) {
   manager.run().note_out_of_memory(cause);
 }
 
+void Access::note_requested_end(Manager& manager) { manager.run().note_stop(true); }
+
 void Access::end_hooked_step(Manager& manager, bool may_skip) { manager.run().end_hooked_step(may_skip); }
 
 std::pair<Advice, bool> Access::end_step(Manager& manager, const Progress& at, const StepInfo& info) {

@@ -9,7 +9,10 @@
 #include <vector>
 
 #include "api/access.hpp"
+#include "api/find_runs.hpp"
+#include "api/follow.hpp"
 #include "api/windows.hpp"
+#include "convert/fork.hpp"
 #include "foreign/backend.hpp"
 #include "formats/fail.hpp"
 #include "mirror/backend.hpp"
@@ -53,6 +56,39 @@ std::vector<CheckpointInfo> Store::list(bool all) const { return backend_->list(
 CheckpointInfo Store::find(std::string_view ref) const { return backend_->find(ref); }
 Checkpoint Store::open(std::string_view ref) const { return backend_->open(ref); }
 RunStatus Store::status() const { return backend_->status(); }
+
+RunSummary Store::summary(std::chrono::seconds stall_timeout) const {
+  refuse_single(backend_->context, "a summary is of");
+  return backend_->finished_survey(stall_timeout).summary;
+}
+
+std::vector<std::filesystem::path> Store::find_runs(const std::filesystem::path& root, Logger log) {
+  const Log warnings(std::move(log));
+  return internal::find_runs(
+      path_to_read(root, warnings), Runs::all,
+      [&](const Path& /*path*/, const Error& error) { warnings.warn("{}", error.what()); });
+}
+
+Follower internal::follower_of(const Store& store, const FollowOptions& options) {
+  refuse_single(Access::backend_of(store).context, "follow takes");
+  return {Access::shared_backend_of(store), options};
+}
+
+void Store::follow(const std::function<bool(const Checkpoint&)>& visit, const FollowOptions& options) const {
+  for (Follower follower = follower_of(*this, options); !follower.has_ended();) {
+    if (const std::optional<Checkpoint> next = follower.poll()) {
+      if (!visit(*next)) return;
+    } else if (!follower.has_ended()) {
+      sleep_seconds(follower.pause_seconds());
+    }
+  }
+}
+
+CheckpointInfo Store::fork(std::string_view ref, const std::filesystem::path& directory) const {
+  const Log& log = backend_->context.log;
+  return fork_run(*backend_, ref, {directory_to_write(directory, log), log});
+}
+
 std::vector<CheckpointInfo> Store::verify(std::optional<std::string_view> ref) {
   return backend_->verify(ref);
 }

@@ -63,6 +63,15 @@ bool process_exists(std::int64_t pid) {
   return pid > 0 && (kill(static_cast<pid_t>(pid), 0) == 0 || errno == EPERM);
 }
 
+std::string own_pid_namespace() { return real_file_system().read_link("/proc/self/ns/pid"); }
+std::uint64_t own_start_time() { return info_of(getpid()).value_or(ProcessInfo{}).started; }
+
+bool is_process_running(std::int64_t pid, std::uint64_t started) {
+  // /proc may hide the processes of other users.
+  const std::optional<ProcessInfo> info = info_of(static_cast<pid_t>(pid));
+  return info ? !info->has_ended && (started == 0 || started == info->started) : process_exists(pid);
+}
+
 ProcessList process_trees(const std::function<bool(const ProcessInfo&)>& is_root) {
   ProcessList rest = all_processes(), found;
   std::erase_if(rest, [](const ProcessInfo& it) { return it.has_ended; });

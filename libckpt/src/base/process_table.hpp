@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -27,6 +28,14 @@ using ProcessList = std::vector<ProcessInfo>;
 
 ProcessList all_processes();
 bool process_exists(std::int64_t pid);
+
+// A process id means something only within its namespace. Containers on one host each have their own.
+std::string own_pid_namespace();
+std::uint64_t own_start_time();  // As in ProcessInfo::started.
+
+// Unlike process_exists(), this is false for a process that waits to be reaped, and for one that has only got
+// the same id. `started` is 0 if it is not known.
+bool is_process_running(std::int64_t pid, std::uint64_t started);
 
 // Returns the running processes that pass the test, together with their descendants.
 ProcessList process_trees(const std::function<bool(const ProcessInfo&)>& is_root);

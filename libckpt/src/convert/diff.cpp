@@ -25,14 +25,51 @@ using namespace internal;
 
 namespace {
 
+bool names_generator(const Key& key) {
+  const std::string path = to_string(key), name = path.substr(path.rfind('.') + 1);
+  return name == "rng" || name.ends_with("_rng") || name.find("rng_state") != std::string::npos ||
+         name.starts_with("random_state");
+}
+
+// A generator that a trainer tracks is stored as bytes or JSON text, under a name of the trainer's choice.
+bool is_generator(const Value& value) {
+  constexpr std::size_t bytes_of_cpu_generator = 5056;
+  if (const auto* bytes = value.get_if<Bytes>()) return bytes->size() == bytes_of_cpu_generator;
+  if (const auto* text = value.get_if<std::string>())
+    return text->starts_with("{\"bit_generator\"") || text->starts_with("[3,[");
+  const Value* object = content_if(value, "python.object");
+  const Value* type = object && object->get_if<Map>() ? object->as<Map>().find("class") : nullptr;
+  const std::string name = type && type->get_if<std::string>() ? type->as<std::string>() : "";
+  return name == "random.Random" || name.starts_with("numpy.random.") || name == "torch._C.Generator";
+}
+
+Value without_generators(const Value& value) {
+  if (const auto* tagged = value.get_if<Tagged>())
+    return Tagged(tagged->tag(), without_generators(tagged->value()));
+  const Map* map = value.get_if<Map>();
+  if (!map)
+    return map_children(value,
+                        [](const Value& it) { return is_generator(it) ? Value() : without_generators(it); });
+  Map rest;
+  for (const auto& [key, child] : *map) {
+    if (!names_generator(key) && !is_generator(child)) rest.set(key, without_generators(child));
+  }
+  return rest;
+}
+
 // One of the two checkpoints that are compared, with its leaves by path.
 struct Side {
-  Side(const Checkpoint& checkpoint, const std::vector<std::string>& only)
-      : contents(Contents::of(checkpoint)) {
+  Side(const Checkpoint& checkpoint, const DiffOptions& options) : contents(Contents::of(checkpoint)) {
+    const Map selected = select_parts(usual_layout(contents).state, options.only, contents.info.id);
     std::set<std::string> ignored;
-    for (const auto& [key, part] : select_parts(usual_layout(contents).state, only, contents.info.id)) {
-      if (is_imported_metadata(part)) continue;
-      for_each_leaf(with_plain_types(part, ignored), to_string(key),
+    for (const auto& [key, part] : selected) {
+      const bool is_rng = names_generator(key) || is_generator(part);
+      const bool is_asked_for = std::ranges::any_of(options.only, [&](const std::string& it) {
+        return names_generator(it) || (is_rng && it.starts_with(to_string(key)));
+      });
+      const bool skips_rng = options.skip_rng && !is_asked_for;
+      if (is_kept_for_export(part) || (skips_rng && is_rng)) continue;
+      for_each_leaf(with_plain_types(skips_rng ? without_generators(part) : part, ignored), to_string(key),
                     [&](const std::string& path, const Value& leaf) {
                       std::string name = path;
                       while (!leaves.emplace(name, leaf).second)
@@ -98,7 +135,7 @@ bool compare_tensors(Side& first, const SavedTensor& a, Side& second, const Save
 }  // namespace
 
 std::vector<Difference> diff(const Checkpoint& first, const Checkpoint& second, const DiffOptions& options) {
-  Side a(first, options.only), b(second, options.only);
+  Side a(first, options), b(second, options);
   std::uint64_t total = 0;
   for (const auto& [name, leaf] : a.leaves) total += b.leaves.contains(name) ? tensor_bytes_in(leaf) : 0;
   const Tick tick =

@@ -54,7 +54,7 @@ class Comparison {
   // Returns the part's name if the import lacks all of it, and otherwise the first tensor that it lacks.
   std::optional<std::string> lack_in(const Key& key, const Value& part) const {
     // Only an import of our own checkpoints has generators, and a trainer resumes without them.
-    if (key == Key(std::string(rng_name)) || is_imported_metadata(part)) return std::nullopt;
+    if (key == Key(std::string(rng_name)) || is_kept_for_export(part)) return std::nullopt;
     if (key == Key(ranks_name)) return lack_in_other_ranks(part);
     const Value* ours = imported_.find(key);
     if (!ours || (is_blank(*ours) && !is_blank(part))) return to_string(key);

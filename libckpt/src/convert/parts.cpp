@@ -1,6 +1,7 @@
 #include "convert/parts.hpp"
 
 #include <fmt/ranges.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <set>
@@ -19,14 +20,18 @@ Map select_within(const Map& entries, const std::string& prefix, const std::vect
     const std::string path = prefix + to_string(key) + ".";
     bool is_chosen = false, holds_choice = false;
     for (const std::string& name : only) {
-      if (path.starts_with(name + ".")) {
+      const bool has_wildcards = name.find_first_of("*?[") != std::string::npos;
+      if (path.starts_with(name + ".") ||
+          (has_wildcards && fnmatch((name + ".*").c_str(), path.c_str(), 0) == 0)) {
         is_chosen = true;
         used.insert(name);
       }
-      holds_choice |= name.starts_with(path);
+      holds_choice |= has_wildcards || name.starts_with(path);
     }
     if (is_chosen) {
       selected.set(key, value);
+      // Another name may mean something inside it.
+      if (holds_choice && entries_in(value)) select_within(*entries_in(value), path, only, used);
     } else if (holds_choice && entries_in(value)) {
       if (Map inner = select_within(*entries_in(value), path, only, used); inner.size() > 0)
         selected.set(key, std::move(inner));

@@ -9,13 +9,17 @@
 #include <vector>
 
 #include "base/names.hpp"
-#include "foreign/contents.hpp"
+#include "foreign/folders.hpp"
 #include "foreign/items.hpp"
+#include "foreign/pattern.hpp"
 #include "foreign/prune.hpp"
 #include "foreign/rollback.hpp"
+#include "foreign/scan.hpp"
 #include "foreign/series.hpp"
+#include "formats/dcp/dcp.hpp"
 #include "formats/fail.hpp"
-#include "formats/native/manifest.hpp"
+#include "store/locate.hpp"
+#include "store/policy_file.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -28,7 +32,9 @@ class ForeignBackend final : public Backend {
   std::vector<CheckpointInfo> list(bool all) const override {
     if (!context.only.empty()) return {find("latest")};
     std::vector<CheckpointInfo> infos;
-    for (ForeignItem& item : run_.items()) {
+    std::vector<ForeignItem> items = run_.items();
+    run_.mark_best(items);
+    for (ForeignItem& item : items) {
       if (all || (item.info.live && item.info.status != Status::incomplete))
         infos.push_back(std::move(item.info));
     }
@@ -47,6 +53,31 @@ class ForeignBackend final : public Backend {
         status.last_progress = std::max(status.last_progress.value_or(Timestamp{}), info.metadata->timestamp);
     }
     return status;
+  }
+
+  // Another tool has no heartbeat, so its files are all there is to go by.
+  Liveness liveness(std::chrono::seconds stall_timeout) const override {
+    return liveness_of(run_.items(), stall_timeout);
+  }
+
+  Survey survey(std::chrono::seconds stall_timeout) const override {
+    const std::vector<ForeignItem> items = run_.items();
+    const Liveness trainer = liveness_of(items, stall_timeout);
+    RunSummary run{.state = trainer.state, .detail = trainer.detail};
+    for (const ForeignItem& item : items) {
+      run.bytes += item.info.bytes;
+      if (!item.info.live || item.info.status != Status::ok || item.modified < run.last_checkpoint) continue;
+      run.step = item.info.step;
+      run.loss = item.info.metadata->loss;
+      run.last_checkpoint = item.modified;
+    }
+    if (!std::isfinite(run.loss.value_or(0))) run.state = RunState::diverged;
+    try {
+      if (policy() != Retention{}) run.prunable_bytes = prune({.dry_run = true}).freed_bytes;
+    } catch (const Error& error) {
+      run.problems.emplace_back(error.what());
+    }
+    return {std::move(run)};
   }
 
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {
@@ -79,56 +110,59 @@ class ForeignBackend final : public Backend {
     fail(ErrorCode::unsupported, "metrics can't be recorded on another tool's checkpoint; import it first");
   }
 
+  Context home(bool creates) const override { return creates ? run_.created_home() : run_.home(); }
+
   // No event log is kept in another tool's folder, because the tool may have its own events.jsonl.
   bool keeps_events() const override { return false; }
 
  private:
+  Liveness liveness_of(const std::vector<ForeignItem>& items, std::chrono::seconds stall_timeout) const {
+    const bool is_recent = std::ranges::any_of(items, [&](const ForeignItem& it) {
+      return it.info.live && context.now() - it.modified <= stall_timeout;
+    });
+    return {is_recent ? RunState::running : RunState::stopped,
+            "another tool's, judged by the age of its files"};
+  }
+
   ForeignRun run_;
 };
 
-// Returns whether libckpt wrote this folder, as a run or as one checkpoint. It checks the start of our JSON
-// files, because another tool may use the same file names.
-bool is_ours(FileSystem& fs, const Path& folder) {
-  for (const std::string_view name : {state_name, writer_name, origin_name, manifest_name}) {
-    const auto status = fs.status(folder / name);
-    if (!status || status->type != FileType::regular) continue;
-    try {
-      const Source file = open_source(fs, folder / name);
-      if (file->text(0, std::min<std::uint64_t>(file->size(), 64)).find("\"libckpt ") != std::string::npos)
-        return true;
-    } catch (const Error&) {
-      return true;  // The native backend then reports the file as unreadable.
-    }
-  }
-  return false;
-}
-
-bool is_foreign_run(FileSystem& fs, const Path& folder, const std::string& pattern) {
-  if (pattern.empty()) return has_foreign_names(fs, folder) || fs.status(folder / rollbacks_folder_name);
-  for (const std::string& name : fs.list(folder)) {
-    const auto status = match_pattern(name, pattern) ? fs.status(folder / name) : std::nullopt;
-    if (status && status->type == FileType::regular) return true;
-  }
-  fail(ErrorCode::not_found, "no file in {} matches the pattern '{}'", folder.native(), pattern);
+// Folders inside a checkpoint, such as global_step500 in one of the Trainer's, do not make it a run.
+bool is_foreign_run(const ForeignRun& run) {
+  FileSystem& fs = *run.context.fs;
+  const Path& folder = run.context.directory;
+  const std::vector<NamedItem> found = group_entries(run, folder);
+  if (!run.pattern.empty() && found.empty())
+    fail(ErrorCode::not_found, "no file or folder in {} matches the pattern '{}'", folder.native(),
+         run.pattern);
+  const FolderLayout* own = run.pattern.empty() ? layout_of_entry(fs, folder) : nullptr;
+  const auto is_checkpoint = [&](const NamedItem& it) {
+    return !own || !may_hold_files_of(*own, it.item.names[0]);
+  };
+  return std::ranges::any_of(found, is_checkpoint) || fs.status(run.home().directory / rollbacks_folder_name);
 }
 
 }  // namespace
 
 std::shared_ptr<Backend> foreign_backend(Context context, const std::string& pattern) {
-  // Matching an empty name throws if the pattern is invalid.
-  if (!pattern.empty()) match_pattern("", pattern);
+  if (!pattern.empty()) check_pattern(pattern);
   FileSystem& fs = *context.fs;
   const Path path = context.directory = normalized(context.directory);
   const auto status = fs.status(path);
   if (!status || status->type == FileType::other) return nullptr;
   const bool is_file = status->type == FileType::regular;
   const Path folder = path.parent_path();
+  // The file that describes a Distributed Checkpoint, or a shard, stands for its folder.
+  if (is_file && (path.filename() == dcp_metadata_name || path.extension() == ".distcp")) {
+    context.directory = folder;
+    return foreign_backend(std::move(context), pattern);
+  }
   if (is_file && is_checkpoint_file(path.filename().native()) &&
       (is_ours(fs, folder) || step_in_name(folder.filename().native())))
     return nullptr;
   if (!is_file && pattern.empty() && is_ours(fs, path)) return nullptr;
-  const bool is_run = !is_file && is_foreign_run(fs, path, pattern);
-  if (!is_run && !is_file && !is_model_folder(fs, path)) return nullptr;
+  const bool is_run = !is_file && is_foreign_run({context, pattern});
+  if (!is_run && !is_file && !is_model_folder(fs, path) && !layout_of_entry(fs, path)) return nullptr;
   if (!is_run) {
     context.directory = folder;
     context.only = path.filename();

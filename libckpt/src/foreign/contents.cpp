@@ -1,7 +1,6 @@
 #include "foreign/contents.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -11,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "foreign/series.hpp"
 #include "formats/fail.hpp"
 #include "formats/foreign/loose_json.hpp"
 #include "formats/native/wire.hpp"
@@ -23,11 +21,6 @@
 
 namespace ckpt::internal {
 namespace {
-
-constexpr std::uint64_t foreign_json_bytes = 100'000'000;
-constexpr std::array weights_names{"model.safetensors",         "model.safetensors.index.json",
-                                   "pytorch_model.bin",         "pytorch_model.bin.index.json",
-                                   "adapter_model.safetensors", "adapter_model.bin"};
 
 class ForeignContents final : public Contents {
  public:
@@ -76,33 +69,11 @@ class ForeignContents final : public Contents {
   Map state_;
 };
 
-// Runs `action`, and names the file in its errors. A missing file or a value of the wrong type counts as
-// damage, because the file should have a known form.
-template <typename Action>
-auto within_file(const Path& path, Action action) {
-  try {
-    return action();
-  } catch (const SystemError& error) {
-    if (error.code() != ErrorCode::not_found) throw;
-    fail(ErrorCode::damaged, "{} is missing", path.filename().native());
-  } catch (const Error& error) {
-    fail(error.code() == ErrorCode::mismatch ? ErrorCode::damaged : error.code(), "{}: {}",
-         path.filename().native(), error.what());
-  }
+ForeignFile open_single(const FilePool& files, const Path& path) {
+  return parse_foreign_file(files.open(path));
 }
 
-ForeignFile open_named(FileSystem& fs, const Path& path, ForeignFile (*parse)(FileSystem&, const Path&)) {
-  ForeignFile file = within_file(path, [&] { return parse(fs, path); });
-  for (auto& check : file.checks)
-    check = [path, check](const Tick& tick) { within_file(path, [&] { check(tick); }); };
-  return file;
-}
-
-ForeignFile open_single(FileSystem& fs, const Path& path) {
-  return parse_foreign_file(open_source(fs, path));
-}
-
-ForeignFile open_shards(FileSystem& fs, const Path& folder, const Map& weight_map) {
+ForeignFile open_shards(const FilePool& files, const Path& folder, const Map& weight_map) {
   ForeignFile whole;
   Map tensors;
   std::set<std::string> opened;
@@ -111,7 +82,7 @@ ForeignFile open_shards(FileSystem& fs, const Path& folder, const Map& weight_ma
     if (!is_plain_name(shard_name))
       fail(ErrorCode::damaged, "the shard '{}' is not in the index's folder", shard_name);
     if (opened.insert(shard_name).second) {
-      const ForeignFile shard = open_named(fs, folder / shard_name, open_single);
+      const ForeignFile shard = open_named(files, folder / shard_name, open_single);
       const Value root = whole.absorb(shard);
       for (const auto& [key, tensor] : entries_in(root) ? *entries_in(root) : Map{}) tensors.set(key, tensor);
       whole.format = shard.format + ", sharded";
@@ -124,74 +95,28 @@ ForeignFile open_shards(FileSystem& fs, const Path& folder, const Map& weight_ma
   return whole;
 }
 
-void add_trainer_state(const std::string& text, Map& root, ForeignFile& folder) {
-  const Value parsed = parse_loose_json(text);
-  const Map& state = parsed.as<Map>();
-  const Value& step = state.at("global_step");
-  Map metrics;
-  if (const Value* history = state.find("log_history")) {
-    for (const Value& entry : history->as<List>()) {
-      if (const Value* at = entry.as<Map>().find("step"); !at || *at != step) continue;
-      for (const auto& [name, value] : entry.as<Map>()) {
-        if (value.get_if<double>() && name != Key("epoch")) metrics.set(name, value);
-      }
-    }
-  }
-  root.set("trainer", Map{{"state", text}});
-  root.set("global_step", step);
-  if (const Value* epoch = state.find("epoch")) root.set("epoch", *epoch);
-  if (const Value* loss = metrics.find("loss")) root.set("loss", *loss);
-  const Value* best = state.find("best_model_checkpoint");
-  const Value* planned = state.find("max_steps");
-  folder.config = Map{{"best", best ? *best : Value()},
-                      {"max_steps", planned ? *planned : Value()},
-                      {"metrics", std::move(metrics)}};
-}
-
 }  // namespace
 
-ForeignFile open_foreign_file(FileSystem& fs, const Path& path) {
-  const Source source = open_source(fs, path);
+ForeignFile open_named(const FilePool& files, const Path& path, OpenForeign open) {
+  const Path name = path.filename();
+  ForeignFile file = within_file(name, [&] { return open(files, path); });
+  for (auto& check : file.checks)
+    check = [name, check](const Tick& tick) { within_file(name, [&] { check(tick); }); };
+  return file;
+}
+
+ForeignFile open_foreign_file(const FilePool& files, const Path& path) {
+  const Source source = files.open(path);
   const std::string head = source->text(0, std::min<std::uint64_t>(source->size(), 4096));
   const bool is_index = trim(head).starts_with('{') && head.find('\0') == std::string::npos &&
                         head.find("\"weight_map\"") != std::string::npos;
   if (!is_index || source->size() > foreign_json_bytes) return parse_foreign_file(source);
-  return open_shards(fs, path.parent_path(),
+  return open_shards(files, path.parent_path(),
                      parse_loose_json(source->text(0, source->size())).as<Map>().at("weight_map").as<Map>());
 }
 
-bool is_model_folder(FileSystem& fs, const Path& folder) {
-  return std::ranges::any_of(weights_names,
-                             [&](const char* name) { return fs.status(folder / name).has_value(); });
-}
-
-ForeignFile open_model_folder(FileSystem& fs, const Path& folder) {
-  ForeignFile whole;
-  whole.format = "Hugging Face";
-  const auto weights = std::ranges::find_if(
-      weights_names, [&](const char* name) { return fs.status(folder / name).has_value(); });
-  if (weights == weights_names.end()) fail(ErrorCode::damaged, "it has no file of weights");
-  Map root{{"model", whole.absorb(open_named(fs, folder / *weights, open_foreign_file))}};
-  for (const std::string name : {"optimizer", "scheduler", "scaler"}) {
-    if (const Path path = folder / (name + ".pt"); fs.status(path))
-      root.set(name, whole.absorb(open_named(fs, path, open_single)));
-  }
-  // The random states are not imported. They are still checked, because the Trainer can't resume without
-  // them.
-  for (const std::string& name : fs.list(folder)) {
-    if (!name.starts_with("rng_state") || !is_trainer_file(name)) continue;
-    ForeignFile generators = open_named(fs, folder / name, open_single);
-    generators.warnings.clear();
-    whole.absorb(generators);
-  }
-  if (const auto text = read_file(fs, folder / trainer_state_name, foreign_json_bytes))
-    within_file(trainer_state_name, [&] { add_trainer_state(*text, root, whole); });
-  whole.root = std::move(root);
-  return whole;
-}
-
-ForeignFile open_llmc_files(FileSystem& fs, const std::vector<Path>& files) {
-  ForeignFile whole = open_named(fs, files.at(0), open_single);
+ForeignFile open_llmc_files(const FilePool& pool, const std::vector<Path>& files) {
+  ForeignFile whole = open_named(pool, files.at(0), open_single);
   if (whole.format != "llm.c" || !whole.root.as<Map>().find("model"))
     fail(ErrorCode::unsupported, "{} is no model of llm.c's", files[0].filename().native());
   Map root = whole.root.as<Map>();
@@ -199,8 +124,8 @@ ForeignFile open_llmc_files(FileSystem& fs, const std::vector<Path>& files) {
   for (const auto& [name, tensor] : root.at("model").as<Map>())
     parameters += element_count(tensor.as<SavedTensor>().shape);
   for (std::size_t rank = 0; rank + 1 < files.size(); ++rank) {
-    const Value state = whole.absorb(open_named(fs, files[rank + 1], open_single));
-    within_file(files[rank + 1], [&] {
+    const Value state = whole.absorb(open_named(pool, files[rank + 1], open_single));
+    within_file(files[rank + 1].filename(), [&] {
       const Map& parts = state.as<Map>();
       const std::uint64_t moments =
           element_count(parts.at("optimizer").as<Map>().at("m").as<SavedTensor>().shape);

@@ -4,25 +4,40 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/fail.hpp"
 #include "formats/foreign/foreign_file.hpp"
-#include "fs/files.hpp"
+#include "fs/file_pool.hpp"
 #include "store/contents.hpp"
 
-// Opens other tools' checkpoints, which may consist of several files. Errors name the file.
+// Opens the files of other tools' checkpoints.
 namespace ckpt::internal {
 
-inline constexpr std::string_view trainer_state_name = "trainer_state.json";
+inline constexpr std::uint64_t foreign_json_bytes = 100'000'000;
+
+// Runs `action`, and names the file in its errors. A missing file or a value of the wrong type counts as
+// damage, because the file should have a known form.
+template <typename Action>
+auto within_file(const Path& name, Action action) {
+  try {
+    return action();
+  } catch (const SystemError& error) {
+    if (error.code() != ErrorCode::not_found) throw;
+    fail(ErrorCode::damaged, "{} is missing", name.native());
+  } catch (const Error& error) {
+    fail(error.code() == ErrorCode::mismatch ? ErrorCode::damaged : error.code(), "{}: {}", name.native(),
+         error.what());
+  }
+}
 
 // Opens one file. If it is the index of a sharded model, this opens the shards.
-ForeignFile open_foreign_file(FileSystem& fs, const Path& path);
+ForeignFile open_foreign_file(const FilePool& files, const Path& path);
 
-// A model folder is what save_pretrained or Hugging Face's Trainer writes. For a Trainer's folder, the config
-// of the result names its best checkpoint in `best`, and has the run's `max_steps` and this step's `metrics`.
-bool is_model_folder(FileSystem& fs, const Path& folder);
-ForeignFile open_model_folder(FileSystem& fs, const Path& folder);
+// Calls `open`, and names the file in its errors and in those of its later checks.
+using OpenForeign = ForeignFile (*)(const FilePool&, const Path&);
+ForeignFile open_named(const FilePool& files, const Path& path, OpenForeign open);
 
 // `files` holds the model file, and then the state file of each rank.
-ForeignFile open_llmc_files(FileSystem& fs, const std::vector<Path>& files);
+ForeignFile open_llmc_files(const FilePool& pool, const std::vector<Path>& files);
 
 // If the file's root is not a dict, it becomes the state's entry "value".
 std::shared_ptr<Contents> contents_of(ForeignFile file, CheckpointInfo info);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <optional>
 #include <set>
 #include <string>
@@ -7,7 +8,9 @@
 #include <vector>
 
 #include "foreign/contents.hpp"
+#include "foreign/folders.hpp"
 #include "foreign/items.hpp"
+#include "foreign/pattern.hpp"
 #include "foreign/series.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/walk.hpp"
@@ -16,36 +19,90 @@
 namespace ckpt::internal {
 namespace {
 
-void measure(FileSystem& fs, const Path& path, ForeignItem& item, bool is_inside = false) {
+bool is_directory_at(FileSystem& fs, const Path& path) {
   const auto status = fs.status(path);
+  return status && status->type == FileType::directory;
+}
+
+void measure_file(FileSystem& fs, const std::string& path, bool is_inside, ForeignItem& item) {
+  const auto status = fs.status(item.folder / path);
   if (!status) return;
-  if (status->is_symlink && !is_inside) item.kept_because = "a symbolic link";
-  if (status->is_symlink && is_inside) item.links.push_back(path.filename());
-  if (status->type == FileType::directory && !is_inside) {
-    for (const std::string& name : fs.list(path)) {
-      if (is_trainer_file(name)) measure(fs, path / name, item, true);
-      if (is_trainer_file(name) && is_companion(name)) item.parts.insert(name);
-    }
-  }
-  if (item.modified == Timestamp{}) item.modified = status->modified;
+  if (status->is_symlink && is_inside) item.links.push_back(path);
   if (status->type != FileType::regular) return;
   item.modified = std::max(item.modified, status->modified);
   item.info.bytes += status->size;
   if (status->links == 1 && !status->is_symlink) item.unshared_bytes += status->size;
 }
 
-// Throws unless the checkpoint has the file that its tool writes last: DONE_N for llm.c, and
-// trainer_state.json for Hugging Face's Trainer.
+// Replaces the checkpoint's own step and epoch, and any score, with #.
+std::string without_progress(std::string_view path, const Place& place) {
+  std::string shape;
+  while (!path.empty()) {
+    const std::string_view start = path;
+    const std::optional<std::int64_t> number = take_count(path);
+    std::string_view fraction = path.substr(path.starts_with('.') ? 1 : path.size());
+    const bool is_score = number && take_count(fraction);
+    if (is_score) path = fraction;
+    if (!number) path.remove_prefix(1);
+    const bool is_progress = is_score || number == place.second || (place.first > 0 && number == place.first);
+    shape += is_progress ? "#" : start.substr(0, start.size() - path.size());
+  }
+  return shape;
+}
+
+// Returns a name that the same kind of file has in every checkpoint, if a resume may need it and no marker
+// vouches for it.
+std::optional<std::string> part_for(const ForeignItem& item, const std::string& path) {
+  if (item.folder_layout == &trainer_layout())
+    return is_companion(path) && !path.ends_with(".distcp") ? std::optional(path.substr(path.rfind('/') + 1))
+                                                            : std::nullopt;
+  if (item.folder_layout == &unknown_layout())
+    return stem_of(path) != path ? std::optional(without_progress(path, item.place)) : std::nullopt;
+  return path.ends_with(".distcp") ? std::nullopt : std::optional(path);
+}
+
+void measure_folder(FileSystem& fs, const Path& name, ForeignItem& item) {
+  const FolderListing listing = list_folder(fs, item.folder / name, *item.folder_layout);
+  std::vector<std::string> files;
+  for (const std::string& path : listing.files) {
+    measure_file(fs, files.emplace_back(name / path), true, item);
+    if (auto part = part_for(item, path)) item.parts.insert(std::move(*part));
+  }
+  item.files.insert(item.files.begin(), files.begin(), files.end());
+  for (const std::string& path : listing.subfolders) item.subfolders.push_back(name / path);
+  item.subfolders.push_back(name);
+}
+
+// Finds the checkpoint's files, their size and their newest change.
+void measure(FileSystem& fs, ForeignItem& item) {
+  for (const std::string& name : item.names) {
+    const auto status = fs.status(item.folder / name);
+    if (!status) continue;
+    if (status->is_symlink) item.kept_because = "a symbolic link";
+    if (item.modified == Timestamp{}) item.modified = status->modified;
+    if (status->type == FileType::directory && item.folder_layout) {
+      measure_folder(fs, name, item);
+    } else {
+      measure_file(fs, item.files.emplace_back(name), false, item);
+    }
+  }
+}
+
 void require_marker(FileSystem& fs, const ForeignItem& item) {
-  if (item.layout == Layout::llmc && (!item.names[0].starts_with("DONE_") || item.names.size() < 3))
+  if (item.is_llmc() && (!item.names[0].starts_with("DONE_") || item.names.size() < 3))
     fail(ErrorCode::damaged, "it lacks its DONE file, its model or its state");
-  if (item.layout == Layout::hugging_face && !item.info.series.empty() &&
-      !fs.status(item.info.path / trainer_state_name))
-    fail(ErrorCode::damaged, "it has no {}", trainer_state_name);
+  const FolderLayout* layout = item.folder_layout;
+  // What save_pretrained() has written can be read without the Trainer's state.
+  if (!layout || layout->marker.empty() || (layout == &trainer_layout() && item.info.series.empty())) return;
+  const std::string first = item.files.empty() ? "" : item.files[0];
+  if (is_marker_of(*layout, first.substr(first.find('/') + 1))) return;
+  if (fs.status(item.info.path / "__0.metadata"))
+    fail(ErrorCode::unsupported, "it was saved with use_collectives=False, so no file describes all of it");
+  fail(ErrorCode::damaged, "it has no {}", layout->marker);
 }
 
 void read_trainer_state(const Value& config, ForeignItem& item) {
-  if (item.layout != Layout::hugging_face || config.is_none()) return;
+  if (!item.is_folder() || config.is_none()) return;
   const Map& facts = config.as<Map>();
   if (const auto* best = facts.at("best").get_if<std::string>())
     item.best.push_back((Path(*best) / "").parent_path().filename());
@@ -78,21 +135,45 @@ void read_lightning_scores(Contents& contents, ForeignItem& item) {
   }
 }
 
+// Where a tool has a series of steps beside one of epochs, an epoch's own checkpoint follows those of its
+// steps.
+Place place_of(const SeriesName& named) {
+  const bool ends_epoch =
+      named.layout && !named.layout->copy.empty() && named.series.find("{step}") == std::string::npos;
+  return {named.epoch.value_or(0), ends_epoch ? std::numeric_limits<std::int64_t>::max() : named.step};
+}
+
 }  // namespace
 
 ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item) {
-  if (item.layout == Layout::hugging_face) return open_model_folder(fs, item.info.path);
-  if (item.layout == Layout::file) return open_foreign_file(fs, item.info.path);
-  std::vector<Path> files{item.info.path};
-  for (const std::string& name : item.names) {
-    if (name.starts_with("state_")) files.push_back(item.folder / name);
+  const FilePool pool(fs);
+  if (item.is_llmc()) {
+    std::vector<Path> files{item.info.path};
+    for (const std::string& name : item.names) {
+      if (name.starts_with("state_")) files.push_back(item.folder / name);
+    }
+    return open_llmc_files(pool, files);
   }
-  return open_llmc_files(fs, files);
+  const auto open = [&](const std::string& name) {
+    const Path path = item.folder / name;
+    if (item.folder_layout && is_directory_at(fs, path)) return open_folder(fs, path, *item.folder_layout);
+    return item.names.size() == 1 ? open_foreign_file(pool, path) : open_named(pool, path, open_foreign_file);
+  };
+  // The first entry is the checkpoint's state. Those of other ranks become parts of it, and the rest are
+  // checked.
+  ForeignFile whole = open(item.names[0]);
+  Map root = entries_in(whole.root) ? *entries_in(whole.root) : Map{{"value", whole.root}};
+  for (std::size_t next = 1; next < item.names.size(); ++next) {
+    const Value state = whole.absorb(open(item.names[next]));
+    if (const auto rank = item.ranks[next]) root.set(fmt::format("rank_{}", *rank), state);
+  }
+  if (item.names.size() > 1) whole.root = std::move(root);
+  return whole;
 }
 
 bool has_changed(FileSystem& fs, const ForeignItem& item) {
-  ForeignItem current;
-  for (const std::string& name : item.names) measure(fs, item.folder / name, current);
+  ForeignItem current{.folder_layout = item.folder_layout, .folder = item.folder, .names = item.names};
+  measure(fs, current);
   return current.modified != item.modified || current.info.bytes != item.info.bytes;
 }
 
@@ -101,8 +182,9 @@ void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>&
   Metadata& metadata = info.metadata.emplace();
   std::set<std::string> known;
   info.format = "unknown";
+  if (named) item.place = place_of(*named);
   try {
-    for (const std::string& name : item.names) measure(fs, item.folder / name, item);
+    measure(fs, item);
     require_marker(fs, item);
     const auto contents = contents_of(open_files_of(fs, item), info);
     UsualLayout layout = usual_layout(*contents);
@@ -112,7 +194,7 @@ void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>&
     known = std::move(layout.known);
     if (known.contains("step")) item.stated_step = metadata.at.step;
     if (known.contains("epoch")) item.stated_epoch = metadata.at.epoch;
-    if (layout.state.find("optimizer")) item.parts.insert("an optimizer");
+    if (layout.state.find("optimizer")) item.parts.insert(optimizer_part);
     read_trainer_state(contents->config(), item);
     read_lightning_scores(*contents, item);
   } catch (const Error& error) {
@@ -121,7 +203,6 @@ void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>&
     info.problem = error.what();
   }
   if (named) {
-    item.place = {named->epoch.value_or(0), named->step};
     item.has_bare_number = named->has_bare_number;
     item.has_ambiguous_word = named->has_ambiguous_word;
     item.sure_count = named->sure_count;

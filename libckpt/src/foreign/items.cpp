@@ -5,58 +5,16 @@
 #include <map>
 #include <tuple>
 
+#include "base/names.hpp"
 #include "foreign/contents.hpp"
+#include "foreign/pattern.hpp"
 #include "foreign/pointers.hpp"
+#include "foreign/scan.hpp"
 #include "formats/fail.hpp"
 #include "formats/tree/walk.hpp"
 
 namespace ckpt::internal {
 namespace {
-
-ForeignItem unexamined_item(const Path& root, const Path& folder, const std::string& name) {
-  ForeignItem item{.folder = folder, .names = {name}};
-  item.info.path = folder / name;
-  item.info.id = item.info.path.lexically_relative(root);
-  item.info.live = folder == root;
-  return item;
-}
-
-// Returns the checkpoints in `folder`. If `is_wanted` is given, it opens and returns just those that it
-// accepts.
-std::vector<ForeignItem> scan_folder(const ForeignRun& run, const Path& folder,
-                                     const std::function<bool(const ForeignItem&)>& is_wanted = {}) {
-  FileSystem& fs = *run.context.fs;
-  std::vector<std::string> names = fs.list(folder);
-  std::ranges::sort(names);  // This puts llm.c's DONE file before its model and state files.
-  std::map<std::tuple<std::string, std::int64_t, std::int64_t, std::string>,
-           std::pair<ForeignItem, SeriesName>>
-      found;
-  for (const std::string& name : names) {
-    const auto named = run.recognize(name);
-    const auto status = named ? fs.status(folder / name) : std::nullopt;
-    if (!status ||
-        status->type != (named->layout == Layout::hugging_face ? FileType::directory : FileType::regular))
-      continue;
-    const std::string main_name =
-        named->layout == Layout::llmc ? fmt::format("model_{:08}.bin", named->step) : name;
-    const auto [place, is_new] =
-        found.try_emplace({named->series, named->epoch.value_or(0), named->step, main_name},
-                          unexamined_item(run.context.directory, folder, main_name), *named);
-    ForeignItem& item = place->second.first;
-    if (is_new) item.names.clear();
-    item.names.push_back(name);
-    item.layout = named->layout;
-    item.info.series = named->series;
-  }
-  std::vector<ForeignItem> items;
-  for (auto& [key, entry] : found) {
-    ForeignItem& item = entry.first;
-    if (is_wanted && !is_wanted(item)) continue;
-    examine(fs, item, entry.second);
-    items.push_back(std::move(item));
-  }
-  return items;
-}
 
 // Keeps each checkpoint that a symbolic link points to, from the run's folder or from inside another
 // checkpoint. Links are matched by the name of their target, so a link that a rollback has left dangling
@@ -69,11 +27,12 @@ void keep_link_targets(const Context& context, std::vector<ForeignItem>& items) 
     const Path target = fs.read_link(context.directory / link);
     const Path inside =
         target.empty() ? Path() : fs.resolve(root / link.parent_path() / target).lexically_relative(root);
-    if (!inside.empty() && *inside.begin() != link.parent_path()) links[*inside.begin()] = link;
+    if (!inside.empty() && (!link.has_parent_path() || *inside.begin() != *link.begin()))
+      links[*inside.begin()] = link;
   };
   for (const std::string& name : fs.list(context.directory)) follow(name);
   for (const ForeignItem& item : items) {
-    for (const std::string& name : item.links) follow(Path(item.names[0]) / name);
+    for (const std::string& name : item.links) follow(name);
   }
   for (ForeignItem& item : items) {
     for (const std::string& name : item.names) {
@@ -101,6 +60,14 @@ void pin_what_is_named(const Context& context, std::vector<ForeignItem>& items) 
   for (ForeignItem& item : items) item.info.pinned = !item.kept_because.empty();
 }
 
+ForeignFile open_with_warnings(const Context& context, const ForeignItem& item) {
+  if (item.info.status != Status::ok) fail(item.problem_code, "{}: {}", item.info.id, item.info.problem);
+  ForeignFile file = with_context(item.info.id, [&] { return open_files_of(*context.fs, item); });
+  for (const std::string& warning : file.warnings) context.log.warn("{}: {}", item.info.id, warning);
+  if (item.is_folder()) file.config = {};
+  return file;
+}
+
 }  // namespace
 
 Candidate ForeignItem::to_candidate(const Retention& policy) const {
@@ -113,10 +80,36 @@ Candidate ForeignItem::to_candidate(const Retention& policy) const {
           .score = score_of(*info.metadata, policy)};
 }
 
-std::optional<SeriesName> ForeignRun::recognize(std::string_view name) const {
-  std::optional<SeriesName> usual = recognize_name(name);
+Context ForeignRun::home() const {
+  if (context.directory.filename() != accelerate_run_name) return context;
+  Context beside = context;
+  beside.directory = context.directory.parent_path() / accelerate_home_name;
+  const std::vector<std::string> names = context.fs->list(context.directory);
+  const auto is_accelerates = [&](const std::string& name) {
+    return match_pattern(name, "checkpoint_{step}") &&
+           layout_of_entry(*context.fs, context.directory / name) == &accelerate_layout();
+  };
+  const bool has_own_files =
+      std::ranges::count(names, policy_name) + std::ranges::count(names, rollbacks_folder_name) > 0;
+  return context.fs->status(beside.directory) ||
+                 (!has_own_files && std::ranges::any_of(names, is_accelerates))
+             ? beside
+             : context;
+}
+
+Context ForeignRun::created_home() const {
+  Context made = home();
+  if (made.directory != context.directory)
+    create_directory_if_missing(*context.fs, made.directory, Owner::directory);
+  return made;
+}
+
+std::optional<SeriesName> ForeignRun::recognize(std::string_view name, EntryType type) const {
+  std::optional<SeriesName> usual = recognize_name(name, type, [&](std::string_view other) {
+    return try_status(*context.fs, context.directory / other).has_value();
+  });
   if (pattern.empty()) return usual;
-  std::optional<SeriesName> matched = match_pattern(name, pattern);
+  std::optional<SeriesName> matched = recognize_by_pattern(name, type, pattern);
   if (matched && usual) matched->metrics = std::move(usual->metrics);
   return matched;
 }
@@ -132,6 +125,8 @@ std::vector<ForeignItem> ForeignRun::items() const {
       if (!status || status->is_symlink) continue;
       ForeignItem& latest = moved.emplace_back(unexamined_item(context.directory, record.folder, name));
       latest.info.series = record.series;
+      if (status->type == FileType::directory)
+        latest.folder_layout = layout_of_entry(*context.fs, latest.info.path);
       examine(*context.fs, latest, std::nullopt);
     }
     for (ForeignItem& item : moved) items.emplace_back(std::move(item)).abandoned_at = record.time;
@@ -142,14 +137,16 @@ std::vector<ForeignItem> ForeignRun::items() const {
 
 std::vector<ForeignItem> ForeignRun::partners() const {
   if (pattern.empty()) return {};
+  const auto is_ours = [&](const std::string& name) { return match_pattern(name, pattern).has_value(); };
+  const ForeignRun usual{context, ""};
   std::set<std::string> ours;
-  for (const std::string& name : context.fs->list(context.directory)) {
-    if (const auto usual = recognize_name(name); usual && recognize(name))
-      ours.insert(without_rank(usual->series));
+  for (const NamedItem& it : group_entries(usual, context.directory)) {
+    if (std::ranges::any_of(it.item.names, is_ours)) ours.insert(without_rank(it.name.series));
   }
-  std::vector<ForeignItem> found = scan_folder({context, ""}, context.directory, [&](const ForeignItem& it) {
-    return !recognize(it.names[0]) && (is_companion(pattern) || is_companion(it.info.series) ||
-                                       ours.contains(without_rank(it.info.series)));
+  std::vector<ForeignItem> found = scan_folder(usual, context.directory, [&](const ForeignItem& it) {
+    return std::ranges::none_of(it.names, is_ours) &&
+           (is_companion(pattern) || is_companion(it.info.series) ||
+            ours.contains(without_rank(it.info.series)));
   });
   pin_what_is_named(context, found);
   return found;
@@ -157,40 +154,46 @@ std::vector<ForeignItem> ForeignRun::partners() const {
 
 ForeignItem ForeignRun::item_named(const std::string& name) const {
   const auto has_name = [&](const ForeignItem& it) { return std::ranges::count(it.names, name) > 0; };
-  std::vector<ForeignItem> found =
-      recognize(name) ? scan_folder(*this, context.directory, has_name) : std::vector<ForeignItem>();
-  const bool is_whole = !found.empty() && found[0].info.status == Status::ok;
-  if (is_whole || (!found.empty() && found[0].layout == Layout::file)) return std::move(found[0]);
+  const auto is_alone_or_llmc = [&](const ForeignItem& it) {
+    return has_name(it) && (it.names.size() == 1 || it.is_llmc());
+  };
+  std::vector<ForeignItem> found = scan_folder(*this, context.directory, is_alone_or_llmc);
   // The finished files of an unfinished checkpoint can still be read one by one.
+  if (!found.empty() &&
+      (found[0].info.status == Status::ok || !(found[0].is_llmc() || found[0].folder_layout)))
+    return std::move(found[0]);
   ForeignItem item = unexamined_item(context.directory, context.directory, name);
   const auto status = context.fs->status(item.info.path);
-  if (status && status->type == FileType::directory) item.layout = Layout::hugging_face;
-  examine(*context.fs, item, recognize(name));
+  const bool is_folder = status && status->type == FileType::directory;
+  if (is_folder) {
+    const FolderLayout* layout = layout_of_entry(*context.fs, item.info.path);
+    item.folder_layout = layout ? layout : found.empty() ? &trainer_layout() : found[0].folder_layout;
+  }
+  const auto named = recognize(name, is_folder ? EntryType::folder : EntryType::file);
+  examine(*context.fs, item, named);
+  if (named && found.empty() && !is_folder) item.info.series = named->series;
   return item;
 }
 
 std::shared_ptr<Contents> ForeignRun::open(const ForeignItem& item) const {
-  if (item.info.status != Status::ok) fail(item.problem_code, "{}: {}", item.info.id, item.info.problem);
-  ForeignFile file = with_context(item.info.id, [&] { return open_files_of(*context.fs, item); });
-  for (const std::string& warning : file.warnings) context.log.warn("{}: {}", item.info.id, warning);
-  if (item.layout == Layout::hugging_face) file.config = {};
-  return contents_of(std::move(file), item.info);
+  return contents_of(open_with_warnings(context, item), item.info);
 }
 
 CheckpointInfo ForeignRun::verify(const ForeignItem& item) const {
   CheckpointInfo info = item.info;
   if (info.status != Status::ok) return info;
   try {
-    const auto contents = open(item);
-    contents->check([](std::uint64_t) {});
+    ForeignFile file = open_with_warnings(context, item);
     // If checksums do not cover the tensors, reading them at least shows that the disk returns every byte.
+    const bool reads_tensors = file.is_checked_by_reading || file.checked_bytes < info.tensor_bytes;
+    const auto contents = contents_of(std::move(file), info);
+    contents->check([](std::uint64_t) {});
     Bytes buffer;
-    for_each_leaf(contents->bytes_to_check() < info.tensor_bytes ? contents->state() : Map{}, "",
-                  [&](const std::string& /*path*/, const Value& leaf) {
-                    if (const auto* tensor = leaf.get_if<SavedTensor>())
-                      stream_tensor(*tensor, std::bind_front(&Contents::read, contents), buffer,
-                                    [](ByteSpan) {});
-                  });
+    for_each_leaf(
+        reads_tensors ? contents->state() : Map{}, "", [&](const std::string& /*path*/, const Value& leaf) {
+          if (const auto* tensor = leaf.get_if<SavedTensor>())
+            stream_tensor(*tensor, std::bind_front(&Contents::read, contents), buffer, [](ByteSpan) {});
+        });
   } catch (const Error& error) {
     info.status = error.code() == ErrorCode::damaged ? Status::damaged : Status::unreadable;
     info.problem = error.what();
@@ -203,11 +206,6 @@ void keep_best_named_by(const ForeignItem& newest, std::span<ForeignItem> items)
     if (item.info.live && std::ranges::count(newest.best, item.names[0]) > 0)
       item.keep("its trainer names it as the best");
   }
-}
-
-bool has_foreign_names(FileSystem& fs, const Path& folder) {
-  return std::ranges::any_of(fs.list(folder),
-                             [](const std::string& name) { return recognize_name(name).has_value(); });
 }
 
 }  // namespace ckpt::internal

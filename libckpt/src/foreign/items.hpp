@@ -25,15 +25,22 @@ namespace ckpt::internal {
 // first because some trainers count steps from 0 in each epoch.
 using Place = std::pair<std::int64_t, std::int64_t>;
 
+inline constexpr const char* optimizer_part = "an optimizer";
+
 // One checkpoint of another tool, which may be a file, several files or a folder.
 struct ForeignItem {
   CheckpointInfo info{};
-  Layout layout = Layout::file;
+  const NameLayout* name_layout = nullptr;      // Set if its name is in the table.
+  const FolderLayout* folder_layout = nullptr;  // Set if it is, or has, a folder.
   Place place{};
-  Path folder{};  // The run's folder, or one that a rollback made.
-  // The checkpoint's entries in `folder`. The first is the one whose absence makes it incomplete.
-  std::vector<std::string> names{};
-  std::vector<std::string> links{};  // The symbolic links inside it, if it is a folder.
+  Path folder{};                     // The run's folder, or one that a rollback made.
+  std::vector<std::string> names{};  // The checkpoint's entries in `folder`: files by rank, and then folders.
+  std::vector<std::optional<std::int64_t>> ranks{};  // The rank in each of those names.
+  // The next three are relative to `folder`. The first file is one whose absence makes the checkpoint
+  // incomplete.
+  std::vector<std::string> files{};
+  std::vector<std::string> subfolders{};  // Each comes before its parent.
+  std::vector<std::string> links{};       // The symbolic links inside its folders.
   Timestamp modified{};
   std::uint64_t unshared_bytes = 0;
   std::optional<Timestamp> abandoned_at{};
@@ -44,6 +51,7 @@ struct ForeignItem {
   bool is_trainers_best = false;
   bool is_needed_to_resume = false;  // The newer ones of its series lack a part.
   std::set<std::string> parts{};     // What it has for a resume besides the weights, such as an optimizer.
+  bool may_lack_parts = false;       // Nothing in it shows whether all of `parts` have been written.
   // These three are as in SeriesName.
   bool has_bare_number = false;
   bool has_ambiguous_word = false;
@@ -53,6 +61,10 @@ struct ForeignItem {
   std::optional<std::int64_t> stated_epoch{};
   std::optional<std::int64_t> planned_steps{};
   ErrorCode problem_code = ErrorCode::damaged;
+
+  bool is_llmc() const { return name_layout && name_layout->tool == llmc_tool; }
+  // Whether it is one folder, with no file beside that.
+  bool is_folder() const { return folder_layout && names.size() == 1; }
 
   Candidate to_candidate(const Retention& policy) const;
 
@@ -82,6 +94,11 @@ struct RollbackRecord {
   std::map<std::string, std::string> pointers{};  // The earlier text of each pointer file that was rewritten.
 };
 
+// Accelerate takes every entry of its folder "checkpoints" for a checkpoint, so our files go into this one
+// beside it.
+inline constexpr std::string_view accelerate_run_name = "checkpoints";
+inline constexpr std::string_view accelerate_home_name = ".ckpt-checkpoints";
+
 inline constexpr std::string_view rollbacks_folder_name = ".ckpt-rollback";
 inline constexpr std::string_view rollback_record_name = "rollback.json";
 
@@ -90,7 +107,12 @@ struct ForeignRun {
   Context context;
   std::string pattern;
 
-  std::optional<SeriesName> recognize(std::string_view name) const;
+  // Returns the context of the folder for our own files: the policy, the lock and what rollbacks set aside.
+  // It is the run's folder, unless the tool fails on entries there that it has not written.
+  Context home() const;
+  Context created_home() const;  // This also makes the folder.
+
+  std::optional<SeriesName> recognize(std::string_view name, EntryType type) const;
 
   // Returns the checkpoints by series, and within a series by number. Those that were rolled back come last.
   std::vector<ForeignItem> items() const;
@@ -111,6 +133,7 @@ struct ForeignRun {
 
   // Resolves a step, an id, "latest" or "best". Throws unless it selects exactly one checkpoint.
   ForeignItem resolve(std::string_view text) const;
+  void mark_best(std::vector<ForeignItem>& items) const;  // Each series has its own.
 };
 
 // Fills in `item` by parsing its files, and reads no tensor except single numbers such as a score. A
@@ -122,8 +145,5 @@ ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item);
 bool has_changed(FileSystem& fs, const ForeignItem& item);
 
 void keep_best_named_by(const ForeignItem& newest, std::span<ForeignItem> items);
-
-// Returns whether any name in the folder looks like another tool's checkpoint. It opens no file.
-bool has_foreign_names(FileSystem& fs, const Path& folder);
 
 }  // namespace ckpt::internal

@@ -61,9 +61,9 @@ bool is_surely_pointer(const Path& name) {
 bool says_only_where_to_resume(std::string_view name) {
   return is_for_resuming(name) && std::ranges::all_of(words_in(name), [](const std::string& it) {
            return is_for_resuming(it) ||
-                  has_word(it, {"checkpoint", "checkpointed", "ckpt", "model", "weights", "saved", "from",
-                                "path", "file", "name", "tag", "iteration", "iter", "step", "epoch", "rank",
-                                "txt", "symlink"});
+                  has_word(it, {"checkpoint", "checkpointed", "ckpt", "model",   "weights",   "saved", "from",
+                                "path",       "file",         "name", "tag",     "iteration", "iter",  "step",
+                                "epoch",      "rank",         "txt",  "symlink", "pt",        "pth"});
          });
 }
 
@@ -144,6 +144,17 @@ std::vector<Pointer> read_pointers(const Context& context) {
   return pointers;
 }
 
+std::vector<Pointer> read_resume_links(const Context& context) {
+  std::vector<Pointer> links;
+  for (const std::string& name : context.fs->list(context.directory)) {
+    const Path target =
+        says_only_where_to_resume(name) ? context.fs->read_link(context.directory / name) : Path();
+    if (!target.empty()) links.push_back({.name = name, .text = target, .is_link = true});
+  }
+  std::ranges::sort(links, {}, &Pointer::name);
+  return links;
+}
+
 std::vector<std::size_t> named_by(std::string_view text, std::span<const ForeignItem> items) {
   std::vector<std::size_t> found;
   const auto look_for = [&](const auto& is_named) {
@@ -171,14 +182,23 @@ std::optional<std::string> redirected(const Pointer& pointer, const ForeignItem&
   std::string text = pointer.text;
   if (!says_only_where_to_resume(pointer.name) || trim(text).find_first_of("\n\"") != nowhere)
     return std::nullopt;
-  const std::string old_name = from.info.path.filename(), new_name = to.info.path.filename();
+  std::string old_name = from.info.path.filename(), new_name = to.info.path.filename();
+  // Each rank may have a pointer to its own file.
+  for (std::size_t position = 0; position < from.ranks.size(); ++position) {
+    if (!from.ranks[position] || from.is_llmc() || find_as_path(text, from.names[position]) == nowhere)
+      continue;
+    const auto twin = std::ranges::find(to.ranks, from.ranks[position]);
+    if (twin == to.ranks.end()) return std::nullopt;
+    old_name = from.names[position];
+    new_name = to.names[static_cast<std::size_t>(twin - to.ranks.begin())];
+  }
   if (const std::size_t at = find_as_path(text, old_name); at != nowhere)
     return text.replace(at, old_name.size(), new_name);
   if (const std::size_t at = find_as_path(text, stem_of(old_name)); at != nowhere)
     return text.replace(at, stem_of(old_name).size(), stem_of(new_name));
   // A number may equal a step by chance, so here the file's name must also show that it names a checkpoint.
   const std::vector<NumberInText> counts = counts_in(text);
-  if (!is_surely_pointer(pointer.name) || !is_tag(text) || counts.size() != 1 ||
+  if (pointer.is_link || !is_surely_pointer(pointer.name) || !is_tag(text) || counts.size() != 1 ||
       counts[0].value != from.info.step)
     return std::nullopt;
   const std::string_view label = trim(std::string_view(text).substr(0, counts[0].start));

@@ -17,11 +17,16 @@ struct Pointer {
   std::string name;
   std::string text{};
   std::string problem{};  // Why it is unknown what the file names, or empty.
+  bool is_link = false;   // It is a symbolic link, and `text` is its target.
 
-  std::string naming() const { return name + " names it"; }  // The reason why its checkpoint is kept.
+  // The reason why its checkpoint is kept.
+  std::string naming() const { return name + (is_link ? " links to it" : " names it"); }
 };
 
 std::vector<Pointer> read_pointers(const Context& context);
+
+// Returns the symbolic links that a tool resumes through, such as latest-rank0.pt.
+std::vector<Pointer> read_resume_links(const Context& context);
 
 // Returns the positions of the checkpoints that the text names. The folder in a path is ignored, because the
 // run may have been moved. Rolled-back checkpoints are returned only if the text names no live one.

@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "foreign/contents.hpp"
 #include "foreign/prune_plan.hpp"
 #include "foreign/series.hpp"
 #include "formats/fail.hpp"
@@ -21,35 +20,29 @@ namespace {
 // The file that marks the checkpoint as complete is removed first, and durably, so that the tool never
 // mistakes the rest for a whole checkpoint.
 void remove_item(FileSystem& fs, const ForeignItem& item, PruneReport& report) {
-  const bool is_folder = item.layout == Layout::hugging_face;
-  const Path folder = is_folder ? item.info.path : item.folder;
-  std::vector<std::string> names = is_folder ? fs.list(folder) : item.names;
-  // PEFT writes a model card beside each adapter.
-  const bool has_card = std::ranges::count(names, "adapter_config.json") > 0;
-  const std::size_t others = std::erase_if(names, [&](const std::string& it) {
-    return is_folder && !is_trainer_file(it) && !(has_card && it == "README.md");
-  });
-  std::ranges::stable_partition(names, [](const std::string& it) { return it == trainer_state_name; });
-  for (const std::string& name : names) {
-    remove_file_if_there(fs, folder / name);
-    if (&name == names.data()) sync_directory(fs, folder);
+  for (const std::string& file : item.files) {
+    remove_file_if_there(fs, item.folder / file);
+    if (&file == item.files.data()) sync_directory(fs, (item.folder / file).parent_path());
   }
-  if (is_folder && others == 0) fs.remove_directory(folder);
-  if (others > 0)
+  for (const std::string& subfolder : item.subfolders) {
+    const Path path = item.folder / subfolder;
+    if (fs.status(path) && fs.list(path).empty()) fs.remove_directory(path);
+  }
+  if (!item.subfolders.empty() && fs.status(item.folder / item.subfolders.back()))
     report.warnings.push_back(
-        fmt::format("{} also holds files that are not the Trainer's; they stay", item.info.id));
+        fmt::format("{} also holds files that are not {}; they stay", item.info.id,
+                    item.folder_layout == &trainer_layout() ? "the Trainer's" : "its trainer's"));
 }
 
 // Other tools do not sync what they write, so a power cut could lose the newest checkpoint after the older
 // ones have been deleted.
-void sync_before_deleting(const Context& context, const ForeignItem& newest) {
-  FileSystem& fs = *context.fs;
-  const bool is_folder = newest.layout == Layout::hugging_face;
-  const Path folder = is_folder ? newest.info.path : newest.folder;
-  for (const std::string& name : is_folder ? fs.list(folder) : newest.names) {
-    if (!is_folder || is_trainer_file(name)) fs.open(folder / name)->sync();
+void sync_before_deleting(FileSystem& fs, const ForeignItem& newest) {
+  for (const std::string& file : newest.files) {
+    const auto status = fs.status(newest.folder / file);
+    if (!status || status->type == FileType::regular) fs.open(newest.folder / file)->sync();
   }
-  for (const Path& path : {folder, context.directory}) sync_directory(fs, path);
+  for (const std::string& subfolder : newest.subfolders) sync_directory(fs, newest.folder / subfolder);
+  sync_directory(fs, newest.folder);
 }
 
 // The tool takes none of our locks, and neither does mv. Since the plan was made, they may have begun to
@@ -107,7 +100,7 @@ void remove_empty_rollback_folders(const ForeignRun& run, const std::set<Path>& 
 
 PruneReport prune_foreign(const ForeignRun& run, const PruneOptions& options) {
   const Context& context = run.context;
-  const Retention policy = overridden(read_policy(context), options.overrides);
+  const Retention policy = overridden(read_policy(run.home()), options.overrides);
   const bool may_delete = !options.dry_run && policy != Retention{};
   const auto hold = [&] {
     Verified verified;
@@ -125,7 +118,8 @@ PruneReport prune_foreign(const ForeignRun& run, const PruneOptions& options) {
   const auto remove = [&](ForeignPlan plan) {
     PruneReport report{.decisions = std::move(plan.decisions), .warnings = std::move(plan.warnings)};
     if (may_delete) {
-      for (const std::size_t position : plan.relied_on) sync_before_deleting(context, plan.items[position]);
+      for (const std::size_t position : plan.relied_on)
+        sync_before_deleting(*context.fs, plan.items[position]);
     }
     std::set<Path> deleted_from;
     for (std::size_t position = 0; position < plan.items.size(); ++position) {
@@ -136,7 +130,8 @@ PruneReport prune_foreign(const ForeignRun& run, const PruneOptions& options) {
     if (may_delete) remove_empty_rollback_folders(run, deleted_from);
     return report;
   };
-  return remove_safely(context, may_delete ? Locking::store : Locking::none, hold, check_again, remove);
+  return remove_safely(may_delete ? run.created_home() : context, may_delete ? Locking::store : Locking::none,
+                       hold, check_again, remove);
 }
 
 }  // namespace ckpt::internal

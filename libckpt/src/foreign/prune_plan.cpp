@@ -9,6 +9,7 @@
 #include <string>
 #include <utility>
 
+#include "foreign/pattern.hpp"
 #include "foreign/pointers.hpp"
 #include "foreign/series.hpp"
 #include "foreign/succession.hpp"
@@ -26,12 +27,14 @@ std::string quoted_for_shell(std::string_view text) {
 }
 
 // Returns the option that prunes the series, unless its pattern would also take other files or other numbers.
-std::optional<std::string> pattern_option(const Context& context, const std::string& series) {
-  const std::optional<std::string> pattern = pattern_for(series);
+std::optional<std::string> pattern_option(const Context& context, const Series& series) {
+  const std::optional<std::string> pattern = pattern_for(series.name);
   if (!pattern) return std::nullopt;
+  const EntryType type = series.items[0]->is_folder() ? EntryType::folder : EntryType::file;
   for (const std::string& name : context.fs->list(context.directory)) {
-    const auto found = recognize_name(name), matched = match_pattern(name, *pattern);
-    const bool belongs = found && found->layout == Layout::file && found->series == series;
+    const auto found = recognize_name(name, type), matched = recognize_by_pattern(name, type, *pattern);
+    const bool belongs =
+        found && found->series == series.name && !(found->layout && found->layout->tool == llmc_tool);
     if (belongs ? !matched || matched->step != found->step : matched.has_value()) return std::nullopt;
   }
   return "--pattern " + quoted_for_shell(*pattern);
@@ -181,7 +184,7 @@ class Planner {
     plan_.warnings.push_back(fmt::format(
         "{} is not pruned, since its numbers may count parts, ranks or separate models. If these are "
         "successive checkpoints of one run, prune them with {}",
-        series.name, pattern_option(run_.context, series.name).value_or("a pattern that names only them")));
+        series.name, pattern_option(run_.context, series).value_or("a pattern that names only them")));
   }
 
   void warn_of_later_run(const Series& series, const Series& last_run) {

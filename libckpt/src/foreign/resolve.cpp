@@ -42,10 +42,20 @@ std::vector<ForeignItem> select_live(const std::vector<ForeignItem>& items, cons
 
 }  // namespace
 
+void ForeignRun::mark_best(std::vector<ForeignItem>& items) const {
+  try {
+    for (const ForeignItem& best : select_live(items, Reference("best"), read_policy(home()))) {
+      for (ForeignItem& item : items) item.info.best |= item.info.id == best.info.id;
+    }
+  } catch (const Error&) {
+    // Ignored: a listing does not need ckpt.toml.
+  }
+}
+
 ForeignItem ForeignRun::resolve(std::string_view text) const {
   const Reference ref(text);
   if (ref.is_latest() && !context.only.empty()) return item_named(context.only);
-  const Retention policy = ref.is_best() ? read_policy(context) : Retention{};
+  const Retention policy = ref.is_best() ? read_policy(home()) : Retention{};
   const std::vector<ForeignItem> all = items();
   for (const ForeignItem& item : all) {
     if (item.info.id == ref.name() || is_same_file(*context.fs, ref.name(), item.info.path)) return item;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <string>
 #include <string_view>
@@ -35,9 +36,11 @@ Branch branch_after(const ForeignRun& run, const std::vector<ForeignItem>& items
   std::set<std::string> others;
   std::set<std::string> pointed_at;  // Pointer files are rewritten, or have a warning of their own.
   for (const Pointer& pointer : read_pointers(run.context)) pointed_at.insert(pointer.naming());
+  for (const Pointer& link : read_resume_links(run.context)) pointed_at.insert(link.naming());
   for (const ForeignItem& item : items) {
-    if (item.info.live && item.info.series != series) others.insert(item.info.series);
-    if (!item.info.live || item.info.series != series || item.place <= place) continue;
+    const bool is_on_line = is_same_line(item.info.series, series);
+    if (item.info.live && !is_on_line) others.insert(item.info.series);
+    if (!item.info.live || !is_on_line || item.place <= place) continue;
     if (item.info.status == Status::incomplete && may_be_written(item.modified, run.context.now()))
       fail(ErrorCode::busy, "{} is being written; stop the trainer first, and wait two minutes",
            item.info.id);
@@ -73,7 +76,7 @@ void set_aside(const ForeignRun& run, RollbackRecord record, const std::vector<R
   const std::vector<RollbackRecord> earlier = run.rollbacks();
   std::int64_t number = earlier.empty() ? 0 : parse_count(earlier.back().folder.filename().native());
   do {
-    record.folder = run.context.directory / rollbacks_folder_name / fmt::format("{:06}", ++number);
+    record.folder = run.home().directory / rollbacks_folder_name / fmt::format("{:06}", ++number);
   } while (run.context.fs->status(record.folder));
   record.time = run.context.now();
   record.pattern = run.pattern;
@@ -83,11 +86,26 @@ void set_aside(const ForeignRun& run, RollbackRecord record, const std::vector<R
     move_name(*run.context.fs, run.context.directory, record.folder, name);
 }
 
-// A file such as last.ckpt must be a copy, because the tool would write through a link and destroy its
-// target.
 void replace_with_copy(FileSystem& fs, const Path& from, const Path& to) {
   const auto source = fs.open(from);
   PendingFile(fs, to, [&](const Sink& sink) { stream_file(*source, 0, source->size(), sink); }).publish();
+}
+
+// An entry such as last.ckpt must be a copy, because the tool would write through a link and destroy its
+// target. In a folder, the marker comes last.
+void put_copy(FileSystem& fs, const ForeignItem& target, const Path& copy) {
+  if (!target.is_folder()) return replace_with_copy(fs, target.info.path, copy);
+  if (const NameLayout* layout = layout_of_series(target.info.series);
+      layout && !layout->copied_file.empty()) {
+    const Path file = target.info.path / layout->copied_file;
+    if (fs.status(file)) replace_with_copy(fs, file, copy);
+    return;
+  }
+  for (const std::string& file : target.files | std::views::reverse) {
+    const Path to = copy / Path(file).lexically_relative(target.names[0]);
+    create_directories(fs, to.parent_path(), Owner::directory);
+    replace_with_copy(fs, target.folder / file, to);
+  }
 }
 
 RollbackRecord last_rollback(const ForeignRun& run) {
@@ -125,15 +143,18 @@ RollbackReport bring_back(const ForeignRun& run, RollbackRecord record, bool dry
   }
   RollbackReport report{.abandoned = newer.infos};
   for (CheckpointInfo& info : report.abandoned) info.live = false;
+  Place newest;
   for (const ForeignItem& item : items) {
     const bool comes_back = item.folder == record.folder && !is_latest_of(item.names[0], record.series);
-    const bool stays = item.info.live && item.info.series == record.series && item.place <= record.place;
+    const bool stays =
+        item.info.live && is_same_line(item.info.series, record.series) && item.place <= record.place;
     if (!comes_back && !stays) continue;
     CheckpointInfo info = item.info;
     info.id = info.path.filename();
     info.path = run.context.directory / info.id;
     info.live = true;
-    if (info.status == Status::ok) report.latest = info;
+    if (info.status == Status::ok && item.place >= std::exchange(newest, std::max(newest, item.place)))
+      report.latest = info;
     if (comes_back) report.revived.push_back(std::move(info));
   }
   if (dry_run) return report;
@@ -156,7 +177,7 @@ void warn_of_other_series(const ForeignRun& run, const std::vector<ForeignItem>&
     const auto is_later = [&](const ForeignItem& it) {
       return it.info.live && it.info.series == item.info.series && it.place > item.place;
     };
-    if (item.info.live && item.place == target.place && item.info.series != target.info.series &&
+    if (item.info.live && item.place == target.place && !is_same_line(item.info.series, target.info.series) &&
         std::ranges::any_of(items, is_later))
       run.context.log.warn(
           "{} is another series, and stays as it is; if it belongs to this run, also roll back to {}",
@@ -174,9 +195,14 @@ void warn_of_bare_numbers(const ForeignRun& run, std::vector<ForeignItem>& items
 
 ForeignItem verified_target(const ForeignRun& run, std::string_view ref) {
   ForeignItem target = run.resolve(ref);
+  // The name of one file stands for all that belong to its checkpoint.
+  for (ForeignItem& item : run.items()) {
+    if (item.folder == target.folder && std::ranges::count(item.names, target.names[0]) > 0)
+      target = std::move(item);
+  }
   if (const CheckpointInfo found = run.verify(target); found.status != Status::ok)
     fail(ErrorCode::damaged, "{} is {}: {}", found.id, name_of(found.status), found.problem);
-  if (!run.recognize(target.names[0]))
+  if (target.info.series.empty() || is_latest_of(target.names[0], target.info.series))
     fail(ErrorCode::invalid_argument, "{} is in no numbered series; --pattern can name one", target.info.id);
   return target;
 }
@@ -215,7 +241,7 @@ RollbackReport go_back_to(const ForeignRun& run, ForeignItem target, bool dry_ru
   for (const std::string& name : branch.latest) {
     run.context.log.warn("{} {} set aside, with a copy of {} in its place", name, dry_run ? "would be" : "is",
                          target.info.id);
-    if (!dry_run) replace_with_copy(*run.context.fs, target.info.path, run.context.directory / name);
+    if (!dry_run) put_copy(*run.context.fs, target, run.context.directory / name);
   }
   report.latest = target.info;
   if (report.revived.empty()) report.abandoned = branch.infos;
@@ -232,12 +258,13 @@ RollbackReport rollback_foreign(const ForeignRun& run, std::string_view ref, boo
     return target;
   };
   const auto remove = [&](const ForeignItem& target) { return go_back_to(run, target, dry_run); };
-  return remove_safely(run.context, dry_run ? Locking::none : Locking::store, hold, check_again, remove);
+  return remove_safely(dry_run ? run.context : run.created_home(), dry_run ? Locking::none : Locking::store,
+                       hold, check_again, remove);
 }
 
 RollbackReport undo_foreign_rollback(const ForeignRun& run, bool dry_run) {
   last_rollback(run);  // This throws before the lock is taken, so that a refusal leaves no lock file.
-  const RemovalLocks locks(run.context, dry_run ? Locking::none : Locking::store);
+  const RemovalLocks locks(run.home(), dry_run ? Locking::none : Locking::store);
   const RollbackRecord record = last_rollback(run);
   return bring_back({run.context, record.pattern}, record, dry_run);
 }

@@ -39,7 +39,7 @@ RollbackRecord parse_rollback_record(const Path& folder, std::string_view text) 
 }  // namespace
 
 std::vector<RollbackRecord> ForeignRun::rollbacks() const {
-  const Path root = context.directory / rollbacks_folder_name;
+  const Path root = home().directory / rollbacks_folder_name;
   const auto is_real_folder = [&](const Path& path) {
     const auto status = context.fs->status(path);
     return status && status->type == FileType::directory && !status->is_symlink;

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <initializer_list>
 #include <utility>
 #include <vector>
 
+#include "foreign/pattern.hpp"
 #include "formats/fail.hpp"
-#include "formats/text/escape.hpp"
 #include "formats/text/units.hpp"
 
 namespace ckpt::internal {
@@ -18,7 +17,6 @@ using Words = std::initializer_list<std::string_view>;
 constexpr std::string_view digits = "0123456789";
 constexpr std::string_view letters = "abcdefghijklmnopqrstuvwxyz";
 constexpr std::string_view separators = "_-=. ";
-constexpr int max_wildcards = 3;
 
 bool is_one_of(std::string_view word, Words words) { return std::ranges::count(words, word) > 0; }
 
@@ -29,16 +27,6 @@ bool contains_one_of(std::string_view text, Words words) {
 
 std::size_t end_of_digits(std::string_view text, std::size_t from) {
   return std::min(text.find_first_not_of(digits, from), text.size());
-}
-
-// Parses the digits at the start of `text`, and removes them from it.
-std::optional<std::int64_t> take_count(std::string_view& text) {
-  const std::size_t length = end_of_digits(text, 0);
-  std::int64_t count = 0;
-  if (length == 0 || std::from_chars(text.data(), text.data() + text.size(), count).ec != std::errc())
-    return std::nullopt;
-  text.remove_prefix(length);
-  return count;
 }
 
 std::string_view extension_of(std::string_view name) {
@@ -119,27 +107,6 @@ std::string_view version_of(std::string_view stem) {
   return at != std::string_view::npos && end_of_digits(stem, at + 2) == stem.size() ? stem.substr(at) : "";
 }
 
-std::optional<SeriesName> recognize_tool(std::string_view name) {
-  const auto numbered = [&](std::string_view prefix, std::size_t width,
-                            std::string_view& rest) -> std::optional<std::int64_t> {
-    if (!name.starts_with(prefix) ||
-        (width > 0 && end_of_digits(name, prefix.size()) != prefix.size() + width))
-      return std::nullopt;
-    rest = name.substr(prefix.size());
-    return take_count(rest);
-  };
-  std::string_view rest;
-  if (const auto step = numbered("checkpoint-", 0, rest); step && rest.empty())
-    return SeriesName{Layout::hugging_face, "checkpoint-{step}", *step};
-  for (const auto& [prefix, ending] : {std::pair{"DONE_", ""}, {"model_", ".bin"}, {"state_", ".bin"}}) {
-    const auto step = numbered(prefix, 8, rest);
-    if (step && name.starts_with("state_"))
-      rest = rest.starts_with('_') && end_of_digits(rest, 1) == 6 ? rest.substr(6) : "?";
-    if (step && rest == ending) return SeriesName{Layout::llmc, "model_{step}.bin", *step};
-  }
-  return std::nullopt;
-}
-
 // Returns the metric that the text before a number names. Lightning writes "val_loss=0.12", and others write
 // "loss0.12" or "acc_91.5". A setting such as "lr=0.01" is no metric, because it tells two runs apart.
 std::optional<std::string> metric_named(std::string_view key) {
@@ -206,85 +173,69 @@ std::optional<SeriesName> read_numbers(std::string_view stem, bool is_loose) {
   return found;
 }
 
-// Removes a field such as "{step}" from the start of `pattern`, and returns whether it was there.
-// "{step:06d}" is accepted too, so that users can pass the trainer's own format string.
-bool take_field(std::string_view& pattern, std::string_view field) {
-  const std::size_t end = pattern.find('}');
-  if (!pattern.starts_with('{') || end == std::string_view::npos ||
-      pattern.substr(1, std::min(end, pattern.find(':')) - 1) != field)
-    return false;
-  pattern.remove_prefix(end + 1);
-  return true;
+SeriesName series_name_of(const PatternMatch& match, std::string series) {
+  return {.series = std::move(series),
+          .step = match.step.value_or(match.epoch.value_or(0)),
+          .epoch = match.epoch,
+          .rank = match.rank};
 }
 
-bool match_rest(std::string_view name, std::string_view pattern, std::optional<std::int64_t>& step,
-                std::optional<std::int64_t>& epoch) {
-  while (!pattern.empty() && pattern[0] != '*') {
-    if (const bool is_step = take_field(pattern, "step"); is_step || take_field(pattern, "epoch")) {
-      std::optional<std::int64_t>& count = is_step ? step : epoch;
-      count = take_count(name);
-      if (!count) return false;
-    } else if (name.starts_with(pattern[0])) {
-      name.remove_prefix(1);
-      pattern.remove_prefix(1);
-    } else {
-      return false;
+std::optional<SeriesName> find_in_table(std::string_view name, EntryType type,
+                                        const std::function<bool(std::string_view)>& is_beside) {
+  for (const NameLayout& layout : name_layouts()) {
+    for (const std::string_view pattern : layout.names) {
+      const bool has_type = pattern.ends_with('/') == (type == EntryType::folder);
+      const auto match = has_type ? match_pattern(name, pattern, Widths::exact) : std::nullopt;
+      // An asterisk stands for the run's name, which is the same in all of its checkpoints.
+      if (!match || read_numbers(match->wildcards, false) || match->wildcards.find('=') != std::string::npos)
+        continue;
+      if (!layout.witness.empty() && !(is_beside && is_beside(layout.witness))) continue;
+      SeriesName found = series_name_of(*match, series_of_pattern(layout.names[0], match->wildcards));
+      found.layout = &layout;
+      found.has_bare_number = layout.has_bare_number;
+      return found;
     }
   }
-  if (pattern.empty()) return name.empty();
-  for (std::size_t skipped = 0; skipped <= name.size(); ++skipped) {
-    if (match_rest(name.substr(skipped), pattern.substr(1), step, epoch)) return true;
-  }
-  return false;
+  return std::nullopt;
 }
 
 }  // namespace
 
-std::optional<SeriesName> recognize_name(std::string_view name) {
-  if (auto tool = recognize_tool(name)) return tool;
+std::optional<SeriesName> recognize_name(std::string_view name, EntryType type,
+                                         const std::function<bool(std::string_view)>& is_beside) {
+  if (name.starts_with('.')) return std::nullopt;
+  if (auto known = find_in_table(name, type, is_beside)) return known;
   const std::string_view extension = extension_of(name);
   const std::string_view stem = stem_of(name);
-  if (extension.empty() || name.starts_with('.') || stem.find("-of-") != std::string_view::npos)
+  if ((extension.empty() && type == EntryType::file) || stem.find("-of-") != std::string_view::npos)
     return std::nullopt;
   auto found = read_numbers(stem, false);
   if (!found) found = read_numbers(stem, true);
-  if (found) found->series += extension;
+  if (!found) return std::nullopt;
+  found->series += extension;
+  found->set = name;
   return found;
 }
 
-std::optional<SeriesName> match_pattern(std::string_view name, std::string_view pattern) {
-  int fields = 0;
-  for (std::string_view rest = pattern; !rest.empty();) {
-    if (take_field(rest, "step") || take_field(rest, "epoch")) {
-      ++fields;
-    } else {
-      fields -= rest[0] == '{' || rest[0] == '/' ? 1000 : 0;
-      rest.remove_prefix(1);
-    }
-  }
-  if (fields < 1 || std::ranges::count(pattern, '*') > max_wildcards)
-    fail(ErrorCode::invalid_argument,
-         "the pattern '{}' must be a file's name with {{step}} or {{epoch}} in it, and at most three *",
-         pattern);
-  SeriesName found{.series = std::string(pattern)};
-  std::optional<std::int64_t> step;
-  if (!match_rest(name, pattern, step, found.epoch)) return std::nullopt;
-  found.step = step.value_or(found.epoch.value_or(0));
+std::optional<SeriesName> recognize_by_pattern(std::string_view name, EntryType type,
+                                               std::string_view pattern) {
+  const auto match = match_pattern(name, pattern);
+  if (!match || (pattern.ends_with('/') && type == EntryType::file)) return std::nullopt;
+  SeriesName found = series_name_of(*match, std::string(pattern));
+  found.set = match->rank ? match->wildcards : name;
   return found;
 }
 
-std::optional<std::string> pattern_for(std::string_view series) {
-  // A pattern has no way to spell a brace, and what is shown as an escape could not be pasted.
-  const bool is_shown_as_it_is = escape_for_terminal(series) == series;
-  std::string pattern;
-  for (std::size_t at = 0; at < series.size(); ++at) {
-    const std::string_view rest = series.substr(at);
-    const bool is_brace = rest[0] == '{' && !rest.starts_with("{step}") && !rest.starts_with("{epoch}");
-    const bool is_printable = is_shown_as_it_is || (rest[0] >= ' ' && rest[0] <= '~');
-    const char next = is_printable && !is_brace ? rest[0] : '*';
-    if (next != '*' || !pattern.ends_with('*')) pattern += next;
-  }
-  return std::ranges::count(pattern, '*') <= max_wildcards ? std::optional(pattern) : std::nullopt;
+const NameLayout* layout_of_series(std::string_view series) {
+  const auto found = std::ranges::find(name_layouts(), series,
+                                       [](const NameLayout& it) { return series_of_pattern(it.names[0]); });
+  return found == name_layouts().end() ? nullptr : &*found;
+}
+
+bool is_same_line(std::string_view series, std::string_view other) {
+  if (series == other) return true;
+  const NameLayout *first = layout_of_series(series), *second = layout_of_series(other);
+  return first && second && !first->copy.empty() && first->copy == second->copy;
 }
 
 std::string_view stem_of(std::string_view name) {
@@ -298,6 +249,7 @@ bool announces_progress(std::string_view text) {
 }
 
 bool is_latest_of(std::string_view name, std::string_view series) {
+  if (const NameLayout* layout = layout_of_series(series); layout && layout->copy == name) return true;
   const std::string_view extension = extension_of(name);
   if (extension.empty() || !series.ends_with(extension)) return false;
   const std::string stem = lowercase(name.substr(0, name.size() - extension.size()));
@@ -337,45 +289,6 @@ std::string without_rank(std::string_view series) {
 
 bool is_companion(std::string_view series) {
   return contains_one_of(lowercase(series), {"optim", "opt_", "sched", "scaler", "rng"});
-}
-
-bool is_trainer_file(std::string_view name) {
-  std::string shape;  // The name, with one # in place of each number.
-  for (const char character : name) {
-    const bool is_digit = digits.find(character) != std::string_view::npos;
-    if (!is_digit || !shape.ends_with('#')) shape += is_digit ? '#' : character;
-  }
-  return is_one_of(shape, {"model.safetensors",
-                           "model-#-of-#.safetensors",
-                           "model.safetensors.index.json",
-                           "pytorch_model.bin",
-                           "pytorch_model-#-of-#.bin",
-                           "pytorch_model.bin.index.json",
-                           "adapter_model.safetensors",
-                           "adapter_model.bin",
-                           "adapter_config.json",
-                           "optimizer.pt",
-                           "scheduler.pt",
-                           "scaler.pt",
-                           "rng_state.pth",
-                           "rng_state_#.pth",
-                           "training_args.bin",
-                           "trainer_state.json",
-                           "config.json",
-                           "generation_config.json",
-                           "preprocessor_config.json",
-                           "processor_config.json",
-                           "tokenizer.json",
-                           "tokenizer.model",
-                           "tokenizer_config.json",
-                           "special_tokens_map.json",
-                           "added_tokens.json",
-                           "vocab.json",
-                           "vocab.txt",
-                           "merges.txt",
-                           "spiece.model",
-                           "sentencepiece.bpe.model",
-                           "chat_template.jinja"});
 }
 
 }  // namespace ckpt::internal

@@ -1,24 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "ckpt/metadata.hpp"
+#include "foreign/layouts.hpp"
 
 // Parses the names of other tools' checkpoints, with no I/O. A series is the set of checkpoints whose names
 // differ only in the step, the epoch and the metrics.
 namespace ckpt::internal {
 
-enum class Layout : std::uint8_t {
-  file,
-  llmc,          // model_N.bin, state_N_RANK.bin and DONE_N
-  hugging_face,  // the folder checkpoint-N
-};
-
 struct SeriesName {
-  Layout layout = Layout::file;
   std::string series{};   // The name, with {step}, {epoch} and * for the parts that change.
   std::int64_t step = 0;  // This is the epoch if the name has no step.
   std::optional<std::int64_t> epoch{};
@@ -27,17 +22,28 @@ struct SeriesName {
   // One of its words has another meaning too: "ep" is also the expert-parallel rank, and "batch" a size.
   bool has_ambiguous_word = false;
   std::optional<std::int64_t> sure_count{};  // Beside such a word, the name's other count.
+  const NameLayout* layout = nullptr;        // Set if the name is in the table.
+  std::optional<std::int64_t> rank{};
+  std::string
+      set{};  // Entries of a series are one checkpoint if they have the same numbers and the same `set`.
 };
 
-// A number counts only after a word such as "epoch", so resnet18.pt and resnet50.pt do not form a series.
-std::optional<SeriesName> recognize_name(std::string_view name);
+enum class EntryType : std::uint8_t { file, folder };
 
-// `pattern` must contain {step} or {epoch}, and may use * for any text. Throws ErrorCode::invalid_argument
-// for an invalid pattern.
-std::optional<SeriesName> match_pattern(std::string_view name, std::string_view pattern);
+// Outside the table of layouts, a number counts only after a word such as "epoch", so resnet18.pt and
+// resnet50.pt do not form a series. `is_beside` says whether the run's folder has a file of that name.
+std::optional<SeriesName> recognize_name(std::string_view name, EntryType type = EntryType::file,
+                                         const std::function<bool(std::string_view)>& is_beside = {});
 
-// Returns a pattern that matches the names of the series, if there is one. It may match other names too.
-std::optional<std::string> pattern_for(std::string_view series);
+std::optional<SeriesName> recognize_by_pattern(std::string_view name, EntryType type,
+                                               std::string_view pattern);
+
+// Returns null unless the series is in the table of layouts.
+const NameLayout* layout_of_series(std::string_view series);
+
+// Returns whether a tool resumes from the newest checkpoint of both series. fairseq has one for the ends of
+// epochs, and one for the steps in between.
+bool is_same_line(std::string_view series, std::string_view other);
 
 // Returns the name without a checkpoint's extension.
 std::string_view stem_of(std::string_view name);
@@ -58,9 +64,5 @@ std::string without_rank(std::string_view series);
 // Returns whether the series is of use only together with another series' file of the same step, as
 // optimizer_{step}.pt is.
 bool is_companion(std::string_view series);
-
-// Returns whether Hugging Face's Trainer writes a file of this name into checkpoint-N. A prune deletes
-// nothing else there, except the model card that PEFT writes.
-bool is_trainer_file(std::string_view name);
 
 }  // namespace ckpt::internal

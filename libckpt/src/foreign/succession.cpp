@@ -53,10 +53,22 @@ bool repeats_a_moment(ItemSpan items) {
   });
 }
 
+// checkpoint_100_0.pt and checkpoint_100_1.pt look like fairseq's, but its updates count on from 1 through
+// all epochs.
+bool contradicts_layout(ItemSpan items) {
+  const auto does_not_rise = [](const ForeignItem* a, const ForeignItem* b) {
+    return b->info.step <= a->info.step;
+  };
+  return !items.empty() && items[0]->name_layout && !items[0]->name_layout->witness.empty() &&
+         items[0]->info.series.find("{epoch}_{step}") != std::string::npos &&
+         (items[0]->info.step == 0 || std::ranges::adjacent_find(items, does_not_rise) != items.end());
+}
+
 bool shows_progress(ItemSpan items) {
-  return !repeats_a_moment(items) && (std::ranges::none_of(items, &ForeignItem::has_bare_number) ||
-                                      follows_number(items, &ForeignItem::stated_step) ||
-                                      follows_number(items, &ForeignItem::stated_epoch));
+  return !contradicts_layout(items) && !repeats_a_moment(items) &&
+         (std::ranges::none_of(items, &ForeignItem::has_bare_number) ||
+          follows_number(items, &ForeignItem::stated_step) ||
+          follows_number(items, &ForeignItem::stated_epoch));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -121,6 +122,10 @@ class FileSystem {
   virtual void rename(const Path& from, const Path& to) = 0;
   // Makes a hard link. Throws EEXIST if `to` exists.
   virtual void link(const Path& from, const Path& to) = 0;
+  // Makes a symbolic link at `path`. Only other tools' folders have those.
+  virtual void symlink(const Path& /*target*/, const Path& path) {
+    throw SystemError(EOPNOTSUPP, "make the symbolic link", path);
+  }
   virtual void remove_file(const Path& path) = 0;
 
   virtual void create_directory(const Path& path) = 0;  // Throws EEXIST if it exists.

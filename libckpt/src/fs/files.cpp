@@ -99,10 +99,10 @@ void write_file(FileSystem& fs, const Path& path, std::string_view content) {
   file->close();
 }
 
-void copy_file(FileSystem& fs, const Path& from, const Path& to) {
-  const auto source = fs.open(from);
+void copy_file(FileSystem& source, const Path& from, FileSystem& fs, const Path& to) {
+  const auto original = source.open(from);
   const auto file = fs.create(to);
-  stream_file(*source, 0, source->size(), [&](ByteSpan bytes) { write_all(*file, bytes); });
+  stream_file(*original, 0, original->size(), [&](ByteSpan bytes) { write_all(*file, bytes); });
   file->sync();
   file->close();
 }

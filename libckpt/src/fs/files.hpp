@@ -29,7 +29,8 @@ std::optional<std::string> read_file(FileSystem& fs, const Path& path, std::uint
 
 // Creates a file and syncs its content. Its name is durable only once its directory is synced.
 void write_file(FileSystem& fs, const Path& path, std::string_view content);
-void copy_file(FileSystem& fs, const Path& from, const Path& to);
+void copy_file(FileSystem& source, const Path& from, FileSystem& fs, const Path& to);
+inline void copy_file(FileSystem& fs, const Path& from, const Path& to) { copy_file(fs, from, fs, to); }
 
 // Does nothing where the file system can't sync directories.
 void sync_directory(FileSystem& fs, const Path& path);

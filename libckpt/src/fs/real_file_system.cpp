@@ -176,6 +176,10 @@ class RealFileSystem final : public FileSystem {
     check(error, "link to", from);
   }
 
+  void symlink(const Path& target, const Path& path) override {
+    check(::symlink(target.c_str(), path.c_str()) == 0, "make the symbolic link", path);
+  }
+
   // Boost's remove() deletes both files and directories, but each of these two must refuse the other kind.
   void remove_file(const Path& path) override { check(::unlink(path.c_str()) == 0, "delete", path); }
   void remove_directory(const Path& path) override { check(::rmdir(path.c_str()) == 0, "delete", path); }

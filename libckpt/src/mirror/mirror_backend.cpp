@@ -79,6 +79,7 @@ class MirrorBackend final : public Backend {
       if (context.only.empty() ? all || item.live : item.name() == context.only)
         infos.push_back(as_mirrored(now->catalog().info(item)));
     }
+    mark_best(now->catalog(), infos);
     return infos;
   }
 
@@ -105,11 +106,15 @@ class MirrorBackend final : public Backend {
     }
   }
 
-  RunStatus status() const override {
-    const auto now = scan();
-    const std::string name(writer_name);
-    if (now->files().has(name)) now->view()->set_file(writer_name, mirror_.get_texts({name})[name]);
-    return status_of(now->catalog());
+  RunStatus status() const override { return status_of(scan_with_writer()->catalog()); }
+
+  Liveness liveness(std::chrono::seconds stall_timeout) const override {
+    return liveness_in(*scan_with_writer(), stall_timeout);
+  }
+
+  Survey survey(std::chrono::seconds stall_timeout) const override {
+    const auto now = scan_with_writer();
+    return survey_run(now->catalog(), liveness_in(*now, stall_timeout));
   }
 
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {
@@ -194,6 +199,19 @@ class MirrorBackend final : public Backend {
 
  private:
   std::shared_ptr<MirrorScan> scan() const { return mirror_.scan(); }
+
+  std::shared_ptr<MirrorScan> scan_with_writer() const {
+    auto now = scan();
+    const std::string name(writer_name);
+    if (now->files().has(name)) now->view()->set_file(writer_name, mirror_.get_texts({name})[name]);
+    return now;
+  }
+
+  static Liveness liveness_in(const MirrorScan& now, std::chrono::seconds stall_timeout) {
+    Timestamp heard;
+    for (const auto& [name, file] : now.files().listing) heard = std::max(heard, file.modified);
+    return judge_liveness(now.context(), stall_timeout, heard);
+  }
 
   const Item& item_for(const MirrorScan& now, std::string_view ref) const {
     return resolve(now.catalog(), !context.only.empty() && Reference(ref).is_latest() ? context.only : ref);

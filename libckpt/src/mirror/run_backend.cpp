@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "formats/fail.hpp"
+#include "formats/text/units.hpp"
+#include "mirror/arrivals.hpp"
 #include "mirror/backend.hpp"
 #include "mirror/link.hpp"
 #include "store/native_backend.hpp"
@@ -21,6 +23,36 @@ class RunBackend final : public Backend {
   std::vector<CheckpointInfo> list(bool all) const override { return local_->list(all); }
   RunStatus status() const override { return local_->status(); }
   PruneReport prune(const PruneOptions& options) const override { return local_->prune(options); }
+
+  Liveness liveness(std::chrono::seconds stall_timeout) const override {
+    return local_->liveness(stall_timeout);
+  }
+
+  Survey survey(std::chrono::seconds stall_timeout) const override {
+    Survey found = local_->survey(stall_timeout);
+    const std::optional<MirrorRecord> record = own_record();
+    if (!record || record->address.empty()) return found;
+    RunSummary& run = found.summary;
+    run.mirror = record->address;
+    std::vector<std::string> ignored;
+    const Catalog catalog = catalog_for_survey(context, ignored);
+    for (const std::string& id : record->sends ? not_arrived(catalog) : std::vector<std::string>()) {
+      const Item* item = catalog.named(id);
+      const auto part =
+          item ? std::nullopt : try_status(*context.fs, context.directory / parts_folder_name / id);
+      const Timestamp saved = item ? item->metadata()->timestamp : part ? part->modified : context.now();
+      run.mirror_lag =
+          std::max(run.mirror_lag, std::chrono::floor<std::chrono::seconds>(context.now() - saved));
+      ++run.mirror_waiting;
+    }
+    if (run.mirror_lag > stall_timeout)
+      run.problems.push_back(fmt::format("the mirror is {} behind", format_duration(run.mirror_lag)));
+    return found;
+  }
+
+  std::vector<MirroredCheckpoint> live_elsewhere() const override {
+    return own_record() ? catalog_for_reading(context).live_elsewhere() : std::vector<MirroredCheckpoint>();
+  }
 
   CheckpointInfo find(std::string_view ref) const override {
     return retry_if_evicted([&] { return places_for(ref).backend->find(ref); });

@@ -9,6 +9,7 @@
 
 #include "formats/fail.hpp"
 #include "formats/native/limits.hpp"
+#include "formats/tree/box.hpp"
 #include "formats/tree/walk.hpp"
 #include "pipeline/checkpoint_files.hpp"
 #include "pipeline/written.hpp"
@@ -95,7 +96,7 @@ MergedOutputs::MergedOutputs(const List& outputs) {
       if (pieces.size() > limits::pieces_per_tensor)
         fail(ErrorCode::damaged, "it has {} pieces", pieces.size());
       std::ranges::sort(pieces, {}, &Piece::offset);
-      check_pieces_fill(written.tensors[id]);
+      check_pieces_fill(pieces, written.tensors[id].shape);
     }
   } catch (const Error& error) {
     fail(ErrorCode::mismatch, "the ranks' parts of {} do not fit together: {}", current, error.what());

@@ -34,4 +34,20 @@ class DiskUse {
   std::unordered_map<std::uint64_t, std::uint64_t> holders_;
 };
 
+// Adds up what deleting checkpoints frees. A file counts only when its last hard link goes.
+class FreedBytes {
+ public:
+  void add(std::uint64_t unshared_bytes, std::span<const SharedFile> files) {
+    total_ += unshared_bytes;
+    for (const SharedFile& file : files)
+      total_ += --links_left_.try_emplace(file.inode, file.links).first->second == 0 ? file.size : 0;
+  }
+
+  std::uint64_t total() const { return total_; }
+
+ private:
+  std::uint64_t total_ = 0;
+  std::unordered_map<std::uint64_t, std::uint64_t> links_left_;
+};
+
 }  // namespace ckpt::internal

@@ -167,6 +167,7 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& asked, con
   Restorer restorer(reader, selection, log);
   std::vector<const Tracked::Part*> parts;
   for (const Tracked::Part& part : tracked.parts()) {
+    if (part.name == model_files_name) continue;
     if (!restorer.enter(part.name) || (selection.is_added_rank && part.scope == Scope::per_rank)) continue;
     if (selection.weights_only && selection.only.empty() && !part.state->holds_weights()) continue;
     parts.push_back(&part);
@@ -179,7 +180,7 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& asked, con
     const std::string name = to_string(key);
     const bool is_tracked =
         name == rng_name || std::ranges::count(tracked.parts(), name, &Tracked::Part::name) > 0;
-    if (is_tracked || is_imported_metadata(value) || !restorer.enter(name)) continue;
+    if (is_tracked || is_kept_for_export(value) || !restorer.enter(name)) continue;
     if (selection.only.empty() && config_in(key, value) == reader.index().config) continue;
     if (!selection.only.empty()) restorer.mismatch("", "is in `only`, but is not tracked");
     if (!selection.weights_only) untracked.push_back(name);

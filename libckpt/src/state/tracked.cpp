@@ -11,6 +11,7 @@
 #include "formats/tree/walk.hpp"
 #include "health/out_of_memory.hpp"
 #include "pipeline/scattered.hpp"
+#include "store/model_files.hpp"
 
 namespace ckpt {
 namespace {
@@ -56,7 +57,8 @@ TensorBytes sum_tensor_bytes(const Value& tree) {
 void Tracked::add(std::string name, std::shared_ptr<Stateful> state, Scope scope) {
   if (is_restored_)
     fail(ErrorCode::invalid_state, "'{}' is tracked after resume(), which would leave it unrestored", name);
-  if (name.empty() || name == rng_name || name == ranks_name || name.find('.') != std::string::npos) {
+  if (name.empty() || name == rng_name || name == ranks_name ||
+      (name.find('.') != std::string::npos && name != model_files_name)) {
     fail(ErrorCode::invalid_argument,
          "can't track '{}': a name is not empty, has no dot, and is not '{}' or '{}'", name, rng_name,
          ranks_name);

@@ -7,27 +7,28 @@
 #include "store/locks.hpp"
 #include "store/policy_file.hpp"
 #include "store/repair.hpp"
+#include "store/resolve.hpp"
 #include "store/rewind.hpp"
 #include "store/rollback.hpp"
 
 namespace ckpt::internal {
 
-Retention Backend::policy() const { return read_policy(context); }
+Retention Backend::policy() const { return read_policy(home(false)); }
 
 Retention Backend::set_policy(const Retention& changes, const std::vector<std::string>& unset) const {
   std::vector<std::string> replaced;
   for (const auto& [name, value] : to_settings(changes)) replaced.push_back(name);
   for (const std::string& name : unset) replaced.emplace_back(setting_named(name).name);
   const auto changed_policy = [&] {
-    Settings settings = to_settings(read_policy_to_change(context, replaced));
+    Settings settings = to_settings(read_policy_to_change(home(false), replaced));
     for (const std::string& name : replaced) settings.erase(name);
     return overridden(from_settings(settings), changes);
   };
   // This first call throws for a bad name or value before the lock is taken, so that no lock file is left.
   changed_policy();
-  const Lock lock = lock_store(context);
+  const Lock lock = lock_store(home(true));
   const Retention policy = changed_policy();
-  write_policy(context, policy, replaced);
+  write_policy(home(false), policy, replaced);
   std::string detail;
   for (const auto& [name, value] : to_settings(policy))
     detail += fmt::format("{}{}={}", detail.empty() ? "" : " ", name, value);
@@ -57,6 +58,26 @@ std::function<std::vector<Json>()> Backend::events() const {
   if (!keeps_events())
     fail(ErrorCode::unsupported, "{} is another tool's, and has no events", context.directory.native());
   return [reader = std::make_shared<EventReader>(context)] { return reader->next(); };
+}
+
+Survey Backend::finished_survey(std::chrono::seconds stall_timeout) const {
+  check_stall_timeout(stall_timeout);
+  Survey found = survey(stall_timeout);
+  RunSummary& run = found.summary;
+  run.path = context.directory;
+  run.needs_attention = !run.problems.empty() || run.state == RunState::stalled ||
+                        run.state == RunState::crashed || run.state == RunState::diverged;
+  return found;
+}
+
+void mark_best(const Catalog& catalog, std::vector<CheckpointInfo>& infos) {
+  if (!catalog.live_elsewhere().empty()) return;
+  try {
+    const std::string& best = resolve(catalog, "best").name();
+    for (CheckpointInfo& info : infos) info.best = info.id == best;
+  } catch (const Error&) {
+    // Ignored: no checkpoint has the metric, or ckpt.toml can't be read, and a listing needs neither.
+  }
 }
 
 RunStatus status_of(const Catalog& catalog) {

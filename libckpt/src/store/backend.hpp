@@ -10,6 +10,7 @@
 #include "ckpt/store.hpp"
 #include "formats/native/sealed_json.hpp"
 #include "store/spikes.hpp"
+#include "store/summary.hpp"
 
 namespace ckpt::internal {
 
@@ -24,6 +25,9 @@ class Backend {
   virtual CheckpointInfo find(std::string_view ref) const = 0;
   virtual Checkpoint open(std::string_view ref) const = 0;
   virtual RunStatus status() const = 0;
+  virtual Liveness liveness(std::chrono::seconds stall_timeout) const = 0;
+  virtual Survey survey(std::chrono::seconds stall_timeout) const = 0;
+  Survey finished_survey(std::chrono::seconds stall_timeout) const;  // This adds the path and the verdict.
   virtual std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const = 0;
   virtual PruneReport prune(const PruneOptions& options) const = 0;
   virtual RollbackReport rollback(std::string_view ref, bool dry_run) const = 0;
@@ -41,11 +45,20 @@ class Backend {
   // Each call of the result returns the events that are new since the last.
   virtual std::function<std::vector<Json>()> events() const;
 
+  // Returns what a run's directory knows to be only in its mirror, or on the way there.
+  virtual std::vector<MirroredCheckpoint> live_elsewhere() const { return {}; }
+
+  // Returns the context of the directory that has ckpt.toml and the store lock.
+  virtual Context home(bool /*creates*/) const { return context; }
+
   virtual bool keeps_events() const { return true; }
 
   const Context context;
 };
 
 RunStatus status_of(const Catalog& catalog);
+
+// Sets CheckpointInfo::best among the catalog's own infos.
+void mark_best(const Catalog& catalog, std::vector<CheckpointInfo>& infos);
 
 }  // namespace ckpt::internal

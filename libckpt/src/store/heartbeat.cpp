@@ -66,11 +66,18 @@ auto parsed(FileSystem& fs, const Path& path, std::string_view format, Read read
 std::optional<Heartbeat> heartbeat_at(FileSystem& fs, const Path& path) {
   return parsed(fs, path, heartbeat_format, [](const Json& json) {
     const auto count = [&](const char* name) { return count_from_json(json.at(name)); };
-    return Heartbeat{json.at("token"),   {json.at("host"), json.at("boot")},
-                     count("pid"),       count("rank"),
-                     count("beat"),      count("step"),
-                     json.at("stepped"), json.at("busy"),
-                     count("work"),      count("saves")};
+    return Heartbeat{
+        json.at("token"),
+        {json.at("host"), json.at("boot")},
+        count("pid"),
+        count("rank"),
+        count("beat"),
+        count("step"),
+        json.at("stepped"),
+        json.at("busy"),
+        count("work"),
+        count("saves"),
+        json.contains("idle_ms") ? std::min<std::int64_t>(count("idle_ms"), std::int64_t{1} << 40) : 0};
   });
 }
 
@@ -104,7 +111,8 @@ void write_heartbeat(const Context& context, const Heartbeat& it) {
                                                    {"stepped", it.has_stepped},
                                                    {"busy", it.is_busy},
                                                    {"work", it.work},
-                                                   {"saves", it.saves}});
+                                                   {"saves", it.saves},
+                                                   {"idle_ms", it.idle_milliseconds}});
   const Path path = heartbeat_path(context, it.rank);
   if (!context.fs->status(path.parent_path())) {
     create_directory_if_missing(*context.fs, top(context), Owner::directory);

@@ -25,6 +25,7 @@ struct Heartbeat {
   bool is_busy = false;      // It is saving, resuming, or waiting for the mirror.
   std::int64_t work = 0;     // This rises while such work gets further.
   std::int64_t saves = 0;
+  std::int64_t idle_milliseconds = 0;  // Since `step` or `work` last changed.
 };
 
 // `ckpt save` asks for this.

@@ -21,6 +21,22 @@ bool looks_like_store(const Context& context) {
 
 }  // namespace
 
+// It checks the start of our JSON files, because another tool may use the same file names.
+bool is_ours(FileSystem& fs, const Path& folder) {
+  for (const std::string_view name : {state_name, writer_name, origin_name, manifest_name}) {
+    const auto status = fs.status(folder / name);
+    if (!status || status->type != FileType::regular) continue;
+    try {
+      const Source file = open_source(fs, folder / name);
+      if (file->text(0, std::min<std::uint64_t>(file->size(), 64)).find("\"libckpt ") != std::string::npos)
+        return true;
+    } catch (const Error&) {
+      return true;  // The native backend then reports the file as unreadable.
+    }
+  }
+  return false;
+}
+
 Context locate(Context context) {
   const Path given = context.directory = normalized(context.directory);
   const auto status = context.fs->status(given);
@@ -38,7 +54,10 @@ Context locate(Context context) {
   if (!is_directory)
     fail(ErrorCode::not_found, "{} is neither a run's directory nor part of a checkpoint", given.native());
   if (!looks_like_store(context))
-    fail(ErrorCode::not_found, "{} is not a run's directory: it holds no checkpoints", given.native());
+    fail(ErrorCode::not_found,
+         "{} is not a run's directory: it holds no checkpoints that are recognised; --pattern can name "
+         "another tool's",
+         given.native());
   return context;
 }
 

@@ -8,4 +8,7 @@ namespace ckpt::internal {
 // and then `only` is set in the result. Throws ErrorCode::not_found.
 Context locate(Context context);
 
+// Returns whether libckpt wrote this folder, as a run or as one checkpoint.
+bool is_ours(FileSystem& fs, const Path& folder);
+
 }  // namespace ckpt::internal

@@ -50,6 +50,7 @@ class NativeBackend final : public Backend {
       if (context.only.empty() ? all || item.live : item.name() == context.only)
         infos.emplace_back(catalog.info(item)).shared_bytes = use.add(item.entry.shared);
     }
+    mark_best(catalog, infos);
     return infos;
   }
 
@@ -67,6 +68,18 @@ class NativeBackend final : public Backend {
   }
 
   RunStatus status() const override { return status_of(catalog_for_reading(context)); }
+
+  Liveness liveness(std::chrono::seconds stall_timeout) const override {
+    return judge_liveness(context, stall_timeout);
+  }
+
+  Survey survey(std::chrono::seconds stall_timeout) const override {
+    std::vector<std::string> problems;
+    // The trainer is judged first, so that the catalog has the last checkpoint of one that has ended.
+    const Liveness trainer = liveness(stall_timeout);
+    const Catalog catalog = catalog_for_survey(context, problems);
+    return survey_run(catalog, trainer, std::move(problems));
+  }
 
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {
     if (ref || !context.only.empty()) {

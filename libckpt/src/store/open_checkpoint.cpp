@@ -45,6 +45,8 @@ CheckpointFiles open_locked(const Context& context, const Entry& entry) {
 
 OpenCheckpoint::OpenCheckpoint(const Catalog& catalog, const Item& item, std::size_t workers)
     : Contents(catalog.info(item)),
+      files(*catalog.context().fs),
+      manifest(item.entry.manifest.value_or(Manifest{})),
       lock(lock_for_reading(catalog.context(), item.entry)),
       reader(open_locked(catalog.context(), item.entry), workers) {}
 

@@ -26,6 +26,8 @@ class OpenCheckpoint final : public Contents {
   }
   void expect(const std::vector<SavedTensor>& tensors) override;
 
+  FileSystem& files;  // `info.path` is the folder in this.
+  Manifest manifest;
   Lock lock;
   TensorReader reader;
 };

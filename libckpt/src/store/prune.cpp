@@ -259,16 +259,13 @@ class Pruner {
   }
 
   void note_deleted(const Item& item, const PrunePlan& plan) {
-    report_.freed_bytes += item.entry.unshared_bytes;
-    for (const SharedFile& file : item.entry.shared) {
-      if (--links_left_.try_emplace(file.inode, file.links).first->second == 0)
-        report_.freed_bytes += file.size;
-    }
+    freed_.add(item.entry.unshared_bytes, item.entry.shared);
     deleted_.insert(item.name());
     if (!is_writer_) decisions_.insert({item.sequence, {catalog_.info(item), false, plan.reason(item)}});
   }
 
   void finish_report() {
+    report_.freed_bytes = freed_.total();
     const PrunePlan plan = current_plan();
     for (std::string& warning : plan.warnings()) report_.warnings.push_back(std::move(warning));
     if (is_writer_) return;
@@ -297,7 +294,7 @@ class Pruner {
   std::set<std::string> confirmed_damaged_;
   std::map<std::string, std::string> skipped_;
   std::set<std::string> deleted_;
-  std::map<std::uint64_t, std::uint64_t> links_left_;     // By inode.
+  FreedBytes freed_;
   std::multimap<std::int64_t, PruneDecision> decisions_;  // By sequence number.
   PruneReport report_;
 };

@@ -147,7 +147,12 @@ std::string encode_writer(const WriterRecord& writer) {
                               {"boot", writer.host.boot},
                               {"pid", writer.pid},
                               {"started", format_timestamp(writer.started)},
-                              {"phase", phase_names.at(static_cast<std::size_t>(writer.phase))}});
+                              {"phase", phase_names.at(static_cast<std::size_t>(writer.phase))},
+                              {"pid_namespace", writer.pid_namespace},
+                              {"pid_started", writer.pid_started},
+                              {"manager", writer.has_manager},
+                              {"supervised", writer.is_supervised},
+                              {"asked_to_stop", writer.is_asked_to_stop}});
 }
 
 WriterRecord parse_writer(std::string_view text) {
@@ -160,7 +165,12 @@ WriterRecord parse_writer(std::string_view text) {
               {json.at("host"), json.at("boot")},
               count_from_json(json.at("pid")),
               timestamp_from_json(json.at("started")),
-              static_cast<WriterRecord::Phase>(phase)};
+              static_cast<WriterRecord::Phase>(phase),
+              json.value("pid_namespace", ""),
+              json.value("pid_started", std::uint64_t{0}),
+              json.value("manager", true),
+              json.value("supervised", false),
+              json.value("asked_to_stop", false)};
   });
   return writer;
 }

@@ -69,6 +69,15 @@ struct WriterRecord {
   std::int64_t pid = 0;
   Timestamp started{};
   Phase phase = Phase::running;
+
+  // Release 0.1.0 wrote none of the following.
+  std::string pid_namespace{};
+  std::uint64_t pid_started = 0;  // As in ProcessInfo::started.
+  bool has_manager = true;
+  bool is_supervised = false;  // `ckpt run` has started it.
+  bool is_asked_to_stop = false;
+
+  bool operator==(const WriterRecord&) const = default;
 };
 
 std::string encode_writer(const WriterRecord& writer);

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "formats/dcp/dcp.hpp"
 #include "formats/fail.hpp"
 #include "formats/pt/pt.hpp"
 #include "formats/pt/unpickle.hpp"
@@ -17,6 +18,7 @@
 #include "formats/tree/numbers.hpp"
 #include "formats/tree/tagged.hpp"
 #include "formats/tree/walk.hpp"
+#include "store/distributed_layout.hpp"
 
 namespace ckpt::internal {
 namespace {
@@ -39,12 +41,20 @@ bool holds_tensor(const Value& value) {
 
 bool is_optimizer(const Value& value) { return entries_in(value) && entries_in(value)->find("param_groups"); }
 
+// The Trainer and Accelerate use Distributed Checkpoint for a model under FSDP.
+bool may_be_distributed(const std::string& format) {
+  return format == dcp_format || format == "Hugging Face" || format == "Accelerate";
+}
+
 // Finds the model, the optimizer and the counts in another tool's checkpoint, under the keys that trainers
 // commonly use, and gives them our names. Entries that it does not recognize are kept.
 class LayoutConverter {
  public:
   LayoutConverter(Contents& contents, std::optional<std::int64_t> step)
-      : contents_(contents), step_(step), root_(contents.state()) {}
+      : contents_(contents),
+        step_(step),
+        root_(may_be_distributed(contents.info.format) ? as_plain_checkpoint(contents.state())
+                                                       : contents.state()) {}
 
   UsualLayout run() && {
     layout_.config = contents_.config();
@@ -209,13 +219,15 @@ class LayoutConverter {
     layout_.config = *config;
   }
 
-  // The metadata of a safetensors file is all text.
+  // The metadata of a safetensors file is all text. The names with "ss_" are kohya's.
   void take_counts_from_text() {
     const Map* texts = contents_.config().get_if<Map>();
     Progress& at = layout_.metadata.at;
     for (const auto& [key, name, count] : {std::tuple{"step", "step", &at.step},
                                            {"global_step", "step", &at.step},
-                                           {"epoch", "epoch", &at.epoch}}) {
+                                           {"ss_steps", "step", &at.step},
+                                           {"epoch", "epoch", &at.epoch},
+                                           {"ss_epoch", "epoch", &at.epoch}}) {
       const auto* text = texts && texts->find(key) ? texts->at(key).get_if<std::string>() : nullptr;
       if (text && !text->empty() && text->size() < 16 &&
           text->find_first_not_of("0123456789") == std::string::npos)
@@ -225,7 +237,7 @@ class LayoutConverter {
 
   Contents& contents_;
   std::optional<std::int64_t> step_;
-  const Map& root_;
+  const Map root_;
   UsualLayout layout_;
   Map originals_;
   std::set<Key> taken_;

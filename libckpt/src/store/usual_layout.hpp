@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "formats/tree/tagged.hpp"
 #include "store/contents.hpp"
+#include "store/model_files.hpp"
 
 namespace ckpt::internal {
 
@@ -19,6 +21,11 @@ inline constexpr const char* exported_metadata_name = "libckpt";
 
 inline bool is_imported_metadata(const Value& part) {
   return part.get_if<Tagged>() && part.as<Tagged>().tag() == imported_tag;
+}
+
+// Whether libckpt has added this entry of a state for a later export. No trainer tracks it.
+inline bool is_kept_for_export(const Value& part) {
+  return is_imported_metadata(part) || content_if(part, model_files_name);
 }
 
 // A checkpoint of any format, with its parts and counts under our names.

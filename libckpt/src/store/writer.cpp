@@ -49,7 +49,7 @@ StoreWriter::StoreWriter(const Context& context, const Retention& wanted, Writer
   }
   create_directories(fs, context_.directory);
   const std::string place = directory_token(context_);
-  file_.emplace(context_, place + random_hex());
+  file_.emplace(context_, place + random_hex(), kind == WriterKind::trainer);
   // Machines from one image may have the same path and inode, and a mirror must tell their saves apart.
   const std::string boot = has_mirror ? to_hex(checksum_of(bytes_of(context_.host.boot))) : "";
   line_token_ = kind == WriterKind::single_save ? place + boot : file_->token();

@@ -80,6 +80,7 @@ class StoreWriter {
   std::uint64_t make_room(std::uint64_t bytes, bool dry_run);
 
   void mark_finished();
+  void note_stop(bool is_asked_to_stop) { file_->note_stop(is_asked_to_stop); }
 
   // Throws ErrorCode::busy if another host has taken the store over or rolled it back. Where locks do not
   // reach across hosts, only this check keeps two writers from mixing their lines.

@@ -2,17 +2,27 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
 #include <exception>
 #include <utility>
 
 #include "base/names.hpp"
+#include "base/process_table.hpp"
 #include "formats/fail.hpp"
 #include "fs/files.hpp"
 
 namespace ckpt::internal {
 
-WriterFile::WriterFile(const Context& context, std::string token)
-    : context_(context), record_{std::move(token), context.host, getpid(), context.now()} {}
+WriterFile::WriterFile(const Context& context, std::string token, bool has_manager)
+    : context_(context),
+      record_{.token = std::move(token),
+              .host = context.host,
+              .pid = getpid(),
+              .started = context.now(),
+              .pid_namespace = own_pid_namespace(),
+              .pid_started = own_start_time(),
+              .has_manager = has_manager,
+              .is_supervised = std::getenv(attempt_variable) != nullptr} {}
 
 void WriterFile::write() const {
   replace_file(*context_.fs, context_.directory / writer_name, encode_writer(record_));
@@ -38,6 +48,10 @@ void WriterFile::check_not_taken_over() const {
 
 void WriterFile::mark_stopped() {
   if (record_.phase == WriterRecord::Phase::running) record_.phase = WriterRecord::Phase::stopped;
+}
+
+void WriterFile::note_stop(bool is_asked_to_stop) {
+  if (std::exchange(record_.is_asked_to_stop, is_asked_to_stop) != is_asked_to_stop) write_phase();
 }
 
 void WriterFile::write_phase() const noexcept {

@@ -10,7 +10,7 @@ namespace ckpt::internal {
 class WriterFile {
  public:
   // Writes nothing yet.
-  WriterFile(const Context& context, std::string token);
+  WriterFile(const Context& context, std::string token, bool has_manager);
 
   const std::string& token() const { return record_.token; }
   bool is_announced() const { return is_announced_; }
@@ -25,6 +25,9 @@ class WriterFile {
   // These two change the phase in memory. A writer that has finished stays so.
   void mark_finished() { record_.phase = WriterRecord::Phase::finished; }
   void mark_stopped();
+
+  // Writes the file if this changes it, so that a kill during a requested stop does not count as a crash.
+  void note_stop(bool is_asked_to_stop);
 
   // Leaves the file alone if another writer has taken over, and only logs a failure.
   void write_phase() const noexcept;

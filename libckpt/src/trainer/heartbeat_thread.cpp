@@ -44,6 +44,7 @@ HeartbeatThread::~HeartbeatThread() {
 }
 
 void HeartbeatThread::beat() {
+  const std::pair before(last_.step, last_.work);
   const auto gain = [](std::int64_t& seen, std::int64_t now) { return now - std::exchange(seen, now); };
   const std::int64_t transferred = gain(mirror_work_, work_counts().mirror);
   last_.work +=
@@ -53,6 +54,8 @@ void HeartbeatThread::beat() {
   last_.has_stepped = has_stepped_;
   last_.is_busy = waits_ > 0 || hooks_.is_saving();
   last_.saves = saves_;
+  if (last_.beat == 1 || before != std::pair(last_.step, last_.work)) last_progress_ = steady_seconds();
+  last_.idle_milliseconds = static_cast<std::int64_t>(1000 * (steady_seconds() - last_progress_));
   try {
     write_heartbeat(context_, last_);
   } catch (const std::exception& error) {

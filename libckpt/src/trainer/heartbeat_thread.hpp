@@ -61,6 +61,7 @@ class HeartbeatThread {
   Heartbeat last_;
   std::int64_t own_work_ = 0;
   std::int64_t mirror_work_ = 0;
+  double last_progress_ = 0;
   bool has_failed_ = false;
 
   std::jthread thread_;

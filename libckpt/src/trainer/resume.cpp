@@ -1,7 +1,7 @@
 #include "trainer/resume.hpp"
 
 #include "base/parallel.hpp"
-#include "foreign/items.hpp"
+#include "foreign/scan.hpp"
 #include "formats/fail.hpp"
 #include "mirror/backend.hpp"
 #include "ranks/joint_read.hpp"
@@ -156,7 +156,7 @@ std::optional<Metadata> Resumer::run(const ResumeOptions& wanted, bool has_train
     restore_weights(wanted);
   } else if (wanted.required) {
     fail(ErrorCode::not_found, "{} has no checkpoint, and one is required", context_.directory.native());
-  } else if (team_.is_leader() && has_foreign_names(*context_.fs, context_.directory)) {
+  } else if (team_.is_leader() && !group_entries({context_, ""}, context_.directory).empty()) {
     context_.log.warn(
         "starting from step 0; to go on from another tool's checkpoint in {}, use `ckpt import`",
         context_.directory.native());

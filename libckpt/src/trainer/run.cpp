@@ -71,6 +71,7 @@ Run::~Run() {
     if (const std::string cause = guard_.unanswered_signal(); !cause.empty()) {
       context_.log.warn("{}, which came after the last step", cause);
       note_event(context_, "preempted", "", cause);
+      note_stop(true);
     }
     wait_for_mirror(Mirroring::Wait::end);
   } catch (const std::exception& error) {
@@ -236,6 +237,16 @@ void Run::resize_micro_batch(const Proposal& granted) {
   guard_.memory().note_new_size(!granted.shrink);
 }
 
+void Run::note_stop(bool is_asked_to_stop) {
+  if (team_.is_leader())
+    saver_.publisher().when_idle([=](StoreWriter& writer) { writer.note_stop(is_asked_to_stop); });
+}
+
+void Run::note_advice(bool stop) {
+  if (stop != life_cycle_.is_preempted()) note_stop(stop);
+  life_cycle_.note_advice(stop);
+}
+
 // A save that `ckpt save` has asked for is answered once it is durable. If the hosts share no disk, that is
 // in the mirror.
 void Run::save_step(const Proposal& granted, const std::string& due) {
@@ -244,7 +255,7 @@ void Run::save_step(const Proposal& granted, const std::string& due) {
   try {
     checkpointer_.save_as_granted(
         granted, due, options_.overlap && !granted.is_ordered ? Until::buffers_copied : Until::copied);
-    life_cycle_.note_advice(stop);
+    note_advice(stop);
     if (stop) wait_for_mirror(Mirroring::Wait::stop);
     if (granted.is_ordered && saver_.mirroring() && saver_.mirroring()->has_separate_disks()) wait();
   } catch (const std::exception& error) {
@@ -289,7 +300,7 @@ Run::StepEnd Run::end_step(const Progress& at, const StepInfo& info) {
 
   const bool saves = stop || !granted.alarm.empty() || !due.empty();
   heartbeat_.note_step(at.step, saves);
-  saves ? save_step(granted, due) : life_cycle_.note_advice(false);
+  saves ? save_step(granted, due) : note_advice(false);
   first_save_.note_step(schedule_.steps_until_safe(at, now, 0));
   if (const double pause = guard_.pause_seconds(); pause > 0 && !stop) machine_.sleep(pause);
   Advice advice{.stop = stop, .saved = saves, .micro_batch_size = batch_sizer_.size()};

@@ -67,6 +67,9 @@ class Run {
   const Rewinds& rewinds() const { return rewinds_; }
 
   // Records a fatal out-of-memory error, so that the restart uses smaller batches.
+  // Tells `ckpt status` whether an end without close() has been asked for, and so is no crash.
+  void note_stop(bool is_asked_to_stop);
+
   void note_out_of_memory(const std::string& cause) { micro_batches_.note_out_of_memory(cause); }
   void warn_of_unstorable_state() { checkpointer_.warn_of_unstorable_state(); }
 
@@ -85,6 +88,7 @@ class Run {
   Progress restore(const ResumeOptions& options, Resumer::Why why);
   Windows share_settings();
   void check_may_save();
+  void note_advice(bool stop);
   void wait_for_mirror(Mirroring::Wait why);
   void move_to(const Progress& at);
   Proposal agree_on_step(const Progress& at, double seconds, bool is_due);

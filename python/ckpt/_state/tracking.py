@@ -13,6 +13,7 @@ from .base import State, StateDictState
 from .fsdp import FsdpModuleState
 from .generators import GeneratorState
 from .in_place import CONTAINERS, InPlaceReads
+from .model_files import ModelFiles
 from .modules import ModuleState
 from .optimizers import OptimizerState
 from .parts import Part, Surroundings
@@ -30,6 +31,7 @@ class TrackedStates:
         self.has_scaler = False
         self._states: dict[str, State] = {}
         self._modules: list[Any] = []
+        self._model_files = ModelFiles()
         self._reads = InPlaceReads()
         self._surroundings = Surroundings(self._states)
 
@@ -71,6 +73,12 @@ class TrackedStates:
         self.has_scaler |= isinstance(thing, torch.GradScaler) and thing.is_enabled()
         if isinstance(state, ModuleState | FsdpModuleState):
             self._modules.append(state)
+
+    def model_files_to_track(self, name: str, thing: Any) -> ModelFiles | None:
+        """Notes the pretrained models in `thing`. For the first of all, it returns the state to track."""
+        is_first = not self._model_files.models
+        self._model_files.add(name, thing)
+        return self._model_files if is_first and self._model_files.models else None
 
     def has(self, thing: Any) -> bool:
         """Whether `thing` is tracked through its state_dict()."""

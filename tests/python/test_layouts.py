@@ -1,0 +1,335 @@
+"""Lists, prunes and rolls back the folders of other tools, named and filled as their sources do it."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from support import ckpt_json, run_ckpt, steps_in
+
+import ckpt
+
+STEPS = (100, 200, 300, 400)
+
+
+def put(folder, *names, **entries):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".safetensors"):
+            safetensors.torch.save_file({"w": torch.full((64,), 1.5)}, folder / name, entries)
+        elif name.endswith((".json", ".py")):
+            (folder / name).write_text("{}")
+        else:
+            torch.save({"model": {"w": torch.full((64,), 1.5)}, **entries}, folder / name)
+
+
+def put_dcp(folder):
+    dcp.save({"model": {"w": torch.full((64,), 1.5)}}, checkpoint_id=folder)
+
+
+def link(path, target):
+    path.unlink(missing_ok=True)
+    path.symlink_to(target)
+
+
+ACCELERATE = ["optimizer.bin", "scheduler.bin", "random_states_0.pkl", "random_states_1.pkl"]
+DEEPSPEED = [
+    "mp_rank_00_model_states.pt",
+    *(f"bf16_zero_pp_rank_{it}_mp_rank_00_optim_states.pt" for it in (0, 1)),
+]
+
+
+def torchtitan(run, step):
+    put_dcp(run / f"step-{step}")
+
+
+def megatron(run, step):
+    put(
+        run / f"iter_{step:07}",
+        *(f"mp_rank_0{rank}_000/{it}.pt" for rank in (0, 1) for it in ("model_optim_rng", "distrib_optim")),
+    )
+    (run / "latest_checkpointed_iteration.txt").write_text(str(step))
+
+
+def megatron_bridge(run, step):
+    put_dcp(folder := run / f"iter_{step:07}")
+    put(folder, "metadata.json", "tokenizer/vocab.json")
+    torch.save({"step": torch.tensor(step)}, folder / "train_state.pt")
+    shutil.copy(folder / "train_state.pt", run / "latest_train_state.pt")
+    (run / "latest_checkpointed_iteration.txt").write_text(str(step))
+
+
+def deepspeed(run, step):
+    put(run / f"global_step{step}", *DEEPSPEED)
+    put(run, "zero_to_fp32.py")
+    (run / "latest").write_text(f"global_step{step}")
+
+
+def trainer_with_deepspeed(run, step):
+    deepspeed(folder := run / f"checkpoint-{step}", step)
+    (folder / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
+
+
+def trainer_with_fsdp(run, step):
+    put_dcp((folder := run / f"checkpoint-{step}") / "pytorch_model_fsdp_0")
+    dcp.save({"optimizer": {"state": {"w": {"m": torch.ones(2)}}}}, checkpoint_id=folder / "optimizer_0")
+    (folder / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
+
+
+def accelerate(run, step):
+    put(
+        run / f"checkpoint_{step}",
+        "model.safetensors",
+        "model_1.safetensors",
+        "custom_checkpoint_0.pkl",
+        *ACCELERATE,
+    )
+
+
+def diffusers(run, step):
+    parts = [
+        f"{it}/{name}"
+        for it in ("unet", "unet_ema")
+        for name in ("config.json", "diffusion_pytorch_model.safetensors")
+    ]
+    put(run / f"checkpoint-{step}", *parts, *ACCELERATE)
+
+
+def composer(run, step):
+    for rank in (0, 1):
+        put(run, name := f"ep{step // 250}-ba{step}-rank{rank}.pt")
+        link(run / f"latest-rank{rank}.pt", name)
+
+
+def sharded_composer(run, step):
+    put_dcp(run / (name := f"ep{step // 250}-ba{step}"))
+    link(run / "latest-rank0.pt", name)
+
+
+def fairseq(run, step):
+    put(run, name := f"checkpoint_{1 + step // 250}_{step}.pt", optimizer_history=[{"num_updates": step}])
+    shutil.copy(run / name, run / "checkpoint_last.pt")
+
+
+def detectron2(run, step):
+    put(run, name := f"model_{step:07}.pth")
+    (run / "last_checkpoint").write_text(name)
+
+
+def mmengine(run, step):
+    put(run, name := f"iter_{step}.pth")
+    (run / "last_checkpoint").write_text(str(run / name))
+
+
+def kohya(run, step):
+    put(run, f"style-v1.0-step{step:08}.safetensors")
+    put(run / f"style-v1.0-step{step:08}-state", "model.safetensors", "train_state.json", *ACCELERATE)
+
+
+def kohya_by_epoch(run, step):
+    put(run, f"style-{step:06}.safetensors", ss_epoch=str(step))
+
+
+def own_folders(run, step):
+    put(run / f"snap{step}", f"net_{step}.pt", "logs/notes.json")
+    link(run / "latest", f"snap{step}")
+
+
+def own_ranks(run, step):
+    put(run, *(f"s{step}.r{rank}" for rank in range(11)))
+
+
+@dataclass
+class Tool:
+    save: Callable
+    pattern: str = ""
+
+    def __call__(self, run, steps=STEPS):
+        run.mkdir(parents=True, exist_ok=True)
+        for step in steps:
+            self.save(run, step)
+        return ckpt.Store(run, pattern=self.pattern)
+
+
+KNOWN = [
+    torchtitan,
+    megatron,
+    megatron_bridge,
+    deepspeed,
+    trainer_with_deepspeed,
+    trainer_with_fsdp,
+    accelerate,
+    diffusers,
+    composer,
+    sharded_composer,
+    fairseq,
+    detectron2,
+    mmengine,
+    kohya,
+    kohya_by_epoch,
+]
+TOOLS = [*map(Tool, KNOWN), Tool(own_folders, "snap{step}"), Tool(own_ranks, "s{step}.r{rank}")]
+every_tool = pytest.mark.parametrize("tool", TOOLS, ids=lambda it: it.save.__name__)
+
+
+def contents_of(run):
+    """Returns what the tool sees: each path, with the text of a pointer or the target of a link."""
+    found = {}
+    for path in run.rglob("*"):
+        name = str(path.relative_to(run))
+        if path.is_symlink():
+            found[name] = path.readlink()
+        elif name in ("checkpoint_last.pt", "latest_train_state.pt"):
+            found[name] = repr(torch.load(path))
+        elif not name.startswith((".ckpt", ".store", "ckpt.toml")):
+            found[name] = (
+                path.read_text().replace(str(run), "") if "last" in path.name or "latest" in path.name else ""
+            )
+    return found
+
+
+@every_tool
+def test_a_prune_leaves_what_the_tool_would_have_written_for_the_newest_two(tmp_path, tool):
+    store = tool(tmp_path / "run")
+    assert [(it.step, it.status) for it in store.list(all=True)] == [(it, "ok") for it in STEPS]
+    assert {it.status for it in store.verify()} == {"ok"}
+    foreseen, report = store.prune(keep_last=2, dry_run=True), store.prune(keep_last=2)
+    assert (report.warnings, report.errors, report.freed_bytes) == ([], [], foreseen.freed_bytes)
+    tool(tmp_path / "expected", STEPS[2:])
+    assert contents_of(tmp_path / "run") == contents_of(tmp_path / "expected")
+
+
+@every_tool
+def test_a_rollback_leaves_what_the_tool_had_at_that_step_and_can_be_undone(tmp_path, tool):
+    store, run = tool(tmp_path / "run"), tmp_path / "run"
+    before = contents_of(run)
+    assert [it.step for it in store.rollback(200, dry_run=True).abandoned] == [300, 400]
+    assert contents_of(run) == before
+    store.rollback(200)
+    tool(tmp_path / "expected", STEPS[:2])
+    assert contents_of(run) == contents_of(tmp_path / "expected")
+    assert store.undo_rollback().latest.step == 400
+    assert contents_of(run) == before
+
+
+def newest_files(tool, run):
+    """Saves all steps, and returns the files of tensors that only the last one has added."""
+    tool(run, STEPS[:-1])
+    before = set(run.rglob("*"))
+    tool(run, STEPS[-1:])
+    added = sorted(set(run.rglob("*")) - before)
+    return [it for it in added if it.is_file() and it.suffix not in (".json", ".py") and it.name != "latest"]
+
+
+@every_tool
+def test_the_checkpoint_before_stays_whichever_file_of_the_newest_is_missing_or_short(tmp_path, tool):
+    for number in range(len(newest_files(tool, tmp_path / "count"))):
+        for spoil in (os.remove, lambda path: os.truncate(path, path.stat().st_size // 2)):
+            run = tmp_path / f"{number}-{spoil.__name__}"
+            spoil(newest_files(tool, run)[number])
+            store = ckpt.Store(run, pattern=tool.pattern)
+            store.prune(keep_last=1)
+            assert store.verify(300)[0].status == "ok"
+
+
+@pytest.mark.parametrize("save", [torchtitan, megatron, deepspeed, composer])
+def test_the_checkpoint_before_stays_if_the_newest_fails_its_checksum(tmp_path, save):
+    path = newest_files(Tool(save), tmp_path)[-1]
+    path.write_bytes(path.read_bytes().replace(b"\0\0\xc0\x3f", b"\1\0\xc0\x3f", 1))
+    assert "so an older checkpoint stays" in ckpt.Store(tmp_path).prune(keep_last=1).warnings[0]
+    assert steps_in(tmp_path) == [300, 400]
+
+
+def test_a_save_that_lacks_a_rank_is_no_target_until_a_second_one_shows_that_the_job_has_shrunk(tmp_path):
+    store = Tool(deepspeed)(tmp_path)
+    (tmp_path / "global_step400" / DEEPSPEED[2]).unlink()
+    assert "which global_step300 has" in run_ckpt("rollback", tmp_path / "global_step400", expect=3).stderr
+    shutil.copytree(tmp_path / "global_step400", tmp_path / "global_step500")
+    assert [it.step for it in store.list()] == [*STEPS, 500]
+
+
+def test_files_of_the_user_and_what_links_lead_to_stay(tmp_path):
+    store = Tool(megatron)(run := tmp_path / "run")
+    put(run / "iter_0000100", "merged.pt", "mp_rank_00_000/notes.json")
+    link(run / "keep-this", "iter_0000200")
+    assert "also holds files" in store.prune(keep_last=1).warnings[0]
+    assert sorted(it.name for it in (run / "iter_0000100").rglob("*.*")) == ["merged.pt", "notes.json"]
+    assert steps_in(run) == [200, 400]
+
+    store = Tool(own_folders, "snap{step}/")(run := tmp_path / "own")
+    put(tmp_path / "data", "shard.pt")
+    for step in STEPS:
+        link(run / f"snap{step}/data", tmp_path / "data")
+    store.prune(keep_last=1)
+    assert not (run / "snap100").exists() and (tmp_path / "data/shard.pt").exists()
+
+
+def test_names_that_only_look_like_a_tool_s_are_left_alone(tmp_path):
+    put(tmp_path / "ranks", "checkpoint_100_0.pt", "checkpoint_100_1.pt", "checkpoint_last.pt")
+    put(tmp_path / "folds", *(f"checkpoint_{fold}_100.pt" for fold in (1, 2, 3)))
+    put(tmp_path / "data", *(f"part-{it:06}.safetensors" for it in (1, 2, 3)))
+    put(tmp_path / "samples", *(f"step-{it}/images.pt" for it in (1, 2, 3)))
+    for run in tmp_path.iterdir():
+        before = contents_of(run)
+        run_ckpt("prune", run, "--keep-last", 1)
+        assert contents_of(run) == before
+
+
+def test_fairseq_s_two_series_are_rolled_back_together(tmp_path):
+    store = Tool(fairseq)(tmp_path)
+    put(tmp_path, "checkpoint1.pt", "checkpoint2.pt")
+    assert len(store.rollback("checkpoint1.pt").abandoned) == 3
+    assert [it.id for it in store.list()] == ["checkpoint_1_100.pt", "checkpoint_1_200.pt", "checkpoint1.pt"]
+    assert (tmp_path / "checkpoint_last.pt").read_bytes() == (tmp_path / "checkpoint1.pt").read_bytes()
+
+
+def test_detectron2_s_pointer_leaves_the_final_model(tmp_path):
+    store = Tool(detectron2)(tmp_path)
+    put(tmp_path, "model_final.pth")
+    (pointer := tmp_path / "last_checkpoint").write_text("model_final.pth")
+    store.rollback(200)
+    assert pointer.read_text() == "model_0000200.pth"
+    store.undo_rollback()
+    assert pointer.read_text() == "model_final.pth"
+
+
+@pytest.mark.parametrize("command", ["list", "prune"])
+def test_a_folder_with_nothing_recognised_says_so(tmp_path, command):
+    put(tmp_path / "own", "step-100/net.pt")
+    put(tmp_path / "begun", "checkpoint-100/model.safetensors")
+    for name, message in [("own", "--pattern, such as 'step-{step}'"), ("begun", "no trainer_state.json")]:
+        outcome = run_ckpt(command, tmp_path / name)
+        assert message in outcome.stderr and "0 checkpoints" not in outcome.stdout
+
+
+@pytest.mark.frameworks
+def test_accelerate_still_resumes_by_itself_after_cron_and_a_rollback(tmp_path):
+    """It takes every entry of its folder for a checkpoint, and fails on one without a number."""
+    from accelerate import Accelerator
+    from accelerate.utils import ProjectConfiguration
+
+    accelerator = Accelerator(
+        cpu=True, project_config=ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)
+    )
+    model = torch.nn.Linear(1, 1, bias=False)
+    model, _ = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    for number in range(4):
+        torch.nn.init.constant_(model.weight, number)
+        accelerator.save_state()
+    run = tmp_path / "checkpoints"
+    run_ckpt("policy", run, "--keep-last", 3)
+    assert [it["prunable_bytes"] > 0 for it in ckpt_json("status", tmp_path)] == [True]
+    subprocess.run(
+        f"ckpt prune --recursive --quiet {tmp_path}", shell=True, check=True, env={"PATH": os.environ["PATH"]}
+    )
+    run_ckpt("rollback", run, 2)
+    assert sorted(it.name for it in run.iterdir()) == ["checkpoint_1", "checkpoint_2"]
+    accelerator.load_state()
+    assert model.weight.item() == 2
+    run_ckpt("rollback", run, "--undo")
+    assert ckpt.load(run)["model"]["weight"].item() == 3
