@@ -34,7 +34,7 @@ def save_request(
 
 
 def _model_files_of(state: Mapping[str, Any]) -> dict[str, Any]:
-    if "torch" not in sys.modules:
+    if not sys.modules.get("torch"):
         return {}
     from ._state.model_files import MODEL_FILES, ModelFiles
 

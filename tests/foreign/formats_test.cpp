@@ -117,7 +117,8 @@ TEST_CASE("a name tells its series and its number, or is left alone") {
        {"000500.pt", "{step}.pt", 500},
        {"checkpoint-500", "checkpoint-{step}", 500},
        {"state_00000020_00003.bin", "model_{step}.bin", 20}}));
-  const SeriesName found = recognize_name(name).value_or(SeriesName{});
+  const EntryType type = name.find('.') == std::string::npos ? EntryType::folder : EntryType::file;
+  const SeriesName found = recognize_name(name, type).value_or(SeriesName{});
   CHECK((found.series == series && found.step == step));
   for (const char* other :
        {"resnet50.pt", "fold1.pt", "gemma-it-2.pt", "model_20240101.pt", "seed_42.pt", "rng_state_0.pth",

@@ -1,5 +1,6 @@
 """Lists, prunes and rolls back the folders of other tools, named and filled as their sources do it."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -298,6 +299,72 @@ def test_detectron2_s_pointer_leaves_the_final_model(tmp_path):
     assert pointer.read_text() == "model_final.pth"
 
 
+def test_a_pattern_for_files_leaves_folders_alone(tmp_path):
+    put(tmp_path, "ckpt_100.pt", "ckpt_200.pt", "ckpt_150_eval/scores.pt", "ckpt_400_eval/scores.pt")
+    ckpt.Store(tmp_path, pattern="ckpt_{step}*").prune(keep_last=1)
+    assert sorted(it.name for it in tmp_path.glob("ckpt*")) == [
+        "ckpt_150_eval",
+        "ckpt_200.pt",
+        "ckpt_400_eval",
+    ]
+
+
+@pytest.mark.parametrize("final_state", ["trainer_state.json", "random_states_0.pkl"])
+def test_numbered_runs_are_no_checkpoints(tmp_path, final_state):
+    for number in (1, 2, 3):
+        Tool(diffusers)(run := tmp_path / f"dpo_iter{number}")
+        put(run, "model.safetensors", final_state)
+    assert "not a run's directory" in run_ckpt("prune", tmp_path, "--keep-last", 1, expect=1).stderr
+    assert len(ckpt_json("status", tmp_path)) == 3
+
+
+@pytest.mark.parametrize("name", ["opt", "optimizers"])
+def test_the_newest_with_an_optimizer_stays_whatever_that_is_called(tmp_path, name):
+    for step in STEPS:
+        optimizer = {name: {"SGD": {"state": {"w": torch.ones(2)}}}} if step < 400 else {}
+        dcp.save(
+            {"state": {"model": {"w": torch.ones(2)}, **optimizer}}, checkpoint_id=tmp_path / f"step-{step}"
+        )
+    ckpt.Store(tmp_path).prune(keep_last=1)
+    assert steps_in(tmp_path) == [300, 400]
+
+
+@pytest.mark.parametrize("pattern", ["", "iter_{step}/"])
+def test_a_converted_copy_does_not_keep_the_pointers_from_moving(tmp_path, pattern):
+    Tool(megatron_bridge)(tmp_path)
+    put_dcp(tmp_path / "iter_0000400_converted")
+    ckpt.Store(tmp_path, pattern=pattern).rollback("iter_0000200")
+    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "200"
+    assert torch.load(tmp_path / "latest_train_state.pt")["step"] == 200
+
+
+def test_a_model_folder_is_read_beside_or_among_checkpoints(tmp_path):
+    Tool(torchtitan)(tmp_path)
+    for folder in (tmp_path, tmp_path / "step-500"):
+        folder.mkdir(exist_ok=True)
+        shards = {f"w{it}": f"model-0000{it}-of-000002.safetensors" for it in (1, 2)}
+        for name, shard in shards.items():
+            safetensors.torch.save_file({name: torch.ones(1)}, folder / shard)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+        assert list(ckpt.load(folder)["model"]) == ["w1", "w2"]
+    assert steps_in(tmp_path) == list(STEPS)
+
+
+def test_lightning_s_sharded_folders_keep_their_best_and_their_last(tmp_path):
+    for step in STEPS:
+        dcp.save(
+            {"state_dict": {"w": torch.ones(2)}},
+            checkpoint_id=(folder := tmp_path / f"epoch=0-step={step}.ckpt"),
+        )
+        callback = {"monitor": "val_loss", "best_model_path": "/old/epoch=0-step=100.ckpt"}
+        torch.save({"global_step": step, "callbacks": {"ModelCheckpoint": callback}}, folder / "meta.pt")
+    shutil.copytree(folder, tmp_path / "last.ckpt")
+    ckpt.Store(tmp_path).prune(keep_last=2)
+    assert steps_in(tmp_path) == [100, 300, 400]
+    run_ckpt("rollback", tmp_path, 300)
+    assert ckpt.Store(tmp_path / "last.ckpt").find("latest").step == 300
+
+
 @pytest.mark.parametrize("command", ["list", "prune"])
 def test_a_folder_with_nothing_recognised_says_so(tmp_path, command):
     put(tmp_path / "own", "step-100/net.pt")
@@ -321,13 +388,15 @@ def test_accelerate_still_resumes_by_itself_after_cron_and_a_rollback(tmp_path):
     for number in range(4):
         torch.nn.init.constant_(model.weight, number)
         accelerator.save_state()
-    run = tmp_path / "checkpoints"
+    run = tmp_path / "scratch"
+    (tmp_path / "checkpoints").rename(run)
+    link(tmp_path / "checkpoints", "scratch")
     run_ckpt("policy", run, "--keep-last", 3)
     assert [it["prunable_bytes"] > 0 for it in ckpt_json("status", tmp_path)] == [True]
     subprocess.run(
         f"ckpt prune --recursive --quiet {tmp_path}", shell=True, check=True, env={"PATH": os.environ["PATH"]}
     )
-    run_ckpt("rollback", run, 2)
+    run_ckpt("rollback", tmp_path / "checkpoints", 2)
     assert sorted(it.name for it in run.iterdir()) == ["checkpoint_1", "checkpoint_2"]
     accelerator.load_state()
     assert model.weight.item() == 2

@@ -183,6 +183,16 @@ def test_a_plain_optimizer_keeps_its_numbers_and_the_folder_may_have_any_name(tm
     assert_same(exported["optimizer"], optimizer.state_dict())
 
 
+def test_weights_beside_other_parts_are_told_from_them(tmp_path):
+    weights = {"logit_scale": torch.tensor(2.0), "visual.w": torch.ones(2)}
+    dcp.save(
+        weights | {"step": torch.tensor(7), "chained_0.optimizer.m": torch.ones(2)},
+        checkpoint_id=tmp_path / "a",
+    )
+    run_ckpt("export", tmp_path / "a", "-o", tmp_path / "a.pt")
+    assert_same(torch.load(tmp_path / "a.pt")["model"], weights)
+
+
 @pytest.mark.slow
 def test_a_large_folder_streams(tmp_path):
     whole = torch.empty(10_000, 10_000).normal_()

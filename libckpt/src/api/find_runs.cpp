@@ -19,8 +19,10 @@ std::vector<Path> visit_directory(const Path& directory, Runs wanted, std::set<P
   std::vector<std::string> names = fs.list(directory);
   const auto has = [&](std::string_view name) { return std::ranges::count(names, name) > 0; };
   const bool has_policy = has(policy_name);
-  if (has_policy && directory.filename() == accelerate_home_name) {
-    if (const Path run = directory.parent_path() / accelerate_run_name; fs.status(run)) runs.insert(run);
+  if (has_policy && directory.filename().native().starts_with(home_prefix)) {
+    if (const Path run = directory.parent_path() / directory.filename().native().substr(home_prefix.size());
+        fs.status(run))
+      runs.insert(run);
     return {};
   }
   const bool is_native = (has(state_name) || has(writer_name)) && is_ours(fs, directory);

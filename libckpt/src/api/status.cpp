@@ -62,7 +62,8 @@ Overview overview_of(const std::vector<Path>& roots, std::chrono::seconds stall_
     overview.bytes += surveys[position]->summary.bytes;
     for (const SharedFile& file : surveys[position]->shared)
       overview.bytes -= counted.emplace(file.inode, file.size).second ? 0 : file.size;
-    overview.runs.push_back(std::move(surveys[position]->summary));
+    RunSummary& run = overview.runs.emplace_back(std::move(surveys[position]->summary));
+    if (!is_url(runs[position])) run.path = runs[position];  // A relative root gives short paths.
   }
   return overview;
 }

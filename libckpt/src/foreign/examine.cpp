@@ -135,6 +135,17 @@ void read_lightning_scores(Contents& contents, ForeignItem& item) {
   }
 }
 
+// Many trainers nest their optimizer, or give it a name that an import does not know.
+bool has_optimizer_tensors(const Map& state) {
+  bool found = false;
+  for_each_leaf(state, ".", [&](const std::string& path, const Value& leaf) {
+    if (found || !leaf.get_if<SavedTensor>()) return;
+    for (const char* sign : {"optim", ".opt.", ".exp_avg", ".momentum_buffer"})
+      found |= path.find(sign) != std::string::npos;
+  });
+  return found;
+}
+
 // Where a tool has a series of steps beside one of epochs, an epoch's own checkpoint follows those of its
 // steps.
 Place place_of(const SeriesName& named) {
@@ -194,7 +205,8 @@ void examine(FileSystem& fs, ForeignItem& item, const std::optional<SeriesName>&
     known = std::move(layout.known);
     if (known.contains("step")) item.stated_step = metadata.at.step;
     if (known.contains("epoch")) item.stated_epoch = metadata.at.epoch;
-    if (layout.state.find("optimizer")) item.parts.insert(optimizer_part);
+    if (layout.state.find("optimizer") || has_optimizer_tensors(contents->state()))
+      item.parts.insert(optimizer_part);
     read_trainer_state(contents->config(), item);
     read_lightning_scores(*contents, item);
   } catch (const Error& error) {

@@ -150,7 +150,13 @@ class FolderReader {
       if (!is_part(path)) file.warnings.clear();
       const Value state = whole_.absorb(file);
       const std::string part = part_named_by(path);
-      if (is_part(path)) root_.set(root_.find(part) ? path : part, state);
+      if (path == "meta.pt" && layout_.tool == dcp_format && entries_in(state)) {
+        // Lightning has here all of its checkpoint but the weights and the optimizers.
+        for (const auto& [key, value] : *entries_in(state))
+          root_.set(root_.find(key) ? Key("meta_" + to_string(key)) : key, value);
+      } else if (is_part(path)) {
+        root_.set(root_.find(part) ? path : part, state);
+      }
       has_weights_ |= is_weights || (is_unknown && !is_companion(name));
     } catch (const Error& error) {
       if (error.code() != ErrorCode::unsupported || (!is_unknown && (is_weights || has_part(name, "optim"))))

@@ -7,6 +7,7 @@
 
 #include "base/names.hpp"
 #include "foreign/contents.hpp"
+#include "foreign/folders.hpp"
 #include "foreign/pattern.hpp"
 #include "foreign/pointers.hpp"
 #include "foreign/scan.hpp"
@@ -81,9 +82,10 @@ Candidate ForeignItem::to_candidate(const Retention& policy) const {
 }
 
 Context ForeignRun::home() const {
-  if (context.directory.filename() != accelerate_run_name) return context;
+  const Path real = context.fs->resolve(context.directory);
   Context beside = context;
-  beside.directory = context.directory.parent_path() / accelerate_home_name;
+  beside.directory = real.parent_path() / fmt::format("{}{}", home_prefix, real.filename().native());
+  if (try_status(*context.fs, beside.directory)) return beside;
   const std::vector<std::string> names = context.fs->list(context.directory);
   const auto is_accelerates = [&](const std::string& name) {
     return match_pattern(name, "checkpoint_{step}") &&
@@ -91,10 +93,7 @@ Context ForeignRun::home() const {
   };
   const bool has_own_files =
       std::ranges::count(names, policy_name) + std::ranges::count(names, rollbacks_folder_name) > 0;
-  return context.fs->status(beside.directory) ||
-                 (!has_own_files && std::ranges::any_of(names, is_accelerates))
-             ? beside
-             : context;
+  return !has_own_files && std::ranges::any_of(names, is_accelerates) ? beside : context;
 }
 
 Context ForeignRun::created_home() const {
@@ -167,7 +166,10 @@ ForeignItem ForeignRun::item_named(const std::string& name) const {
   const bool is_folder = status && status->type == FileType::directory;
   if (is_folder) {
     const FolderLayout* layout = layout_of_entry(*context.fs, item.info.path);
-    item.folder_layout = layout ? layout : found.empty() ? &trainer_layout() : found[0].folder_layout;
+    item.folder_layout = layout ? layout
+                         : found.empty() || is_model_folder(*context.fs, item.info.path)
+                             ? &trainer_layout()
+                             : found[0].folder_layout;
   }
   const auto named = recognize(name, is_folder ? EntryType::folder : EntryType::file);
   examine(*context.fs, item, named);

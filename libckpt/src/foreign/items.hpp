@@ -94,10 +94,9 @@ struct RollbackRecord {
   std::map<std::string, std::string> pointers{};  // The earlier text of each pointer file that was rewritten.
 };
 
-// Accelerate takes every entry of its folder "checkpoints" for a checkpoint, so our files go into this one
-// beside it.
-inline constexpr std::string_view accelerate_run_name = "checkpoints";
-inline constexpr std::string_view accelerate_home_name = ".ckpt-checkpoints";
+// Accelerate takes every entry of its run's folder for a checkpoint, so our files go into a folder beside
+// that. Its name is this, followed by the run's.
+inline constexpr std::string_view home_prefix = ".ckpt-for-";
 
 inline constexpr std::string_view rollbacks_folder_name = ".ckpt-rollback";
 inline constexpr std::string_view rollback_record_name = "rollback.json";

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <utility>
 
@@ -14,7 +15,10 @@ namespace {
 // each series, and a tag such as global_step500 may be the name of a folder that is no checkpoint of ours.
 const ForeignItem* sole_target(const Context& context, const Pointer& pointer,
                                std::span<const ForeignItem> items, const std::string& series) {
-  const std::vector<std::size_t> named = named_by(pointer.text, items);
+  std::vector<std::size_t> named = named_by(pointer.text, items);
+  // Beside a tool's own series, one such as iter_{step}_converted is the user's, and no tool resumes from it.
+  const auto is_tools = [&](std::size_t it) { return items[it].name_layout != nullptr; };
+  if (std::ranges::any_of(named, is_tools)) std::erase_if(named, std::not_fn(is_tools));
   const auto is_of_series = [&](std::size_t it) { return items[it].info.series == series; };
   if (named.empty() || !std::ranges::all_of(named, is_of_series)) return nullptr;
   const ForeignItem& item = items[named.back()];

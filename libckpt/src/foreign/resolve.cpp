@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <string>
@@ -7,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "foreign/folders.hpp"
 #include "foreign/items.hpp"
 #include "formats/fail.hpp"
 #include "formats/native/wire.hpp"
@@ -40,6 +42,15 @@ std::vector<ForeignItem> select_live(const std::vector<ForeignItem>& items, cons
   return found;
 }
 
+// A script that uses Accelerate ends with save_pretrained() into the folder that has its checkpoints. Such a
+// folder is read as that model.
+bool has_final_model(const Context& context, const std::vector<ForeignItem>& items) {
+  const auto is_plain_folder = [](const ForeignItem& it) {
+    return it.is_folder() && !(it.name_layout && it.name_layout->contents == &trainer_layout());
+  };
+  return std::ranges::all_of(items, is_plain_folder) && is_model_folder(*context.fs, context.directory);
+}
+
 }  // namespace
 
 void ForeignRun::mark_best(std::vector<ForeignItem>& items) const {
@@ -57,6 +68,11 @@ ForeignItem ForeignRun::resolve(std::string_view text) const {
   if (ref.is_latest() && !context.only.empty()) return item_named(context.only);
   const Retention policy = ref.is_best() ? read_policy(home()) : Retention{};
   const std::vector<ForeignItem> all = items();
+  if (ref.is_latest() && pattern.empty() && has_final_model(context, all)) {
+    Context parent = context;
+    parent.directory = context.directory.parent_path();
+    return ForeignRun{parent, ""}.item_named(context.directory.filename());
+  }
   for (const ForeignItem& item : all) {
     if (item.info.id == ref.name() || is_same_file(*context.fs, ref.name(), item.info.path)) return item;
   }

@@ -78,6 +78,15 @@ void set_aside(const ForeignRun& run, RollbackRecord record, const std::vector<R
   do {
     record.folder = run.home().directory / rollbacks_folder_name / fmt::format("{:06}", ++number);
   } while (run.context.fs->status(record.folder));
+  const auto device_of = [&](const Path& path) {
+    return run.context.fs->status(path).value_or(FileStatus{}).device;
+  };
+  if (const Path home = run.home().directory; device_of(home) != device_of(run.context.directory)) {
+    fail(ErrorCode::unsupported,
+         "{} is a mount of its own, so nothing can be set aside in {}; move the later checkpoints away "
+         "yourself",
+         run.context.directory.native(), home.native());
+  }
   record.time = run.context.now();
   record.pattern = run.pattern;
   run.store(record);
@@ -237,7 +246,8 @@ RollbackReport go_back_to(const ForeignRun& run, ForeignItem target, bool dry_ru
     set_aside(run, {.series = target.info.series, .place = target.place, .names = branch.names},
               redirections);
   for (const Redirection& it : redirections)
-    run.context.log.warn("{} {} {}", it.pointer.name, dry_run ? "would name" : "now names", target.info.id);
+    run.context.log.warn("{} {} {}", it.pointer.name, dry_run ? "would name" : "now names",
+                         it.pointer.is_link ? Path(it.new_text).filename().native() : target.info.id);
   for (const std::string& name : branch.latest) {
     run.context.log.warn("{} {} set aside, with a copy of {} in its place", name, dry_run ? "would be" : "is",
                          target.info.id);

@@ -8,6 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include "base/names.hpp"
+
 namespace ckpt::internal {
 namespace {
 
@@ -17,6 +19,21 @@ struct NamedEntry {
   SeriesName read;
 };
 
+// A numbered folder may be a whole run, as dpo_iter2 is, with a final model and checkpoints of its own. The
+// Trainer leaves its state there too, so only the names that it gives itself show a checkpoint.
+bool is_run_of_its_own(const ForeignRun& run, const Path& path, const SeriesName& read) {
+  FileSystem& fs = *run.context.fs;
+  if (try_status(fs, path / policy_name) || try_status(fs, path / rollbacks_folder_name)) return true;
+  const FolderLayout* layout = layout_of_entry(fs, path);
+  if (!layout) return false;
+  if (layout == &trainer_layout() && run.pattern.empty() && !(read.layout && read.layout->contents == layout))
+    return true;
+  return std::ranges::any_of(list_if_there(fs, path), [&](const std::string& name) {
+    return recognize_name(name, EntryType::folder) && !may_hold_files_of(*layout, name) &&
+           layout_of_entry(fs, path / name);
+  });
+}
+
 std::vector<NamedEntry> named_entries(const ForeignRun& run, const Path& folder) {
   std::vector<NamedEntry> entries;
   for (std::string& name : run.context.fs->list(folder)) {
@@ -24,10 +41,14 @@ std::vector<NamedEntry> named_entries(const ForeignRun& run, const Path& folder)
     const auto status = as_file || as_folder ? run.context.fs->status(folder / name) : std::nullopt;
     if (status && status->type == FileType::regular && as_file) {
       entries.push_back({std::move(name), EntryType::file, std::move(*as_file)});
-    } else if (status && status->type == FileType::directory && as_folder) {
+    } else if (status && status->type == FileType::directory && as_folder &&
+               !is_run_of_its_own(run, folder / name, *as_folder)) {
       entries.push_back({std::move(name), EntryType::folder, std::move(*as_folder)});
     }
   }
+  // A pattern for files may also fit a folder of samples or scores beside them.
+  if (!run.pattern.empty() && std::ranges::count(entries, EntryType::file, &NamedEntry::type) > 0)
+    std::erase_if(entries, [](const NamedEntry& it) { return it.type == EntryType::folder; });
   // This also puts llm.c's DONE file before its model and state files.
   std::ranges::sort(entries, {},
                     [](const NamedEntry& it) { return std::tie(it.type, it.read.rank, it.name); });

@@ -203,12 +203,11 @@ std::optional<SeriesName> find_in_table(std::string_view name, EntryType type,
 
 std::optional<SeriesName> recognize_name(std::string_view name, EntryType type,
                                          const std::function<bool(std::string_view)>& is_beside) {
-  if (name.starts_with('.')) return std::nullopt;
+  if (name.starts_with('.') || name.find("-of-") != std::string_view::npos) return std::nullopt;
   if (auto known = find_in_table(name, type, is_beside)) return known;
   const std::string_view extension = extension_of(name);
   const std::string_view stem = stem_of(name);
-  if ((extension.empty() && type == EntryType::file) || stem.find("-of-") != std::string_view::npos)
-    return std::nullopt;
+  if (extension.empty() && type == EntryType::file) return std::nullopt;
   auto found = read_numbers(stem, false);
   if (!found) found = read_numbers(stem, true);
   if (!found) return std::nullopt;
@@ -221,7 +220,7 @@ std::optional<SeriesName> recognize_by_pattern(std::string_view name, EntryType 
                                                std::string_view pattern) {
   const auto match = match_pattern(name, pattern);
   if (!match || (pattern.ends_with('/') && type == EntryType::file)) return std::nullopt;
-  SeriesName found = series_name_of(*match, std::string(pattern));
+  SeriesName found = series_name_of(*match, std::string(pattern.substr(0, pattern.find('/'))));
   found.set = match->rank ? match->wildcards : name;
   return found;
 }

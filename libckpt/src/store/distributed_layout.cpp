@@ -1,6 +1,7 @@
 #include "store/distributed_layout.hpp"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <optional>
 #include <string>
@@ -36,17 +37,21 @@ Map with_wrapper_removed(const Map& state) {
   return result;
 }
 
+// A single number may be a weight too, as CLIP's logit_scale is.
+bool is_weight(const std::string& name, const Value& value) {
+  constexpr std::array counts{"step",  "global_step", "global_steps", "iter_num", "iteration",
+                              "epoch", "batch_index", "batch_idx",    "loss",     "timestamp"};
+  if (name.starts_with("rng") || std::ranges::count(counts, name) > 0 ||
+      ("." + name).find(".optimizer.") != std::string::npos)
+    return false;
+  return value.get_if<SavedTensor>() || name.ends_with("_extra_state");
+}
+
 // torchtitan and Megatron put the weights beside the other parts.
 Map with_weights_gathered(const Map& state) {
   if (has_model_entry(state) || state.find("model")) return state;
   Map model, rest;
-  for (const auto& [key, value] : state) {
-    const std::string name = to_string(key);
-    const auto* tensor = value.get_if<SavedTensor>();
-    const bool is_weight = name.ends_with("_extra_state") ||
-                           (tensor && (name.find('.') != std::string::npos || !tensor->shape.empty()));
-    (is_weight && !name.starts_with("optimizer.") && !name.starts_with("rng") ? model : rest).set(key, value);
-  }
+  for (const auto& [key, value] : state) (is_weight(to_string(key), value) ? model : rest).set(key, value);
   if (model.size() == 0) return state;
   Map result{{"model", std::move(model)}};
   for (const auto& [key, value] : rest) result.set(key, value);
