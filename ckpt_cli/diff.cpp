@@ -69,6 +69,8 @@ class DiffCommand final : public Command {
       print_as_json(first, second, differences);
     } else {
       print_as_text(first, second, differences);
+      if (differences.empty() && !rng_ && options_.only.empty() && first.state().find("rng"))
+        print_line("random generators were not compared; --rng does that");
     }
     return differences.empty() ? Exit::done : Exit::check_failed;
   }

@@ -4,7 +4,7 @@ groups:
     rules:
       # The wait lets `ckpt run` restart a trainer, or a rewind heal it, before anyone is woken.
       - alert: TrainingRunIsDown
-        expr: ckpt_run_state{state=~"stalled|crashed|diverged"} == 1
+        expr: ckpt_run_state{state=~"stalled|crashed|diverged"} == 1 and ignoring (state) ckpt_run_needs_attention == 1
         for: 15m
         annotations:
           summary: "{{ $labels.path }} has {{ $labels.state }}"

@@ -323,7 +323,7 @@ def test_diff_leaves_out_random_generators_unless_asked(tmp_path):
             "b": random.Random(seed),
             "c": np.random.default_rng(seed),
         }
-        weights = {"generator": torch.full((2,), seed)}
+        weights = {"generator": torch.full((2,), seed), "action_rng": torch.full((2,), seed / 2)}
         torch.manual_seed(seed)
         save_tracked(
             tmp_path / str(seed), **own, held=copy.deepcopy(own), d=np.random.RandomState(seed), gan=weights
@@ -333,7 +333,7 @@ def test_diff_leaves_out_random_generators_unless_asked(tmp_path):
         found = ckpt_json("diff", tmp_path / "1", tmp_path / "2", *flags, expect=5)["differences"]
         return {it["name"].split(".")[0] for it in found}
 
-    assert differing() == {"gan"}
+    assert differing() == {"gan"} == differing("--only", "gan.action*")
     assert differing("--rng") == {"a", "b", "c", "d", "held", "gan", "rng"}
     assert differing("--only", "rng,b") == {"rng", "b"}
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 from mounts import wait_until
-from scripted import finish, started, starts_of, supervised, trainer
+from scripted import events_of, finish, started, starts_of, supervised, trainer
 from support import run_ckpt, steps_in, warnings_in
 
 import ckpt
@@ -70,6 +70,22 @@ def test_it_outlasts_a_restart_by_ckpt_run_and_ends_when_that_gives_up(run):
     with started(supervised(run, ["--backoff", 1], trainer(run, "--crash-at", 25))):
         assert steps_of(ckpt.Store(run).follow(after=0)) == [10, 20]
         assert len(starts_of(run)) == 4
+
+
+def test_it_goes_on_when_ckpt_run_rewinds_a_run_that_has_ended_diverged(run):
+    checkpoints = ckpt.Store(run).follow()
+    with started(
+        supervised(run, ["--backoff", 1], trainer(run, "--rewind", "--bad-from-batch", 57, "--steps", 60))
+    ):
+        *_, last = checkpoints
+    assert (last.info.step, last.info.loss, len(starts_of(run))) == (60, 1, 2)
+
+
+def test_it_ends_when_ckpt_run_is_stopped_between_two_starts(run):
+    with started(supervised(run, ["--backoff", 100], trainer(run, "--crash-at", 25))) as supervisor:
+        wait_until(lambda: events_of(run, "run: restart"), "it pauses")
+        supervisor.terminate()
+        assert steps_of(ckpt.Store(run).follow()) == [20]
 
 
 def test_after_a_rollback_it_yields_the_new_branch(run):

@@ -114,11 +114,14 @@ def test_refusals_change_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("a", "b"):
         ckpt.save(name, {"w": torch.ones(99)}, step=1)
+    torch.save({"w": torch.ones(1)}, "step5.pt")
     before = {it: it.stat().st_mtime_ns for it in tmp_path.rglob("*")}
     for arguments, message, code in [
         (["b"], "is a run already", 1),
         (["a"], "is the run itself", 1),
         (["a/ckpt.toml"], "is a file", 2),
+        (["."], "another tool's checkpoints", 1),
+        (["b/step-00000001/x"], "outside of it", 2),
         (["best"], "write ./best", 2),
         ([7, "c"], "no checkpoint at step 7", 1),
     ]:

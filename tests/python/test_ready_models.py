@@ -1,6 +1,7 @@
 """Exports folders that the real libraries' from_pretrained() opens."""
 
 import json
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -111,10 +112,16 @@ def test_a_model_inside_wrappers_and_beside_another(tmp_path):
 def test_the_configuration_survives_ckpt_save_a_fork_and_an_import(tmp_path):
     model = scrambled(language_model())
     model.resize_token_embeddings(40)
-    ckpt.save(tmp_path / "saved", {"model": model}, step=1)
+    layer, model.model.layers[0] = model.model.layers[0], torch.compile(model.model.layers[0])
+    ckpt.save(tmp_path / "saved", {"model": torch.compile(model)}, step=1)
+    model.model.layers[0] = layer
     run_ckpt("fork", tmp_path / "saved", tmp_path / "fork")
     model.save_pretrained(tmp_path / "theirs")
     run_ckpt("import", tmp_path / "theirs", tmp_path / "imported", "--step", 1)
+    assert (
+        "a folder of its own"
+        in run_ckpt("export", tmp_path / "theirs", "-o", tmp_path / "theirs", "-f", expect=2).stderr
+    )
     for name in ("fork", "theirs", "imported"):
         ckpt.Store(tmp_path / name).export("latest", tmp_path / f"{name}-1.5b")
         assert opened(tmp_path / f"{name}-1.5b")(TOKENS).logits.equal(model(TOKENS).logits)
@@ -163,12 +170,14 @@ def test_of_a_peft_model_it_writes_the_adapter_as_peft_does(tmp_path, method, se
     assert loaded(TOKENS).logits.equal(model(TOKENS).logits)
 
 
-def test_an_adapter_that_transformers_has_added(tmp_path):
+@pytest.mark.parametrize("way", ["add_adapter", "inject"])
+def test_an_adapter_without_a_peft_model(tmp_path, way):
     import peft
 
     language_model().save_pretrained(tmp_path / "base")
     model = opened(tmp_path / "base")
-    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]), "mine")
+    add = model.add_adapter if way == "add_adapter" else partial(peft.inject_adapter_in_model, model=model)
+    add(peft.LoraConfig(target_modules=["q_proj"]), adapter_name="mine")
     save_tracked(tmp_path / "run", model=scrambled(model))
     run_ckpt("export", tmp_path / "run", "-o", f"{tmp_path}/ours/")
     assert peft.PeftModel.from_pretrained(opened(tmp_path / "base"), tmp_path / "ours")(TOKENS).logits.equal(
@@ -185,6 +194,54 @@ def test_an_adapter_that_has_to_be_computed_is_saved_and_its_export_refused(tmp_
         "call save_pretrained()"
         in run_ckpt("export", tmp_path / "run", "-o", f"{tmp_path}/a/", expect=1).stderr
     )
+
+
+def test_an_adapter_on_a_part_of_a_model_and_several_at_once(tmp_path):
+    import peft
+
+    model, config = language_model(), peft.LoraConfig(target_modules=["q_proj"])
+    model.model = scrambled(peft.get_peft_model(model.model, config))
+    save_tracked(tmp_path / "run", model=model)
+    assert (
+        "lm_head.weight are left out" in run_ckpt("export", tmp_path / "run", "-o", f"{tmp_path}/a/").stderr
+    )
+    loaded = peft.PeftModel.from_pretrained(language_model().model, tmp_path / "a")
+    assert loaded(TOKENS)[0].equal(model.model(TOKENS)[0])
+
+    save_tracked(tmp_path / "whole", model=language_model())
+    assert (
+        "holds an adapter"
+        in run_ckpt("export", tmp_path / "whole", "-o", tmp_path / "a", "-f", expect=1).stderr
+    )
+    model.model.add_adapter("second", config)
+    model.model.base_model.set_adapter(["default", "second"])
+    save_tracked(tmp_path / "two", model=model)
+    assert (
+        "2 active adapters" in run_ckpt("export", tmp_path / "two", "-o", f"{tmp_path}/b/", expect=1).stderr
+    )
+
+
+def test_lightning_s_averaged_weights_are_the_model(tmp_path):
+    import lightning
+
+    import ckpt.lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.backbone = language_model()
+
+        def training_step(self, batch, _index):
+            return self.backbone(batch, labels=batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    callbacks = [lightning.pytorch.callbacks.WeightAveraging(), ckpt.lightning.Checkpoints(tmp_path / "run")]
+    trainer = lightning.Trainer(max_epochs=3, callbacks=callbacks, logger=False, accelerator="cpu")
+    trainer.fit(task := Task(), torch.utils.data.DataLoader(TOKENS))
+    run_ckpt("export", tmp_path / "run", "-o", f"{tmp_path}/a/")
+    assert_same(opened(tmp_path / "a").state_dict(), task.backbone.state_dict())
 
 
 def test_a_model_of_diffusers(tmp_path):

@@ -56,6 +56,14 @@ def test_each_way_to_end(tmp_path):
     ]
 
 
+def test_an_acknowledged_crash_needs_no_attention_until_the_next(run):
+    for _ in range(2):
+        finish(trainer(run, "--crash-at", 25), expect=9)
+        run_ckpt("status", run, "--check", expect=5)
+        (run / "acknowledged").touch()
+        assert row_of(run, "--check")["state"] == "crashed"
+
+
 def test_a_divergence_ends_with_the_rollback_or_the_rewind(run, tmp_path):
     finish(trainer(run, "--steps", 60, "--bad-from-batch", 35))
     run_ckpt("rollback", run, "--before-spike")
@@ -145,10 +153,8 @@ def test_what_a_prune_would_free_is_what_it_frees(tmp_path):
 
 def test_the_mirror_s_backlog(run, tmp_path):
     finish(trainer(run, "--steps", 20, "--mirror", tmp_path / "mirror"))
-    assert [(it["state"], it["mirror_waiting"]) for it in ckpt_json("status", tmp_path)] == [
-        ("finished", None),
-        ("finished", 0),
-    ]
+    assert [(it["state"], it["mirror_waiting"]) for it in ckpt_json("status", tmp_path)] == [("finished", 0)]
+    assert row_of(tmp_path / "mirror")["state"] == "finished"
     ckpt.save(run, {"w": torch.ones(1)}, step=21)
     assert row_of(run)["mirror_waiting"] == 1
     wait_until(lambda: row_of(run, "--stall-timeout", 1)["needs_attention"], "it lags")

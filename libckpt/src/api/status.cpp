@@ -54,11 +54,19 @@ Overview overview_of(const std::vector<Path>& roots, std::chrono::seconds stall_
             fmt::format("{}: {}", is_url(runs[job]) ? url_text(runs[job]) : runs[job].native(), error.what());
     }
   });
+  // A mirror has no heartbeat, so its own row could only repeat or contradict that of its run.
+  std::set<Path> mirrors;
+  for (const std::optional<Survey>& it : surveys) {
+    if (it && it->summary.mirror.starts_with('/'))
+      mirrors.insert(real_file_system().resolve(it->summary.mirror));
+  }
   // Runs may lie on several file systems, so the size helps the inode to tell files apart.
   std::set<std::pair<std::uint64_t, std::uint64_t>> counted;
   for (std::size_t position = 0; position < runs.size(); ++position) {
     if (!errors[position].empty()) overview.errors.push_back(std::move(errors[position]));
-    if (!surveys[position]) continue;
+    if (!surveys[position] ||
+        (!mirrors.empty() && mirrors.contains(real_file_system().resolve(runs[position]))))
+      continue;
     overview.bytes += surveys[position]->summary.bytes;
     for (const SharedFile& file : surveys[position]->shared)
       overview.bytes -= counted.emplace(file.inode, file.size).second ? 0 : file.size;

@@ -21,6 +21,9 @@ inline constexpr std::string_view parts_folder_name = ".parts";
 inline constexpr std::string_view downloads_folder_name = ".downloads";
 inline constexpr std::string_view trainer_folder_name = ".trainer";
 
+// An operator makes this file in a run that has ended, so that it no longer needs attention.
+inline constexpr std::string_view acknowledged_name = "acknowledged";
+
 // Only a mirror has this folder. It holds the claims of its owners, and the changes that were made on it.
 inline constexpr std::string_view records_folder_name = ".mirror";
 

@@ -14,6 +14,7 @@
 #include "convert/progress.hpp"
 #include "formats/fail.hpp"
 #include "formats/pt/pt.hpp"
+#include "formats/tree/cast.hpp"
 #include "formats/tree/layout.hpp"
 #include "formats/tree/numbers.hpp"
 #include "formats/tree/walk.hpp"
@@ -43,6 +44,17 @@ bool is_generator(const Value& value) {
   return name == "random.Random" || name.starts_with("numpy.random.") || name == "torch._C.Generator";
 }
 
+// The state of a generator is never a float, so this is a weight or a buffer that happens to have such a
+// name.
+bool is_float_tensor(const Value& value) {
+  const auto* tensor = value.get_if<SavedTensor>();
+  return tensor && can_cast(tensor->dtype);
+}
+
+bool is_generator(const Key& key, const Value& value) {
+  return is_generator(value) || (names_generator(key) && !is_float_tensor(value));
+}
+
 Value without_generators(const Value& value) {
   if (const auto* tagged = value.get_if<Tagged>())
     return Tagged(tagged->tag(), without_generators(tagged->value()));
@@ -52,7 +64,7 @@ Value without_generators(const Value& value) {
                         [](const Value& it) { return is_generator(it) ? Value() : without_generators(it); });
   Map rest;
   for (const auto& [key, child] : *map) {
-    if (!names_generator(key) && !is_generator(child)) rest.set(key, without_generators(child));
+    if (!is_generator(key, child)) rest.set(key, without_generators(child));
   }
   return rest;
 }
@@ -63,7 +75,7 @@ struct Side {
     const Map selected = select_parts(usual_layout(contents).state, options.only, contents.info.id);
     std::set<std::string> ignored;
     for (const auto& [key, part] : selected) {
-      const bool is_rng = names_generator(key) || is_generator(part);
+      const bool is_rng = is_generator(key, part);
       const bool is_asked_for = std::ranges::any_of(options.only, [&](const std::string& it) {
         return names_generator(it) || (is_rng && it.starts_with(to_string(key)));
       });

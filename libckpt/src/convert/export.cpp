@@ -16,6 +16,7 @@
 #include "base/context.hpp"
 #include "ckpt/convert.hpp"
 #include "convert/tensor_export.hpp"
+#include "foreign/scan.hpp"
 #include "formats/fail.hpp"
 #include "formats/pt/pt.hpp"
 #include "formats/safetensors/safetensors.hpp"
@@ -151,8 +152,9 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
     fail(ErrorCode::invalid_argument, "{} must end in one of {}, or in / for a folder", file.native(),
          fmt::join(extensions, ", "));
   if (is_file) check_file_target(fs, target, options.force);
-  if (is_folder && is_ours(fs, target))
-    fail(ErrorCode::invalid_argument, "{} is a run or one of its checkpoints; give a folder of its own",
+  if (is_folder &&
+      (is_ours(fs, target) || layout_of_entry(fs, target) || is_same_file(fs, target, source.info().path)))
+    fail(ErrorCode::invalid_argument, "{} is a run or a checkpoint; give a folder of its own",
          target.native());
   ExportSource exported(source, options);
   const std::uint64_t size =

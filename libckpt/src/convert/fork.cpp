@@ -7,6 +7,7 @@
 #include "base/parallel.hpp"
 #include "ckpt/convert.hpp"
 #include "events/events.hpp"
+#include "foreign/scan.hpp"
 #include "formats/fail.hpp"
 #include "pipeline/checkpoint_files.hpp"
 #include "store/locate.hpp"
@@ -29,7 +30,15 @@ void check_target(const Context& target, const Path& source) {
     fail(ErrorCode::invalid_argument, "{} is a file; give a new directory", target.directory.native());
   if (is_same_file(*target.fs, target.directory, source))
     fail(ErrorCode::invalid_state, "{} is the run itself; give a new directory", target.directory.native());
-  if (status) refuse_history(Catalog(target));
+  for (Path above = target.directory; above.has_relative_path(); above = above.parent_path()) {
+    if (try_status(*target.fs, above / origin_name) && is_ours(*target.fs, above))
+      fail(ErrorCode::invalid_argument, "{} is a checkpoint; give a directory outside of it", above.native());
+  }
+  if (!status) return;
+  refuse_history(Catalog(target));
+  if (!group_entries({target, ""}, target.directory).empty() || layout_of_entry(*target.fs, target.directory))
+    fail(ErrorCode::invalid_state, "{} has another tool's checkpoints; give a new directory",
+         target.directory.native());
 }
 
 // No file of a checkpoint is ever changed, so two runs can share it. A link fails across file systems, and

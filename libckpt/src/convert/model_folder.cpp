@@ -24,24 +24,51 @@ constexpr std::uint64_t usual_shard_bytes = 5'000'000'000;
 
 bool lies_below(const std::string& name, const std::string& path) { return name.starts_with(path + "."); }
 
+// A Manager saves names without these. A state_dict() from anywhere else may have them.
+std::string without_compile_wrappers(std::string name) {
+  constexpr std::string_view wrapper = "._orig_mod.";
+  for (std::size_t at = 0; (at = name.find(wrapper, at)) != std::string::npos;)
+    name.erase(at, wrapper.size() - 1);
+  return name;
+}
+
 struct ChosenModel {
   std::string path;
   ModelFiles files;
 };
 
-// Drops what is not of the adapter, because the frozen weights may be of a kind that safetensors can't hold.
-Value adapter_part(const Value& part, const ModelFiles& files) {
-  if (!files.renamed || !entries_in(part)) return part;
-  Map adapter;
-  for (const auto& [name, source] : *files.renamed) {
-    if (const Value* tensor = entries_in(part)->find(source)) adapter.set(source, *tensor);
+// Drops what lies beside an adapter, because the frozen weights may be of a kind that safetensors can't hold.
+Value without_frozen_weights(const std::string& name, const Value& part,
+                             const std::map<std::string, ModelFiles>& models) {
+  std::vector<std::string> adapted;
+  std::set<std::string> wanted;
+  for (const auto& [path, files] : models) {
+    if (!files.renamed) continue;
+    adapted.push_back(path);
+    for (const auto& [in_file, source] : *files.renamed) wanted.insert(child_path(path, source));
   }
-  return adapter;
+  if (adapted.empty() || !entries_in(part)) return part;
+  Map rest;
+  for (const auto& [key, value] : *entries_in(part)) {
+    const std::string path = without_compile_wrappers(child_path(name, to_string(key)));
+    const auto holds = [&](const std::string& it) { return lies_below(path, it); };
+    if (wanted.contains(path) || std::ranges::none_of(adapted, holds)) rest.set(key, value);
+  }
+  return rest;
+}
+
+// Under Lightning's WeightAveraging, the weights that are validated and kept in the end are in its own state.
+const Value* averaged_weights(const Map& state) {
+  const Map* loop = state.find("lightning") ? entries_in(state.at("lightning")) : nullptr;
+  return loop && loop->find("averaging_state") ? loop->find("state_dict") : nullptr;
 }
 
 // Without `only`, the part "model" is meant if there is one.
 ChosenModel choose_model(const ExportSource& source, const ExportOptions& options, NamedTensors& tensors) {
   const bool means_model = options.only.empty() && source.parts().find("model");
+  const Value* averaged = means_model ? averaged_weights(source.parts()) : nullptr;
+  if (averaged)
+    source.log().warn("exporting the averaged weights; --only model gives those that are being trained");
   const std::map<std::string, ModelFiles> described = model_files_in(source.layout().state);
   std::vector<std::string> parts;
   for (const auto& [key, part] : source.parts()) {
@@ -53,12 +80,12 @@ ChosenModel choose_model(const ExportSource& source, const ExportOptions& option
     const std::size_t before = tensors.size();
     std::size_t others = 0;
     std::set<std::string> replaced;
-    const auto own = described.find(name);
     collect_tensors(
-        with_plain_types(own != described.end() ? adapter_part(part, own->second) : part, replaced), name,
-        tensors, others);
+        with_plain_types(without_frozen_weights(name, averaged ? *averaged : part, described), replaced),
+        name, tensors, others);
     if (tensors.size() > before) parts.push_back(name);
   }
+  for (auto& [name, tensor] : tensors) name = without_compile_wrappers(name);
   std::vector<std::string> paths;
   for (const auto& [path, files] : described) {
     if (std::ranges::any_of(tensors, [&](const auto& it) { return lies_below(it.first, path); }))
@@ -95,6 +122,9 @@ NamedTensors tensors_of(const ChosenModel& model, const NamedTensors& all, bool 
         fail(ErrorCode::not_found, "{} lacks the adapter's tensor {}", model.path, source);
       }
     }
+    if (tensors.size() < model.files.renamed->size())
+      log.warn("--only leaves out {} of the adapter's tensors, so PEFT may not open it",
+               model.files.renamed->size() - tensors.size());
   }
   // A name is left out only if the tensor that it is tied to is written.
   const std::set<std::string> tied(model.files.tied.begin(), model.files.tied.end());
@@ -199,6 +229,10 @@ std::uint64_t export_model_folder(ExportSource& source, const Path& folder, cons
   const std::string& stem = model.files.weights;
   std::vector<std::string> text_names;
   for (const auto& [name, text] : model.files.texts) text_names.push_back(name);
+  if (stem != adapter_weights && try_status(real_file_system(), folder / "adapter_config.json"))
+    fail(ErrorCode::invalid_state,
+         "{} holds an adapter, which from_pretrained() would put on top of this model; give another folder",
+         folder.native());
   ModelFolder files(folder, stem, text_names, options.force);
 
   std::vector<SavedTensor> in_order;

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "base/names.hpp"
 #include "events/events.hpp"
 #include "formats/fail.hpp"
 #include "store/locks.hpp"
@@ -67,7 +68,22 @@ Survey Backend::finished_survey(std::chrono::seconds stall_timeout) const {
   run.path = context.directory;
   run.needs_attention = !run.problems.empty() || run.state == RunState::stalled ||
                         run.state == RunState::crashed || run.state == RunState::diverged;
+  if (run.needs_attention && is_acknowledged(run, stall_timeout)) {
+    run.needs_attention = false;
+    run.detail += run.detail.empty() ? "acknowledged" : "; acknowledged";
+  }
   return found;
+}
+
+// The mark holds until a trainer starts or saves again.
+bool Backend::is_acknowledged(const RunSummary& run, std::chrono::seconds stall_timeout) const {
+  const auto mark = is_url(context.directory)
+                        ? std::nullopt
+                        : try_status(*context.fs, context.directory / acknowledged_name);
+  if (!mark || liveness(stall_timeout).is_alive()) return false;
+  const auto writer = keeps_events() ? read_writer(context) : std::nullopt;
+  return mark->modified >=
+         std::max(run.last_checkpoint.value_or(Timestamp{}), writer ? writer->started : Timestamp{});
 }
 
 void mark_best(const Catalog& catalog, std::vector<CheckpointInfo>& infos) {

@@ -54,6 +54,9 @@ class Backend {
   virtual bool keeps_events() const { return true; }
 
   const Context context;
+
+ private:
+  bool is_acknowledged(const RunSummary& run, std::chrono::seconds stall_timeout) const;
 };
 
 RunStatus status_of(const Catalog& catalog);

@@ -12,9 +12,6 @@
 namespace ckpt::internal {
 namespace {
 
-// `ckpt run` needs less than this to wait for the GPUs, pause and start a trainer again.
-constexpr double restart_seconds = 600;
-
 // Each look is followed by a pause of ten times its length, so that a slow mirror is not kept busy.
 constexpr double shortest_pause_seconds = 0.1, pause_factor = 10, longest_pause_seconds = 10;
 
@@ -50,13 +47,12 @@ Follower::Seen Follower::seen_as(const CheckpointInfo& info) {
 bool Follower::is_trainer_gone() {
   const Liveness trainer = backend_->liveness(RunSummary::usual_stall_timeout);
   // A run that has neither a trainer nor a checkpoint is about to begin.
-  if (trainer.is_alive() || (!trainer.has_trainer && seen_.empty() && backend_->list(false).empty())) {
+  if (trainer.is_alive() || trainer.will_restart ||
+      (!trainer.has_trainer && seen_.empty() && backend_->list(false).empty())) {
     gone_since_.reset();
     return false;
   }
-  const double wait = trainer.state == RunState::finished
-                          ? 0
-                          : std::max(options_.wait_seconds, trainer.will_restart ? restart_seconds : 0);
+  const double wait = trainer.state == RunState::finished ? 0 : options_.wait_seconds;
   if (!gone_since_) gone_since_ = steady_seconds();
   return steady_seconds() - *gone_since_ >= wait;
 }

@@ -22,6 +22,13 @@ namespace {
 constexpr std::chrono::seconds longest_silence{90};
 constexpr std::uint64_t log_tail_bytes = 8 << 10;
 
+// `ckpt run` needs less than this to wait for the GPUs, pause and start a trainer again.
+constexpr std::chrono::minutes longest_restart{10};
+
+bool is_logged(const std::vector<Json>& events, std::string_view name) {
+  return std::ranges::any_of(events, [&](const Json& it) { return text_in(it, "event") == name; });
+}
+
 // Decides the state of the run whose last writer is `writer`.
 class LivenessJudge {
  public:
@@ -29,7 +36,12 @@ class LivenessJudge {
       : context_(context), writer_(std::move(writer)), stall_timeout_(stall_timeout) {}
 
   Liveness run(std::optional<Timestamp> heard) const {
-    if (writer_.phase == WriterRecord::Phase::finished) return {RunState::finished};
+    if (writer_.phase == WriterRecord::Phase::finished) {
+      // It may have finished with a diverged loss, which its next start rewinds.
+      const std::vector<Json> events = writer_.is_supervised ? last_events() : std::vector<Json>();
+      return {.state = RunState::finished,
+              .will_restart = is_logged(events, restart_event) && awaits_restart(events)};
+    }
     if (!writer_.has_manager && !writer_.is_asked_to_stop) return judge_single_saves();
     if (writer_.phase == WriterRecord::Phase::stopped)
       return ended("it ended without close(), as after an exception");
@@ -77,25 +89,26 @@ class LivenessJudge {
     return events;
   }
 
+  bool awaits_restart(const std::vector<Json>& events) const {
+    Timestamp last = std::max(writer_.started, heartbeat_time(context_).value_or(Timestamp{}));
+    if (!events.empty()) last = std::max(last, parse_timestamp(text_in(events[0], "time")).value_or(last));
+    return writer_.is_supervised && since(last) < longest_restart && !is_logged(events, "run: gave-up") &&
+           !is_logged(events, "run: stopped");
+  }
+
   // Release 0.1.0 tells of a requested stop only in the log. `ckpt run` asks a trainer that hangs to stop
   // too.
   Liveness ended(std::string how) const {
     const std::vector<Json> events = last_events();
-    const auto is_logged = [&](std::string_view name) {
-      return std::ranges::any_of(events, [&](const Json& it) { return text_in(it, "event") == name; });
-    };
-    const bool was_asked =
-        writer_.is_asked_to_stop || (writer_.pid_namespace.empty() && is_logged("preempted"));
-    if (is_logged("run: stalled")) {
+    if (is_logged(events, "run: stalled")) {
       how = "`ckpt run` has ended it for a hang";
-    } else if (was_asked) {
+    } else if (writer_.is_asked_to_stop ||
+               (writer_.pid_namespace.empty() && is_logged(events, "preempted"))) {
       return {RunState::stopped};
-    } else if (is_logged("out of memory") || is_logged("run: oom")) {
+    } else if (is_logged(events, "out of memory") || is_logged(events, "run: oom")) {
       how = "it ran out of memory";
     }
-    return {.state = RunState::crashed,
-            .detail = std::move(how),
-            .will_restart = writer_.is_supervised && !is_logged("run: gave-up")};
+    return {.state = RunState::crashed, .detail = std::move(how), .will_restart = awaits_restart(events)};
   }
 
   Liveness at_work(bool has_stalled, std::string stall) const {

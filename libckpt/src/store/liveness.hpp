@@ -19,7 +19,7 @@ struct Liveness {
   std::optional<std::int64_t> step{};
   std::optional<double> loss{};
   bool has_trainer = true;    // False if none has ever opened the run.
-  bool will_restart = false;  // `ckpt run` has started the trainer, and has not given up.
+  bool will_restart = false;  // `ckpt run` is about to start it again.
 
   bool is_alive() const { return state == RunState::running || state == RunState::stalled; }
 };

@@ -36,6 +36,9 @@ class Supervisor {
   int run() {
     const int code = restart_until_done();
     code == 0 || code == exit_preempted ? step_back_.keep() : step_back_.undo();
+    // This tells Store::follow() that no restart is coming.
+    if (processes_.stop_signal() != 0 && code != 0 && code != exit_preempted)
+      note_event(context_, "run: stopped", "", "");
     return code;
   }
 

@@ -66,10 +66,10 @@ class Run {
 
   const Rewinds& rewinds() const { return rewinds_; }
 
-  // Records a fatal out-of-memory error, so that the restart uses smaller batches.
   // Tells `ckpt status` whether an end without close() has been asked for, and so is no crash.
   void note_stop(bool is_asked_to_stop);
 
+  // Records a fatal out-of-memory error, so that the restart uses smaller batches.
   void note_out_of_memory(const std::string& cause) { micro_batches_.note_out_of_memory(cause); }
   void warn_of_unstorable_state() { checkpointer_.warn_of_unstorable_state(); }
 

@@ -38,17 +38,20 @@ def _is_transformers(model: Any) -> bool:
     return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def _is_pretrained(module: nn.Module) -> bool:
+    return _is_transformers(module) or _is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
+
+
 def _pretrained_in(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yields the outermost pretrained models, with the prefix of their names in `module`."""
-    if (
-        _is_peft(module)
-        or _is_transformers(module)
-        or _is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
-    ):
+    """Yields the outermost pretrained models, with the prefix of their names in `module`.
+
+    If only a part of one is a PEFT model, that part is yielded, since the whole no longer has its own names.
+    """
+    if _is_peft(module) or (_is_pretrained(module) and not any(map(_is_peft, module.modules()))):
         yield path, module
         return
-    for name, child in module.named_children():
-        yield from _pretrained_in(child, f"{path}{name}.")
+    found = [it for name, child in module.named_children() for it in _pretrained_in(child, f"{path}{name}.")]
+    yield from (it for it in found if _is_peft(it[1]) or not _is_pretrained(module))
 
 
 def _as_text(settings: dict[str, Any]) -> str:
@@ -117,19 +120,30 @@ def _adapter_names(model: Any, adapter: str) -> dict[str, str]:
     return {prefix + name: names[id(it)] for name, it in chosen.items()}
 
 
+def _first_adapter_layer(modules: list[nn.Module]) -> Any:
+    return next(
+        (it for it in modules if _is_instance(it, "peft.tuners.tuners_utils", "BaseTunerLayer")), None
+    )
+
+
 class _Model:
     """One pretrained model. What takes long to find out is kept until its modules change."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._adapters: WhileUnchanged[dict[str, dict[str, str]]] = WhileUnchanged(model, lambda _modules: {})
+        self._facts: WhileUnchanged[tuple[Any, dict[Any, dict[str, str]]]] = WhileUnchanged(
+            model, lambda modules: (_first_adapter_layer(modules), {})
+        )
 
-    def _describe_adapter(self) -> dict[str, Any]:
+    def _describe_adapter(self, active: list[str], known: dict[Any, dict[str, str]]) -> dict[str, Any]:
         model = self._model
-        active = model.active_adapters
-        adapter = (active() if callable(active) else active)[0]
-        if adapter not in (known := self._adapters.get()):
-            known[adapter] = _adapter_names(model, adapter)
+        if len(active) != 1:
+            raise ValueError(f"it has {len(active)} active adapters")
+        (adapter,) = active
+        # AdaLoRA prunes its tensors once it has a pattern of ranks.
+        key = adapter, bool(getattr(model.peft_config[adapter], "rank_pattern", None))
+        if key not in known:
+            known[key] = _adapter_names(model, adapter)
         base = model.get_base_model() if _is_peft(model) else model
         config = model.peft_config[adapter].to_dict() | {"inference_mode": True}
         config["base_model_name_or_path"] = (
@@ -143,16 +157,15 @@ class _Model:
         return {
             "weights": "adapter_model",
             "files": {"adapter_config.json": _as_text(config)},
-            "renamed": known[adapter],
+            "renamed": known[key],
         }
 
     def describe(self) -> dict[str, Any]:
         model = self._model
         try:
-            if _is_peft(model) or (
-                _is_transformers(model) and getattr(model, "_hf_peft_config_loaded", False)
-            ):
-                return self._describe_adapter()
+            layer, known = self._facts.get() if "peft" in sys.modules else (None, {})
+            if _is_peft(model) or layer is not None:
+                return self._describe_adapter((model if _is_peft(model) else layer).active_adapters, known)
             if _is_transformers(model):
                 return _describe_transformers(model)
             config = json.loads(model.to_json_string()) | {"_class_name": _class_name(model)}
@@ -165,7 +178,7 @@ class ModelFiles(State):
     """Captures the descriptions, by each model's dotted path in the state. The core never restores them."""
 
     def __init__(self, keeps_wrappers: bool = False) -> None:
-        """`keeps_wrappers` says that the saved names have the parts that DDP and torch.compile add."""
+        """`keeps_wrappers` says that the saved names have the "module" that DDP adds."""
         self._keeps_wrappers = keeps_wrappers
         self.models: dict[str, _Model] = {}
 
@@ -173,7 +186,9 @@ class ModelFiles(State):
         if not isinstance(thing, nn.Module):
             return
         for prefix, model in _pretrained_in(thing):
-            saved = prefix if self._keeps_wrappers else unwrapped_name(thing, prefix)
+            saved = (
+                prefix.replace("_orig_mod.", "") if self._keeps_wrappers else unwrapped_name(thing, prefix)
+            )
             self.models[f"{name}.{clean_name(saved)}".removesuffix(".")] = _Model(model)
 
     def capture(self) -> Any:
