@@ -69,7 +69,7 @@ void print_runs(const internal::Overview& overview) {
 }
 
 Json summary_json(const RunSummary& run) {
-  const auto if_mirrored = [&](auto value) { return run.mirror.empty() ? Json() : Json(value); };
+  const auto if_mirrored = [&](const auto& value) { return run.mirror.empty() ? Json() : Json(value); };
   const auto& saved = run.last_checkpoint;
   return {{"path", run.path.native()},
           {"state", name_of(run.state)},

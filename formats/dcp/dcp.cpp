@@ -154,8 +154,9 @@ class NestedState {
 DataFileList open_data_files(const DcpMetadata& metadata, const OpenNamed& open) {
   std::vector<DataFile> files;
   std::vector<std::uint64_t> room;
+  room.reserve(metadata.files.size());
   for (const std::string& name : metadata.files)
-    room.push_back(files.emplace_back(name, open(name)).source->size());
+    room.push_back(files.emplace_back(DataFile{name, open(name)}).source->size());
   const auto claim = [&](const DcpExtent& extent) {
     with_context(files[extent.file].name, [&] {
       files[extent.file].source->require(extent.offset, extent.size);

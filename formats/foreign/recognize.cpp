@@ -41,7 +41,7 @@ constexpr std::array binary_signatures{
 bool is_torch_tar(ByteSource& archive) {
   constexpr std::uint64_t block = 512, type_at = 156;
   const std::uint64_t start = archive.text(type_at, 1) == "x" && archive.size() >= 3 * block ? 2 * block : 0;
-  const std::string name = archive.text(start, 16).c_str();
+  const std::string field = archive.text(start, 16), name = field.substr(0, field.find('\0'));
   return name == "sys_info" || name == "pickle" || name == "tensors" || name == "storages";
 }
 

@@ -228,6 +228,7 @@ std::uint64_t export_model_folder(ExportSource& source, const Path& folder, cons
   const NamedTensors tensors = tensors_of(model, all, !options.only.empty(), source.log());
   const std::string& stem = model.files.weights;
   std::vector<std::string> text_names;
+  text_names.reserve(model.files.texts.size());
   for (const auto& [name, text] : model.files.texts) text_names.push_back(name);
   if (stem != adapter_weights && try_status(real_file_system(), folder / "adapter_config.json"))
     fail(ErrorCode::invalid_state,

@@ -118,7 +118,7 @@ class FolderReader {
     whole_.format = layout_.tool;
     // A folder that holds one file is that file's checkpoint.
     const bool is_wrapper = root_.size() == 1 && !has_model_ && distributed.empty();
-    whole_.root = is_wrapper ? root_.begin()->second : Value(std::move(root_));
+    whole_.root = is_wrapper ? Value(root_.begin()->second) : Value(std::move(root_));
     return std::move(whole_);
   }
 

@@ -118,7 +118,8 @@ class LivenessJudge {
       if (name == "resumed") break;
       if (name != "step") continue;
       if (!alive.step) alive.step = step_in(event);
-      if ((alive.loss = number_in(event, "loss"))) break;
+      alive.loss = number_in(event, "loss");
+      if (alive.loss) break;
     }
     return alive;
   }

@@ -164,8 +164,8 @@ class _Model:
         model = self._model
         try:
             layer, known = self._facts.get() if "peft" in sys.modules else (None, {})
-            if _is_peft(model) or layer is not None:
-                return self._describe_adapter((model if _is_peft(model) else layer).active_adapters, known)
+            if (owner := model if _is_peft(model) else layer) is not None:
+                return self._describe_adapter(owner.active_adapters, known)
             if _is_transformers(model):
                 return _describe_transformers(model)
             config = json.loads(model.to_json_string()) | {"_class_name": _class_name(model)}
