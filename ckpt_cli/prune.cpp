@@ -48,7 +48,9 @@ class PruneCommand final : public Command {
       if (json_) reports.push_back(report_json(path, {.errors = {error.what()}}));
     };
     const auto root = internal::path_to_read(run_.directory, internal::Log());
-    for (const auto& path : internal::find_runs(root, internal::Runs::with_policy, report_failure)) {
+    // With flags, a dry run also has something to say of the runs that have no policy yet.
+    const auto wanted = options_.overrides == Retention{} ? internal::Runs::with_policy : internal::Runs::all;
+    for (const auto& path : internal::find_runs(root, wanted, report_failure)) {
       try {
         reports.push_back(prune(path));
       } catch (const Error& error) {

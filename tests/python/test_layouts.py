@@ -299,6 +299,72 @@ def test_detectron2_s_pointer_leaves_the_final_model(tmp_path):
     assert pointer.read_text() == "model_final.pth"
 
 
+def test_a_pattern_spares_a_folder_with_a_run_in_it_and_the_last_with_any_file(tmp_path):
+    for number in range(1, 6):
+        put(
+            tmp_path / f"round{number}",
+            "model.pt",
+            f"events.{1700000000 + number}",
+            *["opt.npz"][: number < 5],
+        )
+    ckpt.save(tmp_path / "round1/logs/run", {"w": torch.ones(1)}, step=1)
+    store = ckpt.Store(tmp_path, pattern="round{step}")
+    store.prune(keep_last=1)
+    assert [it.step for it in store.list()] == [1, 4, 5]
+
+
+def test_one_rank_s_folder_does_not_stand_in_for_another_s(tmp_path):
+    put(
+        tmp_path,
+        *(
+            f"s{step}_r{rank}/{it}.pt"
+            for step in (1, 2, 3)
+            for rank in (0, 1)
+            for it in ("model", "optimizer")
+        ),
+    )
+    (tmp_path / "s3_r1/optimizer.pt").unlink()
+    ckpt.Store(tmp_path, pattern="s{step}_r{rank}").prune(keep_last=1)
+    assert sorted(it.name for it in tmp_path.glob("s*")) == ["s2_r0", "s2_r1", "s3_r0", "s3_r1"]
+
+
+@pytest.mark.parametrize("save", [megatron, deepspeed, composer, sharded_composer, mmengine])
+def test_a_pointer_whose_checkpoint_was_deleted_by_hand_follows_a_rollback(tmp_path, save):
+    store = Tool(save)(tmp_path / "run")
+    subprocess.run("rm -r *400*", shell=True, cwd=tmp_path / "run", check=True)
+    store.rollback(200)
+    Tool(save)(tmp_path / "expected", STEPS[:2])
+    assert contents_of(tmp_path / "run") == contents_of(tmp_path / "expected")
+
+
+@pytest.mark.parametrize(
+    ("save", "first"),
+    [(megatron, "*100/*00_000/model*"), (accelerate, "*100/random*_0.pkl"), (composer, "*100-rank0*")],
+)
+def test_what_a_prune_that_was_cut_short_has_left_is_incomplete(tmp_path, save, first):
+    Tool(save)(tmp_path)
+    next(tmp_path.glob(first)).unlink()
+    assert steps_in(tmp_path) == list(STEPS[1:])
+
+
+def test_status_what_if_and_follow_see_another_tool_s_run(tmp_path):
+    checkpoints = ckpt.Store(tmp_path).follow()
+    Tool(mmengine)(tmp_path)
+    assert next(checkpoints).info.step == 100
+    assert ckpt_json("prune", tmp_path, "-r", "-n", "--keep-last", 1)[0]["freed_bytes"] > 0
+    os.truncate(tmp_path / "iter_400.pth", 99)
+    for step in STEPS:
+        os.utime(tmp_path / f"iter_{step}.pth", (step, step))
+    (row,) = ckpt_json("status", tmp_path, "--check", expect=5)
+    assert (row["state"], row["step"]) == ("stopped", 300) and "iter_400.pth" in row["problems"][0]
+
+
+def test_fairseq_s_files_without_their_last_one_get_a_hint(tmp_path):
+    put(tmp_path, *(f"checkpoint_{it}_{it}00.pt" for it in (1, 2, 3)))
+    (warning,) = ckpt.Store(tmp_path).prune(keep_last=1).warnings
+    assert warning.endswith("--pattern 'checkpoint_{epoch}_{step}.pt'")
+
+
 def test_a_pattern_for_files_leaves_folders_alone(tmp_path):
     put(tmp_path, "ckpt_100.pt", "ckpt_200.pt", "ckpt_150_eval/scores.pt", "ckpt_400_eval/scores.pt")
     ckpt.Store(tmp_path, pattern="ckpt_{step}*").prune(keep_last=1)

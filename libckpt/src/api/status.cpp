@@ -82,8 +82,10 @@ std::string why_nothing_is_listed(const Store& store) {
   if (!backend.keeps_events()) {
     const std::vector<CheckpointInfo> all = store.list(true);
     if (all.empty() || all.back().problem.empty()) return "";
-    return fmt::format("no checkpoint in {} is whole; {} is {}: {}", directory.native(), all.back().id,
-                       name_of(all.back().status), all.back().problem);
+    return fmt::format(
+        "no checkpoint in {} is whole; {} is {}: {}. If another tool has written them, name them with "
+        "--pattern",
+        directory.native(), all.back().id, name_of(all.back().status), all.back().problem);
   }
   if (is_url(directory) || is_ours(real_file_system(), directory)) return "";
   std::vector<std::string> names = real_file_system().list(directory);

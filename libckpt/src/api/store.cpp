@@ -71,7 +71,10 @@ std::vector<std::filesystem::path> Store::find_runs(const std::filesystem::path&
 
 Follower internal::follower_of(const Store& store, const FollowOptions& options) {
   refuse_single(Access::backend_of(store).context, "follow takes");
-  return {Access::shared_backend_of(store), options};
+  const auto as_foreign = [context = Access::backend_of(store).context] {
+    return is_url(context.directory) ? nullptr : foreign_backend(context, "");
+  };
+  return {Access::shared_backend_of(store), as_foreign, options};
 }
 
 void Store::follow(const std::function<bool(const Checkpoint&)>& visit, const FollowOptions& options) const {

@@ -71,6 +71,14 @@ class ForeignBackend final : public Backend {
       run.loss = item.info.metadata->loss;
       run.last_checkpoint = item.modified;
     }
+    // An older one may be of no use to anybody, but the tool would try to resume from the newest.
+    const auto newest = std::ranges::max_element(items, {}, [](const ForeignItem& it) {
+      return std::pair(it.info.live && it.info.bytes > 0, it.modified);
+    });
+    if (newest != items.end() && newest->info.live && newest->info.status != Status::ok &&
+        newest->info.bytes > 0 && !may_be_written(newest->modified, context.now()))
+      run.problems.push_back(
+          fmt::format("{} is {}: {}", newest->info.id, name_of(newest->info.status), newest->info.problem));
     if (!std::isfinite(run.loss.value_or(0))) run.state = RunState::diverged;
     try {
       if (policy() != Retention{}) run.prunable_bytes = prune({.dry_run = true}).freed_bytes;

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/names.hpp"
 #include "foreign/contents.hpp"
 #include "foreign/folders.hpp"
 #include "foreign/items.hpp"
@@ -34,7 +35,7 @@ void measure_file(FileSystem& fs, const std::string& path, bool is_inside, Forei
   if (status->links == 1 && !status->is_symlink) item.unshared_bytes += status->size;
 }
 
-// Replaces the checkpoint's own step and epoch, and any score, with #.
+// Replaces the checkpoint's own step and epoch, and any score or time, with #.
 std::string without_progress(std::string_view path, const Place& place) {
   std::string shape;
   while (!path.empty()) {
@@ -44,7 +45,9 @@ std::string without_progress(std::string_view path, const Place& place) {
     const bool is_score = number && take_count(fraction);
     if (is_score) path = fraction;
     if (!number) path.remove_prefix(1);
-    const bool is_progress = is_score || number == place.second || (place.first > 0 && number == place.first);
+    const bool is_time = number > 99'999 && start[0] != '0';
+    const bool is_progress =
+        is_score || is_time || number == place.second || (place.first > 0 && number == place.first);
     shape += is_progress ? "#" : start.substr(0, start.size() - path.size());
   }
   return shape;
@@ -56,17 +59,20 @@ std::optional<std::string> part_for(const ForeignItem& item, const std::string& 
   if (item.folder_layout == &trainer_layout())
     return is_companion(path) && !path.ends_with(".distcp") ? std::optional(path.substr(path.rfind('/') + 1))
                                                             : std::nullopt;
-  if (item.folder_layout == &unknown_layout())
-    return stem_of(path) != path ? std::optional(without_progress(path, item.place)) : std::nullopt;
+  if (item.folder_layout == &unknown_layout()) return without_progress(path, item.place);
   return path.ends_with(".distcp") ? std::nullopt : std::optional(path);
 }
 
-void measure_folder(FileSystem& fs, const Path& name, ForeignItem& item) {
+void measure_folder(FileSystem& fs, const Path& name, std::optional<std::int64_t> rank, ForeignItem& item) {
   const FolderListing listing = list_folder(fs, item.folder / name, *item.folder_layout);
   std::vector<std::string> files;
   for (const std::string& path : listing.files) {
     measure_file(fs, files.emplace_back(name / path), true, item);
-    if (auto part = part_for(item, path)) item.parts.insert(std::move(*part));
+    if (const auto part = part_for(item, path))
+      item.parts.insert(rank ? fmt::format("rank {}'s {}", *rank, *part) : *part);
+    const Path file = Path(path).filename();
+    if (file == policy_name || file == writer_lock_name || file == rollback_record_name)
+      item.keep("it holds a run of its own");
   }
   item.files.insert(item.files.begin(), files.begin(), files.end());
   for (const std::string& path : listing.subfolders) item.subfolders.push_back(name / path);
@@ -75,13 +81,14 @@ void measure_folder(FileSystem& fs, const Path& name, ForeignItem& item) {
 
 // Finds the checkpoint's files, their size and their newest change.
 void measure(FileSystem& fs, ForeignItem& item) {
-  for (const std::string& name : item.names) {
+  for (std::size_t position = 0; position < item.names.size(); ++position) {
+    const std::string& name = item.names[position];
     const auto status = fs.status(item.folder / name);
     if (!status) continue;
     if (status->is_symlink) item.kept_because = "a symbolic link";
     if (item.modified == Timestamp{}) item.modified = status->modified;
     if (status->type == FileType::directory && item.folder_layout) {
-      measure_folder(fs, name, item);
+      measure_folder(fs, name, item.ranks[position], item);
     } else {
       measure_file(fs, item.files.emplace_back(name), false, item);
     }
@@ -93,12 +100,12 @@ void require_marker(FileSystem& fs, const ForeignItem& item) {
     fail(ErrorCode::damaged, "it lacks its DONE file, its model or its state");
   const FolderLayout* layout = item.folder_layout;
   // What save_pretrained() has written can be read without the Trainer's state.
-  if (!layout || layout->marker.empty() || (layout == &trainer_layout() && item.info.series.empty())) return;
+  if (!layout || layout->markers.empty() || (layout == &trainer_layout() && item.info.series.empty())) return;
   const std::string first = item.files.empty() ? "" : item.files[0];
   if (is_marker_of(*layout, first.substr(first.find('/') + 1))) return;
   if (fs.status(item.info.path / "__0.metadata"))
     fail(ErrorCode::unsupported, "it was saved with use_collectives=False, so no file describes all of it");
-  fail(ErrorCode::damaged, "it has no {}", layout->marker);
+  fail(ErrorCode::damaged, "it has no {}", layout->markers[0]);
 }
 
 void read_trainer_state(const Value& config, ForeignItem& item) {
@@ -183,7 +190,8 @@ ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item) {
 }
 
 bool has_changed(FileSystem& fs, const ForeignItem& item) {
-  ForeignItem current{.folder_layout = item.folder_layout, .folder = item.folder, .names = item.names};
+  ForeignItem current{
+      .folder_layout = item.folder_layout, .folder = item.folder, .names = item.names, .ranks = item.ranks};
   measure(fs, current);
   return current.modified != item.modified || current.info.bytes != item.info.bytes;
 }

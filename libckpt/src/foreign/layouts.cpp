@@ -111,7 +111,7 @@ const std::array<FolderLayout, 5>& folder_layouts() {
   static const std::array<FolderLayout, 5> layouts{{
       {.tool = "Hugging Face",
        .signs = {"trainer_state.json"},
-       .marker = "trainer_state.json",
+       .markers = {"trainer_state.json"},
        .files = joined({{"trainer_state.json", "training_args.bin", "optimizer.pt", "scheduler.pt",
                          "scaler.pt", "rng_state.pth", "rng_state_#.pth"},
                         model_files(),
@@ -120,20 +120,21 @@ const std::array<FolderLayout, 5>& folder_layouts() {
        .may_lack_files = false},
       {.tool = "Accelerate",
        .signs = {"random_states_*.pkl"},
-       .marker = "random_states_*.pkl",
+       .markers = {"random_states_0.pkl"},
        .files = accelerate_files()},
       {.tool = dcp_format,
        .signs = {dcp_metadata_name, "*.distcp"},
-       .marker = dcp_metadata_name,
+       .markers = {dcp_metadata_name},
        // Megatron and Lightning put files of their own beside those of PyTorch.
        .files = joined({dcp_files(), megatron_files(), {"meta.pt"}})},
       {.tool = "Megatron",
        .signs = {"mp_rank_*[0-9]"},
-       .marker = "mp_rank_00*/model_*rng.pt",
+       .markers = inside({"mp_rank_00", "mp_rank_00_000", "mp_rank_00_000_000"},
+                         {"model_optim_rng.pt", "model_rng.pt"}),
        .files = megatron_files()},
       {.tool = "DeepSpeed",
        .signs = {"*_model_states.pt", "*_optim_states.pt"},
-       .marker = "*mp_rank_00_model_states.pt",
+       .markers = {"mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"},
        .files = deepspeed_files()},
   }};
   return layouts;
@@ -159,7 +160,7 @@ const FolderLayout& accelerate_layout() { return folder_layouts()[1]; }
 
 const FolderLayout& unknown_layout() {
   static const FolderLayout layout{
-      .tool = "folder", .signs = {}, .marker = "", .files = {"*", "*/*", "*/*/*", "*/*/*/*", "*/*/*/*/*"}};
+      .tool = "folder", .signs = {}, .markers = {}, .files = {"*", "*/*", "*/*/*", "*/*/*/*", "*/*/*/*/*"}};
   return layout;
 }
 
@@ -205,7 +206,7 @@ const FolderLayout* layout_of_folder(std::span<const std::string> names) {
 }
 
 bool is_marker_of(const FolderLayout& layout, const std::string& path) {
-  return matches_glob(layout.marker, path);
+  return std::ranges::count(layout.markers, path) > 0;
 }
 
 bool is_file_of(const FolderLayout& layout, std::string_view path) {

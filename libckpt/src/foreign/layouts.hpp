@@ -13,7 +13,8 @@ namespace ckpt::internal {
 struct FolderLayout {
   std::string_view tool;
   std::vector<std::string> signs;  // Any of these names in a folder shows that this tool wrote it.
-  std::string marker;              // The checkpoint is incomplete without it, so a prune deletes it first.
+  // The checkpoint is incomplete without one of these, so a prune deletes that first.
+  std::vector<std::string> markers;
   std::vector<std::string> files;  // A prune deletes nothing else. # stands for a number.
   // The marker is not written last, so only the other checkpoints show whether files are missing.
   bool may_lack_files = true;

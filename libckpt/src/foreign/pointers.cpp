@@ -144,6 +144,10 @@ std::vector<Pointer> read_pointers(const Context& context) {
   return pointers;
 }
 
+bool is_resumed_from(const Pointer& pointer) {
+  return says_only_where_to_resume(pointer.name) && (pointer.is_link || is_surely_pointer(pointer.name));
+}
+
 std::vector<Pointer> read_resume_links(const Context& context) {
   std::vector<Pointer> links;
   for (const std::string& name : context.fs->list(context.directory)) {

@@ -25,6 +25,9 @@ struct Pointer {
 
 std::vector<Pointer> read_pointers(const Context& context);
 
+// Whether the name leaves no doubt that a tool resumes from what the pointer names.
+bool is_resumed_from(const Pointer& pointer);
+
 // Returns the symbolic links that a tool resumes through, such as latest-rank0.pt.
 std::vector<Pointer> read_resume_links(const Context& context);
 

@@ -58,6 +58,7 @@ class Planner {
     const std::vector<Series> all = series_in(plan_.items);
     if (waits_for_pointer(all)) return std::move(plan_);
     warn_of_long_pointers(all);
+    warn_of_missing_witness(all);
     keep_what_trainers_need(all);
     for (const Series& series : all) plan_series(series, all);
     return std::move(plan_);
@@ -111,6 +112,26 @@ class Planner {
       plan_.warnings.push_back(
           fmt::format("{} names {} checkpoints of {}, so they all stay; if it is a log, end its name in .log",
                       pointer.name, named[held->name], held->name));
+    }
+  }
+
+  // Without checkpoint_last.pt, each of fairseq's files is a series of its own, and would stay unnoticed.
+  void warn_of_missing_witness(std::span<const Series> all) {
+    std::map<const NameLayout*, std::vector<ForeignItem*>> alone;
+    for (const Series& series : all) {
+      ForeignItem* item = series.items[0];
+      const auto named =
+          recognize_name(item->names[0], EntryType::file, [](std::string_view) { return true; });
+      if (series.items.size() == 1 && !item->name_layout && named && named->layout)
+        alone[named->layout].push_back(item);
+    }
+    for (const auto& [layout, items] : alone) {
+      if (!run_.pattern.empty() || !exceeds_policy(items)) continue;
+      plan_.warnings.push_back(
+          fmt::format("files such as {} are not pruned, since there is no {}. If they are {}'s, prune them "
+                      "with --pattern {}",
+                      items[0]->info.id, layout->witness, layout->tool,
+                      quoted_for_shell(series_of_pattern(layout->names[0]))));
     }
   }
 

@@ -6,6 +6,8 @@
 #include <optional>
 #include <utility>
 
+#include "foreign/pattern.hpp"
+#include "foreign/scan.hpp"
 #include "formats/text/units.hpp"
 
 namespace ckpt::internal {
@@ -49,16 +51,26 @@ std::optional<FileStatus> file_named_by(const Context& context, std::string_view
   return status && status->type == FileType::regular ? status : std::nullopt;
 }
 
-// detectron2's pointer ends up at model_final.pth, which is in no series.
-std::optional<ForeignItem> later_file_named_by(const Context& context, const Pointer& pointer,
-                                               std::span<const ForeignItem> items,
-                                               const ForeignItem& target) {
-  const Path name = Path(trim(pointer.text)).filename();
-  const auto status = file_named_by(context, pointer.text);
-  if (!status || status->modified < target.modified || name.extension() != target.info.path.extension() ||
-      !named_by(pointer.text, items).empty())
-    return std::nullopt;
-  return ForeignItem{.info = {.path = context.directory / name}};
+// Makes up a checkpoint for a pointer that names none of `items`, and should still follow the rollback. Its
+// checkpoint may have been deleted by hand. detectron2's ends up at model_final.pth, which is in no series.
+std::optional<ForeignItem> stand_in_for(const ForeignRun& run, const Pointer& pointer,
+                                        const ForeignItem& target) {
+  std::string_view text = trim(pointer.text);
+  const std::string name = Path(text).filename();
+  ForeignItem item = unexamined_item(run.context.directory, run.context.directory, name);
+  if (const auto status = file_named_by(run.context, pointer.text)) {
+    const bool is_later =
+        status->modified >= target.modified && Path(name).extension() == target.info.path.extension();
+    return is_later ? std::optional(item) : std::nullopt;
+  }
+  const auto named = run.recognize(name, target.is_folder() ? EntryType::folder : EntryType::file);
+  if (named && named->series == target.info.series) {
+    item.ranks[0] = named->rank;
+    return item;
+  }
+  const std::optional<std::int64_t> step = take_count(text);
+  if (!step || !text.empty() || !target.name_layout || !target.is_folder()) return std::nullopt;
+  return ForeignItem{.info = {.path = target.info.path, .step = *step}};
 }
 
 }  // namespace
@@ -74,21 +86,28 @@ void Redirection::apply(const Context& context) const {
   sync_directory(fs, context.directory);
 }
 
-std::vector<Redirection> redirections_to(const Context& context, std::span<const ForeignItem> items,
+std::vector<Redirection> redirections_to(const ForeignRun& run, std::span<const ForeignItem> items,
                                          const ForeignItem& target) {
+  const Context& context = run.context;
   const auto is_later = [&](std::size_t position) {
     const ForeignItem& item = items[position];
     return item.info.live && item.info.series == target.info.series && item.place > target.place;
   };
   std::vector<Redirection> redirections;
   for (const Pointer& pointer : pointers_and_links(context, target.info.series)) {
-    const std::optional<ForeignItem> unnumbered = later_file_named_by(context, pointer, items, target);
+    // The numbers in a dangling link may be those of another checkpoint's epoch.
+    const bool dangles = pointer.is_link && !try_status(*context.fs, context.directory / pointer.text);
+    const bool names_none = dangles || (pointer.problem.empty() && named_by(pointer.text, items).empty());
+    const std::optional<ForeignItem> stand_in =
+        names_none ? stand_in_for(run, pointer, target) : std::nullopt;
     const ForeignItem* named =
-        unnumbered ? &*unnumbered : sole_target(context, pointer, items, target.info.series);
+        stand_in ? &*stand_in : sole_target(context, pointer, items, target.info.series);
     if (auto text = named ? redirected(pointer, *named, target) : std::nullopt) {
       if (*text != pointer.text) redirections.push_back({pointer, std::move(*text)});
     } else if (!pointer.problem.empty()) {
       context.log.warn("{} stays as it is: {}", pointer.name, pointer.problem);
+    } else if (names_none && is_resumed_from(pointer) && run.pattern.empty()) {
+      context.log.warn("{} stays as it is, although it names none of the checkpoints", pointer.name);
     } else if (std::ranges::any_of(named_by(pointer.text, items), is_later)) {
       context.log.warn("{} stays as it is, although it names a checkpoint after {}", pointer.name,
                        target.info.id);

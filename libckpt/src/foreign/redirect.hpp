@@ -18,7 +18,7 @@ struct Redirection {
 
 // Returns the changes that make the pointers to the target's series name the target. It warns of each pointer
 // that names a later checkpoint and can't be rewritten.
-std::vector<Redirection> redirections_to(const Context& context, std::span<const ForeignItem> items,
+std::vector<Redirection> redirections_to(const ForeignRun& run, std::span<const ForeignItem> items,
                                          const ForeignItem& target);
 
 // Call this once an undo has moved the record's files back. A pointer gets its earlier text, if what that

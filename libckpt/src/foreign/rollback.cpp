@@ -241,7 +241,7 @@ RollbackReport go_back_to(const ForeignRun& run, ForeignItem target, bool dry_ru
   const Branch branch = branch_after(run, items, target.info.series, target.place);
   warn_of_other_series(run, items, target);
   warn_of_bare_numbers(run, items, target);
-  const std::vector<Redirection> redirections = redirections_to(run.context, items, target);
+  const std::vector<Redirection> redirections = redirections_to(run, items, target);
   if (!dry_run)
     set_aside(run, {.series = target.info.series, .place = target.place, .names = branch.names},
               redirections);

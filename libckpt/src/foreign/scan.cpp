@@ -89,9 +89,11 @@ void find_partial_checkpoints(std::span<ForeignItem> series) {
     const auto has_same_parts = [&](const ForeignItem& it) {
       return is_whole(it) && it.parts == item->parts;
     };
-    // A checkpoint of the weights alone is whole for that.
+    // A checkpoint of the weights alone is whole for that. Of an unknown tool, only files of tensors are sure
+    // to be its own.
     const auto lacks = [&](const std::string& it) {
-      return it != optimizer_part && !item->parts.contains(it);
+      const bool is_its_own = item->folder_layout != &unknown_layout() || stem_of(it) != it || item->ranks[0];
+      return it != optimizer_part && is_its_own && !item->parts.contains(it);
     };
     const auto starts_lower = [&](const ForeignItem& it) {
       return it.ranks[0] && it.ranks[0] < item->ranks[0];

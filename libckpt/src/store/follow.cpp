@@ -17,8 +17,8 @@ constexpr double shortest_pause_seconds = 0.1, pause_factor = 10, longest_pause_
 
 }  // namespace
 
-Follower::Follower(std::shared_ptr<const Backend> backend, FollowOptions options)
-    : backend_(std::move(backend)), options_(options) {
+Follower::Follower(std::shared_ptr<const Backend> backend, Reopen reopen, FollowOptions options)
+    : backend_(std::move(backend)), reopen_(std::move(reopen)), options_(options) {
   if (backend_->keeps_events()) {
     events_ = backend_->events();
     events_();
@@ -46,9 +46,12 @@ Follower::Seen Follower::seen_as(const CheckpointInfo& info) {
 
 bool Follower::is_trainer_gone() {
   const Liveness trainer = backend_->liveness(RunSummary::usual_stall_timeout);
-  // A run that has neither a trainer nor a checkpoint is about to begin.
-  if (trainer.is_alive() || trainer.will_restart ||
-      (!trainer.has_trainer && seen_.empty() && backend_->list(false).empty())) {
+  const bool has_not_begun = !trainer.has_trainer && seen_.empty() && backend_->list(false).empty();
+  if (auto foreign = has_not_begun ? reopen_() : nullptr) {
+    backend_ = std::move(foreign);
+    events_ = {};
+  }
+  if (has_not_begun || trainer.is_alive() || trainer.will_restart) {
     gone_since_.reset();
     return false;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -18,7 +19,9 @@ namespace ckpt::internal {
 // the final one is never missed.
 class Follower {
  public:
-  Follower(std::shared_ptr<const Backend> backend, FollowOptions options);
+  // An empty directory may become another tool's run, so `reopen` returns the backend for that, or null.
+  using Reopen = std::function<std::shared_ptr<const Backend>()>;
+  Follower(std::shared_ptr<const Backend> backend, Reopen reopen, FollowOptions options);
 
   // Returns nothing if there is no new checkpoint. Unless has_ended() is true then, call it again after
   // pause_seconds().
@@ -37,6 +40,7 @@ class Follower {
   std::optional<Checkpoint> open_next(std::vector<std::string>& missed);
 
   std::shared_ptr<const Backend> backend_;
+  Reopen reopen_;
   FollowOptions options_;
   std::function<std::vector<Json>()> events_;
   std::deque<std::string> waiting_;  // The ids that are still to be opened, oldest first.
