@@ -47,6 +47,10 @@ def test_a_job_resumes_after_either_disk_is_wiped_and_on_more_ranks(tmp_path, bu
     share = ckpt.Store(f"{broken}/fsdp").find("latest").bytes / 2
     for disk in disks:
         assert sum(it.stat().st_size for it in (disk / "fsdp").rglob("*.data")) < 1.05 * share
+    store = ckpt.Store(disks[0] / "fsdp")
+    assert (store.status().state, store.status().step, store.status().mirror_waiting) == ("finished", 2, 0)
+    assert [it.info.step for it in store.follow()] == [2]
+    run_ckpt("diff", store.fork("latest", tmp_path / "fork").path, f"{broken}/fsdp", "--rng")
 
     for wiped, steps in ((1, 4), (0, 6)):
         shutil.rmtree(disks[wiped])

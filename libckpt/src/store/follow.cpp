@@ -117,6 +117,7 @@ std::optional<Checkpoint> Follower::open_next(std::vector<std::string>& missed) 
       const bool is_wanted =
           !options_.after || step_in_name(id).value_or(*options_.after + 1) > *options_.after;
       if (is_wanted && (same_id == seen_.end() || same_id->first != id)) missed.push_back(id);
+      seen_.emplace(id, Timestamp{});  // The log may name it once more.
     }
   }
   return std::nullopt;
