@@ -29,13 +29,11 @@ class RunBackend final : public Backend {
   }
 
   Survey survey(std::chrono::seconds stall_timeout) const override {
-    Survey found = local_->survey(stall_timeout);
     const std::optional<MirrorRecord> record = own_record();
-    if (!record || record->address.empty()) return found;
+    if (!record || record->address.empty()) return local_->survey(stall_timeout);
+    auto [catalog, found] = survey_directory(context, stall_timeout);
     RunSummary& run = found.summary;
     run.mirror = record->address;
-    std::vector<std::string> ignored;
-    const Catalog catalog = catalog_for_survey(context, ignored);
     for (const std::string& id : record->sends ? not_arrived(catalog) : std::vector<std::string>()) {
       const Item* item = catalog.named(id);
       const auto part =

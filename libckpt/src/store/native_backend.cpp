@@ -74,11 +74,7 @@ class NativeBackend final : public Backend {
   }
 
   Survey survey(std::chrono::seconds stall_timeout) const override {
-    std::vector<std::string> problems;
-    // The trainer is judged first, so that the catalog has the last checkpoint of one that has ended.
-    const Liveness trainer = liveness(stall_timeout);
-    const Catalog catalog = catalog_for_survey(context, problems);
-    return survey_run(catalog, trainer, std::move(problems));
+    return survey_directory(context, stall_timeout).second;
   }
 
   std::vector<CheckpointInfo> verify(std::optional<std::string_view> ref) const override {

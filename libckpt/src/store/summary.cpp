@@ -57,8 +57,7 @@ std::uint64_t prunable_bytes(const Catalog& catalog, const Liveness& trainer) {
   return freed.total();
 }
 
-}  // namespace
-
+// This reads no more of the log than its end. A fault in state.json goes into `problems`.
 Catalog catalog_for_survey(const Context& context, std::vector<std::string>& problems) {
   try {
     Catalog catalog(context);
@@ -71,6 +70,8 @@ Catalog catalog_for_survey(const Context& context, std::vector<std::string>& pro
   }
   return catalog_for_reading(context);
 }
+
+}  // namespace
 
 Survey survey_run(const Catalog& catalog, const Liveness& trainer, std::vector<std::string> problems) {
   Survey survey{{.state = trainer.state, .detail = trainer.detail, .problems = std::move(problems)}};
@@ -110,6 +111,15 @@ Survey survey_run(const Catalog& catalog, const Liveness& trainer, std::vector<s
     run.problems.emplace_back(error.what());
   }
   return survey;
+}
+
+std::pair<Catalog, Survey> survey_directory(const Context& context, std::chrono::seconds stall_timeout) {
+  std::vector<std::string> problems;
+  // The trainer is judged first, so that the catalog has the last checkpoint of one that has ended.
+  const Liveness trainer = judge_liveness(context, stall_timeout);
+  Catalog catalog = catalog_for_survey(context, problems);
+  Survey survey = survey_run(catalog, trainer, std::move(problems));
+  return {std::move(catalog), std::move(survey)};
 }
 
 }  // namespace internal

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <utility>
 #include <vector>
 
 #include "store/catalog.hpp"
@@ -12,11 +14,10 @@ struct Survey {
   std::vector<SharedFile> shared{};  // The hard-linked files that `summary.bytes` includes, each once.
 };
 
-// Opens a catalog for survey_run(), which reads no more of the log than its end. A fault in state.json goes
-// into `problems`.
-Catalog catalog_for_survey(const Context& context, std::vector<std::string>& problems);
-
 // Fills in all but the fields about the mirror, and `needs_attention`.
 Survey survey_run(const Catalog& catalog, const Liveness& trainer, std::vector<std::string> problems = {});
+
+// Does that for a local run, and also returns the catalog that it has read.
+std::pair<Catalog, Survey> survey_directory(const Context& context, std::chrono::seconds stall_timeout);
 
 }  // namespace ckpt::internal
