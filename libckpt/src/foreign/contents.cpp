@@ -25,9 +25,7 @@ namespace {
 class ForeignContents final : public Contents {
  public:
   ForeignContents(ForeignFile file, CheckpointInfo checkpoint)
-      : Contents(std::move(checkpoint)),
-        file_(std::move(file)),
-        state_(entries_in(file_.root) ? *entries_in(file_.root) : Map{{"value", file_.root}}) {
+      : Contents(std::move(checkpoint)), file_(std::move(file)), state_(state_in(file_.root)) {
     file_.root = {};
   }
 
@@ -141,6 +139,8 @@ ForeignFile open_llmc_files(const FilePool& pool, const std::vector<Path>& files
   whole.root = std::move(root);
   return whole;
 }
+
+Map state_in(const Value& root) { return entries_in(root) ? *entries_in(root) : Map{{"value", root}}; }
 
 std::shared_ptr<Contents> contents_of(ForeignFile file, CheckpointInfo info) {
   info.format = file.format;

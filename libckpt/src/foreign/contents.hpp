@@ -39,7 +39,9 @@ ForeignFile open_named(const FilePool& files, const Path& path, OpenForeign open
 // `files` holds the model file, and then the state file of each rank.
 ForeignFile open_llmc_files(const FilePool& pool, const std::vector<Path>& files);
 
-// If the file's root is not a dict, it becomes the state's entry "value".
+// Returns the state of a file with this root. A root that is not a dict becomes the entry "value".
+Map state_in(const Value& root);
+
 std::shared_ptr<Contents> contents_of(ForeignFile file, CheckpointInfo info);
 
 }  // namespace ckpt::internal

@@ -180,7 +180,7 @@ ForeignFile open_files_of(FileSystem& fs, const ForeignItem& item) {
   // The first entry is the checkpoint's state. Those of other ranks become parts of it, and the rest are
   // checked.
   ForeignFile whole = open(item.names[0]);
-  Map root = entries_in(whole.root) ? *entries_in(whole.root) : Map{{"value", whole.root}};
+  Map root = state_in(whole.root);
   for (std::size_t next = 1; next < item.names.size(); ++next) {
     const Value state = whole.absorb(open(item.names[next]));
     if (const auto rank = item.ranks[next]) root.set(fmt::format("rank_{}", *rank), state);

@@ -137,7 +137,7 @@ class FolderReader {
     const Value state = whole_.absorb(parse_dcp(open));
     has_weights_ |= !is_companion(inside.native());
     if (!is_part(inside)) return;
-    for (const auto& [key, value] : entries_in(state) ? *entries_in(state) : Map{{"value", state}})
+    for (const auto& [key, value] : state_in(state))
       root_.set(root_.find(key) ? Key(inside / to_string(key)) : key, value);
   }
 

@@ -62,7 +62,7 @@ struct ForeignItem {
   std::optional<std::int64_t> planned_steps{};
   ErrorCode problem_code = ErrorCode::damaged;
 
-  bool is_llmc() const { return name_layout && name_layout->tool == llmc_tool; }
+  bool is_llmc() const { return internal::is_llmc(name_layout); }
   // Whether it is one folder, with no file beside that.
   bool is_folder() const { return folder_layout && names.size() == 1; }
 

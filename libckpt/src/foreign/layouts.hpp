@@ -51,5 +51,6 @@ struct NameLayout {
 std::span<const NameLayout> name_layouts();
 
 inline constexpr std::string_view llmc_tool = "llm.c";
+inline bool is_llmc(const NameLayout* layout) { return layout && layout->tool == llmc_tool; }
 
 }  // namespace ckpt::internal

@@ -33,8 +33,7 @@ std::optional<std::string> pattern_option(const Context& context, const Series& 
   const EntryType type = series.items[0]->is_folder() ? EntryType::folder : EntryType::file;
   for (const std::string& name : context.fs->list(context.directory)) {
     const auto found = recognize_name(name, type), matched = recognize_by_pattern(name, type, *pattern);
-    const bool belongs =
-        found && found->series == series.name && !(found->layout && found->layout->tool == llmc_tool);
+    const bool belongs = found && found->series == series.name && !is_llmc(found->layout);
     if (belongs ? !matched || matched->step != found->step : matched.has_value()) return std::nullopt;
   }
   return "--pattern " + quoted_for_shell(*pattern);

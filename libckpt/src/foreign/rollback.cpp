@@ -75,13 +75,14 @@ void set_aside(const ForeignRun& run, RollbackRecord record, const std::vector<R
   for (const Redirection& it : redirections) record.pointers[it.pointer.name] = it.pointer.text;
   const std::vector<RollbackRecord> earlier = run.rollbacks();
   std::int64_t number = earlier.empty() ? 0 : parse_count(earlier.back().folder.filename().native());
+  const Path home = run.home().directory;
   do {
-    record.folder = run.home().directory / rollbacks_folder_name / fmt::format("{:06}", ++number);
+    record.folder = home / rollbacks_folder_name / fmt::format("{:06}", ++number);
   } while (run.context.fs->status(record.folder));
   const auto device_of = [&](const Path& path) {
     return run.context.fs->status(path).value_or(FileStatus{}).device;
   };
-  if (const Path home = run.home().directory; device_of(home) != device_of(run.context.directory)) {
+  if (device_of(home) != device_of(run.context.directory)) {
     fail(ErrorCode::unsupported,
          "{} is a mount of its own, so nothing can be set aside in {}; move the later checkpoints away "
          "yourself",

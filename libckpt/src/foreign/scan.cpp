@@ -142,9 +142,9 @@ std::vector<NamedItem> group_entries(const ForeignRun& run, const Path& folder) 
   std::vector<std::size_t> unsigned_folders;
   for (const auto& [key, entries] : groups) {
     const SeriesName& read = entries[0].read;
-    const bool is_llmc = read.layout && read.layout->tool == llmc_tool;
-    ForeignItem item = unexamined_item(run.context.directory, folder,
-                                       is_llmc ? fmt::format("model_{:08}.bin", read.step) : entries[0].name);
+    ForeignItem item =
+        unexamined_item(run.context.directory, folder,
+                        is_llmc(read.layout) ? fmt::format("model_{:08}.bin", read.step) : entries[0].name);
     item.name_layout = read.layout;
     item.info.series = read.series;
     item.names.clear();
@@ -152,7 +152,7 @@ std::vector<NamedItem> group_entries(const ForeignRun& run, const Path& folder) 
     for (const NamedEntry& entry : entries) {
       item.names.push_back(entry.name);
       item.ranks.push_back(entry.read.rank);
-      if (entry.read.rank && !is_llmc) item.parts.insert(fmt::format("rank {}", *entry.read.rank));
+      if (entry.read.rank && !item.is_llmc()) item.parts.insert(fmt::format("rank {}", *entry.read.rank));
       // kohya may have deleted the weights and kept the folder, or the other way round.
       if (entry.type == EntryType::file && read.layout && read.layout->contents)
         item.parts.insert("its file of weights");
