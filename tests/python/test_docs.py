@@ -2,31 +2,32 @@
 
 import os
 import re
-import shutil
-import subprocess
 import sys
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support import EXAMPLE, FIXED_TEXT, HERE, first_line_of, run_ckpt, steps_in
+from manual import (
+    BUCKET,
+    BUILDS,
+    DEV_TASK,
+    FRAMEWORKS,
+    PAGES,
+    ROOT,
+    commands_in,
+    commands_like,
+    run_commands,
+    runnable_in,
+    snippets,
+)
+from support import EXAMPLE, FIXED_TEXT, first_line_of, run_ckpt, steps_in
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ckpt
 
-ROOT = HERE.parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-# A test can't run these: they need root, or take from minutes to an hour. Each is checked in another way.
-APT_GET = re.compile(r"apt-get install (.*)")
-DEV_TASK = re.compile(r"\./dev (?!exec )(\w+)(.*)")
-
-BUILDS = re.compile(r"^(pip install|cmake) ", re.M)
-FRAMEWORKS = re.compile("lightning|huggingface")
-BUCKET = "s3://lab/"
-# test_loops.py runs these, and stops and resumes them.
-RECIPES = re.findall(r"^```python\n(.*?)^```$", (ROOT / "docs/loops.md").read_text(), re.M | re.S)
+# test_recipes.py and test_loops.py run the first two pages' snippets. The third shows only signatures.
+ELSEWHERE = "".join(it.read_text() for it in PAGES if it.stem in ("recipes", "loops", "python-api"))
 
 # This stands in for ./dev exec, which would build first.
 DEV = """#!/bin/sh
@@ -40,78 +41,6 @@ with ckpt.Manager("runs/gpt") as manager:
 """
 
 
-# Debian's package for each library that cmake/dependencies.cmake looks for.
-DEBIAN_PACKAGES = {
-    "Boost": "libboost-filesystem-dev",
-    "CLI11": "libcli11-dev",
-    "Threads": "g++",
-    "TOMLPP_INCLUDE_DIR": "libtomlplusplus-dev",
-    "XXHASH_INCLUDE_DIR": "libxxhash-dev",
-    "ZLIB": "zlib1g-dev",
-    "ZSTD_INCLUDE_DIR": "libzstd-dev",
-    "ZSTD_LIBRARY": "libzstd-dev",
-    "fmt": "libfmt-dev",
-    "nlohmann_json": "nlohmann-json3-dev",
-}
-
-
-def marks_for(code):
-    if FRAMEWORKS.search(code):
-        return [pytest.mark.frameworks]
-    if "torchrun " in code:
-        return [pytest.mark.slow, pytest.mark.torchrun]
-    return [pytest.mark.slow] if BUILDS.search(code) or BUCKET in code else []
-
-
-def snippets(*languages, where=lambda code: True):
-    found = [
-        pytest.param(code, id=f"{page.stem}-{number}", marks=marks_for(code))
-        for page in PAGES
-        for number, (language, code) in enumerate(
-            re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.M | re.S)
-        )
-        if language in languages and where(code)
-    ]
-    assert found, f"the manual has no such snippet in {languages}"
-    return found
-
-
-def commands_in(code):
-    """Gives a shell snippet's commands, one for each line and without comments."""
-    lines = re.findall(r"^\$ (.*)", code, re.M) or code.replace("\\\n", "").splitlines()
-    return [re.sub(r" +# .*", "", it) for it in lines]
-
-
-def runnable_in(code):
-    return [it for it in commands_in(code) if not APT_GET.match(it) and not DEV_TASK.match(it)]
-
-
-def commands_like(pattern):
-    """Gives the manual's commands that match, each as the groups of the pattern."""
-    commands = [it for snippet in snippets("sh", "console") for it in commands_in(*snippet.values)]
-    found = [match.groups() for match in map(pattern.match, commands) if match]
-    assert found, f"the manual has no command like {pattern.pattern}"
-    return found
-
-
-def run_commands(commands, **environment):
-    """Returns all that they print. Every command must succeed, also in a pipe, before && or in $(...)."""
-    assert commands
-    lines = [part for it in commands for part in it.split(" && ")]
-    script = "\n".join(["set -Eeo pipefail", "trap 'kill $$' ERR", *lines])
-    outcome = subprocess.run(
-        ["bash", "-c", script],
-        env=os.environ | {name: str(it) for name, it in environment.items()},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
-        check=False,
-    )
-    assert outcome.returncode == 0, outcome.stdout
-    return outcome.stdout
-
-
 def words_in(text):
     """Leaves out numbers and units, which depend on the machine and on the text that was trained on."""
     return re.findall(r"\b(?![KMG]iB)[A-Za-z]+\b", text)
@@ -119,7 +48,7 @@ def words_in(text):
 
 def test_every_snippet_is_of_a_kind_that_is_checked():
     languages = {it for page in PAGES for it in re.findall(r"^```(\w+)$", page.read_text(), re.M)}
-    assert languages == {"cmake", "console", "cpp", "crontab", "python", "sh", "text", "toml"}
+    assert languages <= {"cmake", "console", "cpp", "crontab", "python", "sh", "text", "toml", "yaml"}
 
 
 def test_links_lead_somewhere():
@@ -162,7 +91,11 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("code", snippets("sh", where=lambda it: runnable_in(it) and not BUILDS.search(it)))
+def is_plain(code):
+    return runnable_in(code) and not BUILDS.search(code) and code not in ELSEWHERE
+
+
+@pytest.mark.parametrize("code", snippets("sh", where=is_plain))
 def test_commands(folder, code, request):
     commands = runnable_in(with_own_bucket(code, request))
     endless = [it for it in commands if "--follow" in it]
@@ -175,41 +108,6 @@ def test_commands(folder, code, request):
 def test_a_terminal_session_prints_the_words_that_it_shows(folder, code):
     shown = re.sub(r"(?m)^\$ .*", "", code)
     assert words_in(run_commands(commands_in(code))) == words_in(shown)
-
-
-@pytest.mark.parametrize("code", snippets("sh", where=BUILDS.search))
-def test_installing_gives_a_command_that_works(tmp_path, monkeypatch, code):
-    source, home = tmp_path / "source", tmp_path / "home"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "runs"))
-    monkeypatch.chdir(source)
-    # The build takes less than half as long without optimisation.
-    (tmp_path / "quick.cmake").write_text('set(CMAKE_CXX_FLAGS_RELEASE -O0 CACHE STRING "")')
-    run_commands(
-        runnable_in(code),
-        HOME=home,
-        CMAKE_GENERATOR="Ninja",
-        CMAKE_TOOLCHAIN_FILE=tmp_path / "quick.cmake",
-        # pip downloads nothing, and builds with the installed tools. It reads the last setting inverted.
-        PIP_TARGET=home / ".local",
-        PIP_NO_INDEX=1,
-        PIP_NO_DEPS=1,
-        PIP_NO_BUILD_ISOLATION=0,
-    )
-    ckpt.save("run", {"count": 1}, step=1)
-    assert "1 checkpoint whole" in run_commands(["~/.local/bin/ckpt verify run"], HOME=home)
-    if "pip " in code:
-        script = "import ckpt; print(ckpt.__file__, ckpt.load('run'))"
-        printed = run_commands([f'{sys.executable} -c "{script}"'], PYTHONPATH=home / ".local")
-        assert printed == f"{home}/.local/ckpt/__init__.py {{'count': 1}}\n"
-    else:
-        assert list(source.glob("dist/libckpt-*.tar.gz"))
-
-
-def test_apt_get_installs_every_library_that_the_build_needs():
-    needed = re.findall(r"find_\w+\((\w+) .*REQUIRED", (ROOT / "cmake/dependencies.cmake").read_text())
-    assert set(needed) == DEBIAN_PACKAGES.keys()
-    for (packages,) in commands_like(APT_GET):
-        assert set(packages.split()) >= set(DEBIAN_PACKAGES.values())
 
 
 @pytest.mark.parametrize(("task", "arguments"), commands_like(DEV_TASK))
@@ -238,14 +136,7 @@ def test_policies(folder, code):
     assert len(ckpt.Store("runs/gpt").policy()) == code.count(" = ")
 
 
-@pytest.mark.parametrize("code", snippets("cmake"))
-def test_cmake_lines_are_those_that_the_install_test_builds(code):
-    project = (ROOT / "tests/install/project/CMakeLists.txt").read_text()
-    lines = code.replace(" URL", " ${CKPT_URL}").replace("(trainer ", "(with_torch ").splitlines()
-    assert lines and set(lines) <= {it.strip() for it in project.splitlines()}
-
-
-@pytest.mark.parametrize("code", snippets("python", where=lambda it: it not in RECIPES))
+@pytest.mark.parametrize("code", snippets("python", where=lambda it: it not in ELSEWHERE))
 def test_python(tmp_path, monkeypatch, code, request):
     code = with_own_bucket(code, request)
     monkeypatch.chdir(tmp_path)
