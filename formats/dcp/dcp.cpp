@@ -52,9 +52,10 @@ class JoinedTensor final : public ByteSource {
              const ForeignFile parsed = open_extent(file, shard.extent);
              const auto* saved = parsed.root.get_if<SavedTensor>();
              if (!saved)
-               fail(ErrorCode::unsupported, "a shard is {}, and no plain tensor", describe(parsed.root));
+               fail(ErrorCode::unsupported, "a shard is {}, not a plain tensor", describe(parsed.root));
              if (saved->dtype != tensor_.dtype || saved->shape != shard.shape)
-               fail(ErrorCode::damaged, "a shard is {}, unlike in {}", describe(*saved), dcp_metadata_name);
+               fail(ErrorCode::damaged, "a shard is {}, which does not match {}", describe(*saved),
+                    dcp_metadata_name);
              return parsed.tensor(*saved);
            });
   }

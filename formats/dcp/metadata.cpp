@@ -161,7 +161,7 @@ class MetadataParser {
     const PickleNode& info = *place.mapped();
     if (const PickleNode* steps = find_attribute(info, "transform_descriptors");
         steps && !steps->items.empty())
-      fail(ErrorCode::unsupported, "it was saved through the extension {}",
+      fail(ErrorCode::unsupported, "it was saved through the extension {}, which can't be read",
            describe(steps->items[0]->scalar));
     const std::string& file = text_in(attribute(info, "relative_path"));
     if (!is_plain_name(file))

@@ -34,7 +34,7 @@ struct DcpItem {
   std::string name{};
   std::vector<Key> path{};  // An integer is a position in a list.
   std::optional<DcpTensor> tensor{};
-  DcpExtent extent{};  // This is for a value that is no tensor.
+  DcpExtent extent{};  // This is for a value that is not a tensor.
 };
 
 struct DcpMetadata {

@@ -18,6 +18,11 @@ inline constexpr std::string_view metrics_name = "metrics.json";
 inline constexpr std::string_view index_name = "rank-00000.index";
 std::string data_name(int rank);
 
+// Whether a checkpoint with this metadata is good, provided that its files are whole.
+inline bool is_finite_and_trusted(const Metadata& metadata) {
+  return metadata.finite && metadata.suspect.empty();
+}
+
 // Whether the checkpoint holds all that a run needs to go on exactly.
 bool is_resume_point(const Metadata& metadata);
 
@@ -51,8 +56,8 @@ struct Manifest {
   const FileEntry* file(std::string_view name) const;
 };
 
-// Records which store and host created a folder. It is the first file written and the last one deleted, so
-// even an incomplete folder can be traced to its owner.
+// Records which store and host created a folder. It is written before any data and deleted after it, so even
+// an incomplete folder can be traced to its owner.
 struct Origin {
   Identity identity;
   std::string host;

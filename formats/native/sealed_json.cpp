@@ -49,7 +49,7 @@ void check_limits(std::string_view text, ErrorCode code) {
 }
 
 void check_support(const Json& json, std::string_view format) {
-  if (json.at("format") != format) fail(ErrorCode::damaged, "it is no {} file", format);
+  if (json.at("format") != format) fail(ErrorCode::damaged, "it is not a {} file", format);
   if (json.at("version") != format_version) {
     fail(ErrorCode::unsupported, "it has format version {}; use a newer libckpt",
          dump(json.at("version"), -1));

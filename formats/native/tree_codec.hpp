@@ -25,7 +25,8 @@ struct ContainerHead {
   std::size_t size;
 };
 
-// These write and read a packed node's bytes item by item. write_tree() writes what is no container.
+// These write and read a packed node's bytes item by item. write_tree() writes the items that are not
+// containers.
 void write_head(WireWriter& writer, ContainerHead head);
 std::optional<ContainerHead> read_head(WireReader& reader);  // reads nothing if no container follows
 Value read_plain(WireReader& reader);

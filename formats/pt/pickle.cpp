@@ -53,7 +53,7 @@ class PickleMachine {
   Pickle run() && {
     for (Op op = next_op(); op != Op::stop; op = next_op()) {
       if (!push_scalar(op) && !build_container(op) && !build_object(op) && !use_stack_or_memo(op))
-        fail(ErrorCode::damaged, "the opcode {:#04x} is of no protocol from 1 to 5", static_cast<int>(op));
+        fail(ErrorCode::damaged, "the opcode {:#04x} is not supported", static_cast<int>(op));
       if (stack_.size() + marks_.size() + memo_.size() + pickle_.nodes.size() + links_ >
           limits::pickle_objects)
         fail(ErrorCode::unsupported, "it has over {} objects", limits::pickle_objects);
@@ -160,7 +160,7 @@ class PickleMachine {
   bool add_items(const Nodes& items) {
     PickleNode& target = *top();
     if (target.kind != NodeKind::list && target.kind != NodeKind::set && target.kind != NodeKind::call)
-      fail(ErrorCode::damaged, "items are added to what is no list");
+      fail(ErrorCode::damaged, "items are added to something that is not a list");
     target.items.insert(target.items.end(), items.begin(), items.end());
     return true;
   }
@@ -168,7 +168,7 @@ class PickleMachine {
   bool add_entries(const Nodes& entries) {
     PickleNode& target = *top();
     if (entries.size() % 2 != 0 || (target.kind != NodeKind::dict && target.kind != NodeKind::call))
-      fail(ErrorCode::damaged, "entries are added to what is no dict");
+      fail(ErrorCode::damaged, "entries are added to something that is not a dict");
     target.entries.insert(target.entries.end(), entries.begin(), entries.end());
     return true;
   }

@@ -146,7 +146,8 @@ ForeignFile parse_pt(const Source& source) try {
   constexpr std::size_t shown = 8;
   const auto end = std::next(unknown.begin(), static_cast<std::ptrdiff_t>(std::min(unknown.size(), shown)));
   file.warnings.push_back(
-      fmt::format("nothing in a pickle is run, so these stand as placeholders with their data: {}{}",
+      fmt::format("nothing in a pickle is run, so these classes and functions are read as placeholders that "
+                  "keep their data: {}{}",
                   fmt::join(unknown.begin(), end, ", "), unknown.size() > shown ? ", ..." : ""));
   return file;
 } catch (const Error& error) {

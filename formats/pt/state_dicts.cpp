@@ -23,7 +23,7 @@ const Map* archive_of(const Value& value) { return attributes_of(value, "__torch
 
 const Map& inner_archive(const Map& archive, std::string_view key) {
   const Map* inner = archive_of(archive.at(std::string(key)));
-  if (!inner) fail(ErrorCode::mismatch, "{} is no archive", key);
+  if (!inner) fail(ErrorCode::mismatch, "{} is not an archive", key);
   return *inner;
 }
 

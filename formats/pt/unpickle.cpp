@@ -162,7 +162,7 @@ Value dict_of(List pairs) {
   Map map;
   for (const Value& pair : pairs) {
     const List& items = sequence_of(pair);
-    if (items.size() != 2) fail(ErrorCode::mismatch, "{} is no pair", describe(pair));
+    if (items.size() != 2) fail(ErrorCode::mismatch, "{} is not a pair", describe(pair));
     if (const auto* text = items[0].get_if<std::string>()) {
       map.set(*text, items[1]);
     } else if (const auto* number = items[0].get_if<std::int64_t>()) {
@@ -192,7 +192,7 @@ Shape shape_of(const Value& value) {
 
 const Value& untagged(const Value& value, std::string_view tag) {
   const auto& tagged = value.as<Tagged>();
-  if (tagged.tag() != tag) fail(ErrorCode::mismatch, "{} is no {}", describe(value), tag);
+  if (tagged.tag() != tag) fail(ErrorCode::mismatch, "{} is not a {}", describe(value), tag);
   return tagged.value();
 }
 

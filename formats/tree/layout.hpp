@@ -27,7 +27,7 @@ bool is_row_major(const TensorView& view);
 
 // How a tensor's elements lie in memory, whatever the order of its dimensions.
 struct Spacing {
-  std::int64_t row = 1;          // So many elements follow each other without a gap.
+  std::int64_t row = 1;          // The number of elements that follow each other without a gap.
   std::int64_t largest_gap = 0;  // in elements
 };
 Spacing spacing_of(const Shape& shape, const Shape& strides);
@@ -56,7 +56,8 @@ struct Block {
 void for_each_block(const TensorView& view, std::int64_t first, std::int64_t count,
                     const std::function<void(const Block&)>& visit);
 
-// Halves a block along its widest dimension, until no part is too wide. A single element must never be.
+// Halves a block along its widest dimension, until no part is too wide. `is_too_wide` must be false for a
+// single element.
 void split_block(const Block& block, const std::function<bool(const Block&)>& is_too_wide,
                  const std::function<void(const Block&)>& visit);
 

@@ -35,7 +35,7 @@ TEST_CASE("a trainer whose directory is emptied warns, and has its policy again"
     if (!entry.path().filename().native().starts_with('.')) fs::remove_all(entry);
   }
   trainer.train_to(7);
-  CHECK_THAT(trainer.warnings.text(), ContainsSubstring("were removed under its trainer"));
+  CHECK_THAT(trainer.warnings.text(), ContainsSubstring("were removed while the trainer was running"));
   CHECK(Store(temp.path).policy().keep_last == 2);
   CHECK(live_steps(temp.path) == Steps{6, 7});
 }

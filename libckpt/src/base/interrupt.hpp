@@ -1,6 +1,6 @@
 #pragma once
 
-// Python acts on Ctrl-C only when it gets control back, so a wait that may take minutes has to ask for it.
+// Python acts on Ctrl-C only when it gets control back, so a wait that may take minutes has to poll for it.
 namespace ckpt::internal {
 
 // Sets, for the whole process, the function that throws if the user has interrupted the program.

@@ -21,7 +21,8 @@ std::size_t worker_count(int wanted) {
   return std::min(allowed_cores(), std::clamp<std::size_t>(share, 2, 32));
 }
 
-// A thread is moved when its core is taken from it, and stays where it is when it gets that core back.
+// Removing the core from the thread's affinity mask makes the kernel migrate the thread. Restoring the mask
+// does not move it back.
 void CoreInUse::move_away(pthread_t thread) const {
   cpu_set_t all;
   if (core_ < 0 || sched_getaffinity(0, sizeof all, &all) != 0) return;

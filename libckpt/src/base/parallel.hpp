@@ -12,8 +12,9 @@ namespace ckpt::internal {
 // share in, but at most 32, which are enough to saturate the memory.
 std::size_t worker_count(int wanted = 0);
 
-// In a virtual machine, the kernel tends to start a thread on its maker's core although others are idle, and
-// parts the two only milliseconds later. This object is made by the maker, and parts them at once.
+// In a virtual machine, the kernel tends to start a new thread on its creator's core although others are
+// idle, and migrates it only milliseconds later. The creator constructs this object, and move_away() moves
+// the new thread to another core at once.
 class CoreInUse {
  public:
   void move_away(pthread_t thread = pthread_self()) const;

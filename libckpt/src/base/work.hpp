@@ -10,7 +10,7 @@ namespace ckpt::internal {
 struct WorkCounts {
   std::atomic<std::int64_t> disk = 0;
   std::atomic<std::int64_t> mirror = 0;
-  std::atomic<std::int64_t> dropped_batches = 0;  // A loader that passes a window finishes no step meanwhile.
+  std::atomic<std::int64_t> dropped_batches = 0;  // No step finishes while a loader skips a window.
 };
 
 WorkCounts& work_counts();

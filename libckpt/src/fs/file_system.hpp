@@ -39,7 +39,7 @@ struct FileStatus {
   std::uint64_t size = 0;
   std::uint64_t links = 1;
   bool is_symlink = false;
-  Timestamp modified{};  // Only other tools' checkpoints are dated by this.
+  Timestamp modified{};  // Our own checkpoints are dated by their manifests, not by this.
   std::uint64_t inode = 0;
   std::uint64_t device = 0;
 };
@@ -84,9 +84,9 @@ class ReadableFile {
   // Drops the file from the page cache, so that the next reads come from the disk.
   virtual void evict() {}
 
-  // The other two may be called only if the first returns true. A read past the cache needs an offset, an
-  // address and a size that are multiples of `direct_alignment`. It returns 0 instead of throwing, and an
-  // ordinary read then tells whether the file is at fault.
+  // is_cached() and read_past_cache() may be called only if can_bypass_cache() returns true. A read past the
+  // cache needs an offset, an address and a size that are multiples of `direct_alignment`. It returns 0
+  // instead of throwing, and an ordinary read then tells whether the file is at fault.
   virtual bool can_bypass_cache() { return false; }
   virtual bool is_cached(std::uint64_t /*offset*/) { return false; }
   virtual std::size_t read_past_cache(std::uint64_t /*offset*/, std::span<std::byte> /*buffer*/) { return 0; }

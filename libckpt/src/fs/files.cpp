@@ -59,7 +59,8 @@ Source open_source(FileSystem& fs, const Path& path) { return std::make_shared<F
 void write_all(WritableFile& file, ByteSpan bytes) {
   while (!bytes.empty()) {
     const std::size_t written = retry_if_interrupted([&] { return file.write_some(bytes); });
-    if (written == 0) fail(ErrorCode::io, "the file system takes no more bytes and gives no reason");
+    if (written == 0)
+      fail(ErrorCode::io, "the file system accepted no bytes of a write, and reported no error");
     bytes = bytes.subspan(written);
   }
 }

@@ -44,7 +44,7 @@ std::string user_in(const Path& path) { return path.begin()->native().substr(1);
 
 [[noreturn]] void refuse_url(const Path& path, std::string_view problem) {
   fail(ErrorCode::invalid_argument,
-       "{} {}, and only a local path will do here; give a path on a disk or a mount",
+       "{} {}, but a local path is needed here; give a path on a disk or a mount",
        is_url(path) ? url_text(path) : path.native(), problem);
 }
 

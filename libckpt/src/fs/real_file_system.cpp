@@ -74,7 +74,7 @@ class RealWritableFile final : public WritableFile {
                     POSIX_FADV_DONTNEED);
   }
 
-  void give_away() { give_to_directory_owner(file_, path_); }
+  void give_to_owner() { give_to_directory_owner(file_, path_); }
   void copy_access_from(const Path& model) override { copy_access(model, file_); }
 
   void sync() override { check(::fsync(file_.number()) == 0, "sync", path_); }
@@ -150,7 +150,7 @@ class RealFileSystem final : public FileSystem {
  public:
   std::unique_ptr<WritableFile> create(const Path& path) override {
     auto file = std::make_unique<RealWritableFile>(path);
-    file->give_away();
+    file->give_to_owner();
     return file;
   }
 

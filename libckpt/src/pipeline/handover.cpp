@@ -5,7 +5,7 @@
 namespace ckpt::internal {
 
 void Handover::run(const std::function<void()>& task) {
-  if (std::this_thread::get_id() == maker_) return task();
+  if (std::this_thread::get_id() == creator_) return task();
   std::unique_lock guard(mutex_);
   task_ = std::packaged_task<void()>(task);
   std::future<void> done = task_.get_future();

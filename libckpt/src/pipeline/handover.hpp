@@ -8,20 +8,21 @@
 
 namespace ckpt::internal {
 
-// Lets a background thread run tasks on the thread that made this object. A Device may be called only from
-// the training thread, also while another thread writes what it copies.
+// Lets a background thread run tasks on the thread that created this object. The thread that writes a
+// checkpoint needs this, because only the training thread may call a Device.
 //
-// Invariant: the maker stays in serve() until the other thread has called end(), and no run() follows that.
+// Invariant: the creating thread stays in serve() until the other thread has called end(), and no run()
+// follows that.
 class Handover {
  public:
-  // Returns once `task` has run, and throws what it threw. The maker may call it too.
+  // Returns once `task` has run, and throws what it threw. The creating thread may call it too.
   void run(const std::function<void()>& task);
   void end();
 
   void serve();
 
  private:
-  std::thread::id maker_ = std::this_thread::get_id();
+  std::thread::id creator_ = std::this_thread::get_id();
   std::mutex mutex_;  // Guards the fields below.
   std::condition_variable changed_;
   std::packaged_task<void()> task_;

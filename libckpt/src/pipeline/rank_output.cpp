@@ -84,7 +84,7 @@ MergedOutputs::MergedOutputs(const List& outputs) {
   for (const Value& output : outputs) add(output.as<Map>());
   if (written.files.size() > limits::files ||
       written.tensors.size() + written.stale.size() > limits::tensors) {
-    fail(ErrorCode::invalid_argument, "{} ranks with {} tensors are more than a checkpoint can hold",
+    fail(ErrorCode::invalid_argument, "{} data files with {} tensors are more than a checkpoint can hold",
          written.files.size(), written.tensors.size());
   }
   std::string_view current = "the data";

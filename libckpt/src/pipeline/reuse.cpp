@@ -49,8 +49,8 @@ void check_linked_file(FileSystem& fs, const Path& path, std::uint64_t size,
 }
 
 // Returns the file's last check, counting one more link, or nothing if it is due for another.
-std::optional<FileCheck> standing_check(const EarlierSave& earlier, std::size_t file,
-                                        const FileStatus& status) {
+std::optional<FileCheck> recent_check(const EarlierSave& earlier, std::size_t file,
+                                      const FileStatus& status) {
   const auto found = earlier.written.checks.find(file);
   if (earlier.is_copied || found == earlier.written.checks.end()) return std::nullopt;
   FileCheck check = found->second;
@@ -123,7 +123,7 @@ void Reuse::link_files(FileSystem& fs, EarlierSave& earlier, const std::function
       if (const auto status = fs.status(source); !status || status->is_symlink) continue;
       earlier.is_copied ? copy_file(fs, source, path) : fs.link(source, path);
       const FileStatus linked = fs.status(path).value_or(FileStatus{});
-      const std::optional<FileCheck> check = standing_check(earlier, file, linked);
+      const std::optional<FileCheck> check = recent_check(earlier, file, linked);
       if (!check) check_linked_file(fs, path, files[file].size, tensors_in(earlier.written, file, false));
       now.checks[now.files.size()] = check.value_or(FileCheck{steady_seconds(), linked.modified});
     } catch (const Error& error) {

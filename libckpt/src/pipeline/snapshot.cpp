@@ -139,7 +139,9 @@ Snapshot::Snapshot(Map live_state, const Value& run_config, Partition own_partit
   Ties ties(*this, count);
   std::unordered_set<std::string> taken_names;
   const auto number_tensor = [&](const std::string& path, Value& leaf) {
-    if (leaf.get_if<SavedTensor>()) fail(ErrorCode::invalid_argument, "{}: load it before you save it", path);
+    if (leaf.get_if<SavedTensor>())
+      fail(ErrorCode::invalid_argument,
+           "{} is a SavedTensor, which holds no data; load it before you save it", path);
     auto* view = edit_if<TensorView>(leaf);
     if (!view) return;
     with_context(path, [&] { validate(*view); });

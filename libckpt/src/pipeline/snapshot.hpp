@@ -26,7 +26,8 @@ struct Snapshot {
   void stage(Staging& staging, Transfer& transfer, std::size_t workers);
   // Drops the references to the live tensors, and marks the snapshot as staged. The copy must be complete.
   void release_tensors();
-  // For the writing thread, once it needs the live tensors no more. A second call does nothing.
+  // Lets the training thread go on. The writing thread calls this once it no longer needs the live tensors. A
+  // second call does nothing.
   void release_trainer(Handover& trainer);
 
   // Returns the position of the state's own tensor that `id` is, or is a box of.

@@ -31,10 +31,10 @@ class SnapshotWriter {
   // they are too few to be worth it.
   std::uint64_t stage_part(Snapshot& snapshot, std::uint64_t max_bytes, std::uint64_t spare_bytes);
 
-  // Writes a data file durably. Chunks that are not staged are streamed from the live tensors; with a
-  // `trainer`, that thread copies them, and is released after the last. With
-  // `low_memory`, the write uses few threads and almost no page cache. Tensors that are unchanged since
-  // `earlier` go into more files next to `file`, which are hard links where possible.
+  // Writes a data file durably. Chunks that are not staged are streamed from the live tensors. If `trainer`
+  // is given, the training thread copies them, and is released after the last one. With `low_memory`, the
+  // write uses few threads and almost no page cache. Tensors that are unchanged since `earlier` go into more
+  // files next to `file`, which are hard links where possible.
   Written write(Snapshot& snapshot, FileSystem& fs, const Path& file, bool low_memory,
                 EarlierSave* earlier = nullptr, Handover* trainer = nullptr);
 

@@ -88,7 +88,7 @@ void Staging::place(std::span<Slice> slices) {
         offset;
     slices[slice].buffer = slab;
   });
-  // The kernel might not notice a device's writes, so the loan is ended by writes from here.
+  // A device's writes might not cancel MADV_FREE, so the processor writes to each page first.
   if (!std::exchange(is_on_loan_, false) || devices.empty()) return;
   for (HostBuffer& slab : slabs_) {
     if (!slab.is_pinned()) touch_pages({slab.reserve(slab.size(), nullptr), slab.size()});

@@ -14,8 +14,8 @@ namespace {
 constexpr std::size_t least_copied_row = 256;
 constexpr std::size_t least_skipped_gap = 4096;
 
-// Each box becomes a piece and fills at least a third of a buffer. This leaves most of the format's limit on
-// pieces to those.
+// Each box becomes a piece and fills at least a third of a buffer. So a tensor of up to this size stays well
+// within the format's limit on pieces.
 constexpr std::uint64_t largest_split_tensor = limits::pieces_per_tensor * buffer_bytes / 4;
 
 void for_each_block(const Slice& slice, const std::function<void(const Block&)>& visit) {
@@ -92,7 +92,7 @@ void copy_strided_on_host(const Slice& slice, Direction direction) {
 }
 
 void copy_strided_on_device(const Slice& slice, Direction direction, HostBuffer& bounce) {
-  // A restore moves a block with gaps both ways, so for it any gap is too much.
+  // A restore has to read a block's gaps and write them back, so it tries to split any block with gaps.
   const std::uint64_t most_per_element = direction == Direction::out_of_tensor ? 2 : 1;
   const auto is_too_wide = [&](const Block& block) {
     if (bytes_for(slice, block.source_span()) > buffer_bytes) return true;

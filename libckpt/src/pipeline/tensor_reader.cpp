@@ -31,8 +31,8 @@ constexpr std::size_t waiting_threads = 6;
 constexpr std::size_t max_threads = 24;
 constexpr std::size_t max_threads_for_devices = 14;
 
-// A target in another layout is put together on the host, this much at a time. Each time may decode all of
-// the tensor, so smaller parts would be slow.
+// A target in another layout is put together on the host, this much at a time. Each part may need all of the
+// tensor to be decoded, so smaller parts would be slow.
 constexpr std::uint64_t rearranged_bytes = std::uint64_t{256} << 20;
 
 TensorView allocate(const SavedTensor& saved) {
@@ -206,7 +206,8 @@ void TensorReader::read(const TensorReads& reads) {
   check_hashes(plan);
 }
 
-// Each chunk would otherwise move much of the target's memory to the host and back.
+// Assembles a strided device tensor on the host first. Otherwise each chunk would move much of the target's
+// memory to the host and back.
 void TensorReader::read_by_way_of_host(std::size_t id, const TensorView& target) {
   HostBuffer buffer;
   for (const Box& box : compact_boxes(target, rearranged_bytes)) {

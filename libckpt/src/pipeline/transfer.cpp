@@ -52,7 +52,7 @@ bool fits_its_whole(const TensorView& view) {
 
 void validate(const TensorView& view) {
   const auto bytes = checked_byte_size(view.dtype, view.shape);
-  if (!bytes) fail(ErrorCode::invalid_argument, "{} is no possible shape", describe(view));
+  if (!bytes) fail(ErrorCode::invalid_argument, "{} has an invalid shape", describe(view));
   if (!view.strides.empty() && view.strides.size() != view.shape.size()) {
     fail(ErrorCode::invalid_argument, "{} has {} strides", describe(view), view.strides.size());
   }

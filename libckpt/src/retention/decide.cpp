@@ -76,7 +76,7 @@ class Decision {
 
   bool has_settled(const Candidate& it) const { return now_ - it.changed >= settling_time; }
 
-  // A short or missing file proves no damage, because the rest may be on its way here, or on its way
+  // A short or missing file does not prove damage, because the rest may be on its way here, or on its way
   // elsewhere. Even a wrong checksum may come from a copy that sets a file's size before it fills it.
   Reason reason_for_unsound(const Candidate& it) const {
     // With keep_best, any of them may be the best, since its score may be among the files that are missing.

@@ -55,14 +55,14 @@ std::string_view line_problem(std::string_view line) {
       if (character == quote) quote = 0;
     } else if (character == '"' || character == '\'') {
       if (line.substr(at, 3) == std::string(3, character))
-        return "a value takes one line, in one pair of quotes";
+        return "triple quotes are not allowed; write the value on one line, in one pair of quotes";
       if (line.find_first_not_of(" \t", start) != at)
-        return "a quotation mark stands in the middle of a word";
+        return "there is a quotation mark in the middle of a word";
       quote = character;
     } else if (character & 0x80) {
       return "outside quotes only ASCII is allowed; is there a no-break space, or a curly quotation mark?";
     } else if (character == '[' || character == '{' || (character == '.' && !in_value)) {
-      return "settings stand at the top, in no table, and take one value each";
+      return "tables, arrays and dotted names are not allowed; write each setting as name = value";
     }
     if (!quote && character == '=' && !std::exchange(in_value, true)) start = at + 1;
   }

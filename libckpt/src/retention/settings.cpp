@@ -51,21 +51,21 @@ constexpr Setting setting(std::string_view name, std::string_view value_name, st
 
 constexpr std::array settings{
     setting<&Retention::keep_last>("keep_last", "N", "Keep the newest N checkpoints"),
-    setting<&Retention::major_every>("major_every", "N", "Keep every step that divides by N"),
+    setting<&Retention::major_every>("major_every", "N", "Keep every step that is a multiple of N"),
     setting<&Retention::keep_major>("keep_major", "N", "Keep only the newest N majors"),
     setting<&Retention::keep_emergency>("keep_emergency", "N",
-                                        "Keep the newest N emergency snapshots (default 2)"),
+                                        "Keep the newest N emergency checkpoints (default 2)"),
     setting<&Retention::keep_best>("keep_best", "N", "Keep the best N by a metric"),
     setting<&Retention::best_metric>("best_metric", "NAME", "The metric that ranks them (default loss)"),
     setting<&Retention::best_mode>("best_mode", "min|max", "Whether low or high is best (default min)"),
     setting<&Retention::keep_within>("keep_within", "TIME",
                                      "Keep all within this time of the newest, such as 2h"),
     setting<&Retention::keep_abandoned_for>("keep_abandoned_for", "TIME",
-                                            "Keep rolled-back checkpoints this long (default 7d)"),
+                                            "Keep abandoned checkpoints this long (default 7d)"),
     setting<&Retention::max_bytes>("max_bytes", "SIZE",
-                                   "Give up minors to stay under this size, such as 500G"),
+                                   "Delete minors to stay under this size, such as 500G"),
     setting<&Retention::keep_spikes>("keep_spikes", "N",
-                                     "Hold the checkpoint before each of N loss spikes (default 3)"),
+                                     "Keep the checkpoint before each of N loss spikes (default 3)"),
     setting<&Retention::keep_local>("keep_local", "N", "With a mirror, keep only the newest N on this disk"),
 };
 

@@ -16,7 +16,7 @@ namespace {
 
 // Reads the checkpoint again, and throws unless it is committed and readable. The caller holds the store
 // lock, so that no pruner can delete the checkpoint afterwards.
-const Item& still_there(Catalog& catalog, const std::string& name) {
+const Item& reload_committed(Catalog& catalog, const std::string& name) {
   catalog.reload({name});
   const Item* item = catalog.named(name);
   if (!item) fail(ErrorCode::not_found, "{} has just been deleted", name);
@@ -31,8 +31,8 @@ void note_scored(Catalog& catalog, std::int64_t sequence) {
   try {
     catalog.reload_state();
   } catch (const Error& error) {
-    // A damaged state must not stop a trainer. Its prune reports it, and the log keeps what is not noted
-    // here.
+    // A damaged state.json must not stop a trainer. The next prune reports the damage, and the event log
+    // still shows that metrics were recorded.
     if (error.code() != ErrorCode::damaged) throw;
     return;
   }
@@ -52,12 +52,16 @@ void note_scored(Catalog& catalog, std::int64_t sequence) {
 CheckpointInfo set_pinned(Catalog& catalog, const std::string& name, bool pinned) {
   const Lock lock = lock_store(catalog.context());
   rebuild_if_lost(catalog);
-  // A new time of change in an outdated state would hide from a repair the pins that it does not know.
+  // An outdated state is refused: updating its `pins_changed` would make a repair ignore the logged pins that
+  // it lacks.
   const LoggedChanges log = read_pins_and_rollbacks(catalog.context());
   refuse_outdated_state(catalog, log);
-  const Item& item = still_there(catalog, name);
+  const Item& item = reload_committed(catalog, name);
   if (!item.ours)
-    fail(ErrorCode::invalid_state, "{} is not this run's own, so it is never pruned and takes no pin", name);
+    fail(ErrorCode::invalid_state,
+         "{} can't be pinned or unpinned, because it is not this run's own (it may have been copied in or "
+         "renamed); it is never pruned",
+         name);
   // state.json is written even if nothing changes, because this may be the retry of a call whose fsync
   // failed.
   StoreState state = catalog.state();
@@ -81,7 +85,8 @@ CheckpointInfo record_metrics(Catalog& catalog, const std::string& name, const M
   const Context& context = catalog.context();
   if (metrics.contains("")) fail(ErrorCode::invalid_argument, "a metric needs a name");
   const Lock lock = lock_store(context);
-  if (!still_there(catalog, name).metadata()) fail(ErrorCode::damaged, "{} has a damaged manifest", name);
+  if (!reload_committed(catalog, name).metadata())
+    fail(ErrorCode::damaged, "{} has a damaged manifest", name);
   Metrics merged = metrics;
   try {
     merged.merge(read_recorded_metrics(context, name));
@@ -92,7 +97,7 @@ CheckpointInfo record_metrics(Catalog& catalog, const std::string& name, const M
   replace_file(*context.fs, context.directory / name / metrics_name, encode_metrics(merged));
   if (const Item* item = catalog.named(name); item->ours) note_scored(catalog, item->sequence);
   note_event(context, "recorded", name, describe_metrics(metrics));
-  return catalog.info(still_there(catalog, name));
+  return catalog.info(reload_committed(catalog, name));
 }
 
 }  // namespace ckpt::internal

@@ -39,7 +39,9 @@ Retention Backend::set_policy(const Retention& changes, const std::vector<std::s
 
 RollbackTarget Backend::before_spike(bool skips_data) const {
   if (!keeps_events())
-    fail(ErrorCode::unsupported, "{} is another tool's, and has no record of its losses",
+    fail(ErrorCode::unsupported,
+         "{} was written by another tool, so it has no record of loss spikes; name the checkpoint to roll "
+         "back to",
          context.directory.native());
   return (skips_data ? before_window_of_newest_spike : before_newest_spike)(Catalog(context));
 }
@@ -57,7 +59,8 @@ Windows Backend::windows(const std::string& id) const {
 
 std::function<std::vector<Json>()> Backend::events() const {
   if (!keeps_events())
-    fail(ErrorCode::unsupported, "{} is another tool's, and has no events", context.directory.native());
+    fail(ErrorCode::unsupported, "{} was written by another tool, so it has no event log",
+         context.directory.native());
   return [reader = std::make_shared<EventReader>(context)] { return reader->next(); };
 }
 
@@ -75,7 +78,7 @@ Survey Backend::finished_survey(std::chrono::seconds stall_timeout) const {
   return found;
 }
 
-// The mark holds until a trainer starts or saves again.
+// The file `acknowledged` counts only until a trainer starts or saves again.
 bool Backend::is_acknowledged(const RunSummary& run, std::chrono::seconds stall_timeout) const {
   const auto mark = is_url(context.directory)
                         ? std::nullopt

@@ -35,7 +35,7 @@ class Backend {
   virtual CheckpointInfo set_pinned(std::string_view ref, bool pinned) const = 0;
   virtual CheckpointInfo record(std::string_view ref, const Metrics& metrics) const = 0;
 
-  // By default, these go by the files in the context's directory.
+  // By default, these use the files in the context's directory.
   virtual Retention policy() const;
   virtual Retention set_policy(const Retention& changes, const std::vector<std::string>& unset) const;
   virtual RollbackTarget before_spike(bool skips_data) const;
@@ -45,7 +45,7 @@ class Backend {
   // Each call of the result returns the events that are new since the last.
   virtual std::function<std::vector<Json>()> events() const;
 
-  // Returns what a run's directory knows to be only in its mirror, or on the way there.
+  // See Catalog::live_elsewhere().
   virtual std::vector<MirroredCheckpoint> live_elsewhere() const { return {}; }
 
   // Returns the context of the directory that has ckpt.toml and the store lock.

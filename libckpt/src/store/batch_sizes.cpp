@@ -40,7 +40,8 @@ BatchSizes read_batch_sizes(const Context& context) {
     const auto text = read_file(*context.fs, context.directory / sizes_name, limits::json_bytes);
     return text ? parse_batch_sizes(*text) : BatchSizes{};
   } catch (const Error& error) {
-    context.log.warn("{} is passed over: {}", sizes_name, error.what());
+    context.log.warn("{} can't be read, so the micro-batch size from earlier starts is not used: {}",
+                     sizes_name, error.what());
     return {};
   }
 }
@@ -53,7 +54,7 @@ void update_batch_sizes(const Context& context, const std::function<void(BatchSi
     change(sizes);
     if (sizes != before) replace_file(*context.fs, context.directory / sizes_name, encode_batch_sizes(sizes));
   } catch (const Error& error) {
-    context.log.warn("the next start will not know this one's batch size: {}", error.what());
+    context.log.warn("the micro-batch size could not be stored for the next start: {}", error.what());
   }
 }
 

@@ -186,8 +186,8 @@ void Catalog::derive() {
   find_leftovers();
 }
 
-// A trainer clears an unfinished save away before it makes another. So a save's marker in a folder that later
-// checkpoints follow has come with a copy, and proves nothing.
+// A trainer removes an unfinished save before it starts another. So if later checkpoints follow a folder that
+// has a save's marker, the folder was copied during its save, and may well be committed by now.
 void Catalog::find_leftovers() {
   const bool any_committed = has_checkpoints();
   bool is_followed = false;
@@ -196,7 +196,7 @@ void Catalog::find_leftovers() {
     item->unfinished = !entry.is_committed() &&
                        (entry.marker == Marker::deleting || (entry.marker == Marker::saving && !is_followed));
     is_followed |= item->ours && !item->unfinished;
-    // A half-deleted folder is no leftover if nothing committed is left, because its data may be all that
+    // A half-deleted folder is not a leftover if nothing committed is left, because its data may be all that
     // remains of the run.
     item->leftover = item->unfinished && item->is_removable() && !item->pinned &&
                      (any_committed || !entry.has_data || (entry.origin && entry.origin->parent.empty()));

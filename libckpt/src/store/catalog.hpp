@@ -32,7 +32,7 @@ struct Item {
   const std::string& name() const { return entry.name; }
   const Metadata* metadata() const { return entry.manifest ? &entry.manifest->metadata : nullptr; }
   bool is_sound() const { return status == Status::ok; }
-  bool is_good() const { return is_sound() && metadata()->finite && metadata()->suspect.empty(); }
+  bool is_good() const { return is_sound() && is_finite_and_trusted(*metadata()); }
 
   // A checkpoint that a user has renamed or linked in is never removed, because the user means to keep it.
   bool is_removable() const { return ours && !entry.is_symlink && entry.identity()->id == entry.name; }
@@ -89,7 +89,7 @@ class Catalog {
   // Writes state.json. The caller holds the store lock and has reloaded the state under it, so that no other
   // process's change is lost.
   void store_state(StoreState state);
-  // Goes by a state that is not in state.json, for a reader or a dry run.
+  // Uses this state without writing it to state.json, for a reader or a dry run.
   void assume_state(StoreState state);
 
   // Marks a checkpoint as damaged in memory, which works even if state.json can't be written. An empty

@@ -12,7 +12,7 @@
 namespace ckpt::internal {
 namespace {
 
-// Each look is followed by a pause of ten times its length, so that a slow mirror is not kept busy.
+// The pause after each poll is ten times as long as the poll took, so that a slow mirror is not kept busy.
 constexpr double shortest_pause_seconds = 0.1, pause_factor = 10, longest_pause_seconds = 10;
 
 }  // namespace
@@ -60,8 +60,9 @@ bool Follower::is_trainer_gone() {
   return steady_seconds() - *gone_since_ >= wait;
 }
 
-// The log also names the checkpoints that were pruned between two looks, and the listing those that the log
-// lacks. The listing comes first, so whatever it has and the log has yet to name is newer than the rest.
+// Queues the new checkpoints from both the listing and the event log. Only the log names those that were
+// saved and pruned between two polls, and only the listing has those whose event is missing. The listing is
+// read first, so a listed checkpoint that is not logged yet is newer than the logged ones.
 void Follower::look() {
   const double start = steady_seconds();
   was_last_look_ = is_trainer_gone();
@@ -108,7 +109,7 @@ std::optional<Checkpoint> Follower::open_next(std::vector<std::string>& missed) 
         return checkpoint;
       }
       if (is_new && info.status != Status::incomplete)
-        backend_->context.log.warn("{} is passed over, since it is {}: {}", id, name_of(info.status),
+        backend_->context.log.warn("follow() skips {}, because it is {}: {}", id, name_of(info.status),
                                    info.problem);
       if (info.status == Status::incomplete) fail(ErrorCode::not_found, "it is being deleted");
     } catch (const Error& error) {

@@ -15,7 +15,7 @@ namespace ckpt::internal {
 
 // Opens the checkpoints of a run one by one, as its trainer saves them. It never waits.
 //
-// Invariant: the run counts as ended only if its trainer was gone before the last look at its checkpoints, so
+// Invariant: the run counts as ended only if its trainer was gone before its checkpoints were last listed, so
 // the final one is never missed.
 class Follower {
  public:

@@ -20,22 +20,24 @@ constexpr std::string_view ending = ".json";
 constexpr std::uint64_t most_bytes = 64 << 10;
 
 // A command that waits for an answer must be able to read it after the trainer has ended.
-constexpr std::chrono::minutes answers_last{10};
+constexpr std::chrono::minutes answer_lifetime{10};
 
-Path top(const Context& context) { return context.directory / trainer_folder_name; }
+Path trainer_folder(const Context& context) { return context.directory / trainer_folder_name; }
 
-// The other ranks have a folder of their own, so that rank 0's look for orders stays cheap in a large job.
-Path ranks_folder(const Context& context) { return top(context) / "ranks"; }
+// The other ranks have a folder of their own, so that rank 0 lists few files when it polls for orders in a
+// large job.
+Path ranks_folder(const Context& context) { return trainer_folder(context) / "ranks"; }
 
 Path heartbeat_path(const Context& context, std::int64_t rank) {
-  return rank == 0 ? top(context) / "heartbeat.json" : ranks_folder(context) / fmt::format("{}.json", rank);
+  return rank == 0 ? trainer_folder(context) / "heartbeat.json"
+                   : ranks_folder(context) / fmt::format("{}.json", rank);
 }
 
-Path named(const Context& context, std::string_view prefix, const std::string& name) {
-  return top(context) / fmt::format("{}{}{}", prefix, name, ending);
+Path message_path(const Context& context, std::string_view prefix, const std::string& name) {
+  return trainer_folder(context) / fmt::format("{}{}{}", prefix, name, ending);
 }
 
-void put(const Context& context, const Path& path, const std::string& text) {
+void write_atomically(const Context& context, const Path& path, const std::string& text) {
   FileSystem& fs = *context.fs;
   const Path temporary = fmt::format("{}.{}.tmp", path.native(), random_hex());
   const auto file = fs.create(temporary);
@@ -52,7 +54,7 @@ void put(const Context& context, const Path& path, const std::string& text) {
 }
 
 template <typename Read>
-auto parsed(FileSystem& fs, const Path& path, std::string_view format, Read read) {
+auto read_sealed(FileSystem& fs, const Path& path, std::string_view format, Read read) {
   std::optional<decltype(read(Json()))> result;
   try {
     if (const auto text = read_file(fs, path, most_bytes))
@@ -64,7 +66,7 @@ auto parsed(FileSystem& fs, const Path& path, std::string_view format, Read read
 }
 
 std::optional<Heartbeat> heartbeat_at(FileSystem& fs, const Path& path) {
-  return parsed(fs, path, heartbeat_format, [](const Json& json) {
+  return read_sealed(fs, path, heartbeat_format, [](const Json& json) {
     const auto count = [&](const char* name) { return count_from_json(json.at(name)); };
     return Heartbeat{
         json.at("token"),
@@ -90,7 +92,7 @@ std::vector<std::string> names_in(FileSystem& fs, const Path& folder) {
 }
 
 template <typename Action>
-void unless_it_fails(const Action& action) noexcept {
+void ignoring_errors(const Action& action) noexcept {
   try {
     action();
   } catch (...) {
@@ -115,10 +117,10 @@ void write_heartbeat(const Context& context, const Heartbeat& it) {
                                                    {"idle_ms", it.idle_milliseconds}});
   const Path path = heartbeat_path(context, it.rank);
   if (!context.fs->status(path.parent_path())) {
-    create_directory_if_missing(*context.fs, top(context), Owner::directory);
+    create_directory_if_missing(*context.fs, trainer_folder(context), Owner::directory);
     create_directory_if_missing(*context.fs, path.parent_path(), Owner::directory);
   }
-  put(context, path, text);
+  write_atomically(context, path, text);
 }
 
 std::optional<Heartbeat> read_heartbeat(const Context& context) {
@@ -144,61 +146,65 @@ std::optional<Timestamp> heartbeat_time(const Context& context) {
 
 void clear_heartbeat(const Context& context, std::int64_t rank) noexcept {
   FileSystem& fs = *context.fs;
-  unless_it_fails([&] { remove_file_if_there(fs, heartbeat_path(context, rank)); });
-  unless_it_fails([&] {
+  ignoring_errors([&] { remove_file_if_there(fs, heartbeat_path(context, rank)); });
+  ignoring_errors([&] {
     rank == 0 ? remove_tree(fs, ranks_folder(context)) : fs.remove_directory(ranks_folder(context));
   });
-  unless_it_fails([&] {
-    for (const std::string& name : rank == 0 ? names_in(fs, top(context)) : std::vector<std::string>()) {
-      const auto status = fs.status(top(context) / name);
+  ignoring_errors([&] {
+    for (const std::string& name :
+         rank == 0 ? names_in(fs, trainer_folder(context)) : std::vector<std::string>()) {
+      const auto status = fs.status(trainer_folder(context) / name);
       const bool is_awaited =
-          name.starts_with(answer_prefix) && status && context.now() - status->modified < answers_last;
-      if (!is_awaited) remove_file_if_there(fs, top(context) / name);
+          name.starts_with(answer_prefix) && status && context.now() - status->modified < answer_lifetime;
+      if (!is_awaited) remove_file_if_there(fs, trainer_folder(context) / name);
     }
-    fs.remove_directory(top(context));
+    fs.remove_directory(trainer_folder(context));
   });
 }
 
 Timestamp write_order(const Context& context, const SaveOrder& order) {
-  const Path path = named(context, order_prefix, order.name);
-  put(context, path,
+  const Path path = message_path(context, order_prefix, order.name);
+  write_atomically(
+      context, path,
       seal(order_format, {{"token", order.token}, {"major", order.major}, {"stop", order.stop}}));
   return try_status(*context.fs, path).value_or(FileStatus{}).modified;
 }
 
 std::vector<SaveOrder> read_orders(const Context& context) {
   std::vector<SaveOrder> orders;
-  for (const std::string& file : names_in(*context.fs, top(context))) {
+  for (const std::string& file : names_in(*context.fs, trainer_folder(context))) {
     if (!file.starts_with(order_prefix) || !file.ends_with(ending)) continue;
     const std::string name =
         file.substr(order_prefix.size(), file.size() - order_prefix.size() - ending.size());
-    const auto order = parsed(*context.fs, top(context) / file, order_format, [&](const Json& json) {
-      return SaveOrder{name, json.at("token"), json.at("major"), json.at("stop")};
-    });
+    const auto order =
+        read_sealed(*context.fs, trainer_folder(context) / file, order_format, [&](const Json& json) {
+          return SaveOrder{name, json.at("token"), json.at("major"), json.at("stop")};
+        });
     if (order) orders.push_back(*order);
   }
   return orders;
 }
 
 void write_answer(const Context& context, const std::string& name, const SaveAnswer& answer) {
-  put(context, named(context, answer_prefix, name),
-      seal(answer_format, {{"id", answer.id}, {"error", answer.error}}));
+  write_atomically(context, message_path(context, answer_prefix, name),
+                   seal(answer_format, {{"id", answer.id}, {"error", answer.error}}));
 }
 
-// The folder is listed first, because a mount may go on saying that a file is missing once it has said so.
+// The folder is listed first, because a network mount may cache a failed lookup, and would then hide the
+// answer when it comes.
 std::optional<SaveAnswer> read_answer(const Context& context, const std::string& name) {
-  const Path path = named(context, answer_prefix, name);
-  if (std::ranges::count(names_in(*context.fs, top(context)), path.filename().native()) == 0)
+  const Path path = message_path(context, answer_prefix, name);
+  if (std::ranges::count(names_in(*context.fs, trainer_folder(context)), path.filename().native()) == 0)
     return std::nullopt;
-  return parsed(*context.fs, path, answer_format,
-                [](const Json& json) { return SaveAnswer{json.at("id"), json.at("error")}; });
+  return read_sealed(*context.fs, path, answer_format,
+                     [](const Json& json) { return SaveAnswer{json.at("id"), json.at("error")}; });
 }
 
 void clear_order(const Context& context, const std::string& name) noexcept {
-  unless_it_fails([&] {
+  ignoring_errors([&] {
     for (const std::string_view prefix : {order_prefix, answer_prefix})
-      remove_file_if_there(*context.fs, named(context, prefix, name));
-    context.fs->remove_directory(top(context));  // This fails while the trainer runs.
+      remove_file_if_there(*context.fs, message_path(context, prefix, name));
+    context.fs->remove_directory(trainer_folder(context));  // This fails while the trainer runs.
   });
 }
 

@@ -7,8 +7,8 @@
 
 #include "base/context.hpp"
 
-// The files in a store's .trainer folder, through which a running trainer and other processes hear from each
-// other. Each appears whole. None is synced, because they mean nothing once that trainer is gone.
+// A running trainer and other processes communicate through the files in the store's .trainer folder. Each
+// file is written atomically. None is synced, because they mean nothing once that trainer is gone.
 namespace ckpt::internal {
 
 inline constexpr double usual_heartbeat_seconds = 1;
@@ -28,7 +28,7 @@ struct Heartbeat {
   std::int64_t idle_milliseconds = 0;  // Since `step` or `work` last changed.
 };
 
-// `ckpt save` asks for this.
+// A request from `ckpt save` to the running trainer.
 struct SaveOrder {
   std::string name{};
   std::string token{};  // That of the heartbeat, so that a later trainer does not obey an old order.
@@ -45,7 +45,7 @@ struct SaveAnswer {
 // Makes the folder if it is missing, but never the run's directory.
 void write_heartbeat(const Context& context, const Heartbeat& heartbeat);
 
-// These pass over a file that can't be read. The first returns rank 0's.
+// These skip a file that can't be read. The first returns rank 0's.
 std::optional<Heartbeat> read_heartbeat(const Context& context);
 std::vector<Heartbeat> read_heartbeats(const Context& context);
 

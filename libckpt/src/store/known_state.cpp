@@ -46,7 +46,7 @@ bool KnownState::reload(Catalog& catalog) {
   write_again(catalog);
   note_event(context, "state rebuilt", "", fmt::format("it was {} under its trainer", fault));
   if (fault == "removed") return true;
-  context.log.warn("{} was {} under its trainer, which has written it again",
+  context.log.warn("{} was {} while the trainer was running; the trainer has written it again",
                    (context.directory / state_name).native(), fault);
   return false;
 }

@@ -7,8 +7,8 @@
 
 namespace ckpt::internal {
 
-// What a running trainer knows of state.json. The file may be removed, damaged or replaced by a backup under
-// it, and `ckpt repair` refuses while it runs, so the trainer puts the file right itself.
+// A running trainer's own copy of state.json. The file may be removed, damaged or replaced by a backup while
+// the trainer runs. `ckpt repair` refuses to work then, so the trainer restores the file itself.
 //
 // Invariant: the known state only moves forward, and every pin and rollback in the log up to the place of its
 // reader has been checked against the catalog.
@@ -24,7 +24,7 @@ class KnownState {
   // and warns. Returns whether the file was missing. The caller holds the store lock.
   bool reload(Catalog& catalog);
 
-  // Makes check_state_is_current() again if that may find something new. The caller holds the store lock.
+  // Calls check_state_is_current() again if that may find something new. The caller holds the store lock.
   void check(Catalog& catalog);
 
  private:

@@ -38,7 +38,7 @@ void clear_leftovers(Catalog& catalog) {
       if (!is_gone) continue;
       cleared.push_back(item.name());
       if (!item.leftover) continue;
-      context.log.warn("{} is incomplete, left by a process that was cut short; it has been removed",
+      context.log.warn("{} is incomplete, because a save or a deletion was interrupted; it has been removed",
                        item.name());
       note_event(context, "deleted", item.name(), "left by a writer that is gone");
     } catch (const Error& error) {

@@ -55,7 +55,7 @@ class LivenessJudge {
     if (!exists && silence > longest_silence)
       return ended(fmt::format("no heartbeat from {} for {}", writer_.host.name, format_duration(silence)));
     const auto idle = context_.now() - *beat_time + std::chrono::milliseconds(beat->idle_milliseconds);
-    Liveness alive = at_work(
+    Liveness alive = running_or_stalled(
         idle > stall_timeout_ || silence > longest_silence,
         fmt::format("no progress for {}", format_duration(std::chrono::floor<std::chrono::seconds>(idle))));
     if (beat->has_stepped) alive.step = std::max(beat->step, alive.step.value_or(0));
@@ -96,8 +96,9 @@ class LivenessJudge {
            !is_logged(events, "run: stopped");
   }
 
-  // Release 0.1.0 tells of a requested stop only in the log. `ckpt run` asks a trainer that hangs to stop
-  // too.
+  // Decides whether a trainer that is gone was stopped or has crashed. The check for a hang comes first,
+  // because `ckpt run` also asks a hanging trainer to stop. Release 0.1.0 records a requested stop only in
+  // the log.
   Liveness ended(std::string how) const {
     const std::vector<Json> events = last_events();
     if (is_logged(events, "run: stalled")) {
@@ -111,7 +112,7 @@ class LivenessJudge {
     return {.state = RunState::crashed, .detail = std::move(how), .will_restart = awaits_restart(events)};
   }
 
-  Liveness at_work(bool has_stalled, std::string stall) const {
+  Liveness running_or_stalled(bool has_stalled, std::string stall) const {
     Liveness alive{has_stalled ? RunState::stalled : RunState::running, has_stalled ? std::move(stall) : ""};
     for (const Json& event : last_events()) {
       const std::string name = text_in(event, "event");
@@ -129,12 +130,12 @@ class LivenessJudge {
     const auto log = try_status(*context_.fs, context_.directory / events_name);
     const std::chrono::seconds silence =
         since(std::max(writer_.started, heard.value_or(log ? log->modified : Timestamp{})));
-    return at_work(silence > stall_timeout_,
-                   fmt::format("no heartbeat, and nothing logged for {}", format_duration(silence)));
+    return running_or_stalled(silence > stall_timeout_, fmt::format("no heartbeat, and nothing logged for {}",
+                                                                    format_duration(silence)));
   }
 
-  // Nothing tells how a program ends that only calls ckpt.save(). One that asks after itself has made its
-  // saves.
+  // A program that only calls ckpt.save() leaves no record of how it ended. If it is this very process, its
+  // saves are over, so it counts as stopped.
   Liveness judge_single_saves() const {
     const std::optional<bool> exists = is_process_there();
     const bool is_there =
@@ -158,7 +159,7 @@ void check_stall_timeout(std::chrono::seconds timeout) {
 Liveness judge_liveness(const Context& context, std::chrono::seconds stall_timeout,
                         std::optional<Timestamp> heard) {
   std::optional<WriterRecord> writer = read_writer(context);
-  // A trainer that ends, or is replaced, during the look would seem to have been killed.
+  // A trainer that ends, or is replaced, during this check would seem to have been killed.
   for (int attempt = 1; writer; ++attempt) {
     Liveness found = LivenessJudge(context, *writer, stall_timeout).run(heard);
     if (found.state != RunState::crashed || attempt == 3) return found;

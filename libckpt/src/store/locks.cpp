@@ -20,8 +20,8 @@ bool seems_to_run(const Context& context, const WriterRecord& writer) {
   return process_exists(writer.pid);
 }
 
-// Two mounts of one directory have nothing in common that a copy could not have, except that a new file shows
-// in both.
+// The only way to tell a second mount of the run's directory from a copy of it is to create a file in one and
+// look for it in the other.
 bool is_other_mount_of_run(const Context& context, const Path& directory) {
   const std::string probe = fmt::format("{}.{}.tmp", writer_name, random_hex());
   context.fs->create(context.directory / probe)->close();
@@ -55,7 +55,8 @@ Lock lock_store(const Context& context) {
   Lock lock = take_lock(*context.fs, context.directory / store_lock_name, LockMode::exclusive, true,
                         store_lock_timeout);
   if (!lock) {
-    fail(ErrorCode::busy, "another process has held {} for {} s; is it suspended?",
+    fail(ErrorCode::busy,
+         "another process has held {} for {} s; if it is suspended or hangs, end it and try again",
          (context.directory / store_lock_name).native(), store_lock_timeout.count());
   }
   return lock;

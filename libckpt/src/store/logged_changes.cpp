@@ -14,7 +14,8 @@ namespace {
 constexpr std::string_view after_abandoned = " off the line, ";
 constexpr std::string_view after_revived = " back on it";
 
-// A rollback that a resume implies has another detail. The next checkpoint's parent records that one.
+// A resume that skips newer checkpoints also logs a rollback, with another detail. That event is ignored
+// here, because the next checkpoint's `parent` records the same rollback.
 void add_rollback(LoggedChanges::Rollback rollback, std::string_view detail, LoggedChanges& changes) {
   const std::size_t middle = detail.find(after_abandoned);
   if (middle == std::string_view::npos || !detail.ends_with(after_revived)) return;

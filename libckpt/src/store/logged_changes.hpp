@@ -12,7 +12,7 @@
 
 namespace ckpt::internal {
 
-// What events.jsonl tells of the changes that state.json should hold. Checkpoints are named by id.
+// The changes in events.jsonl that state.json should also have. Checkpoints are named by id.
 struct LoggedChanges {
   struct Rollback {
     std::string target;

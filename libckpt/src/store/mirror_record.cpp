@@ -82,7 +82,7 @@ MirroredCheckpoint describe_for_record(const std::string& folder, const Manifest
                                        MirroredCheckpoint::Place place) {
   const Metadata& metadata = manifest.metadata;
   return {folder, manifest.identity.sequence, metadata.at.step,
-          metadata.finite && metadata.suspect.empty() && is_resume_point(metadata), place};
+          is_finite_and_trusted(metadata) && is_resume_point(metadata), place};
 }
 
 const MirroredCheckpoint* MirrorRecord::find(const Identity& identity, const std::string& folder) const {

@@ -15,7 +15,7 @@ namespace ckpt::internal {
 struct MirroredCheckpoint {
   enum class Place : std::uint8_t {
     mirror,
-    pruned,  // It has been in the mirror and is gone from there, so it need not be kept here for it.
+    pruned,  // It was pruned from the mirror, so the local copy need not wait to be sent.
     parts,   // Its files are on the disks of several hosts, and have yet to be committed in the mirror.
   };
 
@@ -51,8 +51,8 @@ struct MirrorRecord {
   bool operator==(const MirrorRecord&) const = default;
 };
 
-// A file that can't be read gives a record by which nothing has arrived, so that a prune keeps too much and
-// not too little.
+// If the file can't be read, the result says that no checkpoint has reached the mirror, so that a prune keeps
+// too much rather than too little.
 std::optional<MirrorRecord> read_mirror_record(const Context& context);
 
 // The caller holds the store lock. The file is written only if `change` has changed something.

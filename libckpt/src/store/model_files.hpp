@@ -11,7 +11,8 @@
 // the tensors. No resume reads it.
 namespace ckpt::internal {
 
-// This is the entry's name and its tag. A trainer can't track a name with a dot, so none is taken from it.
+// This is the entry's name and its tag. A trainer can't track a name with a dot, so this one can't collide
+// with a part.
 inline constexpr const char* model_files_name = "ckpt.pretrained";
 
 inline constexpr const char* adapter_weights = "adapter_model";

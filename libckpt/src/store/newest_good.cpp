@@ -24,7 +24,7 @@ std::vector<std::string> names_to_try(const Catalog& catalog, const Log& log) {
   std::vector<std::string> names;
   const Item* latest = catalog.latest();
   for (const Item& item : catalog.items()) {
-    // A mid-step checkpoint comes after the one of its step that holds the trained weights.
+    // A mid-step checkpoint is tried after the one of the same step that holds the trained weights.
     const bool is_twin = item.live && !names.empty() && trained_twin(catalog, item).name() == names.front();
     if (item.live) names.insert(names.begin() + (is_twin ? 1 : 0), item.name());
     if (item.live || item.abandoned_at || (latest && item.entry.step < latest->entry.step)) continue;
@@ -45,9 +45,12 @@ void prefer_resume_points(const Catalog& catalog, const Log& log, std::vector<st
   if (names.front() == newest) return;
   const Item& passed = *catalog.named(newest);
   if (!passed.metadata()->mid_step) {
-    log.warn("passing over {}, which rank 0 saved alone", newest);
+    log.warn("passing over {}, which rank 0 saved alone, without the other ranks' state", newest);
   } else if (passed.entry.step != catalog.named(names.front())->entry.step) {
-    log.warn("passing over {}, which was saved in the middle of a step; accept_unhealthy takes it", newest);
+    log.warn(
+        "passing over {}, which was saved in the middle of a step; to resume from it anyway, pass "
+        "accept_unhealthy",
+        newest);
   }
 }
 
@@ -94,17 +97,19 @@ void refuse_if_newer_elsewhere(const Catalog& catalog, std::int64_t sequence) {
     return it.can_resume && it.sequence > sequence;
   });
   if (newer == elsewhere.rend()) return;
-  fail(ErrorCode::io, "{} is not in {}; resume with its mirror, {}, when that can be read", newer->id,
-       catalog.context().directory.native(), catalog.mirror().value_or(MirrorRecord{}).address);
+  fail(ErrorCode::io,
+       "{} is not in {}, and going on without it would lose work; resume with its mirror, {}, when that can "
+       "be read",
+       newer->id, catalog.context().directory.native(), catalog.mirror().value_or(MirrorRecord{}).address);
 }
 
 // Why a checkpoint was not used. Both fields are empty if it was.
-struct Objection {
+struct Rejection {
   std::string damage{};
   std::string health{};
 };
 
-Objection try_to_use(Catalog& catalog, const std::string& name, const SearchOptions& search,
+Rejection try_to_use(Catalog& catalog, const std::string& name, const SearchOptions& search,
                      const std::function<void(OpenCheckpoint&)>& use) {
   const bool is_damaged = is_still_damaged(catalog, name, search.is_writer);
   const Item* item = catalog.named(name);
@@ -145,18 +150,18 @@ std::optional<std::string> use_newest_good(Catalog& catalog, const SearchOptions
   bool any_unhealthy = false;
   for (const std::string& name : names) {
     if (!catalog.named(name)) continue;
-    Objection objection = try_to_use(catalog, name, search, use);
-    if (!objection.damage.empty() && search.mend && search.mend(name, objection.damage)) {
+    Rejection rejection = try_to_use(catalog, name, search, use);
+    if (!rejection.damage.empty() && search.mend && search.mend(name, rejection.damage)) {
       catalog.reload({name});
       record_damage(catalog, name, "");
-      objection = try_to_use(catalog, name, search, use);
+      rejection = try_to_use(catalog, name, search, use);
     }
-    if (objection.damage.empty() && objection.health.empty()) return name;
-    any_unhealthy |= !objection.health.empty();
+    if (rejection.damage.empty() && rejection.health.empty()) return name;
+    any_unhealthy |= !rejection.health.empty();
     const std::string problem =
-        objection.damage.empty() ? objection.health : "is damaged: " + objection.damage;
+        rejection.damage.empty() ? rejection.health : "is damaged: " + rejection.damage;
     search.log.warn("passing over {}, which {}", name, problem);
-    if (newest_problem.empty()) newest_problem = fmt::format("{} {}", name, problem);
+    if (newest_problem.empty()) newest_problem = fmt::format("{}, {}", name, problem);
   }
   fail(ErrorCode::damaged, "{} has no good checkpoint; the newest, {}{}",
        catalog.context().directory.native(), newest_problem,

@@ -22,7 +22,8 @@ Retention parse(const Context& context, std::string_view text) {
   return with_context((context.directory / policy_name).native(), [&] { return parse_policy(text); });
 }
 
-// A file that is refused loses the settings that are about to be replaced, since the fault may be in them.
+// If the file does not parse, the settings that are about to be replaced are commented out, since the fault
+// may be in them.
 std::string text_to_edit(const Context& context, const std::vector<std::string>& replaced) {
   std::string text = read_text(context).value_or(policy_preamble());
   try {
@@ -72,13 +73,13 @@ Retention merge_trainer_policy(const Context& context, const Settings& wanted,
     // The file wins if the trainer's option is the same as last time. With no record of last time, any
     // setting in the file is taken to be the operator's, and wins too.
     if (last_time ? in_code == value_in(*last_time, setting.name) : !in_file.empty()) {
-      context.log.write(
-          in_code.empty() ? LogLevel::info : LogLevel::warning,
-          fmt::format("{} is {} in {} and {} in the trainer's options; the file was changed last, and holds",
-                      setting.name, shown(in_file), policy_name, shown(in_code)));
+      context.log.write(in_code.empty() ? LogLevel::info : LogLevel::warning,
+                        fmt::format("{} is {} in {} and {} in the trainer's options; the file's value "
+                                    "applies, because it was changed last",
+                                    setting.name, shown(in_file), policy_name, shown(in_code)));
       continue;
     }
-    context.log.warn("{} was {} in {} and is now {}, as in the trainer's options", setting.name,
+    context.log.warn("{} was {} in {} and is now {}, to match the trainer's options", setting.name,
                      shown(in_file), policy_name, shown(in_code));
     merged.erase(std::string(setting.name));
     if (!in_code.empty()) merged.emplace(setting.name, in_code);

@@ -16,8 +16,8 @@ bool has_policy_file(const Context& context);
 // Returns an empty policy if there is no file.
 Retention read_policy(const Context& context);
 
-// `replaced` names the settings that the user is changing or removing. A fault in their lines is passed over,
-// so that the change mends the file.
+// `replaced` names the settings that the user is changing or removing. A fault in their lines is ignored, so
+// that the change can fix the file.
 Retention read_policy_to_change(const Context& context, const std::vector<std::string>& replaced);
 void write_policy(const Context& context, const Retention& policy,
                   const std::vector<std::string>& replaced = {});

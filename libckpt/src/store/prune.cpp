@@ -146,8 +146,8 @@ class Pruner {
            !confirmed_damaged_.contains(item.name());
   }
 
-  // The record of damage may come from another process, with another view, or from before the files were
-  // mended.
+  // Verifies again the checkpoints that would be deleted because damage is on record. The record may come
+  // from a process with a stale view of the files, or from before they were restored.
   void check_damage_again() {
     // The items are copied, because recording a result changes the catalog that they are in.
     std::vector<Item> recorded;

@@ -71,9 +71,10 @@ std::string missing_metric_warning(const Retention& policy) {
 std::vector<std::string> PrunePlan::warnings() const {
   std::vector<std::string> warnings;
   if (verdict_.bytes_over_budget > 0) {
-    warnings.push_back(fmt::format("max_bytes ({}) can't be met: what must be kept is {} over it",
-                                   format_size(policy_.max_bytes.value_or(0)),
-                                   format_size(verdict_.bytes_over_budget)));
+    warnings.push_back(
+        fmt::format("max_bytes ({}) can't be met: the checkpoints that must stay are {} over it; raise "
+                    "max_bytes, or keep fewer majors and pins",
+                    format_size(policy_.max_bytes.value_or(0)), format_size(verdict_.bytes_over_budget)));
   }
   if (!verdict_.stranded.empty()) {
     std::vector<std::string> names;
@@ -83,9 +84,8 @@ std::vector<std::string> PrunePlan::warnings() const {
       bytes += candidates_[position]->entry.bytes;
     }
     warnings.push_back(
-        fmt::format("files have been short or missing for a day or more in {} ({}); what may be a major, the "
-                    "best or the newest stays{} "
-                    "until you complete it or delete it",
+        fmt::format("files have been short or missing for a day or more in {} ({}); such a checkpoint may be "
+                    "a major, the best or the newest, so it stays{} until you restore its files or delete it",
                     fmt::join(names, ", "), format_size(bytes),
                     policy_.max_bytes > 0U ? ", and counts against max_bytes," : ""));
   }

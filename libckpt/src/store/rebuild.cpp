@@ -137,7 +137,8 @@ class Rebuilder {
     has_guessed_line_ |= target == own_.end() && may_be_elsewhere;
   }
 
-  // The event of a rewind follows that of its rollback, which is left out if it set nothing aside.
+  // Adds a rewind's window to the move of its rollback. A rollback that abandoned nothing has not been
+  // replayed, so its move is made here.
   void leave_out(const Window& window, std::int64_t first, Timestamp time) {
     std::vector<Move>& moves = state().moves;
     if (moves.empty() || moves.back().first != first)
@@ -170,7 +171,7 @@ class Rebuilder {
           previous && parent == previous->name() && state().moves.size() == moves_before;
       if (!follows_previous) move_to(parent, sequence_of(item), catalog_.context().now(), false, true);
       if (item->entry.manifest) windows_ = item->entry.manifest->windows;
-      // The manifests know better than the log what the line has left out since its last move.
+      // For the windows since the last move, the manifests are more reliable than the log.
       if (!state().moves.empty()) state().moves.back().windows = windows_;
       first = sequence_of(item) + 1;
       previous = item;
@@ -194,8 +195,8 @@ class Rebuilder {
           std::ranges::count(state().spikes, sequence_of(item), &SpikeRecord::held) == 0;
       const bool may_be_live = has_guessed_line_ && !line.contains(sequence_of(item));
       if (has_lost_hold)
-        result_.not_recovered.push_back(item->name() +
-                                        " was held before a loss spike, and is pinned instead");
+        result_.not_recovered.push_back(
+            item->name() + " was kept for a loss spike whose record is lost, so it is now pinned");
       if (!log_is_complete || was_pinned || has_lost_hold || may_be_live)
         state().pins.insert(sequence_of(item));
     }
@@ -205,8 +206,8 @@ class Rebuilder {
           "every checkpoint is pinned, and `ckpt unpin` releases those that you don't need");
     } else if (has_guessed_line_) {
       result_.not_recovered.emplace_back(
-          "a rollback's target has been pruned, so the live line is a guess; the checkpoints off it are "
-          "pinned");
+          "a rollback's target has been pruned, so the live line is a guess; the checkpoints that seem to be "
+          "abandoned are pinned");
     }
   }
 

@@ -14,8 +14,9 @@ namespace {
 
 constexpr std::string_view missing = "it is missing";
 
-// Such a checkpoint may be this run's, beside a state.json from a backup, or may have been copied back from a
-// fork. Only the user knows which, so it counts for nothing until a repair is asked for.
+// Returns a checkpoint that continues the run's newest one, but that state.json does not know. Either
+// state.json is from a backup, or the checkpoint was copied back from a copy of the run. Only the user knows
+// which, so it is ignored until they run `ckpt repair`.
 const Item* unknown_successor(const Catalog& catalog) {
   const Item* newest = nullptr;
   for (const Item& item : catalog.items()) {
@@ -69,7 +70,7 @@ RepairReport repair_under_locks(const Context& context, bool dry_run) {
 
 void warn_of_rebuild(const Context& context, std::string_view problem,
                      const std::vector<std::string>& not_recovered) {
-  context.log.warn("{} has been rebuilt as by `ckpt repair`, because {}",
+  context.log.warn("{} has been rebuilt, as `ckpt repair` would rebuild it, because {}",
                    (context.directory / state_name).native(), problem);
   for (const std::string& line : not_recovered) context.log.warn("{}", line);
 }
@@ -92,7 +93,7 @@ void keep_old_state(const Context& context) {
 }
 
 RepairReport repair(const Context& context, bool dry_run) {
-  const RemovalLocks locks(context, dry_run ? Locking::probe_store_and_writer : Locking::store_and_writer);
+  const RemovalLocks locks(context, locking_against_trainer(dry_run));
   return repair_under_locks(context, dry_run);
 }
 

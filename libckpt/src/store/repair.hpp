@@ -30,7 +30,7 @@ void rebuild_if_lost(Catalog& catalog);
 void keep_old_state(const Context& context);
 
 // Opens a catalog for a reader. If state.json is lost, damaged or outdated, it warns, says so in `fault`, and
-// goes by the state that a repair would write.
+// uses the state that a repair would write.
 Catalog catalog_for_reading(const Context& context, std::string* fault = nullptr);
 
 }  // namespace ckpt::internal

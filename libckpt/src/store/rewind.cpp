@@ -27,14 +27,16 @@ Windows windows_after(const std::vector<Move>& moves, std::size_t count, const I
   return last.windows.empty() && is_later ? head->entry.manifest->windows : last.windows;
 }
 
-// Returns how many moves had been made when the line that a move to `sequence` goes back to was last live.
+// Returns how many moves had been made when checkpoint `sequence` was last on the live line. For an undo, the
+// search starts just before the rollback that is undone.
 std::size_t moves_while_on_line(const std::vector<Move>& moves, std::int64_t sequence, bool undo) {
   std::size_t count = undo ? rollback_to_undo(moves).value_or(moves.size()) : moves.size();
   while (count > 0 && !Line(moves, count).contains(sequence)) --count;
   return count;
 }
 
-// A spike right after an earlier window comes from the data, so the weights from before that are good.
+// A spike right after an earlier window is caused by the data that follows the window. So the weights at the
+// window's step still count as good, however close to the spike they are.
 std::int64_t last_good_step(const Catalog& catalog, const Spike& spike) {
   std::int64_t last = last_step_before(spike);
   for (const Window& it : live_windows(catalog)) last = it.step < spike.step ? std::max(last, it.step) : last;
@@ -78,7 +80,8 @@ Move move_to(const Catalog& catalog, std::int64_t sequence, bool undo) {
   return move;
 }
 
-// A branch that comes back brings its own spikes, and those of the branches since then leave the line.
+// When an abandoned branch becomes live again, its spikes count again, and those of the later branches are
+// marked as rolled back.
 void add_move(StoreState& state, Move move) {
   const std::vector<Move>& moves = state.moves;
   const std::size_t count = moves_while_on_line(moves, move.parent, move.undo);
@@ -142,7 +145,9 @@ void note_rewind(const Context& context, const std::string& target, const Window
 
 void check_due_rewind(const Catalog& catalog) {
   const SpikeRecord* record = due_rewind(catalog);
-  if (!record) fail(ErrorCode::invalid_state, "the run has diverged, and that is no longer on record");
+  if (!record)
+    fail(ErrorCode::invalid_state,
+         "the run has diverged, but can't rewind because state.json no longer has the record of the spike");
   const Window window = window_of(catalog, *record);
   const std::string id = last_good_before(catalog, record->spike).id;
   if (id.empty()) {
@@ -155,7 +160,7 @@ void check_due_rewind(const Catalog& catalog) {
        "the run has diverged again after {} rewinds: {}. Leaving out data does not help, so look for another "
        "cause, such as the learning rate. The last good checkpoint is {}, and `ckpt rollback` takes the run "
        "back there. To train on the skipped data after all, use `ckpt rollback --undo` once for each rewind, "
-       "and then --before-spike",
+       "and then `ckpt rollback --before-spike`",
        window.tries - 1, describe_spike(record->spike), (catalog.context().directory / id).native());
 }
 
@@ -170,7 +175,9 @@ bool make_due_rewind(Catalog& catalog) {
   const std::string id = checkpoint_before(catalog, record.spike, planned).id;
   const Item* target = catalog.named(id);
   if (!target || !target->metadata())
-    fail(ErrorCode::io, "the run is to go back to {}, which is only in its mirror, and that can't be read",
+    fail(ErrorCode::io,
+         "the run must rewind to {}, which is only in its mirror; start the trainer again when the mirror "
+         "can be read",
          id);
 
   Move move = move_to(catalog, target->sequence, false);

@@ -37,7 +37,7 @@ RollbackTarget before_window_of_newest_spike(const Catalog& catalog);
 // Adds the window to a move whose target is `target`, if that is known. Returns the window as it is stored.
 Window add_window(Move& move, const Window& window, const Item* target);
 
-// Logs a move that has got the window.
+// Logs a rewind to `target` that leaves out `window`.
 void note_rewind(const Context& context, const std::string& target, const Window& window,
                  const std::string& reason);
 

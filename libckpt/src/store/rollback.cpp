@@ -19,10 +19,6 @@
 namespace ckpt::internal {
 namespace {
 
-Locking locking_for(bool dry_run) {
-  return dry_run ? Locking::probe_store_and_writer : Locking::store_and_writer;
-}
-
 RollbackReport move_line(Catalog& catalog, const Item& target, bool undo, bool dry_run,
                          const RollbackTarget& wanted = {}) {
   const Context& context = catalog.context();
@@ -65,7 +61,7 @@ OpenCheckpoint hold_target(const Context& context, std::string_view ref, bool dr
     checkpoint.reader.verify();
     return checkpoint;
   });
-  if (const Metadata& metadata = *chosen.metadata(); !metadata.finite || !metadata.suspect.empty()) {
+  if (const Metadata& metadata = *chosen.metadata(); !is_finite_and_trusted(metadata)) {
     context.log.warn("{} {}, so resume will pass over it", name,
                      metadata.finite ? "is marked suspect" : "holds NaN");
   }
@@ -91,11 +87,11 @@ RollbackReport rollback(const Context& context, const RollbackTarget& wanted, bo
   const auto remove = [&](const Item* target) {
     return move_line(*catalog, *target, false, dry_run, wanted);
   };
-  return remove_safely(context, locking_for(dry_run), hold, check_again, remove);
+  return remove_safely(context, locking_against_trainer(dry_run), hold, check_again, remove);
 }
 
 RollbackReport undo_rollback(const Context& context, bool dry_run) {
-  const RemovalLocks locks(context, locking_for(dry_run));
+  const RemovalLocks locks(context, locking_against_trainer(dry_run));
   Catalog catalog(context);
   check_state_is_current(catalog);
   const std::vector<Move>& moves = catalog.state().moves;
@@ -113,7 +109,7 @@ RollbackReport undo_rollback(const Context& context, bool dry_run) {
   const bool is_gone =
       !head || (after.contains(head->sequence) && head->sequence != moves[*position].previous_latest);
   if (is_gone)
-    fail(ErrorCode::not_found, "the rollback can't be undone: the checkpoints that it set aside are gone");
+    fail(ErrorCode::not_found, "the rollback can't be undone: the checkpoints that it abandoned are gone");
   return move_line(catalog, *head, true, dry_run);
 }
 

@@ -15,6 +15,11 @@ enum class Locking : std::uint8_t {
   probe_store_and_writer,
 };
 
+// Returns the locking for a change that must not be made while a trainer runs.
+inline Locking locking_against_trainer(bool dry_run) {
+  return dry_run ? Locking::probe_store_and_writer : Locking::store_and_writer;
+}
+
 // Takes the locks in the order that every process takes them, and holds them while it lives.
 class RemovalLocks {
  public:

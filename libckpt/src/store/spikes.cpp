@@ -91,7 +91,7 @@ std::optional<SpikeRecord> roll_back_spikes_after(Catalog& catalog, std::int64_t
 const SpikeRecord& newest_spike_to_rewind(const Catalog& catalog) {
   if (const SpikeRecord* record = spike_to_rewind(catalog.state().spikes)) return *record;
   fail(ErrorCode::not_found, "{} has no loss spike on record{}", catalog.context().directory.native(),
-       catalog.state().spikes.empty() ? "" : " since it last went on from before one");
+       catalog.state().spikes.empty() ? "" : " since a trainer resumed from before the last one");
 }
 
 RollbackTarget target_before(const Catalog& catalog, const Spike& spike, const GoodCheckpoint& found) {

@@ -83,7 +83,8 @@ struct WriterRecord {
 std::string encode_writer(const WriterRecord& writer);
 WriterRecord parse_writer(std::string_view text);
 
-// Returns nothing if the file is missing or damaged. That is no error, because no checkpoint depends on it.
+// Returns nothing if the file is missing or damaged. That is not an error, because no checkpoint depends on
+// it.
 std::optional<WriterRecord> read_writer(const Context& context);
 
 }  // namespace ckpt::internal

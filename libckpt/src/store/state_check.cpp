@@ -118,8 +118,8 @@ std::vector<const Item*> lost_pins(const Catalog& catalog, const LoggedChanges& 
 void refuse_lost_state(const Catalog& catalog) {
   if (!is_state_lost(catalog)) return;
   fail(ErrorCode::damaged,
-       "{} is missing, and with it pins and rollbacks; unless a copy is still under way, `ckpt repair` "
-       "rebuilds it",
+       "{} is missing, so the run's pins and rollbacks are unknown; unless a copy is still under way, "
+       "`ckpt repair` rebuilds it",
        (catalog.context().directory / state_name).native());
 }
 
@@ -137,8 +137,9 @@ void check_state_is_current(Catalog& catalog) {
   std::set<std::int64_t> pinned, scored;
   for (const Item* item : lost_pins(catalog, log)) {
     if (item->pinned) continue;
-    context.log.warn("{} was pinned, which {} does not know; it stays, and `ckpt repair` pins it again",
-                     item->name(), (context.directory / state_name).native());
+    context.log.warn(
+        "{} was pinned, but {} has lost that pin; the checkpoint stays, and `ckpt repair` pins it again",
+        item->name(), (context.directory / state_name).native());
     pinned.insert(item->sequence);
   }
   for (const auto& [id, time] : log.scored) {

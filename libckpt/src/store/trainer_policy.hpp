@@ -9,7 +9,7 @@
 
 namespace ckpt::internal {
 
-// The retention policy that a trainer goes by: the one from its code, merged into ckpt.toml.
+// The retention policy that a trainer applies: the one from its code, merged into ckpt.toml.
 //
 // Invariant: a ckpt.toml that can't be read or merged causes only a warning, and the last good policy stays.
 class TrainerPolicy {

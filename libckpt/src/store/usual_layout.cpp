@@ -125,7 +125,7 @@ class LayoutConverter {
               is_optimizer);
     if (root_.find("optimizer") && !layout_.state.find("optimizer") && contents_.info.format != "llm.c")
       layout_.warnings.emplace_back(
-          "its 'optimizer' is no state_dict() of a torch.optim optimizer; it is kept as it is");
+          "its 'optimizer' is not the state_dict() of a torch.optim optimizer; it is kept as it is");
     take_part("scheduler", {"scheduler", "scheduler_state_dict", "lr_scheduler", "lr_schedulers"}, is_dict);
     take_part("scaler", {"scaler", "scaler_state_dict"}, is_dict);
   }

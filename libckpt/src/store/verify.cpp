@@ -30,7 +30,7 @@ void record_damage(Catalog& catalog, const std::string& name, const std::string&
     catalog.store_state(std::move(state));
     note_event(context, problem.empty() ? "repaired" : "damaged", name, problem);
   } catch (const Error& error) {
-    context.log.warn("what was found in {} could not be put on record: {}", name, error.what());
+    context.log.warn("the result of checking {} could not be recorded in state.json: {}", name, error.what());
   }
 }
 

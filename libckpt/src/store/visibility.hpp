@@ -6,7 +6,7 @@
 
 namespace ckpt::internal {
 
-// NFS may go on for a minute showing an old size for another host's file, or saying that it is not there.
+// For up to a minute, NFS may show an old size for another host's file, or report it as missing.
 inline constexpr double longest_cache_seconds = 70;
 
 // Polls until `is_visible` holds or the time is up, and returns its last answer.

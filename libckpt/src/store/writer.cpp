@@ -26,13 +26,15 @@
 namespace ckpt::internal {
 namespace {
 
-// Other ranks may have written their files on other hosts, so for those a stale view is waited out.
+// Other ranks may have written their files on other hosts, so `may_wait` allows time for a stale cache to
+// expire.
 void check_sizes(FileSystem& fs, const Path& folder, const Manifest& manifest, bool may_wait) {
   for (const FileEntry& file : manifest.files) {
     const auto is_whole = [&] { return has_size(fs, folder / file.name, file.size); };
     if (wait_until_visible(is_whole, may_wait ? longest_cache_seconds : 0)) continue;
-    fail(ErrorCode::io, "{} does not have the {} bytes that were written", (folder / file.name).native(),
-         file.size);
+    fail(ErrorCode::io,
+         "{} does not have the {} bytes that were written to it, so the checkpoint is not committed",
+         (folder / file.name).native(), file.size);
   }
 }
 
@@ -163,8 +165,10 @@ bool StoreWriter::is_registered() const {
 
 // Someone has emptied the directory under this trainer. The caller holds the store lock.
 void StoreWriter::restore_own_files() {
-  context_.log.warn("the files of {} were removed under its trainer; it writes its state and policy again",
-                    context_.directory.native());
+  context_.log.warn(
+      "the files of {} were removed while the trainer was running; the trainer writes state.json and "
+      "ckpt.toml again",
+      context_.directory.native());
   catalog_->forget_vanished();
   try {
     policy_.restore_file();
@@ -262,7 +266,7 @@ void StoreWriter::discard(const std::string& name) {
     remove_checkpoint(context_, name);
   } catch (const Error& error) {
     not_discarded_.insert(name);
-    warn_once(fmt::format("a failed save could not be cleared away: {}", error.what()));
+    warn_once(fmt::format("the folder of a failed save could not be removed: {}", error.what()));
   }
 }
 
@@ -322,8 +326,8 @@ void StoreWriter::commit(const Manifest& manifest) {
   note_saved(manifest);
 }
 
-// A new log is made durable, because without one the next save's marker would prove nothing after a power
-// cut.
+// The first save also syncs the directory, which makes the new event log's name durable. If a power cut lost
+// the log, the next save's marker would not prove that save to be unfinished (see marker_in()).
 void StoreWriter::note_saved(const Manifest& manifest) {
   parent_ = manifest.identity.id;
   note_event(context_, "saved", manifest.identity.id,

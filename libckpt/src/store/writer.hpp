@@ -63,8 +63,8 @@ class StoreWriter {
   void commit(const Manifest& manifest);
   void give_up(const Manifest& manifest);
 
-  // For a save whose folder is not in the store. The first gives it its identity and its origin file, and the
-  // second follows its end.
+  // These two replace begin() and commit() for a save whose folder is not in the store. begin_elsewhere()
+  // returns the manifest and the text of the origin file. note_saved() logs the finished save.
   std::pair<Manifest, std::string> begin_elsewhere(const Metadata& metadata);
   void note_saved(const Manifest& manifest);
 

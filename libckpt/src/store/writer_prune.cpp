@@ -44,7 +44,8 @@ std::uint64_t StoreWriter::make_room(std::uint64_t bytes, bool dry_run) {
   }
 }
 
-// A trainer often saves before its first evaluation. A single save, whose tokens differ, has no later one.
+// A trainer often saves before its first evaluation, so a missing metric may still come. That does not apply
+// to a save without a Manager, which is recognized by a `line_token_` that is not its writer's token.
 bool StoreWriter::may_be_scored_later() const {
   return line_token_ == file_->token() && std::ranges::none_of(catalog_->items(), [](const Item& it) {
            return it.entry.has_recorded_metrics ||
