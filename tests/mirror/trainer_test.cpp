@@ -68,7 +68,7 @@ TEST_CASE_METHOD(MirroredRun, "an outage is a warning and a backlog, which no pr
     CHECK(trainer.resume() == 1);
     trainer.train_to(7);
     trainer.manager.close();
-    CHECK_THAT(trainer.warnings.text(), ContainsSubstring("is a mount absent?") &&
+    CHECK_THAT(trainer.warnings.text(), ContainsSubstring("mount its file system") &&
                                             ContainsSubstring("step-00000007") &&
                                             ContainsSubstring("have not reached"));
     CHECK(std::ranges::count(trainer.warnings.text(), '\n') == 2);
@@ -181,7 +181,7 @@ TEST_CASE_METHOD(MirroredRun,
   CHECK(warnings.text().empty());
   go_down();
   CHECK(!save(other, 4).mirrored);
-  CHECK_THAT(warnings.text(), ContainsSubstring("is a mount absent?"));
+  CHECK_THAT(warnings.text(), ContainsSubstring("mount its file system"));
   come_back();
   save(other, 5);
   CHECK(live_steps(mirror) == Steps{4, 5});

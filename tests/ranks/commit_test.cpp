@@ -166,7 +166,7 @@ TEST_CASE("ranks that do not fit together are told why") {
   }
   SECTION("a Manager on one rank only") {
     errors = {errors_of([](RankTrainer& it) { it.rank == 0 && it.resume(); }).at(0)};
-    cause = "rank 1 did not answer within 1 s, to open the run (every rank needs a Manager";
+    cause = "rank 1 did not answer within 1 s, and is needed to open the run (every rank needs a Manager";
   }
   SECTION("other steps") {
     errors = {errors_of([](RankTrainer& it) { it.step_to(2 + it.rank), it.manager.close(); }).at(1)};

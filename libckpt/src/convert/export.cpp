@@ -74,7 +74,8 @@ NamedTensors tensors_for_safetensors(const Map& parts, const Log& log) {
     log.warn("safetensors holds only tensors, so other values of {} are left out", fmt::join(lossy, ", "));
   if (holders.size() > 1 && parts.find("model"))
     log.warn(
-        "each name begins with its part's; for from_pretrained, export with --only model, or to a folder");
+        "each tensor's name begins with the name of its part, which from_pretrained() does not expect; for "
+        "that, export with --only model, or to a folder");
   for (auto& [name, tensor] : tensors) {
     if (holders.size() == 1 && name != holders[0]) name.erase(0, holders[0].size() + 1);
   }
@@ -107,7 +108,8 @@ std::uint64_t export_file(ExportSource& source, const Path& target, bool is_safe
       is_safetensors ? source.parts() : dictionary_for_torch(source.layout(), source.parts()), replaced);
   const NamedTensors tensors = is_safetensors ? tensors_for_safetensors(tree.as<Map>(), log) : NamedTensors();
   if (!replaced.empty() && !is_safetensors)
-    log.warn("torch.load takes no {}; each is written as the nearest plain type", fmt::join(replaced, ", "));
+    log.warn("torch.load does not accept {}, so each such value is written as the nearest plain type",
+             fmt::join(replaced, ", "));
 
   std::uint64_t total = is_safetensors ? 0 : tensor_bytes_in(tree);
   for (const auto& [name, tensor] : tensors) total += byte_size(tensor.dtype, tensor.shape);
@@ -154,7 +156,7 @@ std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem:
   if (is_file) check_file_target(fs, target, options.force);
   if (is_folder &&
       (is_ours(fs, target) || layout_of_entry(fs, target) || is_same_file(fs, target, source.info().path)))
-    fail(ErrorCode::invalid_argument, "{} is a run or a checkpoint; give a folder of its own",
+    fail(ErrorCode::invalid_argument, "{} is a run or a checkpoint; export the model to a folder of its own",
          target.native());
   ExportSource exported(source, options);
   const std::uint64_t size =

@@ -123,7 +123,8 @@ CheckpointInfo fork_native(const Backend& backend, const OpenCheckpoint& source,
   }
   const Item* added = writer.catalog().named(manifest.identity.id);
   if (!added)
-    fail(ErrorCode::io, "the fork was saved in {}, and can't be seen there", target.directory.native());
+    fail(ErrorCode::io, "the fork was saved in {}, but that directory does not list it",
+         target.directory.native());
   return writer.catalog().info(*added);
 }
 

@@ -84,9 +84,11 @@ Value part_in(Contents& contents, const std::string& name) {
 std::int64_t step_to_import(const CheckpointInfo& info, const UsualLayout& layout, const Log& log) {
   if (layout.known.contains("step")) return layout.metadata.at.step;
   if (std::ranges::count(info.unknown, "step") > 0)
-    fail(ErrorCode::invalid_argument, "neither {} nor its name tells the step; give it with --step", info.id);
+    fail(ErrorCode::invalid_argument,
+         "neither the contents of {} nor its name tells the step; give it with --step", info.id);
   if (info.series.find("{step}") == std::string::npos)
-    log.warn("{} tells only its epoch, so that is taken as the step; --step gives another", info.id);
+    log.warn("{} states only its epoch, so that is taken as the step; give the real step with --step",
+             info.id);
   return info.step;
 }
 
@@ -143,7 +145,8 @@ ImportReport internal::import_and_report(const Checkpoint& source, const std::fi
   Map state = device->views_of(layout.state, *sources[0]).as<Map>();
   for (const auto& [name, part] : options.parts) {
     if (state.find(name))
-      fail(ErrorCode::invalid_argument, "there is a '{}' already, so {} can't be it", name, part.info().id);
+      fail(ErrorCode::invalid_argument,
+           "the import has a part '{}' already, so {} can't be added under that name", name, part.info().id);
     Contents& contents = *sources.emplace_back(&Contents::of(part));
     state.set(name, device->views_of(part_in(contents, name), contents));
   }
@@ -153,7 +156,7 @@ ImportReport internal::import_and_report(const Checkpoint& source, const std::fi
   for (const Contents* contents : sources) total += contents->bytes_to_check();
   device->tick = ticks_toward(total, options.progress);
   for (Contents* contents : sources) with_context(contents->info.id, [&] { contents->check(device->tick); });
-  if (options.dry_run) return foresee_import(context, state, metadata, device->bytes());
+  if (options.dry_run) return preview_import(context, state, metadata, device->bytes());
   ImportReport report;
   const auto wrapper = [&](Publisher& publisher, const auto& save) {
     save_beside_fuller_checkpoint(context, publisher, state, save, report);

@@ -15,7 +15,7 @@ struct ImportReport {
   std::vector<std::string> deleted{};
 };
 
-// This is import_checkpoint(), with more to tell.
+// Does what import_checkpoint() does, and also reports what was pinned and deleted.
 ImportReport import_and_report(const Checkpoint& source, const std::filesystem::path& directory,
                                const ImportOptions& options);
 

@@ -128,8 +128,8 @@ void open_as_writer_would(Catalog& catalog) {
   }
 }
 
-// An import writes a missing ckpt.toml again from the last trainer's options, and prunes nothing by a bad
-// one.
+// Returns the policy that the import would prune by. An import recreates a missing ckpt.toml from the last
+// trainer's options, and prunes nothing if the file is not valid.
 Retention policy_of_import(const Catalog& catalog) {
   const Context& context = catalog.context();
   try {
@@ -170,7 +170,7 @@ std::vector<FullerCheckpoint> checkpoints_to_pin(const Catalog& catalog, const M
   return fuller;
 }
 
-ImportReport foresee_import(const Context& context, const Map& imported, const Metadata& metadata,
+ImportReport preview_import(const Context& context, const Map& imported, const Metadata& metadata,
                             std::uint64_t bytes) {
   check_counts(metadata.at);
   if (!context.fs->status(context.directory)) return {checkpoint_to_add(context, metadata, bytes, {})};

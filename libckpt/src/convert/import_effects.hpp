@@ -16,13 +16,13 @@ struct FullerCheckpoint {
   std::string parts;  // As text, such as "model.head.weight, optimizer".
 };
 
-// An import of weights alone must not push the last checkpoint that can be resumed out of the policy's
-// window. That is the newest good one of all ranks, or a newer one, whose missing files may be still to come.
-// Returns those that are not pinned yet.
+// An import of weights alone must not make the policy delete the last checkpoint that a trainer can resume
+// from. That is the newest good one that all ranks saved, or a newer one whose missing files may still
+// arrive. Returns those of them that have something the import lacks, and are not pinned yet.
 std::vector<FullerCheckpoint> checkpoints_to_pin(const Catalog& catalog, const Map& imported);
 
 // For a dry run: logs and returns what the import would do. It throws where the run would refuse the import.
-ImportReport foresee_import(const Context& context, const Map& imported, const Metadata& metadata,
+ImportReport preview_import(const Context& context, const Map& imported, const Metadata& metadata,
                             std::uint64_t bytes);
 
 }  // namespace ckpt::internal

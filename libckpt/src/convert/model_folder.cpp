@@ -24,7 +24,8 @@ constexpr std::uint64_t usual_shard_bytes = 5'000'000'000;
 
 bool lies_below(const std::string& name, const std::string& path) { return name.starts_with(path + "."); }
 
-// A Manager saves names without these. A state_dict() from anywhere else may have them.
+// Removes what torch.compile adds to a name. A Manager saves names without it, but a state_dict() from
+// anywhere else may have it.
 std::string without_compile_wrappers(std::string name) {
   constexpr std::string_view wrapper = "._orig_mod.";
   for (std::size_t at = 0; (at = name.find(wrapper, at)) != std::string::npos;)
@@ -68,7 +69,8 @@ ChosenModel choose_model(const ExportSource& source, const ExportOptions& option
   const bool means_model = options.only.empty() && source.parts().find("model");
   const Value* averaged = means_model ? averaged_weights(source.parts()) : nullptr;
   if (averaged)
-    source.log().warn("exporting the averaged weights; --only model gives those that are being trained");
+    source.log().warn(
+        "exporting the averaged weights; --only model exports the weights that are being trained instead");
   const std::map<std::string, ModelFiles> described = model_files_in(source.layout().state);
   std::vector<std::string> parts;
   for (const auto& [key, part] : source.parts()) {

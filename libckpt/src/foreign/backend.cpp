@@ -111,7 +111,8 @@ class ForeignBackend final : public Backend {
 
   CheckpointInfo set_pinned(std::string_view /*ref*/, bool /*pinned*/) const override {
     fail(ErrorCode::unsupported,
-         "another tool's checkpoint can't be pinned; a symbolic link to it, in the same folder, keeps it");
+         "another tool's checkpoint can't be pinned; to keep it, make a symbolic link to it in the same "
+         "folder");
   }
 
   CheckpointInfo record(std::string_view /*ref*/, const Metrics& /*metrics*/) const override {

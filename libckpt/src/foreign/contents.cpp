@@ -116,7 +116,7 @@ ForeignFile open_foreign_file(const FilePool& files, const Path& path) {
 ForeignFile open_llmc_files(const FilePool& pool, const std::vector<Path>& files) {
   ForeignFile whole = open_named(pool, files.at(0), open_single);
   if (whole.format != "llm.c" || !whole.root.as<Map>().find("model"))
-    fail(ErrorCode::unsupported, "{} is no model of llm.c's", files[0].filename().native());
+    fail(ErrorCode::unsupported, "{} is not an llm.c model file", files[0].filename().native());
   Map root = whole.root.as<Map>();
   std::uint64_t parameters = 0;
   for (const auto& [name, tensor] : root.at("model").as<Map>())

@@ -53,8 +53,8 @@ std::string without_progress(std::string_view path, const Place& place) {
   return shape;
 }
 
-// Returns a name that the same kind of file has in every checkpoint, if a resume may need it and no marker
-// vouches for it.
+// Returns a name for the file that is the same in every checkpoint, so that checkpoints can be compared for
+// missing files. Returns nothing if a resume does not need the file, or if a marker proves it is there.
 std::optional<std::string> part_for(const ForeignItem& item, const std::string& path) {
   if (item.folder_layout == &trainer_layout())
     return is_companion(path) && !path.ends_with(".distcp") ? std::optional(path.substr(path.rfind('/') + 1))

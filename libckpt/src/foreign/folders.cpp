@@ -151,7 +151,7 @@ class FolderReader {
       const Value state = whole_.absorb(file);
       const std::string part = part_named_by(path);
       if (path == "meta.pt" && layout_.tool == dcp_format && entries_in(state)) {
-        // Lightning has here all of its checkpoint but the weights and the optimizers.
+        // Lightning stores all of its checkpoint in this file, except for the weights and the optimizers.
         for (const auto& [key, value] : *entries_in(state))
           root_.set(root_.find(key) ? Key("meta_" + to_string(key)) : key, value);
       } else if (is_part(path)) {

@@ -39,8 +39,8 @@ struct NameLayout {
   // The entries that together are one checkpoint, as patterns. A folder's ends in a slash. The first names
   // the series.
   std::vector<std::string_view> names;
-  // Other programs use such names too, so they count only beside this file.
-  std::string_view witness{};
+  // Other programs use such names too, so the row applies only if the run's folder has this file.
+  std::string_view required_file{};
   // The tool resumes from this copy of its newest checkpoint, or of that checkpoint's file `copied_file`.
   std::string_view copy{};
   std::string_view copied_file{};

@@ -80,8 +80,7 @@ void check_pattern(std::string_view pattern) {
   if (has_count && !has_fault) return;
   fail(ErrorCode::invalid_argument,
        "the pattern '{}' must be the name of a file or a folder, with {{step}} or {{epoch}} in it. It may "
-       "also "
-       "have {{rank}}, and at most three *",
+       "also have {{rank}}, and at most three *",
        pattern);
 }
 

@@ -57,7 +57,8 @@ bool is_surely_pointer(const Path& name) {
   return name.stem() == "latest" || has_word(name.native(), {"checkpoint", "checkpointed", "ckpt"});
 }
 
-// A word beyond these, as in last_eval.txt or last_uploaded_checkpoint, makes the file a record of something.
+// A name with any other word, such as last_eval.txt or last_uploaded_checkpoint, suggests that the file
+// records something other than where to resume.
 bool says_only_where_to_resume(std::string_view name) {
   return is_for_resuming(name) && std::ranges::all_of(words_in(name), [](const std::string& it) {
            return is_for_resuming(it) ||

@@ -39,7 +39,8 @@ std::optional<std::string> pattern_option(const Context& context, const Series& 
   return "--pattern " + quoted_for_shell(*pattern);
 }
 
-// A list of the best few checkpoints, which is no cause for a warning, seldom has more than this many.
+// A pointer file that names more checkpoints than this may be a log, and gets a warning. A list of the best
+// few checkpoints is seldom longer.
 constexpr std::size_t max_named_by_pointer = 5;
 
 // Makes one ForeignPlan. A checkpoint that is faulty, or whose series can't be judged safely, is kept.
@@ -57,7 +58,7 @@ class Planner {
     const std::vector<Series> all = series_in(plan_.items);
     if (waits_for_pointer(all)) return std::move(plan_);
     warn_of_long_pointers(all);
-    warn_of_missing_witness(all);
+    warn_of_missing_required_file(all);
     keep_what_trainers_need(all);
     for (const Series& series : all) plan_series(series, all);
     return std::move(plan_);
@@ -108,14 +109,14 @@ class Planner {
         return named[it.name] > max_named_by_pointer && exceeds_policy(it.live());
       });
       if (held == all.end()) continue;
-      plan_.warnings.push_back(
-          fmt::format("{} names {} checkpoints of {}, so they all stay; if it is a log, end its name in .log",
-                      pointer.name, named[held->name], held->name));
+      plan_.warnings.push_back(fmt::format(
+          "{} names {} checkpoints of {}, so they all stay; if that file is a log, rename it to end in .log",
+          pointer.name, named[held->name], held->name));
     }
   }
 
   // Without checkpoint_last.pt, each of fairseq's files is a series of its own, and would stay unnoticed.
-  void warn_of_missing_witness(std::span<const Series> all) {
+  void warn_of_missing_required_file(std::span<const Series> all) {
     std::map<const NameLayout*, std::vector<ForeignItem*>> alone;
     for (const Series& series : all) {
       ForeignItem* item = series.items[0];
@@ -129,7 +130,7 @@ class Planner {
       plan_.warnings.push_back(
           fmt::format("files such as {} are not pruned, since there is no {}. If they are {}'s, prune them "
                       "with --pattern {}",
-                      items[0]->info.id, layout->witness, layout->tool,
+                      items[0]->info.id, layout->required_file, layout->tool,
                       quoted_for_shell(series_of_pattern(layout->names[0]))));
     }
   }
@@ -150,7 +151,8 @@ class Planner {
   void plan_series(const Series& series, std::span<const Series> all) {
     if (const std::string sign = sign_of_mixed_runs(series, all); !sign.empty() && policy_ != Retention{}) {
       plan_.warnings.push_back(
-          fmt::format("{} is not pruned, since it may be of several runs: {}; --pattern can tell them apart",
+          fmt::format("{} is not pruned, since its files may come from several runs: {}; use --pattern to "
+                      "select one run's files",
                       series.name, sign));
       return keep_all(series, "may be of several runs");
     }
@@ -169,18 +171,21 @@ class Planner {
     const Verdict verdict = decide(candidates, policy_, run_.context.now());
     if (verdict.metric_missing) {  // Unlike in our own runs, no score can be recorded later.
       plan_.warnings.push_back(
-          fmt::format("{} is not pruned: keep_best ranks by '{}', which none of them has", run.name,
-                      best_metric(policy_)));
+          fmt::format("{} is not pruned: keep_best ranks by '{}', which none of its checkpoints has; choose "
+                      "another best_metric, or remove keep_best",
+                      run.name, best_metric(policy_)));
       return keep_all(run, "has no " + best_metric(policy_));
     }
     if (!newest_good_of(run) && !std::ranges::all_of(verdict.reasons, keeps)) {
       plan_.warnings.push_back(fmt::format(
-          "{} is not pruned: it has no checkpoint that is whole, live and of a finite loss", run.name));
+          "{} is not pruned: it has no checkpoint that is whole, is on the live line and has a finite loss",
+          run.name));
       return keep_all(run, "its series has no good checkpoint");
     }
     if (verdict.bytes_over_budget > 0)
-      plan_.warnings.push_back(fmt::format("max_bytes can't be met: what must be kept of {} is {} over it",
-                                           run.name, format_size(verdict.bytes_over_budget)));
+      plan_.warnings.push_back(
+          fmt::format("max_bytes can't be met: the checkpoints of {} that must be kept exceed it by {}",
+                      run.name, format_size(verdict.bytes_over_budget)));
     for (std::size_t position = 0; position < run.items.size(); ++position) {
       const ForeignItem& item = *run.items[position];
       const Reason reason = verdict.reasons[position];
@@ -196,7 +201,8 @@ class Planner {
     return found == run.items.rend() ? nullptr : *found;
   }
 
-  // Rolled-back files still go by the policy, because the user has called them later checkpoints.
+  // Keeps the live files of a series whose numbers may not count steps. The policy still applies to its
+  // rolled-back files, because the user's rollback treated them as later checkpoints.
   void keep_unproven(const Series& series) {
     const Series live{series.name, series.live()};
     if (std::ranges::none_of(live.items, [&](const ForeignItem* it) { return is_deleted(it); })) return;
@@ -211,7 +217,7 @@ class Planner {
     const ForeignItem *highest = series.live().back(), *newest = last_run.live().back();
     if (highest == newest) return;
     plan_.warnings.push_back(
-        fmt::format("{} seems to be of a later run than {}, so each run has the policy to itself",
+        fmt::format("{} seems to be of a later run than {}, so the policy is applied to each run separately",
                     newest->info.id, highest->info.id));
   }
 

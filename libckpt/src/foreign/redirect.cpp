@@ -107,10 +107,15 @@ std::vector<Redirection> redirections_to(const ForeignRun& run, std::span<const 
     } else if (!pointer.problem.empty()) {
       context.log.warn("{} stays as it is: {}", pointer.name, pointer.problem);
     } else if (names_none && is_resumed_from(pointer) && run.pattern.empty()) {
-      context.log.warn("{} stays as it is, although it names none of the checkpoints", pointer.name);
+      context.log.warn(
+          "{} stays as it is, although it names none of the checkpoints; check it before you restart the "
+          "trainer",
+          pointer.name);
     } else if (std::ranges::any_of(named_by(pointer.text, items), is_later)) {
-      context.log.warn("{} stays as it is, although it names a checkpoint after {}", pointer.name,
-                       target.info.id);
+      context.log.warn(
+          "{} stays as it is, although it names a checkpoint after {}; edit it if your trainer resumes from "
+          "it",
+          pointer.name, target.info.id);
     }
   }
   return redirections;

@@ -87,8 +87,8 @@ ForeignItem ForeignRun::resolve(std::string_view text) const {
   std::vector<std::string> ids;
   ids.reserve(found.size());
   for (const ForeignItem& item : found) ids.push_back(item.info.id);
-  fail(ErrorCode::invalid_argument, "'{}' could be {}; give one of these, or --pattern", ref.text(),
-       fmt::join(ids, " or "));
+  fail(ErrorCode::invalid_argument, "'{}' could be {}; name one of these, or choose a series with --pattern",
+       ref.text(), fmt::join(ids, " or "));
 }
 
 }  // namespace ckpt::internal

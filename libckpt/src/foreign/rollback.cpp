@@ -52,7 +52,10 @@ Branch branch_after(const ForeignRun& run, const std::vector<ForeignItem>& items
   for (const std::string& name : run.context.fs->list(run.context.directory)) {
     if (!is_latest_of(name, series)) continue;
     if (std::ranges::any_of(others, [&](const std::string& it) { return is_latest_of(name, it); })) {
-      run.context.log.warn("{} may be of another series, so it stays as it is", name);
+      run.context.log.warn(
+          "{} may belong to another series of checkpoints, so it stays as it is; check it before you restart "
+          "the trainer",
+          name);
     } else {
       branch.latest.push_back(name);
     }
@@ -62,7 +65,9 @@ Branch branch_after(const ForeignRun& run, const std::vector<ForeignItem>& items
 }
 
 void move_name(FileSystem& fs, const Path& from, const Path& to, const std::string& name) {
-  if (fs.status(to / name)) fail(ErrorCode::invalid_state, "{} is in the way", (to / name).native());
+  if (fs.status(to / name))
+    fail(ErrorCode::invalid_state, "can't move a checkpoint to {}, because that name is taken",
+         (to / name).native());
   fs.rename(from / name, to / name);
   sync_directory(fs, to);
   sync_directory(fs, from);
@@ -84,7 +89,7 @@ void set_aside(const ForeignRun& run, RollbackRecord record, const std::vector<R
   };
   if (device_of(home) != device_of(run.context.directory)) {
     fail(ErrorCode::unsupported,
-         "{} is a mount of its own, so nothing can be set aside in {}; move the later checkpoints away "
+         "{} is a mount point, so its checkpoints can't be set aside in {}; move the later checkpoints away "
          "yourself",
          run.context.directory.native(), home.native());
   }
@@ -149,7 +154,8 @@ RollbackReport bring_back(const ForeignRun& run, RollbackRecord record, bool dry
   for (const std::string& name : record.names) {
     if (was_moved(name) && fs.status(run.context.directory / name) &&
         std::ranges::count(newer.names, name) == 0)
-      fail(ErrorCode::invalid_state, "the rollback can't be undone: {} is in the way", name);
+      fail(ErrorCode::invalid_state,
+           "the rollback can't be undone: {} is in the way; move it out of the run's folder", name);
   }
   RollbackReport report{.abandoned = newer.infos};
   for (CheckpointInfo& info : report.abandoned) info.live = false;
@@ -199,8 +205,10 @@ void warn_of_bare_numbers(const ForeignRun& run, std::vector<ForeignItem>& items
   const std::vector<Series> all = series_in(items);
   const auto series = std::ranges::find(all, target.info.series, &Series::name);
   if (series != all.end() && !counts_progress(*series, all))
-    run.context.log.warn("the numbers in {} may count parts, ranks or separate models; if so, undo this",
-                         series->name);
+    run.context.log.warn(
+        "the numbers in {} may count parts, ranks or separate models; if so, undo this with `ckpt rollback "
+        "--undo`",
+        series->name);
 }
 
 ForeignItem verified_target(const ForeignRun& run, std::string_view ref) {
@@ -213,7 +221,9 @@ ForeignItem verified_target(const ForeignRun& run, std::string_view ref) {
   if (const CheckpointInfo found = run.verify(target); found.status != Status::ok)
     fail(ErrorCode::damaged, "{} is {}: {}", found.id, name_of(found.status), found.problem);
   if (target.info.series.empty() || is_latest_of(target.names[0], target.info.series))
-    fail(ErrorCode::invalid_argument, "{} is in no numbered series; --pattern can name one", target.info.id);
+    fail(ErrorCode::invalid_argument,
+         "{} is not in a numbered series of checkpoints; describe the series' names with --pattern",
+         target.info.id);
   return target;
 }
 

@@ -32,7 +32,7 @@ RollbackRecord parse_rollback_record(const Path& folder, std::string_view text) 
   });
   if (!std::ranges::all_of(record.names, is_plain_name) ||
       !std::ranges::all_of(record.pointers | std::views::keys, is_plain_name))
-    fail(ErrorCode::damaged, "it names a file elsewhere");
+    fail(ErrorCode::damaged, "it names a file outside the run's folder");
   return record;
 }
 

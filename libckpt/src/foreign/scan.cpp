@@ -57,12 +57,12 @@ std::vector<NamedEntry> named_entries(const ForeignRun& run, const Path& folder)
 
 // A folder without a tool's signs may be one that the tool has only begun, or one of samples or logs.
 void settle_folder_layouts(const ForeignRun& run, std::vector<NamedItem>& found,
-                           std::span<const std::size_t> unsigned_folders) {
+                           std::span<const std::size_t> unrecognized_folders) {
   std::map<std::string, const FolderLayout*> of_series;
   for (const NamedItem& it : found) {
     if (it.item.folder_layout) of_series[it.name.series] = it.item.folder_layout;
   }
-  for (const std::size_t position : unsigned_folders) {
+  for (const std::size_t position : unrecognized_folders) {
     auto& [item, name] = found[position];
     item.folder_layout = of_series[name.series];
     if (!item.folder_layout && name.layout) item.folder_layout = name.layout->contents;
@@ -89,8 +89,8 @@ void find_partial_checkpoints(std::span<ForeignItem> series) {
     const auto has_same_parts = [&](const ForeignItem& it) {
       return is_whole(it) && it.parts == item->parts;
     };
-    // A checkpoint of the weights alone is whole for that. Of an unknown tool, only files of tensors are sure
-    // to be its own.
+    // A missing optimizer does not count, because the tool may save only the weights. In an unknown tool's
+    // folder, only files of tensors are sure to belong to the checkpoint.
     const auto lacks = [&](const std::string& it) {
       const bool is_its_own = item->folder_layout != &unknown_layout() || stem_of(it) != it || item->ranks[0];
       return it != optimizer_part && is_its_own && !item->parts.contains(it);
@@ -133,13 +133,13 @@ std::vector<NamedItem> group_entries(const ForeignRun& run, const Path& folder) 
   for (NamedEntry& entry : named_entries(run, folder)) {
     const SeriesName& read = entry.read;
     auto& group = groups[{read.series, read.epoch.value_or(0), read.step, read.set}];
-    // step-7 and step-007 are two checkpoints with the same number, and no parts of one.
+    // step-7 and step-007 are two checkpoints with the same number, and not two parts of one.
     const bool is_twin = !group.empty() && read.layout && read.layout->names.size() == 1 && !read.rank;
     (is_twin ? groups[{read.series, read.epoch.value_or(0), read.step, entry.name}] : group)
         .push_back(std::move(entry));
   }
   std::vector<NamedItem> found;
-  std::vector<std::size_t> unsigned_folders;
+  std::vector<std::size_t> unrecognized_folders;
   for (const auto& [key, entries] : groups) {
     const SeriesName& read = entries[0].read;
     ForeignItem item =
@@ -159,11 +159,11 @@ std::vector<NamedItem> group_entries(const ForeignRun& run, const Path& folder) 
     }
     if (entries.back().type == EntryType::folder) {
       item.folder_layout = layout_of_entry(*run.context.fs, folder / entries.back().name);
-      if (!item.folder_layout) unsigned_folders.push_back(found.size());
+      if (!item.folder_layout) unrecognized_folders.push_back(found.size());
     }
     found.push_back({std::move(item), read});
   }
-  settle_folder_layouts(run, found, unsigned_folders);
+  settle_folder_layouts(run, found, unrecognized_folders);
   return found;
 }
 

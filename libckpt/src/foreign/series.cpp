@@ -189,7 +189,7 @@ std::optional<SeriesName> find_in_table(std::string_view name, EntryType type,
       // An asterisk stands for the run's name, which is the same in all of its checkpoints.
       if (!match || read_numbers(match->wildcards, false) || match->wildcards.find('=') != std::string::npos)
         continue;
-      if (!layout.witness.empty() && !(is_beside && is_beside(layout.witness))) continue;
+      if (!layout.required_file.empty() && !(is_beside && is_beside(layout.required_file))) continue;
       SeriesName found = series_name_of(*match, series_of_pattern(layout.names[0], match->wildcards));
       found.layout = &layout;
       found.has_bare_number = layout.has_bare_number;

@@ -24,8 +24,8 @@ struct SeriesName {
   std::optional<std::int64_t> sure_count{};  // Beside such a word, the name's other count.
   const NameLayout* layout = nullptr;        // Set if the name is in the table.
   std::optional<std::int64_t> rank{};
-  std::string
-      set{};  // Entries of a series are one checkpoint if they have the same numbers and the same `set`.
+  // Entries of a series are one checkpoint if they have the same numbers and the same `set`.
+  std::string set{};
 };
 
 enum class EntryType : std::uint8_t { file, folder };

@@ -44,7 +44,7 @@ bool follows_number(ItemSpan items, std::optional<std::int64_t> ForeignItem::* c
 
 // Returns whether two files differ only in a number that need not count progress, as model_step100_ep0.pt and
 // model_step100_ep1.pt do. Different epochs in their contents would show that it does.
-bool repeats_a_moment(ItemSpan items) {
+bool repeats_a_count(ItemSpan items) {
   std::set<std::pair<std::optional<std::int64_t>, std::optional<std::int64_t>>> moments;
   return std::ranges::any_of(items, [&](const ForeignItem* it) {
     const std::optional<std::int64_t> count = it->sure_count ? it->sure_count : it->stated_step;
@@ -59,13 +59,13 @@ bool contradicts_layout(ItemSpan items) {
   const auto does_not_rise = [](const ForeignItem* a, const ForeignItem* b) {
     return b->info.step <= a->info.step;
   };
-  return !items.empty() && items[0]->name_layout && !items[0]->name_layout->witness.empty() &&
+  return !items.empty() && items[0]->name_layout && !items[0]->name_layout->required_file.empty() &&
          items[0]->info.series.find("{epoch}_{step}") != std::string::npos &&
          (items[0]->info.step == 0 || std::ranges::adjacent_find(items, does_not_rise) != items.end());
 }
 
 bool shows_progress(ItemSpan items) {
-  return !contradicts_layout(items) && !repeats_a_moment(items) &&
+  return !contradicts_layout(items) && !repeats_a_count(items) &&
          (std::ranges::none_of(items, &ForeignItem::has_bare_number) ||
           follows_number(items, &ForeignItem::stated_step) ||
           follows_number(items, &ForeignItem::stated_epoch));
@@ -93,7 +93,8 @@ std::vector<Series> series_in(std::span<ForeignItem> items) {
 bool counts_progress(const Series& series, std::span<const Series> all) {
   const std::vector<ForeignItem*> live = series.live();
   if (shows_progress(live)) return true;
-  // An optimizer's file states no step, but it may have just the numbers of a model's files that do.
+  // An optimizer's files state no step. They still count if they have exactly the numbers of another series
+  // that is shown to count steps.
   return is_companion(series.name) && std::ranges::any_of(all, [&](const Series& other) {
            const std::vector<ForeignItem*> theirs = other.live();
            return std::ranges::equal(live, theirs, {}, &ForeignItem::place, &ForeignItem::place) &&

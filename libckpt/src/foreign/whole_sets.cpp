@@ -18,7 +18,7 @@ void keep_for_resume(ForeignItem& item, const std::string& reason) {
   item.is_needed_to_resume = true;
 }
 
-// Keeps each checkpoint whose parts no newer one has all of.
+// Keeps each checkpoint unless some newer one has all of its parts.
 void keep_fullest(const Series& run) {
   std::vector<const ForeignItem*> newer;
   const std::vector<ForeignItem*> live = run.live();

@@ -23,9 +23,8 @@ Address rclone_address(std::string path) {
   const std::size_t colon = path.find(':');
   if (colon == 0 || path.find_first_of(",=") < colon) {
     fail(ErrorCode::invalid_argument,
-         "rclone:NAME:PATH takes the name of a remote and no options, which could hold a secret; put them "
-         "into "
-         "rclone's configuration");
+         "rclone:NAME:PATH takes no options after the remote's name, because they could hold a secret; put "
+         "them into rclone's configuration");
   }
   if (colon == std::string::npos || path.find('/') < colon)
     fail(ErrorCode::invalid_argument,

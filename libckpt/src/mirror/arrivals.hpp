@@ -5,13 +5,14 @@
 
 #include "mirror/mirror.hpp"
 
-// Keeps mirror.json in step with what a scan has shown.
+// Updates mirror.json with what a scan of the mirror has shown.
 namespace ckpt::internal {
 
 void note_owner(MirrorRecord& record, const MirrorScan& scan);
 
-// The first goes only over the checkpoints that the directory already knows, so that one which a replaced
-// trainer delivers late does not join the line. The second is for a merge, and takes all of the run's.
+// Both record which checkpoints are in the mirror. note_arrivals() records only those that the directory
+// already knows, so that a late upload by a replaced trainer does not join the live line. note_all_arrivals()
+// is for a merge, and records all of the run's checkpoints.
 void note_arrivals(MirrorRecord& record, const Catalog& local, const MirrorScan& scan);
 void note_all_arrivals(MirrorRecord& record, const Catalog& local, const MirrorScan& scan);
 

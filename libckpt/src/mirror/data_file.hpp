@@ -18,11 +18,12 @@ struct DataFile {
   bool has_same_bytes(const DataFile& other) const;
 };
 
-// Reads the checkpoint's small files, and throws ErrorCode::damaged if one of them is.
+// Returns the data files as the checkpoint's index describes them. Throws ErrorCode::damaged if the index or
+// another small file is damaged.
 std::vector<DataFile> read_data_files(FileSystem& fs, const Path& folder, const Manifest& manifest);
 
-// These throw ErrorCode::damaged. The second reads every byte of the checkpoint back from the mirror, one
-// chunk at a time.
+// Both throw ErrorCode::damaged if a checksum does not match. check_in_mirror() reads every byte of the
+// checkpoint back from the mirror, one chunk at a time.
 void check_file(FileSystem& fs, const Path& folder, const DataFile& file, const Tick& tick);
 void check_in_mirror(const Mirror& mirror, const Item& item);
 
@@ -37,7 +38,7 @@ class SameFiles {
   };
   std::optional<Match> find(const DataFile& file);
 
-  // Returns false if find() is sure to find nothing, which it knows without an index.
+  // Returns false if find() is sure to find nothing. This goes by sizes, and so reads no index.
   bool may_have(const FileEntry& file) const { return !holders_of(file).empty(); }
 
  private:

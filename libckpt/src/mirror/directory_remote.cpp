@@ -22,7 +22,8 @@ class DirectoryRemote final : public Remote {
     }
     // A mount that went away meanwhile has left a listing that lacks files.
     if (!exists() && was_there)
-      fail(ErrorCode::io, "can't read {}: it has gone; is a mount absent?", top_.native());
+      fail(ErrorCode::io, "can't read {}: it has disappeared; check that its file system is still mounted",
+           top_.native());
     return files;
   }
 
@@ -97,12 +98,17 @@ class DirectoryRemote final : public Remote {
   bool exists() const {
     const auto status = fs_.status(top_);
     if (status && status->type == FileType::regular)
-      throw SetupError(ErrorCode::invalid_argument, fmt::format("the mirror {} is a file", top_.native()));
+      throw SetupError(ErrorCode::invalid_argument,
+                       fmt::format("the mirror {} is a file; give a directory or a URL", top_.native()));
     if (status && status->type != FileType::directory)
-      fail(ErrorCode::io, "can't read {}: it leads to no directory; is a mount absent?", top_.native());
+      fail(ErrorCode::io,
+           "can't read {}: it does not lead to a directory; check that its file system is mounted",
+           top_.native());
     if (!status && !fs_.status(top_.parent_path())) {
-      fail(ErrorCode::io, "can't read {}: {} does not exist; is a mount absent?", top_.native(),
-           top_.parent_path().native());
+      fail(ErrorCode::io,
+           "can't read {}: its parent {} does not exist; mount its file system, or create the parent if this "
+           "is a new mirror",
+           top_.native(), top_.parent_path().native());
     }
     return status.has_value();
   }

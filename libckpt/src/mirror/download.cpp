@@ -32,7 +32,7 @@ class Downloader {
   std::vector<std::string> run() && {
     const auto there = load_entry(local_, id_);
     if (there && there->identity() && *there->identity() != manifest_.identity)
-      fail(ErrorCode::invalid_state, "{} holds another checkpoint than the mirror's of that name",
+      fail(ErrorCode::invalid_state, "{} is a different checkpoint from the one with that name in the mirror",
            folder_.native());
     create_directories(fs_, scratch_, Owner::directory);
     const Catalog catalog(local_);
@@ -70,7 +70,8 @@ class Downloader {
     }
   }
 
-  // A frozen base is downloaded once.
+  // Takes the file from a local checkpoint that has the same bytes, so that a frozen base model is downloaded
+  // only once.
   bool link_same(SameFiles& same, const FileEntry& file) {
     const auto match = !file.checksum && same.may_have(file) ? same.find(data_file(file)) : std::nullopt;
     if (!match || match->item->name() == id_) return false;
@@ -97,7 +98,8 @@ class Downloader {
     mirror_.remote().get(names, scratch_.parent_path());
     for (const FileEntry* file : files) {
       if (fs_.status(scratch_ / file->name).value_or(FileStatus{}).size != file->size)
-        fail(ErrorCode::io, "{} did not come from {}; has it just been pruned there?", file->name,
+        fail(ErrorCode::io,
+             "{} could not be downloaded from {}; its checkpoint may just have been pruned there", file->name,
              mirror_.address().text);
       if (how_ == Download::checked && !is_whole_in(scratch_, *file)) {
         remove_tree(fs_, scratch_);

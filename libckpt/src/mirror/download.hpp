@@ -9,7 +9,8 @@
 namespace ckpt::internal {
 
 enum class Download : std::uint8_t {
-  // For a resume, which checks every byte that it reads. What a power cut damages is fetched again.
+  // The files are neither checked nor synced. A resume can do without both, because it checks every byte that
+  // it reads, and fetches a damaged file again.
   quick,
   checked,  // The files are checked and durable before they take their places.
 };

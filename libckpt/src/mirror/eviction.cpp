@@ -12,7 +12,7 @@
 namespace ckpt::internal {
 namespace {
 
-// The oldest goes first.
+// Returns the oldest checkpoint that may be evicted, or null.
 const Item* next_to_evict(const Catalog& local, const MirrorScan& scan, const std::set<std::string>& tried) {
   std::int64_t to_keep = read_policy(local.context()).keep_local.value_or(0);
   const Item* oldest = nullptr;
@@ -27,10 +27,8 @@ const Item* next_to_evict(const Catalog& local, const MirrorScan& scan, const st
 }
 
 bool has_metrics_of(const MirrorScan& scan, const Context& local, const std::string& id) {
-  const std::string name = MirrorFiles::name_in(id, metrics_name);
-  const std::string* text = scan.files().text(name);
-  Metrics there = metrics_in(text ? std::optional(*text) : std::nullopt);
-  Metrics merged = metrics_in(read_file(*local.fs, local.directory / name, limits::json_bytes));
+  const Metrics there = metrics_in(scan.files(), id);
+  Metrics merged = metrics_in(read_file(*local.fs, local.directory / id / metrics_name, limits::json_bytes));
   merged.merge(Metrics(there));
   return encode_metrics(merged) == encode_metrics(there);
 }

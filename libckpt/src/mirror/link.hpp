@@ -18,8 +18,8 @@ class Refusal : public Error {
 struct Link {
   const Context& local;
   const Mirror& mirror;
-  bool is_recorded =
-      true;  // If false, this is a second copy, and mirror.json stays that of the run's own mirror.
+  // If this is false, the mirror is a second copy, and mirror.json goes on describing the run's own mirror.
+  bool is_recorded = true;
 
   // Returns mirror.json if it is about this mirror.
   std::optional<MirrorRecord> record() const {
@@ -37,7 +37,8 @@ struct Link {
   }
 };
 
-// The checkpoints of both places as one run, by the local state.
+// Shows the checkpoints of the directory and of its mirror as one run. The directory's state.json decides
+// which of them are on the live line.
 class BothPlaces {
  public:
   BothPlaces(const Context& local, const Mirror& mirror, MirrorFiles files)

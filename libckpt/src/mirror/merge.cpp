@@ -38,7 +38,8 @@ bool has_parts_unknown_to(const MirrorScan& scan, const Catalog& local) {
   });
 }
 
-// Two machines that make the same rollback give it different numbers and times.
+// Returns how many moves both states begin with. Moves are compared by their effect, because two machines
+// that make the same rollback give it different numbers and times.
 std::size_t common_moves(const StoreState& first, const StoreState& second) {
   const auto effect = [](const Move& it) { return std::tie(it.parent, it.undo, it.windows); };
   return static_cast<std::size_t>(std::ranges::mismatch(first.moves, second.moves, {}, effect, effect).in1 -
@@ -56,8 +57,8 @@ bool has_rollback_to_make(const StoreState& state, const MirrorScan& scan) {
 void refuse_rollback(const StoreState& state, const MirrorScan& scan) {
   if (!has_rollback_to_make(state, scan)) return;
   throw Refusal(ErrorCode::busy,
-                fmt::format("the run has been rolled back on {0}; it goes on from there once a trainer "
-                            "resumes with that mirror, or after `ckpt sync {0} DIR`",
+                fmt::format("the run has been rolled back on the mirror {0}; to follow that rollback, "
+                            "restart the trainer with this mirror, or stop it and run `ckpt sync {0} DIR`",
                             scan.context().directory.native()));
 }
 
@@ -73,11 +74,13 @@ void check_nothing_is_lost(const Link& link, const Catalog& local, const MirrorS
   const std::string& earlier = local.mirror()->address;
   if (!scan.catalog().has_checkpoints() && (earlier == address || !local.has_checkpoints())) {
     fail(ErrorCode::io,
-         "{} has no checkpoints, but {} was last seen in {}; if that is lost for good, delete {}", address,
-         lost.back().id, earlier, (link.local.directory / mirror_record_name).native());
+         "the mirror {} has no checkpoints, but {} was last seen in {}; check the address and any mount, or "
+         "delete {} if that checkpoint is lost for good",
+         address, lost.back().id, earlier, (link.local.directory / mirror_record_name).native());
   }
   if (earlier != address)
-    link.local.log.warn("{} is only in {}, and is not copied to {}", lost.back().id, earlier, address);
+    link.local.log.warn("{} is only in the previous mirror {}, and will not be copied to {}", lost.back().id,
+                        earlier, address);
 }
 
 std::set<std::int64_t> merged_pins(const std::set<std::int64_t>& base, std::set<std::int64_t> local,
@@ -104,7 +107,8 @@ void merge_policy(const Context& local, const MirrorScan& scan, const Settings& 
   if (const Retention after = with_change(before, change); after != before) write_policy(local, after);
 }
 
-// A fault in ckpt.toml stops pruning on both sides, so nothing is deleted against the change that waits.
+// Returns false if ckpt.toml is not valid. The change can then wait safely, because an invalid policy stops
+// pruning on both sides.
 template <typename Action>
 bool try_policy_change(const Action& action) {
   try {
@@ -133,7 +137,8 @@ bool is_overtaken(const Context& local, const Change& change) {
   return log.pinned.contains(change.id) && log.pinned.at(change.id) > change.time;
 }
 
-// The caller holds the store lock. Damage is left out, because the mirror's says nothing of the local files.
+// The caller holds the store lock. Records of damage are not applied, because damage in the mirror says
+// nothing about the local files.
 void make_changes(const Link& link, const MirrorScan& scan) {
   const Context& local = link.local;
   BothPlaces both(local, link.mirror, scan.files());
@@ -193,7 +198,7 @@ Lead compare_lines(const Catalog& local, const MirrorScan& scan) {
   if (ours.store != theirs.store) {
     if (!local.has_history()) return {.mirror_is_ahead = true};
     throw Refusal(ErrorCode::invalid_state,
-                  fmt::format("{} is the mirror of another run than {}; give each run a mirror of its own",
+                  fmt::format("{} is the mirror of another run, not of {}; give each run a mirror of its own",
                               there, here));
   }
   const std::size_t common = common_moves(ours, theirs);
@@ -206,8 +211,8 @@ Lead compare_lines(const Catalog& local, const MirrorScan& scan) {
   if (!result.local_is_ahead || !result.mirror_is_ahead) return result;
   throw Refusal(
       ErrorCode::invalid_state,
-      fmt::format("{0} and its mirror {1} have diverged: only the first has {2}, and only the second {3}. "
-                  "To go on from the mirror, move {0} aside; to go on from {0}, give it a new mirror",
+      fmt::format("{0} and its mirror {1} have diverged: only the directory has {2}, and only the mirror has "
+                  "{3}. To go on from the mirror, move {0} aside; to go on from {0}, give it a new mirror",
                   here, there, only_here ? only_here->name() : "a rollback",
                   only_there ? only_there->name() : "a rollback"));
 }
@@ -235,7 +240,8 @@ void merge_from_mirror(const Link& link, const MirrorScan& scan, Merge how) {
   check_nothing_is_lost(link, local, scan);
   if (how == Merge::stay && mirror_is_ahead) {
     throw Refusal(ErrorCode::invalid_state,
-                  fmt::format("{} has gone on without {}, which is an older copy of the run",
+                  fmt::format("the mirror {0} is ahead of {1}, which is an older copy of the run; to update "
+                              "the directory, stop its trainer and run `ckpt sync {0} {1}`",
                               link.mirror.address().text, context.directory.native()));
   }
   if (how == Merge::stay) refuse_rollback(local.state(), scan);
@@ -248,9 +254,8 @@ void merge_from_mirror(const Link& link, const MirrorScan& scan, Merge how) {
     try_policy_change(
         [&] { merge_policy(context, scan, record ? record->policy : Settings{}, mirror_leads); });
   for (const Item& item : local.items()) {
-    const std::string* text = scan.files().text(MirrorFiles::name_in(item.name(), metrics_name));
-    if (text && item.ours && scan.whole(item.name(), *item.entry.identity()))
-      add_metrics(context, item.name(), metrics_in(*text), mirror_leads);
+    if (item.ours && scan.whole(item.name(), *item.entry.identity()))
+      add_metrics(context, item.name(), metrics_in(scan.files(), item.name()), mirror_leads);
   }
   // mirror.json comes after state.json, because it says which pins have been merged into that.
   StoreState state =

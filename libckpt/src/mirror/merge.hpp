@@ -17,13 +17,14 @@ struct Lead {
 // Throws a Refusal if the mirror is another run's, or if both sides are ahead.
 Lead compare_lines(const Catalog& local, const MirrorScan& scan);
 
-// Whether the mirror has a later line than the directory, or a rollback that it lacks.
+// Returns whether the mirror has checkpoints or a rollback that the directory lacks.
 bool is_behind(const Catalog& local, const MirrorScan& scan);
 
 enum class Merge : std::uint8_t {
-  // No trainer has resumed from the directory yet, so it takes on a line that the mirror has moved.
+  // No trainer has resumed from the directory yet, so the directory adopts the mirror's live line.
   follow,
-  // A trainer may be going on from it. This throws a Refusal if the mirror is ahead or has been rolled back.
+  // A trainer may be running in the directory, so its live line must not move. The merge throws a Refusal if
+  // the mirror is ahead or has been rolled back.
   stay,
 };
 
@@ -31,13 +32,15 @@ enum class Merge : std::uint8_t {
 // since the last merge wins. It takes the store lock, but never holds it during a download.
 void merge_from_mirror(const Link& link, const MirrorScan& scan, Merge how);
 
-// Makes only the new changes, for the mirror's owner. It throws a Refusal for a rollback.
+// Applies only the Change records that the directory lacks. The mirror's owner calls this. It throws a
+// Refusal if one of them is a rollback.
 void merge_changes(const Link& link, const MirrorScan& scan);
 
 // Gives `both` the line that merge_from_mirror() would store, and writes nothing.
 void assume_merged_state(Catalog& both, const Catalog& local, const MirrorScan& scan);
 
-// Makes a prune keep what has to reach a mirror that can't be contacted yet.
+// Records that the run is mirrored although the mirror can't be reached yet, so that a prune keeps the
+// checkpoints that must be uploaded.
 void mark_as_mirrored(const Link& link);
 
 }  // namespace ckpt::internal

@@ -107,7 +107,7 @@ void MirrorScan::read_changes() {
       change.name = name;
       if (change.store == owner_state_.store) found.push_back(std::move(change));
     } catch (const Error& error) {
-      // The command that was cut short here has reported its failure.
+      // A damaged record was cut short, and the command that wrote it has reported that failure.
       if (error.code() != ErrorCode::damaged) throw;
     }
   }

@@ -11,7 +11,8 @@
 
 namespace ckpt::internal {
 
-// The run that a mirror held at one moment: its owner's state, with the later changes made.
+// The run that a mirror held at one moment: the state in its owner's claim, with the later Change records
+// applied.
 class MirrorScan {
  public:
   // `outside` gives the log and the clock.
@@ -29,15 +30,14 @@ class MirrorScan {
   std::string owner() const { return newest_owner(files_->listing); }
   bool has_whole_claim() const { return has_whole_claim_; }  // The newest claim can be read.
 
-  // These three leave the changes out. In a mirror that a copy tool made, they come from the files at its
-  // top.
+  // These three are as the owner wrote them, without the Change records. A mirror that a copy tool made has
+  // no claim, so there they come from state.json and ckpt.toml.
   const Claim& claim() const { return claim_; }
   const StoreState& owner_state() const { return owner_state_; }
   std::optional<Settings> owner_policy() const;  // Empty if it is missing or not valid.
 
-  const std::vector<Change>& changes() const {
-    return changes_;
-  }  // All of them, also those that the owner has.
+  // Returns all Change records, including those that the owner has merged.
+  const std::vector<Change>& changes() const { return changes_; }
   const std::string& policy_text() const { return policy_text_; }
 
   // Returns the mirror's copy of a checkpoint, if it is there in full and no damage is on record.

@@ -171,9 +171,8 @@ class MirrorBackend final : public Backend {
     const auto now = scan();
     const Item& item = own_item(*now, ref);
     const std::string name = MirrorFiles::name_in(item.name(), metrics_name);
-    const std::string* before = now->files().text(name);
     Metrics merged = metrics;
-    merged.merge(metrics_in(before ? std::optional(*before) : std::nullopt));
+    merged.merge(metrics_in(now->files(), item.name()));
     return change(*now, item, {.kind = Change::Kind::metrics, .metrics = metrics},
                   {{name, encode_metrics(merged)}});
   }
@@ -227,7 +226,8 @@ class MirrorBackend final : public Backend {
     return item;
   }
 
-  // A prune that has not seen the record may be deleting the checkpoint, so it is looked for once more.
+  // A prune that has not seen the record may be deleting the checkpoint, so this checks afterwards that the
+  // checkpoint is still there.
   CheckpointInfo change(MirrorScan& now, const Item& item, Change wanted, Texts other_files = {}) const {
     const std::string id = wanted.id = item.name();
     wanted.sequence = item.sequence;
@@ -257,7 +257,8 @@ class MirrorBackend final : public Backend {
                             .sequence = item.sequence,
                             .problem = found.problem});
     } catch (const Error& error) {
-      context.log.warn("what was found in {} could not be put on record: {}", item.name(), error.what());
+      context.log.warn("the result of verifying {} could not be recorded in the mirror: {}", item.name(),
+                       error.what());
     }
   }
 

@@ -34,15 +34,16 @@ void check_not_older(const StoreState& local, const MirrorScan& scan) {
   if (local.store == sent.store && local.moves.size() >= sent.moves.size() &&
       last_start(local) >= last_start(sent))
     return;
-  fail(ErrorCode::damaged, "{} is older than the one in {}", state_name, scan.context().directory.native());
+  fail(ErrorCode::damaged, "nothing is uploaded, because the local {} is older than the one in the mirror {}",
+       state_name, scan.context().directory.native());
 }
 
 }  // namespace
 
-Ownership::Ownership(const Link& link) : link_(link), place_(directory_token(link.local)) {}
+Ownership::Ownership(const Link& link) : link_(link), directory_token_(directory_token(link.local)) {}
 
 bool Ownership::has_last_claim(const MirrorScan& scan) const {
-  if (!link_.is_recorded) return scan.owner().find(place_) != std::string::npos;
+  if (!link_.is_recorded) return scan.owner().find(directory_token_) != std::string::npos;
   const std::optional<MirrorRecord> record = link_.record();
   return record && !record->is_copy && !scan.owner().empty() && record->claim == scan.owner();
 }
@@ -50,7 +51,7 @@ bool Ownership::has_last_claim(const MirrorScan& scan) const {
 std::shared_ptr<MirrorScan> Ownership::claim(const MirrorScan& scan, Merge how) {
   // The generation also rises past a claim that has vanished, as under a mount that was absent for a while.
   const std::string last = std::max({scan.owner(), owner_, link_.record().value_or(MirrorRecord{}).claim});
-  owner_ = next_owner(last, place_ + random_hex());
+  owner_ = next_owner(last, directory_token_ + random_hex());
   {
     const Lock lock = lock_store(link_.local);
     link_.update_record([&](MirrorRecord& record) {
@@ -71,11 +72,13 @@ std::shared_ptr<MirrorScan> Ownership::claim(const MirrorScan& scan, Merge how) 
   if (std::ranges::any_of(claim_names(claimed->files().listing), is_unmerged)) {
     link_.mirror.remote().remove({texts.begin()->first});
     owner_.clear();
-    fail(ErrorCode::busy, "another trainer has written to {} at the same moment",
+    fail(ErrorCode::busy,
+         "another trainer has written to the mirror {} at the same moment; check that only one job uses it",
          link_.mirror.address().text);
   }
   if (claimed->owner() != owner_)
-    fail(ErrorCode::io, "{} does not show what was just written to it", link_.mirror.address().text);
+    fail(ErrorCode::io, "the mirror {} does not list a file that was just written to it",
+         link_.mirror.address().text);
   const Lock lock = lock_store(link_.local);
   link_.update_record([&](MirrorRecord& record) {
     note_owner(record, *claimed);
@@ -88,7 +91,7 @@ std::shared_ptr<MirrorScan> Ownership::claim(const MirrorScan& scan, Merge how) 
 void Ownership::check(const Listing& listing) const {
   if (owner_.empty() || newest_owner(listing) <= owner_) return;
   throw Refusal(ErrorCode::busy,
-                fmt::format("another trainer has taken over {}", link_.mirror.address().text));
+                fmt::format("another trainer has taken over the mirror {}", link_.mirror.address().text));
 }
 
 Texts Ownership::outdated_state(const MirrorScan& scan, const Catalog& local, bool& has_policy) const {
@@ -118,8 +121,7 @@ Texts Ownership::outdated_metrics(const MirrorScan& scan, const Catalog& both) c
     const auto late = waiting.find(item.name());
     if (!item.ours || (!item.entry.has_recorded_metrics && late == waiting.end())) continue;
     if (!scan.whole(item.name(), *item.entry.identity())) continue;
-    const std::string* text = scan.files().text(name);
-    const Metrics there = metrics_in(text ? std::optional(*text) : std::nullopt);
+    const Metrics there = metrics_in(scan.files(), item.name());
     Metrics merged = metrics_in(late == waiting.end() ? std::nullopt : std::optional(late->second));
     merged.merge(metrics_in(read_file(*local.fs, local.directory / name, limits::json_bytes)));
     merged.merge(Metrics(there));
@@ -132,10 +134,10 @@ Texts Ownership::outdated_metrics(const MirrorScan& scan, const Catalog& both) c
   return texts;
 }
 
-Ownership::InStep Ownership::bring_in_step() {
+Ownership::Reconciled Ownership::reconcile() {
   constexpr int attempts = 10;
   for (int attempt = 1; attempt <= attempts; ++attempt) {
-    InStep now{link_.mirror.scan()};
+    Reconciled now{link_.mirror.scan()};
     check(now.scan->files().listing);
     if (owner_.empty() || now.scan->owner() != owner_) {
       merge_from_mirror(link_, *now.scan, Merge::stay);
@@ -160,7 +162,8 @@ Ownership::InStep Ownership::bring_in_step() {
     if (texts.empty()) return now;
     link_.mirror.put_texts(texts);
   }
-  fail(ErrorCode::io, "{} does not show what is written to it", link_.mirror.address().text);
+  fail(ErrorCode::io, "the mirror {} still shows old files after new ones were written to it",
+       link_.mirror.address().text);
 }
 
 }  // namespace ckpt::internal

@@ -35,7 +35,8 @@ auto parsed_if_whole(const std::optional<std::string>& text, Parse parse)
   return std::nullopt;
 }
 
-// Judging the uncommitted saves by themselves keeps all that the mirror's policy would, and needs no contact.
+// The policy is applied to the uncommitted saves alone. That keeps at least those that it would keep among
+// all checkpoints, and needs no contact with the mirror.
 std::vector<std::string> passed_over(const Catalog& catalog) {
   std::vector<std::string> ids;
   try {
@@ -51,6 +52,11 @@ std::vector<std::string> passed_over(const Catalog& catalog) {
 
 Metrics metrics_in(const std::optional<std::string>& text) {
   return parsed_if_whole(text, parse_metrics).value_or(Metrics{});
+}
+
+Metrics metrics_in(const MirrorFiles& files, const std::string& id) {
+  const std::string* text = files.text(MirrorFiles::name_in(id, metrics_name));
+  return text ? metrics_in(*text) : Metrics{};
 }
 
 Path parts_folder(const Context& context, const std::string& id) {

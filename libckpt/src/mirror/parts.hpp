@@ -8,8 +8,8 @@
 #include "mirror/mirror.hpp"
 
 // When a job's hosts share no disk, each writes its ranks' data files into .parts/ID in its own directory.
-// Rank 0 adds the index and a manifest there, which commits nothing: it is the one that goes to the mirror
-// once all files have arrived. The files then stay for a while as a cache.
+// Rank 0 adds the index and a manifest there. That manifest commits nothing until it is uploaded, which
+// happens once all files are in the mirror. The files then stay for a while as a cache.
 namespace ckpt::internal {
 
 Path parts_folder(const Context& context, const std::string& id);
@@ -17,11 +17,11 @@ Path parts_folder(const Context& context, const std::string& id);
 // The origin shows later which run and which start the files are from.
 void begin_parts(const Context& context, const std::string& id, const std::string& origin);
 
-// On rank 0, once every rank's files are durable.
+// Rank 0 calls this once every rank's files are durable.
 void finish_parts(const Context& context, const Manifest& manifest);
 
-// On rank 0. The other two forget the manifest of a save that is now in the mirror, or that the policy no
-// longer keeps.
+// These three apply to rank 0's directory. The first returns the saves that wait for their commit, by id. The
+// other two drop a save from that list: it is now in the mirror, or the policy no longer keeps it.
 std::map<std::string, Manifest> uncommitted_parts(const Context& context);
 void note_parts_committed(const Context& context, const std::string& id);
 void pass_over_parts(const Context& context, const std::string& id);
@@ -45,7 +45,8 @@ bool record_elsewhere(const Catalog& local, std::int64_t step, const Metrics& me
 Texts waiting_metrics(const Context& context);  // By id.
 void note_metrics_sent(const Context& context, const std::string& id, const std::string& text);
 
-// Returns none if the text is missing or damaged.
+// Both return no metrics if the text is missing or damaged.
 Metrics metrics_in(const std::optional<std::string>& text);
+Metrics metrics_in(const MirrorFiles& files, const std::string& id);
 
 }  // namespace ckpt::internal

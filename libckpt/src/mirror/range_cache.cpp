@@ -22,7 +22,8 @@ std::uint64_t size_of_all(const std::vector<Range>& ranges) {
                          [](std::uint64_t sum, const Range& it) { return sum + it.size; });
 }
 
-// Joins ranges across the smallest gaps between them, and cuts the long ones up.
+// Joins ranges across the smallest gaps between them. A download that has reached `longest_download` is not
+// extended.
 std::vector<Range> as_downloads(std::vector<Range> ranges) {
   std::ranges::sort(ranges);
   std::vector<std::pair<std::uint64_t, std::size_t>> gaps;

@@ -75,7 +75,7 @@ struct RcloneLog {
       if (entry.contains("stats")) {
         const auto moved = static_cast<std::uint64_t>(number_in(entry["stats"], "bytes").value_or(0));
         if (std::exchange(bytes, moved) < moved) ++work_counts().mirror;
-      } else if (message.empty()) {  // Release 1.60 gives its last words as plain lines, after the time.
+      } else if (message.empty()) {  // rclone 1.60 logs its final error as plain text, not as JSON.
         const bool has_time = line.size() > 20 && line[4] == '/' && line[19] == ' ';
         cause = has_time ? line.substr(20) : cause + " " + line;
       } else if (!message.starts_with("Config file")) {
@@ -142,7 +142,8 @@ class RcloneRemote final : public Remote {
     return files;
   }
 
-  // A try that a signal has ended may leave the parts of an upload, which the next one does not take up.
+  // If a signal ends rclone, the parts of a multipart upload may stay behind. The next try would not reuse
+  // them, so they are freed first.
   void put(const Path& local, const Words& names) override {
     if (names.empty()) return;
     Call call = transfer("write to", {"--copy-links"}, local, top_, names);
@@ -242,7 +243,7 @@ class RcloneRemote final : public Remote {
           "can't {} {}: {}", call.action, address_.text,
           log.cause.empty() ? fmt::format("rclone ended with status {}", status.code) : log.one_line());
       if (mentions(log.cause, refusals))
-        throw SetupError(ErrorCode::io, message + "; check the credentials and the name");
+        throw SetupError(ErrorCode::io, message + "; check the credentials and the mirror's address");
       throw Error(ErrorCode::io, message);
     }
   }

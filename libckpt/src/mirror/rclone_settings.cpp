@@ -29,7 +29,7 @@ class RcloneSettings {
     return {};
   }
 
-  void offer(const std::string& name, const std::string& value) const {
+  void set_default(const std::string& name, const std::string& value) const {
     if (!value.empty()) variables_.emplace("RCLONE_" + name, value);
   }
 
@@ -38,23 +38,23 @@ class RcloneSettings {
 };
 
 void set_up_s3(const RcloneSettings& settings) {
-  settings.offer("S3_ENDPOINT", settings.first({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}));
+  settings.set_default("S3_ENDPOINT", settings.first({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}));
   const std::string endpoint = settings.first({"RCLONE_S3_ENDPOINT"});
   const bool is_amazon = endpoint.empty() || endpoint.find(".amazonaws.com") != std::string::npos;
-  settings.offer("S3_PROVIDER", is_amazon ? "AWS" : "Other");
-  settings.offer("S3_REGION", settings.first({"AWS_REGION", "AWS_DEFAULT_REGION"}));
-  settings.offer("S3_ENV_AUTH", "true");
+  settings.set_default("S3_PROVIDER", is_amazon ? "AWS" : "Other");
+  settings.set_default("S3_REGION", settings.first({"AWS_REGION", "AWS_DEFAULT_REGION"}));
+  settings.set_default("S3_ENV_AUTH", "true");
 }
 
 void set_up_gcs(const RcloneSettings& settings) {
-  settings.offer("GCS_ENV_AUTH", "true");
+  settings.set_default("GCS_ENV_AUTH", "true");
   // Objects then get no access list of their own, which a bucket with uniform access would refuse.
-  settings.offer("GCS_BUCKET_POLICY_ONLY", "true");
+  settings.set_default("GCS_BUCKET_POLICY_ONLY", "true");
   const std::string emulator = settings.first({"STORAGE_EMULATOR_HOST"});
   if (emulator.empty()) return;
-  settings.offer("GCS_ENDPOINT", (emulator.find("://") == std::string::npos ? "http://" : "") + emulator +
-                                     (emulator.ends_with('/') ? "" : "/") + "storage/v1/");
-  settings.offer("GCS_ANONYMOUS", "true");
+  settings.set_default("GCS_ENDPOINT", (emulator.find("://") == std::string::npos ? "http://" : "") +
+                                           emulator + (emulator.ends_with('/') ? "" : "/") + "storage/v1/");
+  settings.set_default("GCS_ANONYMOUS", "true");
 }
 
 void set_up_azure(const RcloneSettings& settings) {
@@ -70,16 +70,16 @@ void set_up_azure(const RcloneSettings& settings) {
   if (!account.empty())
     connection.emplace("BlobEndpoint", "https://" + account + ".blob." + connection["EndpointSuffix"]);
   if (connection["AccountKey"].empty() && !token.empty()) {
-    settings.offer("AZUREBLOB_SAS_URL",
-                   connection["BlobEndpoint"] + (token.starts_with('?') ? "" : "?") + token);
+    settings.set_default("AZUREBLOB_SAS_URL",
+                         connection["BlobEndpoint"] + (token.starts_with('?') ? "" : "?") + token);
     return;
   }
-  settings.offer("AZUREBLOB_ACCOUNT", account);
-  settings.offer("AZUREBLOB_KEY", connection["AccountKey"]);
+  settings.set_default("AZUREBLOB_ACCOUNT", account);
+  settings.set_default("AZUREBLOB_KEY", connection["AccountKey"]);
   if (!connection["BlobEndpoint"].ends_with(".blob.core.windows.net"))
-    settings.offer("AZUREBLOB_ENDPOINT", connection["BlobEndpoint"]);
+    settings.set_default("AZUREBLOB_ENDPOINT", connection["BlobEndpoint"]);
   if (settings.first({"RCLONE_AZUREBLOB_KEY", "RCLONE_AZUREBLOB_SAS_URL"}).empty())
-    settings.offer("AZUREBLOB_ENV_AUTH", "true");
+    settings.set_default("AZUREBLOB_ENV_AUTH", "true");
 }
 
 }  // namespace
@@ -104,16 +104,17 @@ Variables rclone_environment(const Address& address, Variables environment) {
 
   // rclone's S3 back end fails to start if this variable is set, so it gets the same file by its own option.
   if (address.kind == Address::Kind::s3 || address.kind == Address::Kind::rclone)
-    settings.offer("CA_CERT", settings.first({"AWS_CA_BUNDLE"}));
+    settings.set_default("CA_CERT", settings.first({"AWS_CA_BUNDLE"}));
   environment.erase("AWS_CA_BUNDLE");
 
   // A missing bucket is a mistake to report, and not one to create.
   for (const char* name : {"S3_NO_CHECK_BUCKET", "GCS_NO_CHECK_BUCKET", "AZUREBLOB_NO_CHECK_CONTAINER"})
-    settings.offer(name, "true");
+    settings.set_default(name, "true");
   // rclone would read each large file once more, for a hash that nothing here uses. Parts are still checked.
-  for (const char* name : {"S3_DISABLE_CHECKSUM", "AZUREBLOB_DISABLE_CHECKSUM"}) settings.offer(name, "true");
-  settings.offer("S3_CHUNK_SIZE", "16M");
-  settings.offer("CONTIMEOUT", "10s");
+  for (const char* name : {"S3_DISABLE_CHECKSUM", "AZUREBLOB_DISABLE_CHECKSUM"})
+    settings.set_default(name, "true");
+  settings.set_default("S3_CHUNK_SIZE", "16M");
+  settings.set_default("CONTIMEOUT", "10s");
   return environment;
 }
 

@@ -13,10 +13,10 @@
 // conditional write.
 namespace ckpt::internal {
 
-// An owner's word on the run. An owner is named by its generation and its token, and the highest name wins.
-// It writes a new revision whenever the state or the policy changes. The state.json and ckpt.toml at the
-// mirror's top are only copies, because a trainer that has been replaced may overwrite them before it finds
-// out.
+// The run's state and policy, as the mirror's owner has published them. An owner's name is its generation and
+// its token, and the highest name wins. The owner writes a new revision whenever the state or the policy
+// changes. The state.json and ckpt.toml at the mirror's top are only copies, because a trainer that has been
+// replaced may overwrite them before it finds out.
 struct Claim {
   std::string host{};
   std::string state{};   // The text of state.json.

@@ -34,7 +34,7 @@ std::optional<Manifest> manifest_in(const MirrorFiles& files, const std::string&
 }
 
 // Gathers the files of folders to clear. The markers go last, so that a later try still has its proof.
-struct Clearing {
+struct FolderCleanup {
   void add(const MirrorFiles& files, const std::string& folder) {
     for (const std::string& name : files.names_in(folder)) {
       if (name != manifest_name && (is_checkpoint_file(name) || is_half_written(name)))
@@ -70,11 +70,11 @@ bool has_all_files(const MirrorFiles& files, const std::string& folder,
 }
 
 // A deletion that was cut short is finished, unless a pin or a rollback had come just before it and all files
-// are still there. Its manifest then goes back. Returns whether there was any.
+// are still there. The manifest is then restored. Returns whether any manifest was restored or removed.
 bool finish_deletions(const Mirror& mirror, const MirrorScan& scan) {
   const MirrorFiles& files = scan.files();
   const StoreState& state = scan.catalog().state();
-  Clearing clearing;
+  FolderCleanup cleanup;
   Texts restored;
   std::vector<std::string> manifests;
   for (const std::string& folder : files.folders()) {
@@ -92,14 +92,14 @@ bool finish_deletions(const Mirror& mirror, const MirrorScan& scan) {
     if (is_complete && is_needed) {
       restored[name] = files.texts.at(marker);
     } else {
-      if (files.has(name))
-        manifests.push_back(name);  // It went back while another process cleared the folder.
-      clearing.add(files, folder);
+      // A manifest is there if it was restored while another process cleared the folder.
+      if (files.has(name)) manifests.push_back(name);
+      cleanup.add(files, folder);
     }
   }
   mirror.put_texts(restored);
   mirror.remote().remove(manifests);
-  clearing.run(mirror.remote());
+  cleanup.run(mirror.remote());
   return !restored.empty() || !manifests.empty();
 }
 
@@ -110,12 +110,12 @@ bool remove_checkpoints(const Mirror& mirror, const MirrorFiles& files,
                         const std::vector<const Item*>& items) {
   Texts markers;
   std::vector<std::string> manifest_names;
-  Clearing clearing;
+  FolderCleanup cleanup;
   for (const Item* item : items) {
     const std::string* text =
         files.text(manifest_names.emplace_back(MirrorFiles::name_in(item->name(), manifest_name)));
-    markers[clearing.markers.emplace_back(new_deletion_marker(item->name()))] = text ? *text : "";
-    clearing.add(files, item->name());
+    markers[cleanup.markers.emplace_back(new_deletion_marker(item->name()))] = text ? *text : "";
+    cleanup.add(files, item->name());
   }
   mirror.put_texts(markers);
   mirror.remote().remove(manifest_names);
@@ -124,7 +124,7 @@ bool remove_checkpoints(const Mirror& mirror, const MirrorFiles& files,
   if (std::ranges::all_of(now.names_in(records),
                           [&](const std::string& it) { return files.has(records, it); })) {
     if (std::ranges::any_of(manifest_names, [&](const std::string& it) { return now.has(it); })) return false;
-    clearing.run(mirror.remote());
+    cleanup.run(mirror.remote());
     return true;
   }
   Texts restored;
@@ -138,25 +138,26 @@ bool remove_checkpoints(const Mirror& mirror, const MirrorFiles& files,
 
 // Folders with a marker are not left to the plan, because only the owner knows whether an upload is under
 // way.
-std::vector<const Item*> doomed_by(const PrunePlan& plan, const MirrorFiles& files) {
+std::vector<const Item*> items_to_delete(const PrunePlan& plan, const MirrorFiles& files) {
   std::vector<const Item*> items = plan.to_delete();
   std::erase_if(items, [&](const Item* it) { return has_marker(files, it->name(), is_marker); });
   return items;
 }
 
 // Returns a checkpoint that the plan's deletions rely on, and that has to be read first.
-const Item* to_check(const PrunePlan& plan, const std::vector<const Item*>& doomed,
+const Item* to_check(const PrunePlan& plan, const std::vector<const Item*>& to_delete,
                      const std::set<std::string>& checked) {
-  for (const Item* item : doomed) {
+  for (const Item* item : to_delete) {
     if (item->status != item->entry.status && !checked.contains(item->name())) return item;
   }
   const Item* survivor = plan.sole_survivor();
   return survivor && !checked.contains(survivor->name()) ? survivor : nullptr;
 }
 
-PruneReport report_on(const Catalog& catalog, const PrunePlan& plan, const std::vector<const Item*>& doomed) {
+PruneReport report_on(const Catalog& catalog, const PrunePlan& plan,
+                      const std::vector<const Item*>& to_delete) {
   PruneReport report{.warnings = plan.warnings()};
-  const std::set<const Item*> deleted(doomed.begin(), doomed.end());
+  const std::set<const Item*> deleted(to_delete.begin(), to_delete.end());
   for (const Item& item : catalog.items()) {
     const bool keep = !deleted.contains(&item);
     const bool is_upload = keep && !item.entry.is_committed() && item.entry.marker != Marker::none;
@@ -190,15 +191,15 @@ void abort_uploads(const Mirror& mirror, const MirrorFiles& files, const std::st
 
 void clear_after_uploads(const Mirror& mirror, const MirrorFiles& files,
                          const std::set<std::string>& to_resume) {
-  Clearing clearing;
-  clearing.markers = claim_names(files.listing);
-  if (!clearing.markers.empty()) clearing.markers.pop_back();
+  FolderCleanup cleanup;
+  cleanup.markers = claim_names(files.listing);
+  if (!cleanup.markers.empty()) cleanup.markers.pop_back();
   for (const std::string& folder : files.folders()) {
     if (to_resume.contains(folder) || has_marker(files, folder, is_deletion_marker)) continue;
     if (has_marker(files, folder, is_marker)) {
       if (!is_abandoned_upload(files, folder)) continue;
       abort_uploads(mirror, files, folder);
-      clearing.add(files, folder);
+      cleanup.add(files, folder);
       continue;
     }
     for (const std::string& name : files.names_in(folder)) {
@@ -206,10 +207,10 @@ void clear_after_uploads(const Mirror& mirror, const MirrorFiles& files,
           is_marker(name) &&
           has_all_files(files, folder, manifest_in(files, MirrorFiles::name_in(folder, manifest_name)));
       if (step_in_name(folder) && (has_served || (is_half_written(name) && !name.starts_with(metrics_name))))
-        clearing.markers.push_back(MirrorFiles::name_in(folder, name));
+        cleanup.markers.push_back(MirrorFiles::name_in(folder, name));
     }
   }
-  clearing.run(mirror.remote());
+  cleanup.run(mirror.remote());
 }
 
 bool check_and_record(const Mirror& mirror, MirrorScan& scan, const Item& item) {
@@ -219,7 +220,8 @@ bool check_and_record(const Mirror& mirror, MirrorScan& scan, const Item& item) 
   } catch (const Error& error) {
     if (error.code() != ErrorCode::damaged) throw;
     change.problem = error.what();
-    mirror.outside().log.warn("{} is damaged in {}: {}", item.name(), mirror.address().text, change.problem);
+    mirror.outside().log.warn("{} is damaged in the mirror {}: {}", item.name(), mirror.address().text,
+                              change.problem);
   }
   const bool is_whole = change.problem.empty();
   if (is_whole != item.is_sound()) mirror.publish(scan, std::move(change));
@@ -234,22 +236,24 @@ PruneReport prune_mirror(const Mirror& mirror, std::shared_ptr<MirrorScan> scan,
     if (!options.dry_run && finish_deletions(mirror, *scan) && ++attempt <= attempts) continue;
     const Catalog& catalog = scan->catalog();
     const PrunePlan plan(catalog, overridden(read_policy(scan->context()), options.overrides), false);
-    const std::vector<const Item*> doomed = doomed_by(plan, scan->files());
-    if (doomed.empty()) return report_on(catalog, plan, doomed);
+    const std::vector<const Item*> to_delete = items_to_delete(plan, scan->files());
+    if (to_delete.empty()) return report_on(catalog, plan, to_delete);
     if (const std::string missing = missing_for_prune(catalog); !missing.empty()) {
       PruneReport report = report_on(catalog, PrunePlan(catalog, {}, false), {});
       report.warnings = {"nothing is pruned, because " + missing};
       return report;
     }
-    if (options.dry_run) return report_on(catalog, plan, doomed);
-    if (const Item* item = to_check(plan, doomed, checked)) {
+    if (options.dry_run) return report_on(catalog, plan, to_delete);
+    if (const Item* item = to_check(plan, to_delete, checked)) {
       std::string name = item->name();
       check_and_record(mirror, *scan, *item);
       checked.insert(std::move(name));
-    } else if (remove_checkpoints(mirror, scan->files(), doomed)) {
-      return report_on(catalog, plan, doomed);
+    } else if (remove_checkpoints(mirror, scan->files(), to_delete)) {
+      return report_on(catalog, plan, to_delete);
     } else if (++attempt > attempts) {
-      fail(ErrorCode::busy, "{} keeps changing, so nothing has been pruned there", mirror.address().text);
+      fail(ErrorCode::busy,
+           "the mirror {} kept changing during the prune, so nothing was deleted; try again later",
+           mirror.address().text);
     }
   }
 }

@@ -6,7 +6,7 @@
 #include "mirror/mirror.hpp"
 
 // Deletes from a mirror. As in a local run, a folder without a manifest is cleared only if it has a marker;
-// see store/removal.hpp. Here a marker holds the text of the manifest, and that of an upload is named after
+// see store/removal.hpp. Here a marker holds the text of the manifest, and an upload's marker is named after
 // the checkpoint's identity.
 namespace ckpt::internal {
 
@@ -15,15 +15,14 @@ std::string upload_marker(const std::string& folder, const Identity& identity);
 // Frees the parts of unfinished uploads into the folder, as far as its markers name the files.
 void abort_uploads(const Mirror& mirror, const MirrorFiles& files, const std::string& folder);
 
-// Removes what an owner leaves: claims that have been replaced, markers that have served, and the uploads
-// that were cut short, except into the folders in `to_resume`. Only the owner may call it, while it uploads
-// nothing.
+// Removes replaced claims, the markers of finished uploads, and the files of interrupted uploads, except for
+// those in the folders in `to_resume`. Only the owner may call it, and only between uploads.
 void clear_after_uploads(const Mirror& mirror, const MirrorFiles& files,
                          const std::set<std::string>& to_resume);
 
-// Judges the mirror by its policy, on what it holds itself, and deletes what that does not keep. A checkpoint
-// that all others are deleted for is read back first, unless it is in `checked`, to which it is then added.
-// It starts from `scan`, and asks for another if the mirror changes meanwhile.
+// Judges the mirror by its policy, on what it holds itself, and deletes what that does not keep. If only one
+// checkpoint to resume from would be left, that one is read back first and added to `checked`, unless it is
+// in there already. The prune starts from `scan`, and calls `scan_again` if the mirror changes meanwhile.
 PruneReport prune_mirror(const Mirror& mirror, std::shared_ptr<MirrorScan> scan,
                          const std::function<std::shared_ptr<MirrorScan>()>& scan_again,
                          const PruneOptions& options, std::set<std::string>& checked);

@@ -51,7 +51,9 @@ void read_from_mirror(const Link& link, const std::string& id, std::size_t worke
   const Path folder = link.local.directory / id;
   const auto text = read_file(*view, folder / manifest_name, limits::json_bytes);
   if (!text)
-    fail(ErrorCode::io, "{}, which rank 0 has open, is neither here nor in the mirror", folder.native());
+    fail(ErrorCode::io,
+         "rank 0 is reading {}, but this rank finds it neither on its own disk nor in the mirror",
+         folder.native());
   const Manifest manifest = parse_manifest(*text);
   while (true) {
     try {

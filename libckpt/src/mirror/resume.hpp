@@ -21,8 +21,8 @@ class MirrorResume {
   // tensors are downloaded as they are read.
   void fetch(const std::string& id);
 
-  // For a checkpoint that was found damaged. Returns whether it is worth another try, because the damaged
-  // local files have been replaced or are no longer used.
+  // Tries to repair a checkpoint that was found damaged. Returns whether the resume should try it again,
+  // because the damaged local files have been replaced or are no longer used.
   bool mend(const std::string& id, const std::string& problem);
 
  private:
@@ -33,8 +33,8 @@ class MirrorResume {
   BothPlaces both_;
 };
 
-// For a rank that has no folder of the checkpoint. It downloads only what `use` reads and this host has not
-// written itself.
+// Opens a checkpoint on a rank that has no folder of it. This downloads only what `use` reads and this host
+// has not written itself.
 void read_from_mirror(const Link& link, const std::string& id, std::size_t workers,
                       const std::function<void(TensorReader&, const Metadata&)>& use);
 

@@ -33,7 +33,7 @@ bool has_unsent_checkpoint(const Link& link, const Catalog& local, const MirrorS
   });
 }
 
-// Returns what turns these pins and this policy into the directory's.
+// Returns the changes that turn `pins` and `policy` into the directory's pins and policy.
 std::vector<Change> changes_since(const Catalog& local, const std::set<std::int64_t>& pins,
                                   const Settings& policy) {
   std::vector<Change> changes;
@@ -63,7 +63,8 @@ bool take_over(const Link& link, MirrorScan& scan, Ownership& ownership) {
       if (!must_own && changes_since(local, record.state.value_or(StoreState{}).pins, record.policy).empty())
         return false;
       fail(ErrorCode::busy,
-           "a trainer on {0} has claimed {1}; if that has ended, run `ckpt sync {1} {2}` first",
+           "a trainer on {0} has claimed the mirror {1}; if that trainer has ended, run `ckpt sync {1} {2}` "
+           "first, and then try again",
            scan.claim().host, link.mirror.address().text, link.local.directory.native());
     }
     if (!must_own) {
@@ -110,7 +111,9 @@ SyncReport send_run(const Context& local, const Address& address, const Progress
 
 SyncReport fetch_run(const Address& address, const Context& local, const ProgressReport& progress) {
   if (is_mirror(local))
-    fail(ErrorCode::invalid_argument, "both are mirrors; copy the run to a directory first");
+    fail(ErrorCode::invalid_argument,
+         "the source and the destination are both mirrors; sync the run to a directory first, and from there "
+         "to the other mirror");
   const Mirror mirror(local, address);
   std::uint64_t done = 0, total = 0;
   mirror.remote().tick = [&](std::uint64_t bytes) { progress(std::min(done + bytes, total), total); };

@@ -18,13 +18,13 @@ class OtherHosts {
   virtual std::set<std::string> find(const std::string& id, const std::vector<FileEntry>& files,
                                      const Tick& tick) = 0;
 
-  // These two follow find(). Each file is sent by one host that has it, and the second throws its failure.
+  // Call these two after find(). Each file is sent by one host that has it. wait() throws if a host failed.
   virtual void start_sending(const std::string& id, const std::vector<DataFile>& files) = 0;
   virtual void wait(const Tick& tick) = 0;
 };
 
-// Checks the data files in `top`/`id`, and puts them and `small_files` into the mirror. A copy of a file that
-// has gone bad on this disk would look whole there.
+// Checks the data files in `top`/`id`, and puts them and `small_files` into the mirror. The check comes
+// first, because a file that has gone bad on this disk would look whole in the mirror's listing.
 void check_and_put(FileSystem& fs, Remote& remote, const Path& top, const std::string& id,
                    const std::vector<DataFile>& files, const std::vector<std::string>& small_files = {});
 

@@ -61,7 +61,7 @@ std::string UploadThread::wait(double seconds, bool once) {
   while (tried_ < wanted || !(once || status_.is_final)) {
     if (steady_seconds() >= deadline) {
       const std::string cause = status_.problem.empty() ? "" : "; " + status_.problem;
-      return fmt::format("mirror_timeout_seconds ({:g}) is over{}", seconds, cause);
+      return fmt::format("the wait timed out after {:g} s (mirror_timeout_seconds){}", seconds, cause);
     }
     changed_.wait_for(guard, check_interrupt_every);
     guard.unlock();
@@ -71,7 +71,7 @@ std::string UploadThread::wait(double seconds, bool once) {
   return status_.problem;
 }
 
-// Commands on the directory change these two files, and can't wake this thread.
+// Commands such as `ckpt pin` change these two files but can't wake this thread, so it polls them.
 std::string UploadThread::stamp_of_own_files() const {
   std::string stamp;
   for (const std::string_view name : {state_name, policy_name}) {
@@ -86,7 +86,7 @@ UploadStatus UploadThread::try_once(std::int64_t sequence, bool is_awaited) {
   try {
     UploadStatus status{sequence, "", true};
     for (const auto& [id, cause] : uploader_.catch_up(is_awaited).unsendable)
-      status.problem = fmt::format("{} can't be sent: {}", id, cause);
+      status.problem = fmt::format("{} can't be sent to the mirror: {}", id, cause);
     return status;
   } catch (const Refusal& refusal) {
     return {sequence, refusal.what(), true, true};
@@ -102,13 +102,13 @@ void UploadThread::warn_of(const UploadStatus& status) {
   const std::string before = std::exchange(warned_, kind);
   if (kind == before) return;
   if (kind.empty()) {
-    local.log.info("{} has caught up", link_.mirror.address().text);
+    local.log.info("the mirror {} has caught up", link_.mirror.address().text);
     return note_event(local, "mirror caught up", "", "");
   }
   const char* consequence =
       !status.is_final    ? "checkpoints wait on the local disk until the mirror answers again"
-      : status.is_refusal ? "this trainer now saves only to its own disk, and changes nothing there"
-                          : "the others are mirrored as usual";
+      : status.is_refusal ? "this trainer now saves only to its own disk, and changes nothing in the mirror"
+                          : "other checkpoints are mirrored as usual";
   local.log.warn("{}; {}", status.problem, consequence);
   note_event(local, "mirror behind", "", status.problem);
 }

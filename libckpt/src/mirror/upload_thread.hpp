@@ -12,7 +12,8 @@
 
 namespace ckpt::internal {
 
-// Ends a call to a Remote from its tick. It is no Error, so that nothing takes it for a fault of the mirror.
+// A Remote's tick throws this to end the call. It is not an Error, so that no handler takes it for a fault of
+// the mirror.
 struct Cancelled : std::exception {};
 
 // How the last try to catch up has ended.
@@ -38,8 +39,8 @@ class UploadThread {
 
   void wake(std::int64_t saved_sequence);
 
-  // Waits for a try that begins after this call to get through, or with `once` to end in any way. Returns why
-  // not all has arrived, or "".
+  // Waits until a try that begins after this call has a final result. With `once`, a failed try ends the wait
+  // too. Returns why some checkpoint has not arrived, or "" if all have.
   std::string wait(double seconds, bool once);
 
  private:

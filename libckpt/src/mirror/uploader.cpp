@@ -35,8 +35,10 @@ bool Uploader::lock_directory() {
   return static_cast<bool>(lock_);
 }
 
-// What the policy would not keep among the checkpoints of both places is passed over.
-std::vector<Uploader::Waiting> Uploader::backlog(const Ownership::InStep& now, const Result& so_far) const {
+// Returns the checkpoints that wait to be uploaded. It applies the policy to both places together, and leaves
+// out those that the policy would not keep.
+std::vector<Uploader::Waiting> Uploader::backlog(const Ownership::Reconciled& now,
+                                                 const Result& so_far) const {
   const Catalog& both = now.both->catalog;
   const Retention policy = now.has_policy ? read_policy(link_.local) : Retention{};
   std::vector<const Item*> items;
@@ -75,13 +77,14 @@ const Item& Uploader::choose(const std::vector<Waiting>& backlog, const Catalog&
   return precious != backlog.end() ? *precious->item : *backlog.back().item;
 }
 
-// A reader's lock does not reach a prune on another host, so mirror.json holds the checkpoint too.
+// A prune on another host may not see a reader's lock, so mirror.json also names the checkpoint that is being
+// uploaded.
 void Uploader::note_sending(const std::string& id) const {
   const Lock lock = lock_store(link_.local);
   link_.update_record([&](MirrorRecord& record) { record.sending = id; });
 }
 
-void Uploader::send(const Ownership::InStep& now, const Item& item, Result& result) {
+void Uploader::send(const Ownership::Reconciled& now, const Item& item, Result& result) {
   const Context& local = link_.local;
   const std::string& id = item.name();
   note_sending(id);
@@ -134,7 +137,7 @@ void Uploader::send_other_files(bool last) {
 }
 
 // Returns whether the mirror or the directory has changed in a way that needs a new look.
-bool Uploader::tidy(const Ownership::InStep& now, const std::vector<Waiting>& backlog, Result& result) {
+bool Uploader::tidy(const Ownership::Reconciled& now, const std::vector<Waiting>& backlog, Result& result) {
   note_sending("");
   std::set<std::string> to_resume;
   for (const auto& [item, is_precious] : backlog) {
@@ -148,7 +151,7 @@ bool Uploader::tidy(const Ownership::InStep& now, const std::vector<Waiting>& ba
     prune(local, {});
   }
   const std::size_t deleted_before = result.deleted.size();
-  const auto scan_as_owner = [&] { return ownership_.bring_in_step().scan; };
+  const auto scan_as_owner = [&] { return ownership_.reconcile().scan; };
   for (const PruneDecision& it :
        prune_mirror(link_.mirror, now.scan, scan_as_owner, {}, checked_).decisions) {
     if (!it.keep) result.deleted.push_back(it.checkpoint.id);
@@ -159,7 +162,8 @@ bool Uploader::tidy(const Ownership::InStep& now, const std::vector<Waiting>& ba
 // One checkpoint that can't be read, or a mirror that is full, must not hold up the others or the prune. So a
 // failure is thrown only when nothing else is left to do, or when a few more have had their turn.
 Uploader::Result Uploader::catch_up(bool last) {
-  if (!lock_directory()) fail(ErrorCode::busy, "a sync of {} is under way", link_.local.directory.native());
+  if (!lock_directory())
+    fail(ErrorCode::busy, "`ckpt sync` is already uploading {}", link_.local.directory.native());
   Result result;
   tried_to_evict_.clear();
   has_sent_newest_ = false;
@@ -167,7 +171,7 @@ Uploader::Result Uploader::catch_up(bool last) {
   std::exception_ptr failure;
   int turns_since_failure = 0;
   for (bool has_just_sent = false; !failure || ++turns_since_failure < most_turns_after_failure;) {
-    const Ownership::InStep now = ownership_.bring_in_step();
+    const Ownership::Reconciled now = ownership_.reconcile();
     const std::vector<Waiting> all = backlog(now, result);
     bytes_in_all_ = bytes_sent_;
     for (const Waiting& it : all) bytes_in_all_ += it.item->entry.bytes;
@@ -209,7 +213,7 @@ bool Uploader::send_resume_point() {
   Result result;
   while (result.sent.empty() &&
          ((others_ && Catalog(link_.local).has_checkpoints()) || !uncommitted_parts(link_.local).empty())) {
-    const Ownership::InStep now = ownership_.bring_in_step();
+    const Ownership::Reconciled now = ownership_.reconcile();
     const std::vector<Waiting> waiting = backlog(now, result);
     const auto& items = now.both->catalog.items();
     const auto newest = std::find_if(items.rbegin(), items.rend(), [&](const Item& it) {
@@ -224,7 +228,7 @@ bool Uploader::send_resume_point() {
                            failed->second);
   }
   if (result.sent.empty()) return false;
-  ownership_.bring_in_step();  // This puts the arrival on record.
+  ownership_.reconcile();  // This puts the arrival on record.
   return true;
 }
 

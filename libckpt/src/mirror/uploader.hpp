@@ -14,7 +14,7 @@ namespace ckpt::internal {
 // Brings a mirror up to date with a run's directory, for a trainer or for `ckpt sync`. It works on the
 // directory through its locks, as another process would. Only one thread may use it at a time.
 //
-// Invariant: nothing is uploaded or deleted unless the mirror and the directory were in step just before.
+// Invariant: nothing is uploaded or deleted unless the mirror and the directory were reconciled just before.
 class Uploader {
  public:
   // A trainer's uploader also prunes the directory, once it need not keep a checkpoint for the mirror.
@@ -36,11 +36,11 @@ class Uploader {
   // unless this is the `last` call.
   Result catch_up(bool last);
 
-  // Uploads what a resume needs in the mirror: the newest checkpoint that can be completed from parts, or
-  // with other hosts, any that is newer than the mirror's. Returns whether it has sent one.
+  // Uploads the checkpoint that a resume will take, if the ranks can read it only from the mirror. That is so
+  // if its files are in .parts, or if the hosts share no disk. Returns whether it has sent one.
   bool send_resume_point();
 
-  // The bytes that have been sent, and those with all that waits, not counting the put that is under way.
+  // The first counts the checkpoints that have been sent in full. The second adds those that still wait.
   std::uint64_t bytes_sent() const { return bytes_sent_; }
   std::uint64_t bytes_in_all() const { return bytes_in_all_; }
 
@@ -57,12 +57,12 @@ class Uploader {
     std::string cause;
   };
 
-  std::vector<Waiting> backlog(const Ownership::InStep& now, const Result& so_far) const;
+  std::vector<Waiting> backlog(const Ownership::Reconciled& now, const Result& so_far) const;
   const Item& choose(const std::vector<Waiting>& backlog, const Catalog& both);
-  void send(const Ownership::InStep& now, const Item& item, Result& result);
+  void send(const Ownership::Reconciled& now, const Item& item, Result& result);
   void give_up_on(const Item& item, const Error& error, Result& result);
   void note_sending(const std::string& id) const;
-  bool tidy(const Ownership::InStep& now, const std::vector<Waiting>& backlog, Result& result);
+  bool tidy(const Ownership::Reconciled& now, const std::vector<Waiting>& backlog, Result& result);
   void send_other_files(bool last);
   void note_lost_parts(const MirrorScan& scan, Result& result);
 

@@ -13,7 +13,10 @@ Round next_restore_round(Team& team) { return team.next_round("restore", 0, "to 
 void use_as_follower(const Context& context, const Path& folder, std::size_t workers,
                      const UseCheckpoint& use) {
   const auto text = read_file(*context.fs, folder / manifest_name, limits::json_bytes);
-  if (!text) fail(ErrorCode::io, "{}, which rank 0 has open, can't be seen here", folder.native());
+  if (!text)
+    fail(ErrorCode::io,
+         "rank 0 is reading {}, but this rank can't see it; check that every host mounts that directory",
+         folder.native());
   const Manifest manifest = parse_manifest(*text);
   TensorReader reader(open_files(*context.fs, folder, manifest), workers);
   use(reader, manifest.metadata);
@@ -53,14 +56,16 @@ void propose(Team& team, OpenCheckpoint& checkpoint, const UseCheckpoint& use) {
     throw_first_failure(outcomes);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::damaged) throw;
-    // The other rank may only have a stale view, so the leader looks for the damage itself before it goes on
-    // record.
+    // The other rank may only have a stale view, so the leader looks for the damage itself before the damage
+    // is recorded.
     try {
       checkpoint.reader.verify();
     } catch (const Error& own_error) {
       throw own_error.code() == ErrorCode::damaged ? error : own_error;
     }
-    fail(ErrorCode::io, "{}; rank 0 reads it whole, so that rank's view of the directory may be stale",
+    fail(ErrorCode::io,
+         "{}; rank 0 reads it whole, so the checkpoint is not damaged, and the other rank may have a stale "
+         "view of the directory",
          error.what());
   }
 }

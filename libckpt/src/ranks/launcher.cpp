@@ -27,7 +27,8 @@ Partition partition_for(const Context& context, const Options& options) {
   const auto rank = options.ranks ? options.ranks->rank() : count_in_environment("RANK");
   if (!rank) return {};
   if (*rank < 0 || *rank >= *size || static_cast<std::uint64_t>(*size) > limits::files)
-    fail(ErrorCode::invalid_argument, "this process can't be rank {} of {}", *rank, *size);
+    fail(ErrorCode::invalid_argument, "this process can't be rank {} of {}; check RANK and WORLD_SIZE", *rank,
+         *size);
   return {static_cast<int>(*rank), static_cast<int>(*size)};
 }
 

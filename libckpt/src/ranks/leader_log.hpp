@@ -8,7 +8,8 @@
 
 namespace ckpt::internal {
 
-// Reports what all ranks would say alike. Only the leader writes, so each message appears once for the job.
+// A log for messages that are the same on all ranks. Only the leader writes, so each message appears once for
+// the job.
 class LeaderLog {
  public:
   LeaderLog(const Context& context, const Team& team) : context_(context), is_leader_(team.is_leader()) {}

@@ -18,7 +18,8 @@ auto reach_store(Action action) {
     return action();
   } catch (const std::runtime_error& error) {
     const std::string_view text = error.what();
-    fail(ErrorCode::rank_lost, "the ranks' store can't be reached: {}", text.substr(0, text.find('\n')));
+    fail(ErrorCode::rank_lost, "the key-value store that connects the ranks can't be reached: {}",
+         text.substr(0, text.find('\n')));
   }
 }
 

@@ -44,7 +44,7 @@ SaveOffer::Answer SaveOffer::ask() {
   const std::scoped_lock guard(mutex_);
   if (answer_ != Answer::none) return answer_;
   try {
-    // The sign is read last, because rank 1 may take the offer and then go on.
+    // The "taken" key is read last, because rank 1 may take the offer and then go on to its next call.
     const std::optional<Value> calls = team_.messages().peek(calls_key);
     const bool has_passed = (calls && calls->as<std::int64_t>() > calls_) || team_.has_left(1);
     if (team_.messages().take(taken_key(round_))) {

@@ -11,7 +11,7 @@ namespace ckpt::internal {
 namespace {
 
 constexpr const char* tasks_folder_name = ".srun-tasks";
-constexpr double company_seconds = 30;  // A task that sees no other for this long is alone.
+constexpr double alone_after_seconds = 30;  // A task that sees no other for this long is alone.
 constexpr double task_poll_seconds = 0.1;
 constexpr std::uint64_t longest_host_name = 4096;
 
@@ -38,17 +38,21 @@ class TaskFiles {
     remove_other_steps();
     replace_file(fs, folder_ / own_name_, context_.host.name);
     const double started = steady_seconds();
-    for (std::int64_t come = count(); come < tasks; come = count()) {
+    for (std::int64_t arrived = count(); arrived < tasks; arrived = count()) {
       const double waited = steady_seconds() - started;
-      if (come <= 1 && waited >= std::min(company_seconds, timeout_seconds)) {
+      if (arrived <= 1 && waited >= std::min(alone_after_seconds, timeout_seconds)) {
         replace_file(fs, folder_ / alone_name_, own_name_);
-        context_.log.info("no other srun task has opened {}; switch `distributed` off to skip this wait",
-                          context_.directory.native());
+        context_.log.info(
+            "no other srun task has opened {}, so this task saves by itself; switch `distributed` off to "
+            "skip this wait",
+            context_.directory.native());
         return false;
       }
       if (waited >= timeout_seconds) {
-        fail(ErrorCode::rank_lost, "only {} of the {} srun tasks have opened {} within {:g} s", come, tasks,
-             context_.directory.native(), timeout_seconds);
+        fail(ErrorCode::rank_lost,
+             "only {} of the {} srun tasks have opened {} within {:g} s; every task must open it, on a file "
+             "system that all of them share",
+             arrived, tasks, context_.directory.native(), timeout_seconds);
       }
       sleep_seconds(task_poll_seconds);
     }

@@ -13,7 +13,8 @@ using Environment = std::map<std::string, std::string>;
 // separate runs, or only one of them may save, so each task leaves a file there and looks for the others'.
 //
 // For a rank, this returns those of torchrun's variables that `environment` lacks. It returns none for a task
-// that is alone, and at once if this is no such task or RANK is set. It throws if only some tasks come.
+// that turns out to be alone. It returns none without waiting if RANK is set or srun did not start this
+// process. It throws if only some of the tasks open the directory.
 Environment join_srun_tasks(const Context& context, const Environment& environment, double timeout_seconds);
 
 // Does the same with this process's environment, and adds the result to it.

@@ -19,7 +19,7 @@ struct Proposal {
   bool grow = false;    // Raise the micro-batch size. This is granted only if every rank has room.
   std::optional<std::int64_t> major_every{};  // The leader has read this new value in the policy.
   bool is_ordered = false;                    // `ckpt save` has asked for a save.
-  bool major = false;                         // It is to be a major.
+  bool major = false;                         // That save is to be a major.
   bool rewind = false;
 
   bool operator==(const Proposal&) const = default;

@@ -21,7 +21,8 @@ std::string key_of(const std::string& key, int rank) { return fmt::format("{}/{}
 std::string prefix_for(const std::string& nonce) { return "ckpt/" + nonce; }
 
 [[noreturn]] void fail_late(const std::vector<int>& ranks, const std::string& purpose, double seconds) {
-  fail(ErrorCode::rank_lost, "{} did not answer within {:g} s, {}", rank_list(ranks), seconds, purpose);
+  fail(ErrorCode::rank_lost, "{} did not answer within {:g} s, and {} needed {}", rank_list(ranks), seconds,
+       ranks.size() == 1 ? "is" : "are", purpose);
 }
 
 [[noreturn]] void fail_gone(int rank, const std::string& purpose) {
@@ -105,9 +106,9 @@ void Team::note_busy() const {
   messages_->post("busy", List{rank(), now});
 }
 
-bool Team::is_any_busy(std::optional<Value>& last_sign) const {
-  const std::optional<Value> sign = messages_->peek("busy");
-  return sign != std::exchange(last_sign, sign);
+bool Team::is_any_busy(std::optional<Value>& last_heartbeat) const {
+  const std::optional<Value> heartbeat = messages_->peek("busy");
+  return heartbeat != std::exchange(last_heartbeat, heartbeat);
 }
 
 Round Team::next_round(const std::string& kind, std::int64_t step, std::string purpose) {
@@ -125,7 +126,7 @@ List Team::gather(const Round& round, Value own) const {
   gathered[0] = std::move(own);
   std::vector<int> missing(gathered.size() - 1);
   std::iota(missing.begin(), missing.end(), 1);
-  std::optional<Value> last_sign;
+  std::optional<Value> last_heartbeat;
   for (Backoff backoff(round.timeout_seconds, size());;) {
     std::erase_if(missing, [&](int rank) {
       const bool is_gone = backoff.has_waited_long() && has_left(rank);
@@ -136,7 +137,7 @@ List Team::gather(const Round& round, Value own) const {
     });
     if (missing.empty()) return gathered;
     if (backoff.pause()) continue;
-    if (!is_any_busy(last_sign)) fail_late(missing, round.purpose, round.timeout_seconds);
+    if (!is_any_busy(last_heartbeat)) fail_late(missing, round.purpose, round.timeout_seconds);
     backoff = Backoff(round.timeout_seconds, size());
   }
 }
@@ -155,13 +156,13 @@ void Team::broadcast(const Round& round, const Value& message) {
 
 // A follower waits twice as long as the leader, so that the leader can say which rank is late.
 Value Team::receive(const Round& round) const {
-  std::optional<Value> last_sign;
+  std::optional<Value> last_heartbeat;
   for (Backoff backoff(2 * round.timeout_seconds, size());;) {
     const bool is_gone = backoff.has_waited_long() && has_left(0);
     if (const auto message = messages_->peek(round.key)) return throw_if_failure(*message);
     if (is_gone) fail_gone(0, round.purpose);
     if (backoff.pause()) continue;
-    if (!is_any_busy(last_sign)) fail_late({0}, round.purpose, 2 * round.timeout_seconds);
+    if (!is_any_busy(last_heartbeat)) fail_late({0}, round.purpose, 2 * round.timeout_seconds);
     backoff = Backoff(2 * round.timeout_seconds, size());
   }
 }

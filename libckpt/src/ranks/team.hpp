@@ -57,7 +57,7 @@ class Team {
 
   bool has_left(int rank) const;  // Only after connect().
 
-  // Any thread calls this again and again during a long download. While a rank does, no wait times out.
+  // Call this often during a long download, from any thread. As long as any rank does, no wait times out.
   void note_busy() const;
 
   // Rounds are numbered by kind and step, so a round that one rank misses does not shift the later ones.
@@ -91,7 +91,7 @@ class Team {
 
  private:
   void disconnect() noexcept;
-  bool is_any_busy(std::optional<Value>& last_sign) const;
+  bool is_any_busy(std::optional<Value>& last_heartbeat) const;
   void invite(const MessageStore& lobby, const std::shared_ptr<Ranks>& ranks);
   void accept_invitation(const MessageStore& lobby, const std::shared_ptr<Ranks>& ranks);
 

@@ -71,7 +71,7 @@ class Restorer final : public Check, public Loader {
         if (!used_.contains(path))
           mismatches_.push_back(
               escape_for_terminal(path) +
-              " is in `only`, `skip` or `allow_missing`, but names nothing that can be chosen");
+              " is in `only`, `skip` or `allow_missing`, but names nothing that can be restored by itself");
       }
     }
     if (mismatches_.empty()) return;
@@ -155,7 +155,7 @@ void warn_of_gaps(const Tracked& tracked, const Map& saved, const Selection& ask
         path);
   }
   if (missing.empty()) return;
-  log.warn("the checkpoint lacks what could not be stored, so the run may not repeat bit for bit: {}",
+  log.warn("the checkpoint lacks values that could not be stored, so the run may not repeat bit for bit: {}",
            describe_missing(missing));
 }
 
@@ -174,7 +174,7 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& asked, con
     check_part(restorer, *part.state, saved.find(part.name));
   }
   if (selection.weights_only && parts.empty())
-    fail(ErrorCode::invalid_argument, "no weights are tracked; name what to take in `only`");
+    fail(ErrorCode::invalid_argument, "no weights are tracked; name the parts to restore in `only`");
   std::vector<std::string> untracked;
   for (const auto& [key, value] : saved) {
     const std::string name = to_string(key);
@@ -200,7 +200,9 @@ void restore(Tracked& tracked, TensorReader& reader, const Selection& asked, con
   restorer.wait();
   if (!asked.is_backup) warn_of_gaps(tracked, saved, asked, missing, log);
   for (const std::string& name : untracked)
-    log.warn("the checkpoint holds '{}', which is not tracked; later ones will lack it", name);
+    log.warn(
+        "the checkpoint holds '{}', which is not tracked; later checkpoints will lack it unless you track it",
+        name);
   tracked.find_devices();
   if (!with_rng) return;
   const Value* rng = saved.find(std::string(rng_name));
@@ -231,8 +233,8 @@ std::string world_size_change(const Tracked& tracked, const Metadata& saved, int
     if (!own.empty()) loss += fmt::format(", and no saved state for {}", fmt::join(own, ", "));
   }
   return fmt::format(
-      "the checkpoint is of {} rank{} and this job has {}. "
-      "Replicated and sharded state is restored in full, but {}; the run will not repeat bit for bit",
+      "the checkpoint was saved by {} rank{} and this job has {}. Replicated and sharded state is restored "
+      "in full, but {}; the run will not repeat bit for bit",
       before, before == 1 ? "" : "s", ranks, loss);
 }
 

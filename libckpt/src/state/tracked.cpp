@@ -56,11 +56,12 @@ TensorBytes sum_tensor_bytes(const Value& tree) {
 
 void Tracked::add(std::string name, std::shared_ptr<Stateful> state, Scope scope) {
   if (is_restored_)
-    fail(ErrorCode::invalid_state, "'{}' is tracked after resume(), which would leave it unrestored", name);
+    fail(ErrorCode::invalid_state,
+         "'{}' is tracked after resume(), which would leave it unrestored; track it before resume()", name);
   if (name.empty() || name == rng_name || name == ranks_name ||
       (name.find('.') != std::string::npos && name != model_files_name)) {
     fail(ErrorCode::invalid_argument,
-         "can't track '{}': a name is not empty, has no dot, and is not '{}' or '{}'", name, rng_name,
+         "can't track '{}': a name must not be empty, contain a dot, or be '{}' or '{}'", name, rng_name,
          ranks_name);
   }
   if (!state) fail(ErrorCode::invalid_argument, "can't track '{}': the state is null", name);
