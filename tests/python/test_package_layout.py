@@ -25,7 +25,7 @@ ROWS = [
     ["_resumes"],
     ["_health", "_manager", "_one_call"],
     ["_dcp_writer", "_framework", "_lightning_import"],
-    ["_dcp_reader"],
+    ["_dcp_reader", "_huggingface_train", "_lightning_fit"],
     ["__init__", "dcp", "huggingface", "lightning"],
 ]
 
