@@ -1,4 +1,9 @@
-"""Checkpoints for model training. A trainer uses Manager; Store inspects and manages a run's directory."""
+"""Checkpoints for model training.
+
+A trainer saves and resumes through a `Manager`. A `Store` inspects and manages a run from any program, and
+`save()` and `load()` write and read one checkpoint in one call. Warnings go to the logger named `ckpt`, and
+`ckpt.__version__` is the package's version.
+"""
 
 import faulthandler as _faulthandler
 
@@ -22,8 +27,8 @@ from ._types import (
 
 __version__: str = _core.VERSION
 
-#: The exit code for a trainer that stops because of Advice.stop. In sysexits.h it means "try again later".
 EXIT_PREEMPTED: int = _core.EXIT_PREEMPTED
+"""The exit code for a trainer that stops because of `Advice.stop`. It is 75, which means: try again later."""
 
 # With --stall-timeout, `ckpt run` sends this signal to get the stack trace of a trainer that hangs.
 if _core.stack_signal():

@@ -51,9 +51,15 @@ def _describe(value: Any) -> TensorStorageMetadata | BytesStorageMetadata:
 
 
 class StorageReader(storage.StorageReader):
-    """Reads one checkpoint of the run in `directory`, and verifies its checksums.
+    """Makes `torch.distributed.checkpoint.load()` read a checkpoint of a run.
 
-    Any number of ranks can read it, however many saved it.
+    Pass it as `storage_reader`. Any number of ranks can read a checkpoint, however many saved it, and it may
+    also be one that a Manager saved. If the checkpoint is missing or damaged, the load fails, and does not
+    fall back to an earlier one.
+
+    Args:
+        directory: The run's directory, or its mirror's URL.
+        ref: `"latest"`, `"best"`, a step or an id.
     """
 
     def __init__(self, directory: PathLike, ref: Ref = "latest") -> None:

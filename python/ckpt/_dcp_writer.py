@@ -32,9 +32,29 @@ def completed_future(result: Any) -> torch.futures.Future[Any]:
 
 
 class StorageWriter(storage.StorageWriter):
-    """Adds a checkpoint to the run in `directory`, and prunes by the run's policy.
+    """Makes `torch.distributed.checkpoint.save()` or `async_save()` add a checkpoint to a run.
 
-    The options are those of ckpt.save. `step` defaults to the latest checkpoint's step plus one.
+    Pass a new one as `storage_writer` for each save, on every rank. All ranks must see the same directory.
+    The result is an ordinary checkpoint, and the run is then pruned by its policy. If a trainer has the run
+    open, or `step` is below the latest checkpoint's step, the save fails.
+
+    Args:
+        directory: The run's directory. It is created if needed.
+        step: The number of finished optimizer steps. The default is the latest checkpoint's step plus one.
+        epoch: The epoch to go on with, counted from 0.
+        batch_index: The batch of that epoch to go on with, counted from 0.
+        loss: The loss to store.
+        metrics: Other numbers to store, by name.
+        major: If True, it is a major checkpoint, which is meant to stay.
+        config: Your run's settings, to store in the checkpoint. It must hold no tensors.
+        mirror: A directory or a URL such as `"s3://lab/gpt"` to copy the checkpoint to. The save waits for
+            that. If the copy fails, it only warns, and the next save catches up.
+        mirror_timeout_seconds: How long to wait for the mirror. The default is 600.
+        **retention: Retention settings to write to the run's policy, such as `keep_last=3`. `ckpt.Manager`
+            lists them.
+
+    Raises:
+        Error: With the code `invalid_argument` if `step`, `epoch` or `batch_index` is negative.
     """
 
     def __init__(

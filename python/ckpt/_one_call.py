@@ -59,10 +59,35 @@ def save(
     mirror_timeout_seconds: float | None = None,
     **retention: Unpack[Retention],
 ) -> CheckpointInfo:
-    """Adds a checkpoint to the run in `directory`, and prunes by the run's policy.
+    """Adds a checkpoint to a run without a Manager, and prunes the run by its policy.
 
-    A part with state_dict() is saved as what that returns. The checkpoint is durable when this returns.
-    With `mirror`, it also waits for the upload. If that fails it only warns, and the next call catches up.
+    The checkpoint is durable when this returns. Unlike a Manager, it saves neither the global random
+    generators nor the place in the data, and with several ranks it saves only what the calling process gives
+    it.
+
+    Args:
+        directory: The run's directory. It is created if needed.
+        state: The parts by name, such as `{"model": model, "optimizer": optimizer}`. A part that has
+            `state_dict()` and `load_state_dict()` is saved as its `state_dict()`.
+        step: The number of finished optimizer steps.
+        epoch: The epoch to go on with, counted from 0.
+        batch_index: The batch of that epoch to go on with, counted from 0.
+        loss: The loss to store.
+        metrics: Other numbers to store, by name.
+        major: If True, it is a major checkpoint, which is meant to stay.
+        config: Your run's settings, to store in the checkpoint. It must hold no tensors.
+        mirror: A directory or a URL such as `"s3://lab/gpt"` to copy the checkpoint to. The call waits for
+            that. If the copy fails, it only warns, and the next call catches up.
+        mirror_timeout_seconds: How long to wait for the mirror. The default is 600.
+        **retention: Retention settings to write to the run's policy, such as `keep_last=3`. `Manager` lists
+            them. Those that you don't name stay as they are.
+
+    Returns:
+        The new checkpoint's description.
+
+    Raises:
+        Error: With the code `busy` if a trainer has the run open, `invalid_state` if `step` is below the
+            latest checkpoint's step, and `no_space` or `io` if the files can't be written.
     """
     if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
         raise Error(
@@ -81,10 +106,22 @@ def save(
 def load(
     directory: PathLike, ref: Ref = "latest", *, only: str | Iterable[str] | None = None
 ) -> dict[str, Any]:
-    """Loads one checkpoint's state onto the CPU.
+    """Reads one checkpoint's state onto the CPU. It is short for `Store.open()` and `Checkpoint.load()`.
 
-    `only` names the parts to load, such as "model". The other parts are not read, and if `directory` is a
-    mirror's URL, not downloaded.
+    Args:
+        directory: A run's directory, or anything else that `Store` opens, such as a mirror's URL, one
+            checkpoint's folder, or another tool's file.
+        ref: `"latest"`, `"best"`, a step or an id.
+        only: The parts to read, such as `"model"`. Each may also be a dotted path such as `"model.head"`, or
+            a pattern such as `"*.lora_*"`. Nothing else is read or downloaded. The default is all parts,
+            without those that libckpt adds, such as the random state.
+
+    Returns:
+        The parts by name. A model or an optimizer is its `state_dict()`.
+
+    Raises:
+        Error: With the code `not_found` if there is no such run, checkpoint or part, and `damaged` if the
+            checkpoint is damaged. Unlike `Manager.resume()`, it does not fall back to an earlier one.
     """
     with Store(directory).open(ref) as checkpoint:
         return checkpoint.load(only)

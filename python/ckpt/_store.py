@@ -61,7 +61,15 @@ def is_bookkeeping(value: Any) -> bool:
 
 
 class Checkpoint:
-    """An open checkpoint, from Store.open. No process deletes it until it is closed."""
+    """An open checkpoint, from `Store.open()` or `Store.follow()`.
+
+    No prune deletes it until you close it, unless it is in a mirror or was written by another tool. Use it in
+    a `with` block, or call `close()`.
+
+    Attributes:
+        info: Its step, loss, metrics and so on.
+        config: The `config` that it was saved with, or None.
+    """
 
     def __init__(self, core: _core.Checkpoint) -> None:
         self._core: _core.Checkpoint | None = core
@@ -69,10 +77,22 @@ class Checkpoint:
         self.config: Any = decode_without_tensors(core.config())
 
     def load(self, only: str | Iterable[str] | None = None) -> dict[str, Any]:
-        """Loads the state onto the CPU.
+        """Reads the checkpoint's state onto the CPU.
 
-        `only` names the parts to load, such as "model", "model.head" or "*.lora_*". The other parts are not
-        read. An object is returned as a Tagged value unless its class was passed to add_safe_globals().
+        It runs no code from the checkpoint. An object of your own class comes back as a `Tagged` value,
+        unless you have passed that class to `torch.serialization.add_safe_globals()`.
+
+        Args:
+            only: The parts to read, such as `"model"`. Each may also be a dotted path such as `"model.head"`,
+                or a pattern such as `"*.lora_*"`. Nothing else is read. The default is all parts, without
+                those that libckpt adds, such as the random state.
+
+        Returns:
+            The parts by name. A model or an optimizer is its `state_dict()`.
+
+        Raises:
+            Error: With the code `not_found` if a name in `only` matches nothing, `damaged` if a checksum is
+                wrong, and `invalid_state` if the checkpoint has been closed.
         """
         if self._core is None:
             raise Error("invalid_state", f"{self.info.id} is closed")
@@ -91,6 +111,7 @@ class Checkpoint:
         return loaded
 
     def close(self) -> None:
+        """Lets the checkpoint be pruned again. What you have loaded stays valid."""
         self._core = None
 
     def __enter__(self) -> Self:
@@ -101,56 +122,111 @@ class Checkpoint:
 
 
 class Store:
-    """Inspects and manages a run's directory. To train the run, use Manager.
+    """Inspects and manages a run without training it. To train the run, use `Manager`.
 
-    A `ref` names a checkpoint: it is a step, an id, "latest" or "best".
+    Any number of processes may use a run's Store, also while its trainer is running. It needs no PyTorch
+    until you load a tensor.
+
+    Several methods take a `ref`, which names a checkpoint. It is `"latest"`, `"best"`, a step such as `100`,
+    or an id such as `"step-00000100"`. If there is no such checkpoint, they raise an `Error` with the code
+    `not_found`.
+
+    Args:
+        path: The run's directory, or its mirror's URL. It may also be one checkpoint's folder or file, which
+            `"latest"` then means, or a file or folder that another tool wrote; see docs/other-tools.md.
+        pattern: The names of another tool's files, such as `"ckpt_{step}.pth"`. You need it only if they are
+            not recognized.
+
+    Attributes:
+        directory: The run's directory.
+
+    Raises:
+        Error: With the code `not_found` if `path` does not exist, or holds only unrelated files.
     """
 
     def __init__(self, path: PathLike, *, pattern: str = "") -> None:
-        """Opens the run at `path`.
-
-        `path` may also be one checkpoint's folder or file, and "latest" then means that checkpoint. It may
-        be the URL of a mirror, or have been written by another tool. `pattern`, such as "ckpt_{step}.pth",
-        names that tool's files.
-        """
         self._core = _core.Store(os.fsencode(path), pattern)
         self.directory: Path = self._core.directory()
 
     def list(self, all: bool = False) -> builtins.list[CheckpointInfo]:
-        """Lists the checkpoints on the live line, oldest first, without reading tensor data.
+        """Lists the checkpoints on the live line, which is the run's current history. It reads no tensors.
 
-        The live line is the history that a resume follows. With `all`, every checkpoint folder is listed.
+        Args:
+            all: If True, list every checkpoint folder, including abandoned and incomplete ones.
+
+        Returns:
+            The checkpoints, oldest first.
         """
         return self._core.list(bool(all))
 
     def find(self, ref: Ref) -> CheckpointInfo:
+        """Looks up one checkpoint, without reading its tensors.
+
+        Args:
+            ref: `"latest"`, `"best"`, a step or an id.
+
+        Returns:
+            Its description.
+        """
         return self._core.find(str(ref))
 
     def open(self, ref: Ref = "latest") -> Checkpoint:
+        """Opens a checkpoint for reading, which keeps it from being pruned.
+
+        Args:
+            ref: `"latest"`, `"best"`, a step or an id.
+
+        Returns:
+            The open checkpoint. Use it in a `with` block.
+
+        Raises:
+            Error: With the code `damaged` if it is found to be damaged, and `invalid_state` if it is
+                incomplete.
+        """
         return Checkpoint(self._core.open(str(ref)))
 
     @staticmethod
     def find_runs(root: PathLike) -> builtins.list[Path]:
-        """Returns the directories of all runs at or below `root`, as `ckpt status` finds them."""
+        """Finds all runs at or below a folder, as `ckpt status` does. This is a static method.
+
+        It follows no symbolic link, and warns of each folder that it can't read.
+
+        Args:
+            root: The folder to search.
+
+        Returns:
+            The runs' directories, sorted.
+
+        Raises:
+            Error: With the code `not_found` if `root` is not a directory.
+        """
         return _core.find_runs(os.fsencode(root))
 
     def status(self, *, stall_timeout_seconds: float | None = None) -> RunSummary:
-        """Says how the run is doing.
+        """Reports how the run is doing, as `ckpt status` does. It writes nothing.
 
-        A trainer has stalled if its heartbeat has shown no progress for `stall_timeout_seconds`, by default
-        30 minutes.
+        Args:
+            stall_timeout_seconds: A trainer counts as stalled once it has made no progress for this long. The
+                default is 30 minutes.
+
+        Returns:
+            The run's state, step, size and problems.
         """
         return self._core.summary(None if stall_timeout_seconds is None else math.ceil(stall_timeout_seconds))
 
     def follow(self, *, after: int | None = None, wait_seconds: float = 0) -> Iterator[Checkpoint]:
-        """Yields each new checkpoint, oldest first, and ends when the run does.
+        """Iterates over the run's checkpoints as they are saved, for example to evaluate each one.
 
-        A checkpoint is open, and so safe from pruning, until the next one is asked for. A warning names those
-        that were pruned before their turn.
+        The iteration ends when the trainer has finished, stopped or crashed. A warning names any checkpoint
+        that was pruned before its turn. After a rollback, a step may come twice.
 
-        after: begin with the first checkpoint after this step. By default, it begins with the latest.
-        wait_seconds: how long to wait for a new trainer after one has stopped or crashed. Under `ckpt run`, a
-            restart is waited for in any case.
+        Args:
+            after: Begin with the first checkpoint after this step. By default it begins with the latest.
+            wait_seconds: How long to wait for a new trainer after one has stopped or crashed. Under
+                `ckpt run`, it waits for the restart in any case.
+
+        Yields:
+            Each checkpoint, oldest first. It stays open until you ask for the next one.
         """
         return self._follow(self._core.follow(after, wait_seconds))
 
@@ -165,9 +241,22 @@ class Store:
                 time.sleep(follower.pause_seconds())
 
     def fork(self, ref: Ref, directory: PathLike) -> CheckpointInfo:
-        """Starts a new run in `directory`, which resumes from `ref` just as this one would.
+        """Starts a new run from one of this run's checkpoints, and leaves this run as it is.
 
-        The two runs share that checkpoint's files through hard links where they can.
+        A trainer on the new run resumes just as it would here. The checkpoint is verified first, and the two
+        runs share its files through hard links where they can. The new run gets this one's policy, but not
+        its mirror, pins or event log.
+
+        Args:
+            ref: The checkpoint to start from, as `"latest"`, `"best"`, a step or an id.
+            directory: The new run's directory. It must have no checkpoints.
+
+        Returns:
+            The new run's copy of the checkpoint.
+
+        Raises:
+            Error: With the code `invalid_state` if `directory` is a run already, and `damaged` if the
+                checkpoint is damaged.
         """
         return self._core.fork(str(ref), os.fsencode(directory))
 
@@ -181,10 +270,29 @@ class Store:
         force: bool = False,
         max_shard_bytes: int | str | None = None,
     ) -> int:
-        """Writes a checkpoint for other tools, and returns the number of bytes.
+        """Writes a checkpoint in a format that other tools read.
 
-        `path` is a .pt or .safetensors file. Any other path is a folder, and gets what from_pretrained()
-        opens. `dtype`, such as torch.bfloat16, casts the floats. `force` replaces what is there.
+        Args:
+            ref: `"latest"`, `"best"`, a step or an id.
+            path: Where to write. A name that ends in `.safetensors` gives such a file, and one that ends in
+                `.pt`, `.pth`, `.bin` or `.ckpt` gives a file for `torch.load()`. Any other name gives a
+                folder with one model, for `from_pretrained()`.
+            only: The parts to export, such as `"model"`. Each may also be a dotted path such as
+                `"model.head"`, or a pattern such as `"*.lora_*"`. By default a file gets all parts, and a
+                folder gets the model.
+            dtype: The type to cast floating-point tensors to, such as `torch.bfloat16` or `"bfloat16"`. By
+                default they keep theirs.
+            force: If True, replace a file or a model that is already at `path`.
+            max_shard_bytes: The size at which a folder's weights are split into several files, in bytes or as
+                text such as `"2GB"`. The default is 5 GB.
+
+        Returns:
+            The number of bytes that were written.
+
+        Raises:
+            Error: With the code `invalid_state` if there is something to replace and `force` is False,
+                `not_found` if a name in `only` matches nothing, and `unsupported` if the format can't hold a
+                tensor.
         """
         target = os.fsencode(path)
         if Path(path).suffix.lower() not in (".pt", ".pth", ".bin", ".ckpt", ".safetensors"):
@@ -195,37 +303,150 @@ class Store:
         return self._core.export(str(ref), target, names_of(only), name, bool(force), max_shard_bytes)
 
     def verify(self, ref: Ref | None = None) -> builtins.list[CheckpointInfo]:
-        """Checks every byte of one checkpoint, or of all if `ref` is None, and records the results."""
+        """Reads every byte of the checkpoints and compares the checksums.
+
+        Damage raises no error. It shows in the result, and is recorded in the run, so that a prune never
+        relies on a damaged checkpoint.
+
+        Args:
+            ref: The checkpoint to verify, as `"latest"`, `"best"`, a step or an id. The default is all.
+
+        Returns:
+            The checkpoints, with the outcome in `status` and `problem`. If `ref` is damaged, it is followed
+            by the checkpoints that share a bad file with it.
+        """
         return self._core.verify(None if ref is None else str(ref))
 
     def prune(self, *, dry_run: bool = False, **overrides: Unpack[Retention]) -> PruneReport:
-        """Deletes what the stored retention policy does not keep. `overrides` apply to this call only."""
+        """Deletes the checkpoints that the run's policy does not keep.
+
+        Args:
+            dry_run: If True, only report what would be deleted.
+            **overrides: Retention settings for this call only, such as `keep_last=2`. `Manager` lists them.
+
+        Returns:
+            The decision for each checkpoint. What could not be read or deleted is in its `errors`.
+
+        Raises:
+            Error: With the code `invalid_argument` for an unknown setting or a bad value.
+        """
         return self._core.prune(setting_texts(overrides), bool(dry_run))
 
     def rollback(self, ref: Ref, *, dry_run: bool = False) -> RollbackReport:
-        """Verifies `ref`, and takes the checkpoints after it off the live line. It deletes nothing."""
+        """Makes the run resume from an earlier checkpoint, after verifying it.
+
+        The later checkpoints are abandoned. They stay on disk for the policy's `keep_abandoned_for`, by
+        default a week, and until then `undo_rollback()` brings them back.
+
+        Args:
+            ref: The checkpoint to go back to, as `"latest"`, `"best"`, a step or an id.
+            dry_run: If True, only report what would change.
+
+        Returns:
+            The new latest checkpoint, and those that were abandoned.
+
+        Raises:
+            Error: With the code `busy` if a trainer has the run open, and `damaged` if the checkpoint is
+                damaged.
+        """
         return self._core.rollback(str(ref), bool(dry_run))
 
     def rollback_before_spike(self, *, dry_run: bool = False) -> RollbackReport:
-        """Rolls back to the last good checkpoint before the newest loss spike."""
+        """Rolls the run back to the last good checkpoint before its newest loss spike.
+
+        Args:
+            dry_run: If True, only report what would change.
+
+        Returns:
+            The new latest checkpoint, why it was chosen, and those that were abandoned.
+
+        Raises:
+            Error: With the code `not_found` if no spike is on record or no good checkpoint comes before it,
+                and `busy` if a trainer has the run open.
+        """
         return self._core.rollback_before_spike(bool(dry_run))
 
     def undo_rollback(self, *, dry_run: bool = False) -> RollbackReport:
+        """Takes back the last rollback or rewind, so that the checkpoints that it abandoned are live again.
+
+        Args:
+            dry_run: If True, only report what would change.
+
+        Returns:
+            The new latest checkpoint, those that are live again, and any that were saved since the rollback
+            and are now abandoned.
+
+        Raises:
+            Error: With the code `invalid_state` if there is no rollback to undo, `not_found` if the abandoned
+                checkpoints have been deleted, and `busy` if a trainer has the run open.
+        """
         return self._core.undo_rollback(bool(dry_run))
 
     def policy(self) -> dict[str, int | str]:
+        """Reads the run's policy from its `ckpt.toml`.
+
+        Returns:
+            The retention settings that are set, by name. A count is an int, and any other value is text, such
+            as `"1h"` or `"1 GiB"`.
+
+        Raises:
+            Error: With the code `invalid_argument` if the file has an unknown setting or a bad value.
+        """
         return self._core.policy()
 
     def set_policy(self, **changes: Unpack[Retention]) -> dict[str, int | str]:
-        """Changes the stored retention policy and returns it. A value of None removes that setting."""
+        """Changes the policy in the run's `ckpt.toml`. A running trainer takes it up at its next save.
+
+        Args:
+            **changes: The retention settings to change, such as `keep_last=5`. `Manager` lists them. A value
+                of None removes that setting.
+
+        Returns:
+            The whole new policy, as `policy()` returns it.
+
+        Raises:
+            Error: With the code `invalid_argument` for an unknown setting or a bad value.
+        """
         unset = [name for name, value in changes.items() if value is None]
         return self._core.set_policy(setting_texts(changes), unset)
 
     def pin(self, ref: Ref) -> CheckpointInfo:
+        """Pins a checkpoint, so that it is never pruned.
+
+        Args:
+            ref: `"latest"`, `"best"`, a step or an id.
+
+        Returns:
+            The checkpoint's new description.
+
+        Raises:
+            Error: With the code `invalid_state` if the checkpoint is incomplete, or was copied in.
+        """
         return self._core.pin(str(ref))
 
     def unpin(self, ref: Ref) -> CheckpointInfo:
+        """Removes a checkpoint's pin, so that the policy applies to it again.
+
+        Args:
+            ref: `"latest"`, `"best"`, a step or an id.
+
+        Returns:
+            The checkpoint's new description.
+        """
         return self._core.unpin(str(ref))
 
     def record(self, ref: Ref, /, **metrics: SupportsFloat) -> CheckpointInfo:
+        """Attaches metrics to a checkpoint that is already saved, such as the results of a later evaluation.
+
+        Args:
+            ref: `"latest"`, `"best"`, a step or an id.
+            **metrics: The numbers by name, as in `val_loss=0.31`. The policy's `best_metric` can name one.
+
+        Returns:
+            The checkpoint's new description.
+
+        Raises:
+            Error: With the code `invalid_argument` if a value is not one number, and `invalid_state` if the
+                checkpoint is incomplete.
+        """
         return self._core.record(str(ref), numbers_of(metrics))

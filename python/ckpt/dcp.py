@@ -1,7 +1,6 @@
-"""Lets torch.distributed.checkpoint save to and load from a libckpt run.
+"""Lets PyTorch's Distributed Checkpoint save to and load from a run.
 
-dcp.save(state, storage_writer=ckpt.dcp.StorageWriter("runs/x", step=step, keep_last=3))
-dcp.load(state, storage_reader=ckpt.dcp.StorageReader("runs/x"))
+Import it with `import ckpt.dcp`. There is an example in docs/distributed.md.
 """
 
 from ._dcp_reader import StorageReader
