@@ -28,32 +28,47 @@ struct RunArguments {
   Store store() const { return Store(directory, {}, pattern); }
 };
 
+// One row of a command's help.
+struct ArgumentHelp {
+  std::vector<std::string> flags;  // A positional argument has none.
+  std::string value;               // The name of its value, which is empty for a switch.
+  std::string help;
+};
+
 // Lets a command declare its arguments without including CLI11, whose header is too slow to compile in every
-// command's file.
+// command's file. It also collects their help, in the order of the calls.
 class Arguments {
  public:
   Arguments(CLI::App& app, const std::vector<std::string>& command) : app_(app), command_(command) {}
 
   void directory(std::string& value);
   void run(RunArguments& run);
-  void command(std::vector<std::string>& words) const { words = command_; }  // The words after `--`.
+  void command(std::vector<std::string>& words, const std::string& help);  // The words after `--`.
+  void output(const std::string& value_name, std::string& value, const std::string& help);
   void only(std::vector<std::string>& names);
   void required(const std::string& name, std::string& value, const std::string& help);
   void required(const std::string& name, std::vector<std::string>& values, const std::string& help);
   void optional(const std::string& name, std::optional<std::string>& value, const std::string& help);
   void flag(const std::string& name, bool& value, const std::string& help);
 
+  // Adds a positional argument to the help, but not to the parser. A command uses this for an argument that
+  // it picks out of a list itself.
+  void describe(const std::string& name, const std::string& help) { rows_.push_back({{}, name, help}); }
+
   // `take` may throw Error, which becomes a usage error that names the flag.
   void option(const std::string& name, const std::string& value_name, const std::string& help,
               const std::function<void(const std::string&)>& take);
 
-  void json(bool& value) { flag("--json", value, "Print JSON"); }
-  void dry_run(bool& value) { flag("-n,--dry-run", value, "Say what would happen, and change nothing"); }
+  void json(bool& value) { flag("--json", value, "Print the result as JSON"); }
+  void dry_run(bool& value) { flag("-n,--dry-run", value, "Show what would happen, and change nothing"); }
   void policy(Retention& policy);
+
+  const std::vector<ArgumentHelp>& rows() const { return rows_; }
 
  private:
   CLI::App& app_;
   const std::vector<std::string>& command_;
+  std::vector<ArgumentHelp> rows_;
 };
 
 // One subcommand of `ckpt`. declare() binds its arguments to its fields, and run() is called after parsing.
@@ -61,7 +76,9 @@ class Command {
  public:
   struct Help {
     std::string name;
-    std::string summary;
+    std::string summary;             // It fits one line of the list of commands.
+    std::vector<std::string> usage;  // Each form of the command, without `ckpt NAME`.
+    std::string details{};
     std::vector<std::string> examples;
   };
 
@@ -96,6 +113,11 @@ void add_save(Commands& commands);
 inline constexpr std::array run_states{RunState::running, RunState::stalled, RunState::finished,
                                        RunState::stopped, RunState::crashed, RunState::diverged};
 
-inline constexpr const char* ref_help = "A step, an id, latest or best";
+inline std::string ref_help(const std::string& by_default) {
+  return "Which checkpoint: a step, an id, latest or best (default: " + by_default + ")";
+}
+
+inline constexpr const char* major_help =
+    "Make it a major checkpoint, which is kept when older routine checkpoints are pruned";
 
 }  // namespace ckpt::cli

@@ -37,12 +37,12 @@ complete -o default -F _ckpt ckpt
 std::string for_bash(const Reference& reference) {
   std::vector<std::string> names, with_ref;
   std::string cases;
-  for (const auto& [help, arguments] : reference) {
+  for (const auto& [group, help, arguments] : reference) {
     names.push_back(help.name);
     std::vector<std::string> flags;
     for (const auto& argument : arguments) {
       flags.insert(flags.end(), argument.flags.begin(), argument.flags.end());
-      if (argument.value.starts_with("REF")) with_ref.push_back(help.name);
+      if (argument.value == "REF") with_ref.push_back(help.name);
     }
     cases += fmt::format("      {}) words='{}' ;;\n", help.name, fmt::join(flags, " "));
   }
@@ -58,7 +58,7 @@ std::string fish_word(std::string_view text) {
 
 std::string for_fish(const Reference& reference) {
   std::string script;
-  for (const auto& [help, arguments] : reference) {
+  for (const auto& [group, help, arguments] : reference) {
     script += fmt::format("complete -c ckpt -n __fish_use_subcommand -f -a {} -d {}\n", help.name,
                           fish_word(help.summary));
     for (const auto& argument : arguments) {
@@ -77,10 +77,11 @@ class CompletionCommand final : public Command {
   explicit CompletionCommand(const Reference& reference) : reference_(reference) {}
 
   Help declare(Arguments& arguments) override {
-    arguments.required("SHELL", shell_, "bash, zsh or fish");
-    return {"completion",
-            "Print what makes a shell complete these commands",
-            {R"-(eval "$(ckpt completion bash)")-", "ckpt completion fish | source"}};
+    arguments.required("SHELL", shell_, "The name of your shell: bash, zsh or fish");
+    return {.name = "completion",
+            .summary = "Print a tab-completion script for your shell",
+            .usage = {"SHELL"},
+            .examples = {R"-(eval "$(ckpt completion bash)")-", "ckpt completion fish | source"}};
   }
 
   Exit run() override {

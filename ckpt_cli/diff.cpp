@@ -45,15 +45,20 @@ std::vector<Compared> sides_in(const std::vector<std::string>& words) {
 class DiffCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.required("CHECKPOINTS", words_,
-                       "DIR REF [REF], or two paths, each with a REF if it is a run's");
+    arguments.required("PATH", words_,
+                       "A run's directory, a checkpoint's folder, or a file such as model.pt");
     arguments.only(options_.only);
-    arguments.flag("--rng", rng_, "Also compare the random generators");
+    arguments.flag("--rng", rng_, "Also compare the states of the random number generators");
     arguments.json(json_);
-    return {"diff",
-            "Compare two checkpoints of any format; exit 5 if they differ",
-            {"ckpt diff runs/gpt 100 200", "ckpt diff runs/gpt best model.safetensors --only model",
-             "ckpt diff a.pt b.pt"}};
+    return {.name = "diff",
+            .summary = "Compare the tensors and values of two checkpoints",
+            .usage = {"DIR REF [REF] [OPTIONS]", "PATH [REF] PATH [REF] [OPTIONS]"},
+            .details =
+                "The first form compares two checkpoints of the run in DIR. The second compares checkpoints "
+                "in different places, which may have different formats. A REF is a step, an id, latest or "
+                "best, and one that is left out means latest. It exits with 5 if the two differ.",
+            .examples = {"ckpt diff runs/gpt 100 200",
+                         "ckpt diff runs/gpt best model.safetensors --only model", "ckpt diff a.pt b.pt"}};
   }
 
   Exit run() override {

@@ -22,7 +22,8 @@ DType parse_dtype(const std::string& text) {
   std::string name = internal::lowercase(internal::trim(text));
   if (name.starts_with("torch.")) name.erase(0, 6);
   const auto dtype = short_names.contains(name) ? short_names.at(name) : dtype_named(name);
-  if (!dtype) internal::fail(ErrorCode::invalid_argument, "'{}' is none of bf16, fp16, fp32 and fp64", text);
+  if (!dtype)
+    internal::fail(ErrorCode::invalid_argument, "'{}' is not one of bf16, fp16, fp32 and fp64", text);
   return *dtype;
 }
 
@@ -30,22 +31,25 @@ class ExportCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.run(run_);
-    arguments.optional("REF", ref_, std::string(ref_help) + " (default latest)");
-    arguments.required("-o,--output", file_,
-                       "A .pt file for torch.load, a .safetensors file, or FOLDER/ for from_pretrained");
+    arguments.optional("REF", ref_, ref_help("latest"));
+    arguments.output("PATH", file_,
+                     "Where to write. The name chooses the format: NAME.pt for torch.load, NAME.safetensors, "
+                     "or NAME/ for a folder that Hugging Face's from_pretrained opens");
     arguments.only(options_.only);
-    arguments.option("--dtype", "TYPE", "Cast floats to bf16, fp16, fp32 or fp64",
+    arguments.option("--dtype", "TYPE", "Convert floating-point tensors to bf16, fp16, fp32 or fp64",
                      [this](const std::string& text) { options_.dtype = parse_dtype(text); });
     arguments.option(
-        "--max-shard-size", "SIZE", "The largest file of weights in a folder (default 5GB)",
+        "--max-shard-size", "SIZE",
+        "When writing a folder, split the weights into files of at most this size (default: 5GB)",
         [this](const std::string& text) { options_.max_shard_bytes = internal::parse_size(text); });
-    arguments.flag("-f,--force", options_.force, "Replace the file if it is there");
+    arguments.flag("-f,--force", options_.force, "Overwrite the output if it exists");
     arguments.json(json_);
-    return {"export",
-            "Write a checkpoint as a file or a folder that other tools open",
-            {"ckpt export runs/gpt -o last.pt",
-             "ckpt export runs/gpt best -o model.safetensors --only model --dtype bf16",
-             "ckpt export runs/gpt best -o ready/"}};
+    return {.name = "export",
+            .summary = "Write a checkpoint as a .pt file, safetensors or a model folder",
+            .usage = {"DIR [REF] -o PATH [OPTIONS]"},
+            .examples = {"ckpt export runs/gpt -o last.pt",
+                         "ckpt export runs/gpt best -o model.safetensors --only model --dtype bf16",
+                         "ckpt export runs/gpt best -o ready/"}};
   }
 
   Exit run() override {

@@ -13,12 +13,16 @@ class ForkCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.run(run_);
-    arguments.required("REF_AND_NEW", words_,
-                       "A checkpoint (default latest), and then the new run's directory");
+    arguments.describe("REF", ref_help("latest"));
+    arguments.required("NEW", words_, "The directory for the new run");
     arguments.json(json_);
-    return {"fork",
-            "Start a new run from a checkpoint, with its step, optimizer and place in the data",
-            {"ckpt fork runs/gpt runs/gpt-low-lr", "ckpt fork runs/gpt best runs/gpt-from-best"}};
+    return {.name = "fork",
+            .summary = "Start a new run from a checkpoint of an existing one",
+            .usage = {"DIR [REF] NEW [OPTIONS]"},
+            .details =
+                "A trainer that opens NEW resumes with that checkpoint's weights, optimizer, step and place "
+                "in the data.",
+            .examples = {"ckpt fork runs/gpt runs/gpt-low-lr", "ckpt fork runs/gpt best runs/gpt-from-best"}};
   }
 
   Exit run() override {
@@ -42,7 +46,7 @@ class ForkCommand final : public Command {
 
  private:
   RunArguments run_;
-  std::vector<std::string> words_;
+  std::vector<std::string> words_;  // REF, if it was given, and NEW.
   bool json_ = false;
 };
 

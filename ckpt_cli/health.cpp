@@ -100,31 +100,41 @@ double parse_fraction(std::string_view text) {
   const double number = parse_number(text.substr(0, text.size() - (has_sign ? 1 : 0)));
   const double fraction = has_sign || number > 1 ? number / 100 : number;
   if (!(fraction >= 0 && fraction <= 1))
-    fail(ErrorCode::invalid_argument, "'{}' is not a share such as 90% or 0.9", text);
+    fail(ErrorCode::invalid_argument, "'{}' is not a percentage or a fraction, such as 90% or 0.9", text);
   return fraction;
 }
 
 class HealthCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.optional("DIR", directory_, "Whose disk to report (default: here)");
+    arguments.optional(
+        "DIR", directory_,
+        "Report the free space of the disk that holds this directory (default: the current directory)");
     arguments.flag("--check", check_,
-                   "Exit 5 past a limit, or if a card is slowed by heat or has ECC errors");
-    arguments.option("--max-memory", "SHARE", "The limit for each GPU, the cgroup and RAM (default 90%)",
+                   "Exit with 5 if one of the limits below is exceeded, or if a GPU is slowed by heat or has "
+                   "uncorrected ECC errors");
+    arguments.option("--max-memory", "PERCENT",
+                     "The highest memory use that --check accepts, for each GPU, the RAM and a container's "
+                     "limit (default: 90%)",
                      [this](const std::string& text) { limits_.memory = parse_fraction(text); });
     arguments.option(
-        "--max-temperature", "CELSIUS", "The limit for each GPU (default 85)",
+        "--max-temperature", "CELSIUS", "The highest GPU temperature that --check accepts (default: 85)",
         [this](const std::string& text) { limits_.temperature = static_cast<double>(parse_count(text)); });
-    arguments.option("--min-disk", "SIZE", "The limit for free disk (default none)",
+    arguments.option("--min-disk", "SIZE",
+                     "The least free disk space that --check accepts (default: no limit)",
                      [this](const std::string& text) { limits_.disk_free = parse_size(text); });
-    arguments.flag("--watch", watch_, "Print one line per reading, until interrupted or --check fails");
-    arguments.option("--interval", "TIME", "Between readings (default 2s)", [this](const std::string& text) {
-      interval_ = std::max(parse_duration(text), std::chrono::seconds(1));
-    });
+    arguments.flag("--watch", watch_,
+                   "Keep printing readings, one line each, until Ctrl-C or until --check fails");
+    arguments.option("--interval", "TIME", "The time between readings with --watch (default: 2s)",
+                     [this](const std::string& text) {
+                       interval_ = std::max(parse_duration(text), std::chrono::seconds(1));
+                     });
     arguments.json(json_);
-    return {"health",
-            "Show GPUs, memory and free disk now",
-            {"ckpt health", "ckpt health --watch --json", "ckpt health runs --check --min-disk 200G"}};
+    return {.name = "health",
+            .summary = "Show this machine's GPUs, memory and free disk space",
+            .usage = {"[DIR] [OPTIONS]"},
+            .examples = {"ckpt health", "ckpt health --watch --json",
+                         "ckpt health runs --check --min-disk 200G"}};
   }
 
   Exit run() override {

@@ -16,28 +16,35 @@ namespace {
 class ImportCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.required("FILE", file_,
-                       "From torch.save, torch::save, safetensors or llm.c; or a checkpoint's folder, such "
-                       "as Distributed Checkpoint's");
+    arguments.required(
+        "FILE", file_,
+        "The checkpoint to import: a file from torch.save, torch::save, safetensors or llm.c, "
+        "or a checkpoint folder, such as one from Distributed Checkpoint or Hugging Face's Trainer");
     arguments.directory(directory_);
-    arguments.option("--step", "N", "Where the file and its name do not tell it",
+    arguments.option("--step", "N",
+                     "The step that the checkpoint was saved at (default: the step stored in the file, or "
+                     "else the one in its name)",
                      [this](const std::string& text) { options_.step = internal::parse_count(text); });
-    arguments.option("--with", "NAME=FILE", "A part from a file of its own; may be repeated",
+    arguments.option("--with", "NAME=FILE",
+                     "Also import FILE as the part called NAME, such as an optimizer that was saved "
+                     "separately; may be repeated",
                      [this](const std::string& text) {
                        const std::size_t sign = text.find('=');
                        if (sign == 0 || sign == std::string::npos)
                          internal::fail(ErrorCode::invalid_argument,
-                                        "'{}' is not like optimizer=optimizer.pt", text);
+                                        "'{}' is not NAME=FILE, such as optimizer=optimizer.pt", text);
                        parts_.emplace_back(text.substr(0, sign), text.substr(sign + 1));
                      });
-    arguments.flag("--major", options_.major, "Keep it for good");
+    arguments.flag("--major", options_.major, major_help);
     arguments.dry_run(options_.dry_run);
     arguments.json(json_);
-    return {"import",
-            "Add another tool's checkpoint to a run, so that a trainer resumes from it",
-            {"ckpt import old/checkpoint_step5000.pt runs/gpt",
-             "ckpt import model.pt runs/gpt --with optimizer=optimizer.pt --step 5000",
-             "ckpt import output/checkpoint-500 runs/gpt"}};
+    return {.name = "import",
+            .summary = "Add a checkpoint from another tool to a run",
+            .usage = {"FILE DIR [OPTIONS]"},
+            .details = "It becomes the run's latest checkpoint, so the trainer resumes from it.",
+            .examples = {"ckpt import old/checkpoint_step5000.pt runs/gpt",
+                         "ckpt import model.pt runs/gpt --with optimizer=optimizer.pt --step 5000",
+                         "ckpt import output/checkpoint-500 runs/gpt"}};
   }
 
   Exit run() override {

@@ -163,14 +163,17 @@ class InspectCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.run(run_);
-    arguments.optional("REF", ref_, std::string(ref_help) + " (default latest)");
-    arguments.flag("--tensors", tensors_, "List every tensor");
-    arguments.flag("--stats", stats_, "Also read them, for min, max, mean and the count of NaN");
+    arguments.optional("REF", ref_, ref_help("latest"));
+    arguments.flag("--tensors", tensors_, "Also list every tensor with its dtype, shape and size");
+    arguments.flag("--stats", stats_,
+                   "Also list every tensor with its minimum, maximum, mean and number of NaNs, which reads "
+                   "all the data");
     arguments.json(json_);
-    return {"inspect",
-            "Show what one checkpoint holds",
-            {"ckpt inspect runs/gpt", "ckpt inspect runs/gpt 100 --stats",
-             "ckpt inspect runs/gpt/step-00000100 --tensors --json"}};
+    return {.name = "inspect",
+            .summary = "Show a checkpoint's step, loss, metrics and contents",
+            .usage = {"DIR [REF] [OPTIONS]"},
+            .examples = {"ckpt inspect runs/gpt", "ckpt inspect runs/gpt 100 --stats",
+                         "ckpt inspect runs/gpt/step-00000100 --tensors --json"}};
   }
 
   Exit run() override {

@@ -62,7 +62,7 @@ void print_table(const Store& store, const std::vector<CheckpointInfo>& infos) {
                   shared > 0 ? fmt::format(" on disk; shared files save {}", format_size(shared)) : ""));
   if (!mirror) return;
   std::string line = "mirror: " + mirror->address;
-  if (mirror->waiting > 0) line += fmt::format("; {} not there yet", mirror->waiting);
+  if (mirror->waiting > 0) line += fmt::format("; {} not uploaded yet", mirror->waiting);
   if (!mirror->only_there.empty()) line += fmt::format("; {} more only there", mirror->only_there.size());
   print_line(line);
 }
@@ -88,14 +88,17 @@ class ListCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.run(run_);
-    arguments.flag("-a,--all", all_, "Also rolled-back, incomplete and copied-in folders");
-    arguments.option("--max-age", "TIME", "Exit 5 if an unfinished run has saved nothing for this long",
+    arguments.flag("-a,--all", all_,
+                   "Also list checkpoints that were abandoned by a rollback, are incomplete, or were copied "
+                   "in from another run");
+    arguments.option("--max-age", "TIME", "Exit with 5 if an unfinished run has saved nothing for this long",
                      [this](const std::string& text) { max_age_ = internal::parse_duration(text); });
     arguments.json(json_);
-    return {"list",
-            "Show a run's checkpoints, oldest first",
-            {"ckpt list runs/gpt", "ckpt list runs/gpt --all --json",
-             "ckpt list runs/gpt --max-age 2h >/dev/null"}};
+    return {.name = "list",
+            .summary = "List a run's checkpoints, oldest first",
+            .usage = {"DIR [OPTIONS]"},
+            .examples = {"ckpt list runs/gpt", "ckpt list runs/gpt --all --json",
+                         "ckpt list runs/gpt --max-age 2h >/dev/null"}};
   }
 
   Exit run() override {

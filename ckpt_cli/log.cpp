@@ -55,15 +55,16 @@ class LogCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.directory(directory_);
-    arguments.flag("-f,--follow", follow_, "Go on as events come, until interrupted");
-    arguments.flag("--steps", steps_, "Also each step and each reading");
-    arguments.option("--last", "N", "Only the newest N events",
+    arguments.flag("-f,--follow", follow_, "Keep printing new events as they happen, until Ctrl-C");
+    arguments.flag("--steps", steps_, "Also show every logged step and memory reading");
+    arguments.option("--last", "N", "Show only the newest N events",
                      [this](const std::string& text) { last_ = internal::parse_count(text); });
     arguments.json(json_);
-    return {
-        "log",
-        "Show what happened to a run, and its loss",
-        {"ckpt log runs/gpt", "ckpt log runs/gpt --last 20 --follow", "ckpt log runs/gpt --steps --json"}};
+    return {.name = "log",
+            .summary = "Show a run's events, such as saves and restarts, and its loss",
+            .usage = {"DIR [OPTIONS]"},
+            .examples = {"ckpt log runs/gpt", "ckpt log runs/gpt --last 20 --follow",
+                         "ckpt log runs/gpt --steps --json"}};
   }
 
   Exit run() override {

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <exception>
 #include <functional>
-#include <map>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -28,17 +28,32 @@ double parse_seconds(const std::string& text) {
   return std::min(internal::parse_number(text), 1e9);
 }
 
-void Arguments::directory(std::string& value) { required("DIR", value, "The run's directory"); }
+void Arguments::directory(std::string& value) {
+  required("DIR", value, "The run's directory, which holds its checkpoints");
+}
 
 void Arguments::run(RunArguments& run) {
   directory(run.directory);
   option("--pattern", "NAME",
-         "Another tool's files or folders, such as 'ckpt_{step}.pth' or 'step{step}_rank{rank}.pt'",
+         "For another tool's directory: how its checkpoints are named, such as 'ckpt_{step}.pth' or "
+         "'step{step}_rank{rank}.pt'",
          [&run](const std::string& text) { run.pattern = text; });
 }
 
+void Arguments::command(std::vector<std::string>& words, const std::string& help) {
+  words = command_;
+  describe("COMMAND", help);
+}
+
+void Arguments::output(const std::string& value_name, std::string& value, const std::string& help) {
+  app_.add_option("-o,--output", value)->required()->type_name(value_name);
+  rows_.push_back({{"-o", "--output"}, value_name, help});
+}
+
 void Arguments::only(std::vector<std::string>& names) {
-  option("--only", "PART", "Such as model, model.head or '*.lora_*'; may be repeated, or a list with commas",
+  option("--only", "PART",
+         "Use only this part of the checkpoint, such as model, model.head or '*.lora_*'; may be repeated, or "
+         "be a comma-separated list",
          [&names](const std::string& text) {
            for (const std::string& name : CLI::detail::split(text, ','))
              names.emplace_back(internal::trim(name));
@@ -46,22 +61,24 @@ void Arguments::only(std::vector<std::string>& names) {
 }
 
 void Arguments::required(const std::string& name, std::string& value, const std::string& help) {
-  app_.add_option(name, value, help)->required()->type_name("");
+  app_.add_option(name, value)->required();
+  describe(name, help);
 }
 
 void Arguments::required(const std::string& name, std::vector<std::string>& values, const std::string& help) {
-  app_.add_option(name, values, help)->required()->type_name("");
+  app_.add_option(name, values)->required();
+  describe(name, help);
 }
 
 void Arguments::optional(const std::string& name, std::optional<std::string>& value,
                          const std::string& help) {
-  app_.add_option_function<std::string>(
-          name, [&value](const std::string& text) { value = text; }, help)
-      ->type_name("");
+  app_.add_option_function<std::string>(name, [&value](const std::string& text) { value = text; });
+  describe(name, help);
 }
 
 void Arguments::flag(const std::string& name, bool& value, const std::string& help) {
-  app_.add_flag(name, value, help);
+  app_.add_flag(name, value);
+  rows_.push_back({CLI::detail::split(name, ','), "", help});
 }
 
 void Arguments::option(const std::string& name, const std::string& value_name, const std::string& help,
@@ -70,10 +87,10 @@ void Arguments::option(const std::string& name, const std::string& value_name, c
     internal::with_context(flag, [&] { take(text); });
   };
   app_.add_option(name)
-      ->description(help)
       ->type_name(value_name)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->each(take_each);
+  rows_.push_back({CLI::detail::split(name, ','), value_name, help});
 }
 
 void Arguments::policy(Retention& policy) {
@@ -87,37 +104,28 @@ void Arguments::policy(Retention& policy) {
 
 namespace {
 
-constexpr const char* footer =
-    "A checkpoint's own folder or file can stand for DIR and REF, and a mirror's URL for DIR.\n`ckpt COMMAND "
-    "--help` has examples.\n\n"
-    "Exit codes: ";
-
-CommandReference reference_for(const CLI::App& parser, const Command::Help& help) {
-  CommandReference command{help};
-  for (const CLI::Option* option : parser.get_options()) {
-    std::vector<std::string> flags;
-    for (const std::string& name : option->get_snames()) flags.push_back("-" + name);
-    for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
-    std::string value = flags.empty() ? option->get_name() : option->get_type_name();
-    if (value.empty()) value = "FILE";
-    if (option->get_expected_max() == 0) value.clear();
-    command.arguments.push_back({flags, value, option->get_description(), option->get_required()});
-  }
-  return command;
-}
-
-// Appends the examples to the help as they are, because CLI11's own formatter would reflow them.
-class Formatter final : public CLI::Formatter {
- public:
-  std::string make_help(const CLI::App* app, std::string name, CLI::AppFormatMode mode) const override {
-    std::string help = CLI::Formatter::make_help(app, std::move(name), mode);
-    if (mode == CLI::AppFormatMode::Sub) return help;
-    help.erase(help.find_last_not_of('\n') + 1);
-    return help + "\n\n" + endings.at(app) + "\n";
-  }
-
-  std::map<const CLI::App*, std::string> endings;
+struct Group {
+  const char* heading;
+  Commands commands;
 };
+
+// Returns the commands in the order in which the help lists them.
+std::vector<Group> all_commands(const Reference& reference) {
+  std::vector<Group> groups;
+  const auto add_group = [&](const char* heading, std::initializer_list<void (*)(Commands&)> adders) {
+    Group& group = groups.emplace_back(Group{heading, {}});
+    for (const auto add : adders) add(group.commands);
+  };
+  add_group("Look at runs and checkpoints",
+            {add_list, add_status, add_inspect, add_log, add_report, add_diff});
+  add_group("Run a trainer", {add_run, add_save, add_health});
+  add_group("Go back, or branch off", {add_rollback, add_fork});
+  add_group("Choose which checkpoints to keep", {add_policy, add_prune, add_pin, add_record});
+  add_group("Back up, check and repair", {add_sync, add_verify, add_repair});
+  add_group("Work with other tools", {add_import, add_export});
+  add_completion(groups.back().commands, reference);
+  return groups;
+}
 
 // Removes the trainer's command line from `ckpt run ... -- COMMAND`, and returns it. CLI11 must not see these
 // words, because it would split one such as "[1,2]".
@@ -132,36 +140,36 @@ std::vector<std::string> cut_off_command(int& argc, char** argv) {
 Exit run(int argc, char** argv) {
   if (argc == 1 && argv[0] == internal::keeper_name) return static_cast<Exit>(internal::run_keeper());
   const std::vector<std::string> trainer = cut_off_command(argc, argv);
-  Commands commands;
-  for (const auto add : {add_list,     add_status, add_inspect, add_verify, add_repair, add_sync, add_prune,
-                         add_rollback, add_fork,   add_policy,  add_pin,    add_record, add_diff, add_import,
-                         add_export,   add_health, add_log,     add_report, add_run,    add_save}) {
-    add(commands);
-  }
-  Reference reference;
-  add_completion(commands, reference);
-  CLI::App app(summary, "ckpt");
+  CLI::App app("", "ckpt");
   bool wants_man_page = false;
-  app.add_flag("--man", wants_man_page, "Print the man page, for `man -l -`");
-  const auto formatter = std::make_shared<Formatter>();
-  app.formatter(formatter);
-  formatter->endings[&app] = std::string(footer) + exit_codes;
+  app.add_flag("--man", wants_man_page);
   app.set_version_flag("--version", "ckpt " CKPT_VERSION);
   app.require_subcommand(0, 1);
 
+  // These three lists are in the same order.
+  Reference reference;
+  Commands commands;
   std::vector<CLI::App*> parsers;
-  for (const auto& command : commands) {
-    CLI::App* parser = parsers.emplace_back(app.add_subcommand("unnamed"));
-    Arguments arguments(*parser, trainer);
-    const Command::Help help = command->declare(arguments);
-    parser->name(help.name)->description(help.summary);
-    reference.push_back(reference_for(*parser, help));
-    std::string& ending = formatter->endings[parser] = "Examples:";
-    for (const std::string& example : help.examples) ending += "\n  " + example;
+  for (Group& group : all_commands(reference)) {
+    for (std::unique_ptr<Command>& command : group.commands) {
+      CLI::App* parser = parsers.emplace_back(app.add_subcommand("unnamed"));
+      Arguments arguments(*parser, trainer);
+      const Command::Help help = commands.emplace_back(std::move(command))->declare(arguments);
+      parser->name(help.name);
+      reference.push_back({group.heading, help, arguments.rows()});
+      reference.back().arguments.push_back({{"-h", "--help"}, "", "Show this help"});
+    }
   }
+
   if (argc > 1 && argv[1][0] != '-') check_command_name(argv[1], reference);
   try {
     app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    const auto chosen = std::ranges::find_if(parsers, [](const CLI::App* it) { return it->parsed(); });
+    const auto position = static_cast<std::size_t>(chosen - parsers.begin());
+    std::fputs((chosen == parsers.end() ? help_page(reference) : help_page(reference[position])).c_str(),
+               stdout);
+    return Exit::done;
   } catch (const CLI::Success& request) {
     app.exit(request);
     return Exit::done;
@@ -181,7 +189,7 @@ Exit run(int argc, char** argv) {
     std::fputs(man_page(reference).c_str(), stdout);
     return Exit::done;
   }
-  std::fputs(app.help().c_str(), stderr);
+  std::fputs(help_page(reference).c_str(), stderr);
   return Exit::usage;
 }
 

@@ -15,13 +15,17 @@ class PinCommand final : public Command {
 
   Help declare(Arguments& arguments) override {
     arguments.directory(directory_);
-    arguments.optional("REF", ref_, std::string(ref_help) + " (default latest)");
+    arguments.optional("REF", ref_, ref_help("latest"));
     arguments.json(json_);
     if (pin_)
-      return {"pin",
-              "Keep a checkpoint whatever the policy says",
-              {"ckpt pin runs/gpt 4000", "ckpt pin runs/gpt best"}};
-    return {"unpin", "Leave a checkpoint to the policy again", {"ckpt unpin runs/gpt 4000"}};
+      return {.name = "pin",
+              .summary = "Protect a checkpoint from being pruned",
+              .usage = {"DIR [REF] [OPTIONS]"},
+              .examples = {"ckpt pin runs/gpt 4000", "ckpt pin runs/gpt best"}};
+    return {.name = "unpin",
+            .summary = "Allow a pinned checkpoint to be pruned again",
+            .usage = {"DIR [REF] [OPTIONS]"},
+            .examples = {"ckpt unpin runs/gpt 4000"}};
   }
 
   Exit run() override {

@@ -39,13 +39,19 @@ class PolicyCommand final : public Command {
   Help declare(Arguments& arguments) override {
     arguments.directory(directory_);
     arguments.policy(changes_);
-    arguments.option("--unset", "NAME", "Remove a setting; may be repeated",
+    arguments.option("--unset", "NAME",
+                     "Remove the setting NAME, such as keep-last, from the policy; may be repeated",
                      [this](const std::string& name) { unset_.push_back(name); });
     arguments.json(json_);
-    return {"policy",
-            "Show or change the retention policy in ckpt.toml; deletes nothing",
-            {"ckpt policy runs/gpt", "ckpt policy runs/gpt --keep-best 2 --best-metric val_loss",
-             "ckpt policy runs/gpt --max-bytes 500G --unset keep-within"}};
+    return {.name = "policy",
+            .summary = "Show or change the rules for which checkpoints a run keeps",
+            .usage = {"DIR [OPTIONS]"},
+            .details =
+                "The policy is stored in DIR/ckpt.toml. This command deletes nothing: the policy is applied "
+                "after the trainer's next save, or by `ckpt prune`. With no setting at all, every checkpoint "
+                "is kept.",
+            .examples = {"ckpt policy runs/gpt", "ckpt policy runs/gpt --keep-best 2 --best-metric val_loss",
+                         "ckpt policy runs/gpt --max-bytes 500G --unset keep-within"}};
   }
 
   Exit run() override {

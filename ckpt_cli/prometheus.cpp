@@ -29,7 +29,7 @@ constexpr std::array gauges{
           [](const RunSummary& it) { return gauge_value(it.needs_attention); }},
     Gauge{"step", "The step that the run is at, or would resume from.",
           [](const RunSummary& it) { return gauge_value(it.step.value_or(0), it.step.has_value()); }},
-    Gauge{"loss", "The loss at that step.", [](const RunSummary& it) { return it.loss; }},
+    Gauge{"loss", "The loss at the run's current step.", [](const RunSummary& it) { return it.loss; }},
     Gauge{"last_checkpoint_timestamp_seconds", "When the newest checkpoint was saved.",
           [](const RunSummary& it) {
             const auto time =
@@ -42,7 +42,7 @@ constexpr std::array gauges{
           [](const RunSummary& it) { return gauge_value(it.prunable_bytes); }},
     Gauge{"mirror_waiting_checkpoints", "How many checkpoints have yet to arrive in the mirror.",
           [](const RunSummary& it) { return gauge_value(it.mirror_waiting, !it.mirror.empty()); }},
-    Gauge{"mirror_lag_seconds", "The age of the oldest of them.",
+    Gauge{"mirror_lag_seconds", "The age of the oldest checkpoint that has yet to arrive in the mirror.",
           [](const RunSummary& it) { return gauge_value(it.mirror_lag.count(), !it.mirror.empty()); }}};
 
 // A label must be UTF-8, and two paths must never get the same one. So a path's own backslashes are doubled

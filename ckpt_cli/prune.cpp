@@ -20,13 +20,21 @@ class PruneCommand final : public Command {
     arguments.run(run_);
     arguments.policy(options_.overrides);
     arguments.dry_run(options_.dry_run);
-    arguments.flag("-r,--recursive", recursive_, "Every run under DIR that has a ckpt.toml, each by its own");
-    arguments.flag("-q,--quiet", quiet_, "Print only what went wrong");
+    arguments.flag("-r,--recursive", recursive_,
+                   "Prune every run under DIR that has a ckpt.toml, using that run's own policy");
+    arguments.flag("-q,--quiet", quiet_, "Print only warnings and errors");
     arguments.json(json_);
-    return {"prune",
-            "Delete what the policy does not keep; flags override it for this call",
-            {"ckpt prune runs/gpt --dry-run", "ckpt prune runs/gpt --keep-last 3 --major-every 1000",
-             "ckpt prune --recursive --quiet runs", "ckpt prune --recursive --dry-run --keep-last 2 runs"}};
+    return {
+        .name = "prune",
+        .summary = "Delete the checkpoints that the run's policy does not keep",
+        .usage = {"DIR [OPTIONS]"},
+        .details =
+            "The policy is the run's rules for which checkpoints to keep, stored in DIR/ckpt.toml. A policy "
+            "flag such as --keep-last overrides its setting for this call only. Pinned checkpoints are never "
+            "deleted.",
+        .examples = {"ckpt prune runs/gpt --dry-run", "ckpt prune runs/gpt --keep-last 3 --major-every 1000",
+                     "ckpt prune --recursive --quiet runs",
+                     "ckpt prune --recursive --dry-run --keep-last 2 runs"}};
   }
 
   Exit run() override {
@@ -37,7 +45,7 @@ class PruneCommand final : public Command {
     }
     if ((options_.overrides != Retention{} && !options_.dry_run) || !run_.pattern.empty()) {
       internal::fail(ErrorCode::invalid_argument,
-                     "--recursive goes by each run's ckpt.toml. It takes no --pattern, and no policy flags "
+                     "--recursive uses each run's own ckpt.toml. It takes no --pattern, and no policy flags "
                      "without --dry-run");
     }
     Json reports = Json::array();
@@ -48,7 +56,7 @@ class PruneCommand final : public Command {
       if (json_) reports.push_back(report_json(path, {.errors = {error.what()}}));
     };
     const auto root = internal::path_to_read(run_.directory, internal::Log());
-    // With flags, a dry run also has something to say of the runs that have no policy yet.
+    // A dry run with policy flags also covers the runs that have no ckpt.toml.
     const auto wanted = options_.overrides == Retention{} ? internal::Runs::with_policy : internal::Runs::all;
     for (const auto& path : internal::find_runs(root, wanted, report_failure)) {
       try {

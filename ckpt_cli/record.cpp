@@ -19,13 +19,14 @@ class RecordCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.directory(directory_);
-    arguments.required("REF_AND_METRICS", words_,
-                       std::string(ref_help) + " (default latest), then NAME=NUMBER for each metric");
+    arguments.describe("REF", ref_help("latest"));
+    arguments.required("METRIC", words_, "A metric as NAME=NUMBER, such as val_loss=2.31");
     arguments.json(json_);
-    return {"record",
-            "Attach metrics to a checkpoint, such as an evaluator's",
-            {"ckpt record runs/gpt 4000 val_loss=2.31 accuracy=0.62",
-             "ckpt record runs/gpt/step-00004000 bleu=27.4"}};
+    return {.name = "record",
+            .summary = "Attach metrics, such as a validation loss, to a checkpoint",
+            .usage = {"DIR [REF] METRIC... [OPTIONS]"},
+            .examples = {"ckpt record runs/gpt 4000 val_loss=2.31 accuracy=0.62",
+                         "ckpt record runs/gpt/step-00004000 bleu=27.4"}};
   }
 
   Exit run() override {
@@ -49,7 +50,7 @@ class RecordCommand final : public Command {
 
  private:
   std::string directory_;
-  std::vector<std::string> words_;
+  std::vector<std::string> words_;  // REF, if it was given, and the metrics.
   bool json_ = false;
 };
 

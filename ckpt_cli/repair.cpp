@@ -17,9 +17,14 @@ class RepairCommand final : public Command {
     arguments.directory(directory_);
     arguments.dry_run(dry_run_);
     arguments.json(json_);
-    return {"repair",
-            "Rebuild a lost, damaged or outdated state.json, and mend damaged files from the mirror",
-            {"ckpt repair runs/gpt --dry-run", "ckpt repair runs/gpt"}};
+    return {.name = "repair",
+            .summary = "Rebuild a run's state.json, and replace damaged files",
+            .usage = {"DIR [OPTIONS]"},
+            .details =
+                "The file state.json records a run's rollbacks and pins. It is rebuilt if it is lost, "
+                "damaged or out of date. If the run has a mirror, damaged checkpoint files are replaced with "
+                "the copies there.",
+            .examples = {"ckpt repair runs/gpt --dry-run", "ckpt repair runs/gpt"}};
   }
 
   Exit run() override {

@@ -18,10 +18,13 @@ class ReportCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.directory(directory_);
-    arguments.required("-o,--output", file_,
-                       "The page to write, such as run.html; one that is there is replaced");
+    arguments.output("FILE", file_, "The .html file to write; it is overwritten if it exists");
     arguments.json(json_);
-    return {"report", "Draw a run on one page that works offline", {"ckpt report runs/gpt -o run.html"}};
+    return {.name = "report",
+            .summary = "Write an HTML page with a run's charts and events",
+            .usage = {"DIR -o FILE [OPTIONS]"},
+            .details = "The page is a single file, and needs no network to be viewed.",
+            .examples = {"ckpt report runs/gpt -o run.html"}};
   }
 
   Exit run() override {

@@ -27,18 +27,24 @@ class RollbackCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.run(run_);
-    arguments.optional("REF", ref_, ref_help);
+    arguments.optional("REF", ref_, "The checkpoint to resume from: a step, an id, latest or best");
     arguments.flag("--before-spike", before_spike_,
-                   "Go to the last good checkpoint before the newest loss spike");
+                   "Go back to the last good checkpoint before the newest loss spike");
     arguments.flag("--skip-data", skip_data_,
-                   "With --before-spike: leave out the data at which the loss rose");
-    arguments.flag("--undo", undo_, "Take back the last rollback");
+                   "With --before-spike, also make the trainer skip the batches at which the loss rose");
+    arguments.flag("--undo", undo_, "Undo the last rollback");
     arguments.dry_run(dry_run_);
     arguments.json(json_);
-    return {"rollback",
-            "Make the run resume from an earlier checkpoint; deletes nothing",
-            {"ckpt rollback runs/gpt 4000", "ckpt rollback runs/gpt --before-spike --skip-data --dry-run",
-             "ckpt rollback runs/gpt --undo"}};
+    return {
+        .name = "rollback",
+        .summary = "Make the run resume from an earlier checkpoint",
+        .usage = {"DIR REF [OPTIONS]", "DIR --before-spike [--skip-data] [OPTIONS]", "DIR --undo [OPTIONS]"},
+        .details =
+            "Stop the trainer first. Nothing is deleted: the later checkpoints are abandoned, and by default "
+            "stay on disk for at least a week, so you can undo the rollback.",
+        .examples = {"ckpt rollback runs/gpt 4000",
+                     "ckpt rollback runs/gpt --before-spike --skip-data --dry-run",
+                     "ckpt rollback runs/gpt --undo"}};
   }
 
   Exit run() override {
@@ -49,7 +55,7 @@ class RollbackCommand final : public Command {
                      "give either a checkpoint to go back to, --before-spike, or --undo");
     if (skip_data_ && !before_spike_)
       internal::fail(ErrorCode::invalid_argument,
-                     "--skip-data needs --before-spike, which says what data that is");
+                     "--skip-data needs --before-spike, because it skips the batches around that spike");
     const RollbackReport report = undo_           ? store.undo_rollback(dry_run_)
                                   : skip_data_    ? internal::rewind_before_spike(store, dry_run_)
                                   : before_spike_ ? store.rollback_before_spike(dry_run_)

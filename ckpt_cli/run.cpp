@@ -18,30 +18,43 @@ class RunCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.directory(directory_);
-    arguments.command(settings_.command);
-    arguments.option("--max-restarts", "N", "Default: for as long as they bring new checkpoints",
+    arguments.command(settings_.command, "The command that starts the trainer, with its arguments");
+    arguments.option("--max-restarts", "N", "Restart the trainer at most N times (default: no limit)",
                      [this](const std::string& text) { settings_.max_restarts = parse_count(text); });
     arguments.option("--backoff", "TIME",
-                     "Before a restart; 4 times as long for each that got nowhere (default 1s)",
+                     "How long to wait before a restart (default: 1s). The wait is multiplied by 4 for each "
+                     "start in a row that saved no newer checkpoint",
                      [this](const std::string& text) { settings_.backoff_seconds = parse_seconds(text); });
     arguments.option(
-        "--reclaim-timeout", "TIME", "How long to wait for GPU memory to come back (default 60s)",
+        "--reclaim-timeout", "TIME",
+        "Before a restart, wait at most this long for the last start's GPU memory to be freed (default: 60s)",
         [this](const std::string& text) { settings_.reclaim_timeout_seconds = parse_seconds(text); });
-    arguments.option("--reclaim-tolerance", "SIZE", "How far over its baseline a GPU may stay (default 512M)",
+    arguments.option("--reclaim-tolerance", "SIZE",
+                     "Count a GPU's memory as freed once its use is at most this much above the use before "
+                     "the first start (default: 512M)",
                      [this](const std::string& text) { settings_.reclaim_tolerance = parse_size(text); });
     arguments.option(
-        "--stall-timeout", "TIME", "Restart a trainer that has finished no step for this long",
+        "--stall-timeout", "TIME",
+        "Restart the trainer if it finishes no step for this long (default: hangs are not detected)",
         [this](const std::string& text) { settings_.stall_timeout_seconds = parse_seconds(text); });
     arguments.flag("--step-back", settings_.step_back,
-                   "If the starts from one checkpoint keep failing, try the two before it");
-    arguments.option("--on-event", "COMMAND",
-                     "A shell line for alerts; it reads $CKPT_EVENT and $CKPT_DETAIL",
+                   "If three starts from the same checkpoint fail, roll back and try up to two earlier "
+                   "checkpoints before giving up");
+    arguments.option("--on-event", "LINE",
+                     "Run this shell command line after each crash, hang, loss spike or other alert. It gets "
+                     "the event's name in $CKPT_EVENT and a description in $CKPT_DETAIL",
                      [this](const std::string& text) { settings_.on_event = text; });
-    return {"run",
-            "Run a trainer, and restart it after a crash or a hang",
-            {"ckpt run runs/gpt -- python train.py",
-             "ckpt run runs/gpt --stall-timeout 20m --step-back -- torchrun --nproc-per-node 8 train.py",
-             "ckpt run runs/gpt --on-event 'logger \"$CKPT_EVENT: $CKPT_DETAIL\"' -- ./train"}};
+    return {.name = "run",
+            .summary = "Start a trainer, and restart it if it crashes or hangs",
+            .usage = {"DIR [OPTIONS] -- COMMAND..."},
+            .details =
+                "DIR must be the directory that the trainer saves to. `ckpt run` exits with 0 when the "
+                "trainer has succeeded, and with 75 when it was preempted. It gives up, and exits with 1, "
+                "after three starts in a row that saved no newer checkpoint.",
+            .examples = {
+                "ckpt run runs/gpt -- python train.py",
+                "ckpt run runs/gpt --stall-timeout 20m --step-back -- torchrun --nproc-per-node 8 train.py",
+                "ckpt run runs/gpt --on-event 'logger \"$CKPT_EVENT: $CKPT_DETAIL\"' -- ./train"}};
   }
 
   Exit run() override {

@@ -13,12 +13,16 @@ class SaveCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.directory(directory_);
-    arguments.flag("--major", major_, "Make it a major, which the window of minors does not prune");
-    arguments.flag("--stop", stop_, "Have the trainer stop after it, as after a preemption signal");
+    arguments.flag("--major", major_, major_help);
+    arguments.flag("--stop", stop_, "Also stop the trainer once it has saved, as a preemption signal would");
     arguments.json(json_);
-    return {"save",
-            "Have the running trainer save at its next step, and print the id",
-            {"ckpt save runs/gpt", "ckpt save runs/gpt --major --stop"}};
+    return {.name = "save",
+            .summary = "Ask the running trainer to save a checkpoint now",
+            .usage = {"DIR [OPTIONS]"},
+            .details =
+                "The trainer saves at its next step. This command waits until the checkpoint is safely "
+                "stored, and prints its id.",
+            .examples = {"ckpt save runs/gpt", "ckpt save runs/gpt --major --stop"}};
   }
 
   Exit run() override {

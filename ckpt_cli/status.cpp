@@ -89,20 +89,26 @@ Json summary_json(const RunSummary& run) {
 class StatusCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.required("ROOT", roots_, "A folder with runs anywhere below it; may be repeated");
+    arguments.required("ROOT", roots_, "A folder to search for runs, at any depth");
     arguments.option(
-        "--stall-timeout", "TIME", "A trainer without progress for this long has stalled (default 30m)",
+        "--stall-timeout", "TIME",
+        "Report a run as stalled if its trainer has made no progress for this long (default: 30m)",
         [this](const std::string& text) {
           stall_timeout_ =
               std::chrono::ceil<std::chrono::seconds>(std::chrono::duration<double>(parse_seconds(text)));
         });
-    arguments.flag("--check", check_, "Exit 5 if a run needs attention");
-    arguments.flag("--prometheus", prometheus_, "Print metrics for node_exporter's textfile collector");
+    arguments.flag("--check", check_, "Exit with 5 if a run needs attention");
+    arguments.flag("--prometheus", prometheus_,
+                   "Print Prometheus metrics, for node_exporter's textfile collector");
     arguments.json(json_);
-    return {"status",
-            "Show how every run below a folder is doing, one row each",
-            {"ckpt status runs", "ckpt status runs --check --stall-timeout 10m",
-             "ckpt status runs --prometheus"}};
+    return {.name = "status",
+            .summary = "Show the state of every run under a folder, one row each",
+            .usage = {"ROOT... [OPTIONS]"},
+            .details =
+                "A run is running, stalled, finished, stopped, crashed or diverged. It needs attention if it "
+                "has stalled, crashed or diverged, or has a problem such as a damaged checkpoint.",
+            .examples = {"ckpt status runs", "ckpt status runs --check --stall-timeout 10m",
+                         "ckpt status runs --prometheus"}};
   }
 
   Exit run() override {
@@ -119,7 +125,7 @@ class StatusCommand final : public Command {
       print_runs(overview);
     }
     for (const std::string& error : overview.errors) print_error(error);
-    // Cron mails what goes to stderr, also when the table is thrown away.
+    // These lines go to stderr, so that cron mails them even if stdout is discarded.
     bool has_failed = false;
     for (const RunSummary& run : overview.runs) {
       if (!check_ || !run.needs_attention) continue;

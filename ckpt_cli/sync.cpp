@@ -14,27 +14,31 @@ namespace {
 class SyncCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
-    arguments.required("FROM", from_, "A run's directory, or a mirror");
-    arguments.required("TO", to_, "Its mirror, or a directory for the mirror's run");
-    arguments.flag("-q,--quiet", quiet_, "Print only what went wrong");
+    arguments.required("FROM", from_, "The run's directory, to upload; or its mirror, to download");
+    arguments.required("TO", to_, "The mirror to upload to, or the directory to download into");
+    arguments.flag("-q,--quiet", quiet_, "Print only warnings and errors");
     arguments.json(json_);
-    return {"sync",
-            "Copy a run to a mirror or from one; it goes on where the last call ended",
-            {"ckpt sync runs/gpt s3://lab/gpt", "ckpt sync s3://lab/gpt runs/gpt",
-             "ckpt sync --quiet runs/gpt /mnt/backup/gpt"}};
+    return {
+        .name = "sync",
+        .summary = "Copy a run to a mirror, or from a mirror to a directory",
+        .usage = {"FROM TO [OPTIONS]"},
+        .details =
+            "A mirror is a second copy of a run, in a bucket (s3://, gs://, az:// or rclone:NAME:PATH) or in "
+            "another directory. Only what is missing is copied, so you can repeat an interrupted sync.",
+        .examples = {"ckpt sync runs/gpt s3://lab/gpt", "ckpt sync s3://lab/gpt runs/gpt",
+                     "ckpt sync --quiet runs/gpt /mnt/backup/gpt"}};
   }
 
   Exit run() override {
-    ProgressBar bar("copying", "the next sync goes on from here");
+    ProgressBar bar("copying", "run the same command again to continue");
     const internal::SyncReport report = internal::sync_paths(from_, to_, bar.logger(), bar.report());
     bar.erase();
     if (json_) {
       print_json({{"copied", report.copied}, {"deleted", report.deleted}, {"errors", report.errors}});
     } else if (!quiet_) {
-      print_line(fmt::format("copied {}{}", counted(report.copied.size(), "checkpoint"),
-                             report.deleted.empty() ? ""
-                                                    : fmt::format("; the policy let {} go from the mirror",
-                                                                  report.deleted.size())));
+      print_line(fmt::format(
+          "copied {}{}", counted(report.copied.size(), "checkpoint"),
+          report.deleted.empty() ? "" : fmt::format("; pruned {} from the mirror", report.deleted.size())));
     }
     for (const std::string& error : report.errors) print_error(error);
     return report.errors.empty() ? Exit::done : Exit::failed;

@@ -15,11 +15,13 @@ class VerifyCommand final : public Command {
  public:
   Help declare(Arguments& arguments) override {
     arguments.run(run_);
-    arguments.optional("REF", ref_, std::string(ref_help) + " (default: all)");
+    arguments.optional("REF", ref_, ref_help("all checkpoints"));
     arguments.json(json_);
-    return {"verify",
-            "Read every byte and check it; exit 3 on damage",
-            {"ckpt verify runs/gpt", "ckpt verify runs/gpt latest"}};
+    return {.name = "verify",
+            .summary = "Read checkpoints in full, and check them for damage",
+            .usage = {"DIR [REF] [OPTIONS]"},
+            .details = "It exits with 3 if a checkpoint is damaged.",
+            .examples = {"ckpt verify runs/gpt", "ckpt verify runs/gpt latest"}};
   }
 
   Exit run() override {

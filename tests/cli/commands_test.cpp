@@ -1,4 +1,5 @@
 #include <cmath>
+#include <sstream>
 
 #include "retention/settings.hpp"
 #include "support/process.hpp"
@@ -132,6 +133,21 @@ TEST_CASE("every command has help with examples") {
     CHECK_THAT(run_ckpt({"--help"}).out, ContainsSubstring(command));
     CHECK_THAT(run_ckpt({command, "--help"}).out, ContainsSubstring("Examples:\n  ckpt " + command));
   }
+}
+
+TEST_CASE("help shows what to type, and fits a terminal") {
+  const auto [command, usage] =
+      GENERATE(table<std::string, std::string>({{"", "ckpt COMMAND"},
+                                                {"run", "ckpt run DIR [OPTIONS] -- COMMAND..."},
+                                                {"fork", "ckpt fork DIR [REF] NEW"},
+                                                {"rollback", "ckpt rollback DIR --undo"},
+                                                {"export", "ckpt export DIR [REF] -o PATH"}}));
+  const std::string help = run_shell("ckpt " + command + " --help").out;
+  CHECK_THAT(help, ContainsSubstring(usage));
+
+  // Examples are not wrapped, so that they can be pasted.
+  std::istringstream lines(help.substr(0, help.find("Examples:")));
+  for (std::string line; std::getline(lines, line);) CHECK(line.size() <= 80);
 }
 
 TEST_CASE("damage exits 3 and names the tensor, and names can't steer a terminal") {
