@@ -50,6 +50,13 @@ TEST_CASE("run does not restart after success, preemption or a signal, which it 
   CHECK(read_text(temp / "starts") == "1\n");
 }
 
+TEST_CASE("run names the last good checkpoint on a host that holds only a part of it") {
+  const TempDir temp;
+  const Outcome outcome = supervise_script(temp, "", "mkdir -p run/.parts/step-00000005; exit 75");
+  CHECK(outcome.status == 75);
+  CHECK_THAT(outcome.err, ContainsSubstring("the last good checkpoint is step-00000005"));
+}
+
 TEST_CASE("run ends what its command left, also in another session, and nothing else") {
   const TempDir temp;
   const Outcome outcome = run_shell(

@@ -19,7 +19,7 @@
 namespace ckpt::internal {
 namespace {
 
-constexpr int max_idle_attempts = 3;
+constexpr int max_failed_starts = 3;
 constexpr double reclaim_poll_seconds = 0.25;
 
 // Runs the restart loop of `ckpt run`. Between attempts it judges how the last one ended, waits for its GPU
@@ -64,28 +64,29 @@ class Supervisor {
       if (is_stuck && !steps_back()) return give_up_stuck();
 
       reclaim(tracker);
-      const double pause = std::ldexp(settings_.backoff_seconds, step_back_.is_trying() ? 0 : 2 * idle_);
+      const double pause =
+          std::ldexp(settings_.backoff_seconds, step_back_.is_trying() ? 0 : 2 * failed_starts_);
       if (processes_.stop_signal() == 0)
         report(context_, "restart", fmt::format("starting again in {:g} s", pause));
       if (!processes_.sleep(pause)) return 128 + processes_.stop_signal();
     }
   }
 
-  // Returns whether the starts from this checkpoint have failed often enough.
+  // Counts a failed start, and returns whether the starts from this checkpoint have now failed too often.
   bool count_progress(const CommandRun::Result& result, const BatchSizes& before, std::int64_t from_step) {
     const std::int64_t step = step_of(last_good_checkpoint(context_));
-    // A rewind gets somewhere although it goes back, since the run then trains on other data.
+    // A rewind counts as progress although the step goes down, because the run then trains on other data.
     if (step > best_step_ || result.trainer.has_rewound) {
       step_back_.keep();
       best_step_ = step;
-      idle_ = 0;
+      failed_starts_ = 0;
       return false;
     }
-    // So does an attempt that has only ruled out a batch size.
+    // A start that only ruled out a batch size does not count toward the failed starts either.
     const BatchSizes now = read_batch_sizes(context_);
     if (now.too_large != before.too_large || (now.on_trial != before.on_trial && now.fits > 0)) return false;
     if (step_back_.is_trying()) return step <= from_step;
-    return ++idle_ >= max_idle_attempts;
+    return ++failed_starts_ >= max_failed_starts;
   }
 
   bool steps_back() {
@@ -163,7 +164,9 @@ class Supervisor {
 
   std::string name_last_good() const {
     const auto last = last_good_checkpoint(context_);
-    return last ? "the last good checkpoint is " + last->path.native() : "there is no good checkpoint";
+    if (!last) return "there is no good checkpoint";
+    // A checkpoint that is whole only in the mirror has no path here.
+    return "the last good checkpoint is " + (last->path.empty() ? last->id : last->path.native());
   }
 
   int give_up(const std::string& why) {
@@ -176,7 +179,7 @@ class Supervisor {
   int give_up_stuck() {
     const bool has_stepped_back = step_back_.has_moved();
     step_back_.undo();
-    const std::string why = fmt::format("{} starts brought no new checkpoint", idle_);
+    const std::string why = fmt::format("{} starts brought no new checkpoint", failed_starts_);
     const auto last = last_good_checkpoint(context_);
     if (!last) return give_up(why);
     const std::string earlier = checkpoint_before_step(context_, last->step);
@@ -200,7 +203,7 @@ class Supervisor {
   StepBack step_back_;
   std::int64_t attempt_ = 1;
   std::int64_t best_step_ = -1;
-  int idle_ = 0;  // The attempts in a row that have not got past `best_step_`.
+  int failed_starts_ = 0;  // The starts in a row that have not got past `best_step_`.
 };
 
 }  // namespace
