@@ -43,7 +43,9 @@ class ManagerHandle {
       throw Error(ErrorCode::invalid_state, "a Manager can't be used in a forked process");
     if (!manager_) throw Error(ErrorCode::invalid_state, "this Manager is closed");
     if (std::exchange(busy_, true))
-      throw Error(ErrorCode::invalid_state, "this Manager is in the middle of another call");
+      throw Error(ErrorCode::invalid_state,
+                  "this Manager is in the middle of another call; use it from one thread, and not from its "
+                  "own callbacks");
     const internal::ScopeExit end_call([this] { busy_ = false; });
     return log_buffer_.call([&] { return action(*manager_); });
   }

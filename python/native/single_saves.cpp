@@ -46,7 +46,7 @@ class OpenSave {
   }
 
   nb::object commit(nb::handle outline, const std::vector<nb::bytes>& rank_messages) {
-    if (!save_) throw Error(ErrorCode::invalid_state, "this save is over");
+    if (!save_) throw Error(ErrorCode::invalid_state, "this save has already been committed, or has failed");
     const Value tree = to_value(outline);
     std::vector<std::string> messages;
     messages.reserve(rank_messages.size());

@@ -34,8 +34,8 @@ struct Access {
   // See Run::end_hooked_step().
   static void end_hooked_step(Manager& manager, bool may_skip);
 
-  // The parts of after_step(), which trainer/run.hpp describes. The first also says whether a rewind is due.
-  // With `again`, the checkpoint of the last rewind is restored once more.
+  // These three are the parts of after_step(), as trainer/run.hpp describes. end_step() also returns whether
+  // a rewind is due. With `again`, the checkpoint of the last rewind is restored once more.
   static std::pair<Advice, bool> end_step(Manager& manager, const Progress& at, const StepInfo& info);
   static void order_rewind(Manager& manager);
   static Progress rewind(Manager& manager, bool again);

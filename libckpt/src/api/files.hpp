@@ -9,8 +9,7 @@
 // The file operations that the command needs outside a Store. They use the real file system.
 namespace ckpt::internal {
 
-// These three read a user's path as a Store does, so they throw for a URL. They answer false for a path
-// that can't be examined.
+// These three expand a user's path as a Store does. They return false for a path that can't be examined.
 bool path_exists(const Path& path);
 bool is_file(const Path& path);
 bool is_same_file(const Path& first, const Path& second);

@@ -9,8 +9,8 @@
 namespace ckpt::internal {
 
 enum class Runs : std::uint8_t {
-  with_policy,  // They have a ckpt.toml.
-  all,          // Also ours without one, and other tools' folders whose names say that they count progress.
+  with_policy,  // Only the runs that have a ckpt.toml.
+  all,          // Also our runs without one, and other tools' folders with steps or epochs in their names.
 };
 
 using OnError = std::function<void(const Path&, const Error&)>;

@@ -28,7 +28,10 @@ SyncReport sync_paths(const std::filesystem::path& from, const std::filesystem::
     const Path path = path_or_url_to_read(given, Log(log));
     Context context{is_url(path) ? path : normalized(path), Log(log)};
     if (!is_url(path) && foreign_backend(context, ""))
-      fail(ErrorCode::unsupported, "{} is another tool's; `ckpt import` makes a run of it", given.native());
+      fail(ErrorCode::unsupported,
+           "{} holds another tool's checkpoints, which can't be synced; add one to a run with `ckpt import`, "
+           "and sync that run",
+           given.native());
     return context;
   };
   return sync_run(context_for(from), context_for(to), progress);

@@ -13,11 +13,13 @@ RepairReport repair_run(const std::filesystem::path& directory, bool dry_run) {
   const Context context{path_or_url_to_read(directory, Log())};
   if (is_mirror(context)) {
     fail(ErrorCode::invalid_argument,
-         "{} is a mirror; `ckpt verify` checks it, and the run's trainer or `ckpt sync` mends it",
+         "{} is a mirror; check it with `ckpt verify`, and the run's trainer or `ckpt sync` then replaces "
+         "its damaged files",
          url_text(directory));
   }
   if (foreign_backend(context, ""))
-    fail(ErrorCode::unsupported, "{} is another tool's, and has no state to repair", directory.native());
+    fail(ErrorCode::unsupported, "{} holds another tool's checkpoints, so it has no state.json to repair",
+         directory.native());
   const Context located = locate(context);
   RepairReport report = repair(located, dry_run);
   report.replaced = repair_from_mirror(located, dry_run, report.not_recovered);

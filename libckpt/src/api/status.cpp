@@ -45,7 +45,7 @@ Overview overview_of(const std::vector<Path>& roots, std::chrono::seconds stall_
   std::vector<std::string> errors(runs.size());
   parallel_for(runs.size(), worker_count(), [&](std::size_t job, std::size_t /*worker*/) {
     try {
-      // What a reader would warn of is among the run's problems.
+      // Warnings are dropped here, because the summary lists the same things as the run's problems.
       const Store store(runs[job], [](LogLevel, std::string_view) {});
       surveys[job] = Access::backend_of(store).finished_survey(stall_timeout);
     } catch (const Error& error) {

@@ -12,7 +12,7 @@ void save_now(const Store& store, bool major, bool stop, const Logger& log,
   const Context context{store.directory(), Log(log)};
   if (!Access::backend_of(store).keeps_events() || is_mirror(context)) {
     fail(ErrorCode::invalid_argument, "{} is {}; give the directory that the trainer's Manager writes to",
-         context.directory.native(), is_mirror(context) ? "a mirror" : "another tool's");
+         context.directory.native(), is_mirror(context) ? "a mirror" : "another tool's directory");
   }
   on_saved(order_save(context, major, stop));
   if (stop && !wait_for_trainer_to_end(context))

@@ -6,7 +6,7 @@ namespace ckpt::internal {
 namespace {
 
 // The cache is measured each time the level has risen by a hundredth of the capacity, once less than a
-// quarter is free. Another process counts from a fiftieth.
+// quarter is free. Another process is assumed to use the device once the capacity has shrunk by a fiftieth.
 constexpr std::uint64_t rise_divisor = 100;
 constexpr std::uint64_t nearly_full_divisor = 4;
 constexpr std::uint64_t neighbour_divisor = 50;

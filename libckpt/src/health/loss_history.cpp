@@ -22,13 +22,13 @@ constexpr double wandering_deviations = 10;  // A loss around zero may drift thi
 // smooth curve is no spike.
 constexpr double min_deviation = 0.02;
 
-// A divergence adds this many times the usual loss, since harder data may double it. Less is enough if that
-// gives back half of what the run has learned.
+// To count as a divergence, the loss must rise by this many times its usual value, because harder data alone
+// may double it. The smaller factor is enough if the rise undoes half of what the run has learned.
 constexpr double divergent_growth = 1.5;
 constexpr double least_divergent_growth = 1.2;
 
-// It also gives back this share of what was learned, since a loss near zero may grow a hundredfold and still
-// be tiny.
+// The rise must also undo this share of what was learned, because a loss near zero may grow a hundredfold and
+// still be tiny.
 constexpr double divergent_share_of_learning = 0.25;
 
 // A loss that starts at zero, as GRPO's does, gets this many steps to grow to its size.

@@ -19,8 +19,8 @@ enum class Alarm : std::uint8_t { none, threshold, trend, retries, still_rising,
 // cooldown without trouble.
 //
 // If use falls back by itself, as after a garbage collection or when another job leaves, the height that it
-// had reached becomes familiar, and raises no second alarm. Room that another job had taken is not familiar
-// when this one takes it.
+// had reached becomes familiar, and raises no second alarm. A height that was reached through another job's
+// memory still raises an alarm when this job's own use gets there.
 class MemoryRule {
  public:
   // Within `margin(capacity)` bytes of the limit, memory may run out at any step.

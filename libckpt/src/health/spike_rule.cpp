@@ -13,8 +13,9 @@ namespace {
 constexpr double share_high_in_spike = 0.9;
 constexpr double enough_evidence = 20;
 
-// These count losses. A spike has passed once `calm_losses` are back, and is judged after each
-// `judged_losses`. One that is still falling, or that has overshot, has until `patient_losses`.
+// These are numbers of losses. A spike has passed once the last `calm_losses` are back to normal. Until then
+// it is judged every `judged_losses`. If the loss is still falling, or has overshot, the verdict waits until
+// `patient_losses` have been seen.
 constexpr std::size_t overshoot_losses = 5;
 constexpr std::size_t calm_losses = 20;
 constexpr std::size_t judged_losses = 50;

@@ -112,7 +112,8 @@ WindowSteps plan_window(std::int64_t first_raised, std::int64_t seen, const Wind
     return first_raised <= it.reach && it.step < own_reach;
   });
   if (tried != windows.rend()) {
-    // A third of the growth goes before the old window, as a third of the first one lies before the spike.
+    // The window grows backward by a third of its length, just as a third of a first window lies before the
+    // spike.
     plan.after = std::clamp<std::int64_t>(tried->step - tried->steps / 3, 0, plan.after);
     plan.last = std::max({plan.last, plan.after + tried->steps, tried->step + 1});
     plan.tries = tried->tries + 1;
@@ -137,7 +138,8 @@ Window locate_window(const WindowSteps& plan, std::vector<Progress> known, const
                 plan.reach,
                 plan.tries,
                 world_size};
-  // A loop that counts no batches needs a place to get to as well, because its generators are seeded there.
+  // The window must not be empty even if the loop counts no batches, because skipping it reseeds the
+  // generators.
   if (window.to.batch() <= window.from.batch())
     window.to = {window.from.epoch, window.from.batch_index + 1, window.from.epoch_samples};
   return window;

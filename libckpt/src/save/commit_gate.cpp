@@ -21,7 +21,10 @@ void CommitGate::check_once(LateCopy::Compare compare) {
   try {
     const auto compared = copy_->finish(compare);
     if (const auto changed = compared ? compared : find_changed())
-      fail(ErrorCode::invalid_state, "{} changed before before_update() was called", *changed);
+      fail(ErrorCode::invalid_state,
+           "{} changed before before_update() was called; with the option overlap, call it before anything "
+           "changes the weights or the optimizer's state",
+           *changed);
   } catch (...) {
     failure_ = std::current_exception();
   }
@@ -56,7 +59,7 @@ void CommitGate::wait_for_check(const std::function<bool()>& is_overdue) {
     guard.unlock();
     const bool is_due = is_overdue();
     guard.lock();
-    // The trainer has not vouched for the tensors, so this check compares all that it can.
+    // The trainer has not called before_update(), so this check compares all that it can.
     if (is_due) check_once(LateCopy::Compare::all_bytes);
   }
   if (failure_) std::rethrow_exception(failure_);

@@ -25,13 +25,14 @@ class CommitGate {
   // the save fails in any case. Returns false if that comes too late, because wait_for_check() has let it
   // pass.
   bool check(std::string_view fault = {});
-  // The same, for a trainer that has not vouched for the tensors. It compares all that it can, and returns
+  // Like check(), for a trainer that has not called before_update(). It compares all that it can, and returns
   // whether the save may be committed.
   bool check_all_bytes();
 
-  // For the thread that writes. The second throws if the check has failed, and the first may. While they wait
-  // for the trainer, they ask `is_overdue` now and then, and make the check themselves once it says yes.
-  // They never do if that would call a Device or a user's Stateful, which expect the training thread.
+  // For the thread that writes. wait_for_check() throws if the check has failed, and wait_for_copy() may too.
+  // While they wait for the trainer, they ask `is_overdue` now and then, and make the check themselves once
+  // it says yes. They never do if that would call a Device or a user's Stateful, which expect the training
+  // thread.
   void wait_for_copy(const std::function<bool()>& is_overdue);
   void wait_for_check(const std::function<bool()>& is_overdue);
 

@@ -88,7 +88,9 @@ void wait_for_folder(const JointSave& save, const Path& folder, const Value& ori
     const auto origin = read_file(*save.context.fs, folder / origin_name, limits::json_bytes);
     if (origin && origin_checksum == checksum_of(bytes_of(*origin))) return;
   } while (backoff.pause());
-  fail(ErrorCode::io, "{}, which rank 0 has made, can't be seen here", folder.native());
+  fail(ErrorCode::io,
+       "{}, which rank 0 has made, can't be seen here; check that all ranks share that file system",
+       folder.native());
 }
 
 // A follower may finish its file after the leader has removed the failed save. No origin would then prove the

@@ -42,7 +42,7 @@ PartsToKeep keep_from_value(const List& fields) {
   return keep;
 }
 
-// No fault in cleaning up may stop a save. With no store in it, the plan removes nothing.
+// No fault in cleaning up may stop a save. An empty plan removes nothing.
 PartsToKeep keep_or_all(const Link& link) {
   try {
     return parts_to_keep(link.local, link.mirror);
@@ -117,7 +117,7 @@ void Mirroring::probe() const {
   } catch (const SetupError&) {
     throw;
   } catch (const Error&) {
-    // Ignored: an outage is for the resume to judge.
+    // Ignored: the resume decides what to do about an outage.
   }
 }
 
@@ -127,13 +127,14 @@ void Mirroring::set_separate_disks(const std::vector<int>& couriers) {
   if (std::ranges::count(couriers, team_.rank()) > 0) courier_.emplace(upload_link_, team_);
 }
 
-// It is made late, because it needs the directory and the other hosts.
+// The uploader is created on first use, because it needs the directory and the other hosts.
 Uploader& Mirroring::uploader() {
   if (!uploader_) uploader_.emplace(upload_link_, true, couriers_ ? &*couriers_ : nullptr);
   return *uploader_;
 }
 
-// Only an Outage lets the run go on from the disk. Once the mirror has been seen to be ahead, nothing is one.
+// Only an Outage lets the run go on from the local disk. Once the mirror is known to be ahead of that disk,
+// no error counts as an Outage.
 std::shared_ptr<MirrorScan> Mirroring::merge_and_claim(int tries_left) {
   std::shared_ptr<MirrorScan> scan;
   try {
@@ -322,7 +323,9 @@ void Mirroring::wait(Wait why) {
   gave_up_ = problem.empty() ? std::nullopt : std::optional(std::pair(sequence_.load(), why));
   is_closed_ = why == (team_.is_leader() ? Wait::close : Wait::commit) && problem.empty();
   if (problem.empty()) return;
-  if (throws) fail(ErrorCode::io, "{}; the hosts share no disk, so a save is committed only there", problem);
+  if (throws)
+    fail(ErrorCode::io, "{}; the hosts share no disk, so a save is committed only once it is in the mirror",
+         problem);
   if (team_.is_leader()) context_.log.warn("{}", problem);
 }
 

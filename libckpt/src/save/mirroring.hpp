@@ -52,7 +52,7 @@ class Mirroring {
   void start_uploads();
   bool has_started() const { return is_started_; }
 
-  // Any thread. The first is called on every rank, with the number of a save that has ended well.
+  // Any thread. note_saved() is called on every rank, with the sequence number of a save that has succeeded.
   void note_saved(std::int64_t sequence);
   void note_change();
 
@@ -85,7 +85,7 @@ class Mirroring {
   double timeout_seconds_;
   Mirror mirror_;
   Link link_;
-  // Uploads have a connection of their own, because its tick ends them.
+  // Uploads have a connection of their own, because they are cancelled through its tick.
   Mirror upload_mirror_;
   Link upload_link_;
   bool has_separate_disks_ = false;

@@ -153,7 +153,7 @@ bool Publisher::check_disk() {
       const std::string message = fmt::format(
           "the next checkpoint needs about {} and {} has {} free; the policy lets nothing more be pruned",
           format_size(expected_bytes_), context_.directory.native(), format_size(free));
-      context_.log.warn("{}", message);
+      context_.log.warn("{}; free some space, or keep fewer checkpoints", message);
       note_event(context_, "alarm", "", message);
     }
     return free < 2 * needed;

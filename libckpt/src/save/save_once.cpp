@@ -100,7 +100,9 @@ PlannedSave::~PlannedSave() {
 std::string PlannedSave::write_rank(const Context& folder, int rank, const List& shards, const Map& values) {
   // Another host may take a while to see the folder.
   if (!wait_until_visible([&] { return folder.fs->status(folder.directory / origin_name).has_value(); }))
-    fail(ErrorCode::io, "{}, which rank 0 has made, can't be seen here", folder.directory.native());
+    fail(ErrorCode::io,
+         "{}, which rank 0 has made, can't be seen here; check that all ranks share that file system",
+         folder.directory.native());
   Snapshot snapshot({{"shards", shards}, {"values", values}}, {}, {.prepartitioned = true});
   NamedTensorIds ids;
   for (const Value& shard : snapshot.state.at("shards").as<List>()) {
@@ -132,7 +134,8 @@ CheckpointInfo PlannedSave::commit(const Map& outline, const std::vector<std::st
     manifest.metadata.at.world_size = std::ssize(messages);
     write_index(merged.written, encode_trees(state, options_.config), *context_.fs, folder, manifest);
   };
-  if (!std::exchange(is_open_, false)) fail(ErrorCode::invalid_state, "this save is over");
+  if (!std::exchange(is_open_, false))
+    fail(ErrorCode::invalid_state, "this save has already been committed, or has failed");
   saver_.publisher().commit(manifest_, fill);
   saver_.publisher().after_commit(manifest_.identity.id);
   if (uploads_) upload_and_wait(saver_);

@@ -22,8 +22,8 @@ constexpr std::chrono::seconds longest_wait_for_log{2};  // A checkpoint matters
   fail(code, "step {} was not saved: {}; earlier checkpoints are untouched", request.metadata.at.step, cause);
 }
 
-// Any rank posts the first when its trainer waits for an overlapped save. The leader posts the second when
-// its own copy has been checked, because its timeout for the other ranks runs from then.
+// Any rank posts at awaited_key() when its trainer waits for an overlapped save. The leader posts at
+// checked_key() when its own copy has been checked, because its timeout for the other ranks runs from then.
 std::string awaited_key(const Round& round) { return round.phase("awaited").key; }
 std::string checked_key(const Round& round) { return round.phase("checked").key; }
 
@@ -144,7 +144,7 @@ void Saver::plan_round(Job& job) {
   job.earlier_keys = team_.take_broadcast_keys();
   for (std::string& key : std::exchange(gate_keys_, {})) job.earlier_keys.push_back(std::move(key));
   if (options_.overlap) gate_keys_ = {awaited_key(*job.round), checked_key(*job.round)};
-  // Only the call can show that a trainer's updates wait for the copy.
+  // The writing thread may check alone only if this trainer is known to call before_update().
   job.may_check_alone = calls_before_update_;
 }
 
@@ -252,7 +252,7 @@ void Saver::start_write(const std::shared_ptr<Job>& job) {
       write_and_log();
     });
   } catch (const std::exception&) {
-    // There is no thread to be had, or no memory for one. An offer is dropped, because it would have to wait.
+    // No thread could be started, so this one writes. An offer is dropped, because it would have to wait.
     finish_copy();
     ask_for_checks(*job);
     const bool is_offer = job->request.offer && team_.is_leader();
@@ -326,8 +326,9 @@ bool Saver::may_link(const Job& job) const {
          !job.request.low_memory && job.snapshot->bytes >= min_shared_bytes;
 }
 
-// The size of a save is only an estimate until it is written. Ranks have no way to agree on a second try, so
-// there the room is for the next save. So it is once the trainer has changed the part that was not staged.
+// The size of a save is only an estimate until it is written. If the disk fills up, this prunes and tries
+// again. There is no second try with several ranks, which can't agree on one, or once the trainer may have
+// changed the part that was not staged. The pruning then helps the next save.
 SavedFolder Saver::commit_or_make_room(Job& job) {
   try {
     return commit(job);

@@ -60,8 +60,9 @@ class Saver {
   // Makes the folder for a save whose data the caller writes itself, and then commits through publisher().
   Manifest begin(Metadata metadata);
 
-  // These two end an overlapped copy, if there is one, and so decide whether it may be committed. The second
-  // says that the trainer has finished a later step, so a copy that is still open then fails.
+  // These two end an overlapped copy, if there is one, and so decide whether it may be committed.
+  // note_later_step() says that the trainer has finished a later step, so a copy that is still open then
+  // fails.
   void finish_copy();
   void note_later_step();
   // Like finish_copy(), after a step that has not called before_update(). It returns the save's metadata if a
@@ -138,8 +139,8 @@ class Saver {
   const Context& context_;
   const Options& options_;
   Team& team_;
-  std::unique_ptr<Mirroring>
-      mirroring_;  // Declared first, so that a mirror that is refused leaves no directory.
+  // Declared before the publisher, so that a mirror that is refused leaves no directory.
+  std::unique_ptr<Mirroring> mirroring_;
   Publisher publisher_;
   std::int64_t agreed_major_every_ = 0;
   std::uint64_t joint_saves_ = 0;

@@ -26,7 +26,7 @@ void reload_earlier(const EarlierSave& earlier, const Context& context, Publishe
   }
 }
 
-// A state.json that can't be read may hide some.
+// Returns true if state.json can't be read, because it may then hold new damage.
 bool has_new_damage(const Context& context, std::map<std::int64_t, std::string>& known) {
   try {
     const auto before = std::exchange(known, read_state(context).value_or(StoreState{}).damage);

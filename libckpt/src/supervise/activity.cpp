@@ -20,7 +20,7 @@ Activity ActivityMeter::measure(const ProcessList& processes, double now) {
     const Totals old = found == before.end() ? Totals{} : found->second;
     activity.cores += rate(old.info.cpu_seconds, info.cpu_seconds);
     activity.page_faults += rate(old.info.page_faults, info.page_faults);
-    // Even `sleep` reads its libraries, so a new process's reading says nothing.
+    // A new process's I/O is not counted, because every program reads its libraries when it starts.
     if (found == before.end()) continue;
     activity.read_bytes += rate(old.io.read, io.read);
     activity.written_bytes += rate(old.io.written, io.written);

@@ -27,9 +27,10 @@ void Alerts::poll() {
     if (!status && steady_seconds() < running_->deadline) return;
     if (!status) {
       kill(-running_->pid, SIGKILL);
-      context_.log.warn("--on-event was killed after {} s", longest_seconds);
+      context_.log.warn("the --on-event command was killed, because it ran for more than {} s",
+                        longest_seconds);
     } else if (status->code != 0) {
-      context_.log.warn("--on-event exited with {}", status->code);
+      context_.log.warn("the --on-event command exited with {}", status->code);
     }
     running_.reset();
   }
@@ -38,7 +39,7 @@ void Alerts::poll() {
       running_ = {processes_.start_helper("/bin/sh", {"/bin/sh", "-c", line_}, waiting_.front()),
                   steady_seconds() + longest_seconds};
     } catch (const Error& error) {
-      context_.log.warn("--on-event: {}", error.what());
+      context_.log.warn("the --on-event command could not be started: {}", error.what());
     }
   }
 }

@@ -27,7 +27,7 @@ class Alerts {
 
   // Starts the next line if the last has ended, and kills one that has run too long.
   void poll();
-  // Returns once all have been run.
+  // Returns once the line has been run for every waiting alert.
   void finish();
 
  private:

@@ -98,7 +98,8 @@ void CommandRun::look_for_stall(double now) {
   stop_watch_.emplace(steady_seconds(), stop_grace_seconds, stop_grace_seconds);
 }
 
-// The time runs from the first signal, but only a second one, or a hang, allows the kill.
+// The grace period starts at the first stop signal. The command is killed only after a second signal, or a
+// hang.
 void CommandRun::follow_stop(double now) {
   if (now - last_stop_look_ < tick_seconds) return;
   last_stop_look_ = now;

@@ -52,7 +52,8 @@ class CommandRun {
   double last_look_ = 0;
   bool has_stalled_ = false;
 
-  // A trainer may be in a long step or a validation when a signal comes, so it gets the time of two.
+  // A trainer may be in a long step or a validation when a signal comes, so its grace period is at least
+  // twice its longest step.
   std::optional<std::int64_t> last_step_;
   double last_step_seen_ = 0;
   double longest_step_seconds_ = 0;

@@ -21,7 +21,7 @@ class NewHeartbeats {
   bool counts(const Heartbeat& heartbeat) const;
 
   const Context& context_;
-  std::set<std::pair<std::string, std::int64_t>> old_;  // The token and the beat of each that was there.
+  std::set<std::pair<std::string, std::int64_t>> old_;  // The token and beat of each earlier heartbeat.
 };
 
 }  // namespace ckpt::internal

@@ -39,7 +39,8 @@ Identities wait_for_end_of_supervisor() {
 
 }  // namespace
 
-// Only the top of each tree gets SIGTERM, because a launcher passes it on and may take a second one amiss.
+// Only the root of each process tree gets SIGTERM. A launcher passes it on, and may treat a second one as a
+// demand to exit at once.
 int run_keeper() {
   const char *mark = std::getenv(kept_mark_variable), *directory = std::getenv(kept_directory_variable);
   if (!mark || !directory) return 2;
@@ -61,7 +62,7 @@ int run_keeper() {
     std::optional<Heartbeat> leader = read_heartbeat(context);
     if (leader && leader->host == context.host && !process_exists(leader->pid)) leader.reset();
     const double now = steady_seconds();
-    if (kills) return 1;  // What has outlived SIGKILL hangs in a driver, and can do no more harm.
+    if (kills) return 1;  // A process that survives SIGKILL is stuck in a driver, and is harmless.
     kills = watch.allows_kill(now, leader, meter.measure(left, now));
     for (const ProcessInfo& it : left) {
       known.insert(it.identity());

@@ -52,10 +52,12 @@ std::string order_save(const Context& context, bool major, bool stop) {
     last = read_heartbeat(context);
     if (!last && steady_seconds() > end)
       fail_no_trainer(
-          context, no_trainer + ", or it is one of release 0.1.0 or without a Manager, which take no orders");
+          context,
+          no_trainer +
+              ", or the trainer can't be asked to save, because it has no Manager or uses libckpt 0.1.0");
   }
 
-  // An order that is left behind would still stop the trainer, so Ctrl-C takes it back.
+  // An order that is left behind would still stop the trainer, so Ctrl-C removes it.
   SignalWatch signals({SIGINT, SIGTERM, SIGHUP}, SignalWatch::Unanswered::raised_again);
   const SaveOrder order{random_hex(), last->token, major, stop};
   const ScopeExit take_back([&] { clear_order(context, order.name); });
@@ -86,7 +88,7 @@ std::string order_save(const Context& context, bool major, bool stop) {
     }
     if (steady_seconds() - heard > silence) {
       fail_no_trainer(context,
-                      fmt::format("{}: the last (host {}, pid {}) has given no sign of life for {:.0f} s",
+                      fmt::format("{}: the last one (host {}, pid {}) has given no sign of life for {:.0f} s",
                                   no_trainer, last->host.name, last->pid, steady_seconds() - heard));
     }
     if (steady_seconds() - started > seconds_before_note && !std::exchange(has_noted, true)) {
@@ -94,7 +96,8 @@ std::string order_save(const Context& context, bool major, bool stop) {
                        last->pid, last->step);
     }
   }
-  fail(ErrorCode::invalid_state, "the order has been taken back, unless the trainer had seen it");
+  fail(ErrorCode::invalid_state,
+       "interrupted; the request is cancelled, but the trainer still saves if it has already seen it");
 }
 
 bool wait_for_trainer_to_end(const Context& context) {

@@ -42,7 +42,7 @@ class StallWatch {
   // The times below are by this clock, which stands still while the job is suspended with its supervisor.
   double watched_seconds_ = 0;
   double last_progress_ = 0;
-  double last_busy_ = 0;  // When the processes last did anything, which may have been no more than to spin.
+  double last_busy_ = 0;  // When the processes last did anything, even if it was only a busy wait.
   std::vector<std::tuple<std::string, std::int64_t, std::int64_t>> last_seen_;
   std::map<std::string, Beat> beats_;  // The newest one for each token.
 };

@@ -61,7 +61,8 @@ void StepBack::keep() {
   has_pinned_ = has_moved_ = false;
 }
 
-// It goes by the id and not by --undo, because the trainers may have made rollbacks of their own meanwhile.
+// This rolls back to the id and does not use undo_rollback(), because the trainers may have made rollbacks of
+// their own meanwhile.
 void StepBack::undo() {
   const std::string id = stuck_ && has_moved_ ? stuck_->id : "";
   try {
@@ -70,8 +71,9 @@ void StepBack::undo() {
       report(context_, "step-back", fmt::format("stepping back has not helped; the run is at {} again", id));
     }
   } catch (const Error& error) {
-    context_.log.warn("{}; it stays pinned, and `ckpt rollback` to {} undoes the step back", error.what(),
-                      id);
+    context_.log.warn(
+        "can't undo --step-back: {}; {} stays pinned, and `ckpt rollback` to it puts the run back there",
+        error.what(), id);
     has_pinned_ = false;
   }
   keep();

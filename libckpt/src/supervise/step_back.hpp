@@ -24,7 +24,7 @@ class StepBack {
   // Rolls back one checkpoint further than before. Returns false if that has been done twice, or can't be.
   bool go_back(const CheckpointInfo& stuck);
 
-  // These end the try, if there is one. The first keeps the new line, and the second takes the old one back.
+  // These end the attempt, if there is one. keep() stays on the new line, and undo() returns to the old one.
   void keep();
   void undo();
 
@@ -33,7 +33,7 @@ class StepBack {
 
   const Context& context_;
   std::optional<CheckpointInfo> stuck_;
-  std::int64_t step_ = 0;  // That of the checkpoint that was tried last.
+  std::int64_t step_ = 0;  // The step of the checkpoint that was tried last.
   int tries_ = 0;
   bool has_pinned_ = false;
   bool has_moved_ = false;

@@ -6,8 +6,9 @@
 namespace ckpt::internal {
 namespace {
 
-// A trainer that heeds the signal saves at most at the step that was under way and at the next. One that has
-// saved more is killed between two saves, or at last within one if they follow each other without a gap.
+// A trainer that obeys the signal saves at most twice: at the step that was under way, and at the next. After
+// more saves it is ignoring the signal, and is killed between two of them. If its saves follow each other
+// without a gap, it is eventually killed during one.
 constexpr std::int64_t saves_of_ignoring = 3;
 constexpr std::int64_t saves_without_gap = 20;
 

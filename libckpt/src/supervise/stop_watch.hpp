@@ -13,8 +13,8 @@ inline constexpr double stuck_save_seconds = 60;
 
 // Says when a trainer that has been told to stop may be killed. It reads no clock and no file.
 //
-// Invariant: it never allows that while a save or an awaited upload gets further, unless the trainer has gone
-// on for many saves as if it had not been told.
+// Invariant: it never allows a kill while a save or an awaited upload makes progress, unless the trainer has
+// ignored the signal for many saves.
 class StopWatch {
  public:
   // The trainer gets `grace_seconds` to begin a save, or to exit after one. A save or an upload that shows no

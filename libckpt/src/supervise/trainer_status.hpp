@@ -16,7 +16,7 @@ namespace ckpt::internal {
 // Follows the events that are logged after its construction.
 class TrainerStatus {
  public:
-  // All but the last describe the last trainer that has logged any event.
+  // `has_rewound` covers all these events. The other flags describe only the last trainer that logged one.
   struct Flags {
     bool preempted = false;
     bool out_of_memory = false;

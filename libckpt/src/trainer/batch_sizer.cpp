@@ -92,7 +92,7 @@ void BatchSizer::halve_after_out_of_memory() {
   halve("out of memory");
 }
 
-// It halves from the top again, so that odd sizes come back as they were.
+// The size is found by halving the full size again, because doubling would not restore an odd size.
 std::optional<std::int64_t> BatchSizer::larger_size() const {
   if (!is_reduced()) return std::nullopt;
   std::int64_t size = full_size();

@@ -18,9 +18,8 @@ double run_slices(std::int64_t batch_size, std::int64_t slice_size,
 // Chooses the micro-batch size, from what the trainer asked for, the resumed checkpoint, and what earlier
 // starts have stored in batch_size.json. A size of 0 means the whole batch.
 //
-// Invariant: under `ckpt run`,
-// batch_size.json holds the size in use before a step runs with it, because a process that the kernel kills
-// can't say afterwards what size it had.
+// Invariant: under `ckpt run`, batch_size.json holds the size in use before a step runs with it, because a
+// process that the kernel kills can't say afterwards what size it had.
 class BatchSizer {
  public:
   BatchSizer(const Context& context, const Team& team, std::int64_t requested);

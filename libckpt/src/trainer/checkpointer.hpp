@@ -43,7 +43,8 @@ struct Checkpointer {
   // Whether training could go on exactly from a checkpoint of the current step.
   bool has_resume_point() const;
 
-  // For these three, the caller has waited for the save before. The second needs a state without shards.
+  // For these three, the caller has waited for the save before. write_on_leader() needs a state without
+  // shards.
   void write(Metadata metadata, Until until) const;
   void write_on_leader(Metadata metadata, Until until) const;
   void write_as_offered(Metadata metadata, Until until) const;

@@ -21,9 +21,9 @@ void FirstSave::prepare(Moment moment, double steps_left) {
   try {
     const std::uint64_t bytes = moment == Moment::later_step ? 0 : tracked_.bytes_to_stage(team_.size());
     if (bytes >= least_prepared_bytes && bytes <= options_.max_staging_bytes.value_or(bytes)) {
-      // Pinned memory is taken for good. Before its first step, training has yet to take most of its own.
-      // After it, using only half of the room keeps the guard from seeing the rise as a leak that will reach
-      // the limit.
+      // Pinned memory is not given back, so only a part of the free memory is used. That is a quarter at the
+      // resume, when training has yet to allocate most of its own. Later it is half, so that the guard does
+      // not take the rise for a leak.
       const std::uint64_t room = guard_.staging_room().spare_bytes / (moment == Moment::resume ? 4 : 2);
       staging->prepare(bytes, room, tracked_.devices().empty() ? nullptr : tracked_.devices()[0]);
     }

@@ -19,7 +19,7 @@ std::shared_ptr<Ranks> ranks_for(const Options& options, const Tracked& tracked,
   if (options.ranks) return options.ranks;
   if (auto ranks = tracked.runtime() ? tracked.runtime()->ranks() : nullptr) return ranks;
   fail(ErrorCode::invalid_state,
-       "WORLD_SIZE is {}, and nothing that is tracked leads to the other ranks; set the option `ranks`, or "
+       "WORLD_SIZE is {}, but the Manager has no way to reach the other ranks; set the option `ranks`, or "
        "switch `distributed` off",
        world_size);
 }
@@ -32,14 +32,14 @@ void check_same_directory(const Context& context, const Team& team, const std::s
     if (writer && writer->token == writer_token) return;
   } while (backoff.pause());
   fail(ErrorCode::invalid_argument,
-       "{} is not the directory that rank 0 has opened; all ranks need the same one, or else a mirror and "
-       "directories that are not on FUSE",
+       "{} is not the directory that rank 0 has opened; give all ranks one shared directory, or set the "
+       "option `mirror` and give each host a local directory that is not on FUSE",
        context.directory.native());
 }
 
-// Finds out whether the ranks' directories differ. Creating a file that must not exist is decided by the file
-// system's server, where a look may be answered from a cache. So each rank tries to create one that rank 0
-// has just made, and in each other directory exactly one rank succeeds. Returns those ranks.
+// Finds out whether the ranks' directories differ. A stat may be answered from a cache, but an exclusive
+// create is decided by the file system's server. So each rank tries to create a file that rank 0 has just
+// made, and in each other directory exactly one rank succeeds. Returns those ranks.
 std::vector<int> ranks_with_own_directory(const Context& context, Team& team, const Round& round) {
   FileSystem& fs = *context.fs;
   std::optional<Path> made;
@@ -107,7 +107,8 @@ Joined join_ranks(const Context& context, const Options& options, const Tracked&
       has_mirror && !team.is_alone() ? ranks_with_own_directory(context, team, round) : std::vector<int>();
   const auto check_and_name_host = [&] {
     if (has_mirror != (saver.mirroring() != nullptr))
-      fail(ErrorCode::invalid_argument, "either all ranks have the option `mirror`, or none");
+      fail(ErrorCode::invalid_argument,
+           "the option `mirror` is set on only some of the ranks; give all ranks the same options");
     if (couriers.empty()) check_same_directory(context, team, facts.at(0).as<std::string>());
     return Value(host);
   };

@@ -27,7 +27,7 @@ void start(std::shared_future<void>& future, Job job) {
   try {
     future = std::async(std::launch::async, std::move(job));
   } catch (const std::exception&) {
-    // Ignored: if there is no thread to be had, or no memory for one, these events are lost.
+    // Ignored: if no thread can be started, these events are lost.
   }
 }
 

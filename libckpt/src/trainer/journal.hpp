@@ -28,8 +28,8 @@ class Journal {
 
   void add(std::int64_t step, const StepInfo& info, const WatchedGpus& gpus);
 
-  // The first reads the losses of the steps so far, and the second also starts to write them. add() does both
-  // once a second.
+  // read_losses() reads the losses of the steps so far, and flush() also starts to write them. add() does
+  // both once a second.
   void read_losses();
   void flush();
   // Like flush(), but it does not leave the steps for later if a write is under way. The result is ready once

@@ -13,8 +13,7 @@ class LifeCycle {
  public:
   enum class State : std::uint8_t {
     opened,         // Nothing has been resumed or saved. A first save must find the store empty.
-    opened_failed,  // The same, after a resume that changed nothing and threw, or a fatal out-of-memory
-                    // error.
+    opened_failed,  // Like `opened`, after a resume that threw and changed nothing, or running out of memory.
     restoring,      // A resume or the tuner is changing the state, or threw while it did. Nothing is saved.
     training,
     failed,     // A resume or a step threw, and no step has finished since.

@@ -36,8 +36,8 @@ void OverheadBudget::note_step(double now, double waited, bool is_writing, doubl
 
 void OverheadBudget::note_save(double now) { save_ = {.began = now}; }
 
-// A write can't have cost the steps more time than it took. That much is assumed until a step without a write
-// has followed, because saves with no gap between them would make their slow steps look usual.
+// A write can't have cost the steps more time than it took. That upper bound is assumed until a step has run
+// with no write under way, because saves with no gap between them would make their slow steps look usual.
 double OverheadBudget::slowdown() const {
   const double usual = save_->has_usual_step ? usual_step_.value_or(0) : 0;
   return std::clamp(save_->step_seconds - usual * static_cast<double>(save_->steps), 0.0,

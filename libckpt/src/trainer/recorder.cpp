@@ -38,7 +38,7 @@ bool record_at_step(Catalog& catalog, std::int64_t step, const Metrics& metrics,
   try {
     if (item) record_metrics(catalog, std::string(item->name()), metrics);
   } catch (const Error& error) {
-    // It may also have done so while this call waited for the store lock.
+    // The uploader may also have evicted it while this call waited for the store lock.
     if (error.code() != ErrorCode::not_found || !mirroring) throw;
     catalog.reload_mirror();
     item = nullptr;
@@ -81,7 +81,8 @@ void Recorder::attach_after_save(std::int64_t step, const Metrics& metrics) {
         const bool is_recorded =
             (is_past || is_committed) && record_at_step(writer.catalog(), step, metrics, mirroring);
         if (!is_recorded && !is_held)
-          context.log.warn("record has only logged {}", log_metrics(context, step, metrics));
+          context.log.warn("record could not attach its metrics, and has only logged {}",
+                           log_metrics(context, step, metrics));
       });
 }
 

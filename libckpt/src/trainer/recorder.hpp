@@ -23,7 +23,7 @@ class Recorder {
   // The save that the caller must now take, if any.
   enum class Save : std::uint8_t {
     none,
-    under_way,  // None either: the metrics follow a save that rank 0 can't wait for.
+    under_way,  // No new save: the metrics go to one that is under way, which rank 0 can't wait for.
     by_all_ranks,
     by_leader,
     offered,  // Each rank saves its shards as soon as it gets to record(), if it ever does.

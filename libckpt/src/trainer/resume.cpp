@@ -148,8 +148,7 @@ std::optional<Metadata> Resumer::run(const ResumeOptions& wanted, bool has_train
   if (has_trained) {
     fail(ErrorCode::invalid_state,
          "{} has no checkpoint to go back to, and the tracked state has been trained, so it is not that of "
-         "step 0; "
-         "go on training, or start again with a new model and a new Manager",
+         "step 0; go on training, or start again with a new model and a new Manager",
          context_.directory.native());
   }
   if (!wanted.init_from.empty()) {

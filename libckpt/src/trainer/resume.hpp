@@ -18,14 +18,15 @@ class Resumer {
   Resumer(const Context& context, Options& options, Team& team, Tracked& tracked, Saver& saver)
       : context_(context), options_(options), team_(team), tracked_(tracked), saver_(saver) {}
 
-  // Returns the checkpoint's metadata, or nothing if the run starts at step 0. That is an error if the
-  // tracked state `has_trained`, because nothing could take it back there.
-  // With Options::rewind, it first makes the rewind that is on record, if there is one.
   enum class Why : std::uint8_t {
     start,
     rewind,        // It throws if that rewind can't be made.
     after_rewind,  // The trainer has changed the state that a rewind had restored.
   };
+
+  // Returns the checkpoint's metadata, or nothing if the run starts at step 0. That is an error if the
+  // tracked state `has_trained`, because nothing could take it back there. With Options::rewind, it first
+  // makes the rewind that is on record, if there is one.
   std::optional<Metadata> run(const ResumeOptions& wanted, bool has_trained, Why why);
 
   // Whether run() has written to the tracked state, also if it then threw.

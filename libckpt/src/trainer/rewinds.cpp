@@ -8,8 +8,8 @@ namespace ckpt::internal {
 namespace {
 
 constexpr const char* how_to_follow =
-    "in C++, go on from Advice::at and restart the loader; in Python, keep to the `at` that after_step "
-    "changes";
+    "in C++, go on from Advice::at and restart the loader; in Python, go on with the same `at`, which "
+    "after_step has changed in place";
 
 std::int64_t samples_per_batch(const Progress& at, const std::optional<Progress>& before) {
   if (!before || before->epoch != at.epoch || before->batch_index >= at.batch_index) return 0;

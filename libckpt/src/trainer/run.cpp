@@ -185,7 +185,8 @@ Progress Run::restore(const ResumeOptions& options, Resumer::Why why) {
 void Run::check_may_save() {
   if (life_cycle_.is_restoring())
     fail(ErrorCode::invalid_state,
-         "resume() or tuning failed, so the state may be half restored and is not saved");
+         "resume() or tuning failed, so the state may be half restored and is not saved; call resume() "
+         "again, or restart the trainer");
   if (life_cycle_.has_started()) return;
   join();
   const bool has_history = team_.decide_at_step("history", 0, [this] {
@@ -213,7 +214,8 @@ void Run::move_to(const Progress& at) {
   position_.move_to(at);
 }
 
-// Only the leader's clock and policy count, since each rank has a clock and only the leader reads the policy.
+// Only the leader's clock and policy count, because the ranks' clocks differ and only the leader reads the
+// policy.
 Proposal Run::agree_on_step(const Progress& at, double seconds, bool is_due) {
   const Moment now{at.step, seconds, schedule_.steps_until_safe(at, seconds, saver_.save_seconds())};
   Proposal proposal = guard_.check(now, batch_sizer_.may_grow());

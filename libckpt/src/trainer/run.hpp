@@ -24,8 +24,9 @@ struct Machine {
   std::function<double()> seconds = steady_seconds;
   std::function<void(double)> sleep = sleep_seconds;
   Path root = "/";  // This is put in front of /proc and /sys.
-  double heartbeat_seconds =
-      0;  // With 0 there is none, so that a test's file system sees only its own calls.
+
+  // With 0 there is no heartbeat, so that a test's file system sees only the test's own calls.
+  double heartbeat_seconds = 0;
 };
 
 // The inside of a Manager. It owns the parts and calls them in order; the state and the rules are in the
@@ -80,7 +81,7 @@ class Run {
   // Whether the policy had keep_best at the last resume. Only rank 0 may have the file.
   bool keeps_best() const { return keeps_best_; }
 
-  // These hold for the next call that may save. With several ranks, only the leader's count.
+  // The changes apply to the next call that may save. With several ranks, only the leader's count.
   void note_changes(StateChanges changes) { changes_ = changes; }
 
  private:

@@ -45,7 +45,7 @@ void SaveOrders::answer(const std::vector<SaveOrder>& orders, const SaveAnswer& 
     try {
       write_answer(context_, order.name, answer);
     } catch (const Error& error) {
-      context_.log.warn("`ckpt save` gets no answer: {}", error.what());
+      context_.log.warn("can't answer the request from `ckpt save`: {}", error.what());
       clear_order(context_, order.name);  // The command sees that, and stops waiting.
     }
   }

@@ -30,7 +30,7 @@ class SaveOrders {
   // Returns the orders that a save with `granted` fulfils. They wait no longer.
   std::vector<SaveOrder> take(const Proposal& granted);
 
-  // The second answers once the save of `step` has ended, which may be on its thread.
+  // answer_after_save() answers once the save of `step` has ended, possibly on that save's thread.
   void answer(const std::vector<SaveOrder>& orders, const SaveAnswer& answer) const;
   void answer_after_save(std::vector<SaveOrder> orders, std::int64_t step, Publisher& publisher) const;
 

@@ -46,7 +46,7 @@ struct SpikeWatch::Report {
     const Window window = window_with_start_on_record(catalog);
     const GoodCheckpoint held = rewinds ? checkpoint_before(catalog, spike, window)
                                         : last_good_until(catalog, last_step_before(spike));
-    // The rewind is due with the verdict, in case the trainer ends before it gets to make it.
+    // The rewind is recorded as due together with the divergence, in case the trainer ends before making it.
     const bool is_rewind_due = rewinds && spike.has_diverged;
     add_spike(state.spikes, {spike, catalog.context().now(), held.sequence, false, window, is_rewind_due});
     catalog.store_state(std::move(state));
@@ -100,7 +100,7 @@ void SpikeWatch::restart(const Progress& at, Windows windows) {
   }
   rule_ = {};
   windows_ = std::move(windows);
-  // After the last try a divergence stops the run, so that verdict is not hurried.
+  // After the last try a divergence stops the run, so the rule then takes its usual time to decide.
   std::set<std::int64_t> window_steps;
   for (const Window& it : windows_) {
     if (options_.rewind && it.tries < most_tries) window_steps.insert(it.step);
@@ -140,7 +140,9 @@ void SpikeWatch::note_position(const Progress& at) {
   if (positions_.size() == most_positions) positions_.pop_front();
   positions_.push_back(at);
   if (options_.rewind && !last_loss_ && positions_.size() == steps_without_loss)
-    context_.log.warn("the option rewind is on, but after_step() gets no loss, so no divergence can be seen");
+    context_.log.warn(
+        "the option rewind is on, but after_step() gets no loss, so no divergence can be seen; pass it the "
+        "loss");
 }
 
 void SpikeWatch::observe(std::int64_t step, double loss) {

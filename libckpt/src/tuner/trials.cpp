@@ -47,7 +47,7 @@ StepResult take_own_step(const Trials& trials, std::int64_t size) {
   } catch (const std::exception& error) {
     const auto cause = trials.tracked.out_of_memory_cause(error);
     if (!cause) throw;
-    result.out_of_memory = trials.team.is_alone() ? "it said: " + *cause
+    result.out_of_memory = trials.team.is_alone() ? "the error was: " + *cause
                                                   : fmt::format("rank {}: {}", trials.team.rank(), *cause);
   }
   result.collectives = trials.team.collectives() - collectives;

@@ -46,7 +46,8 @@ std::int64_t Tuner::run(const BatchSizes& stored) {
   std::int64_t max_size = wanted.max_size;
   if (stored.tuning == key_ && stored.on_trial > 0 && stored.fits > 0) {
     max_size = stored.fits;
-    log.warn("the last start ended in a trial of size {}; trying up to {}", stored.on_trial, max_size);
+    log.warn("the last start died while the tuner was trying a batch size of {}; now trying sizes up to {}",
+             stored.on_trial, max_size);
   }
 
   StateBackup backup(context_, trials_.tracked, worker_count(options_.threads));
@@ -77,7 +78,9 @@ std::int64_t Tuner::run(const BatchSizes& stored) {
   if (!last.out_of_memory.empty())
     fail(ErrorCode::out_of_memory, "even a batch of {} does not fit; {}", wanted.min_size,
          last.out_of_memory);
-  log.warn("even a batch of {} takes memory to {:.0f}%", wanted.min_size, 100 * last.pressure);
+  log.warn(
+      "even a batch of {} takes memory to {:.0f}%, which leaves too little headroom; using that size anyway",
+      wanted.min_size, 100 * last.pressure);
   return wanted.min_size;
 }
 

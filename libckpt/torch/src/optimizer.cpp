@@ -244,7 +244,7 @@ std::shared_ptr<Stateful> optimizer_state(optim::Optimizer& optimizer, const tor
   try_as.operator()<optim::LBFGS, optim::LBFGSOptions, optim::LBFGSParamState>();
   if (!state)
     throw Error(ErrorCode::invalid_argument,
-                "this optimizer is none of LibTorch's own; implement ckpt::Stateful for it");
+                "this optimizer is not one of LibTorch's own; implement ckpt::Stateful for it");
   return state;
 }
 

@@ -141,7 +141,7 @@ struct FieldDecoder {
 
   void operator()(const Value& saved, std::tuple<double, double>& pair) const {
     const List& items = saved.get_if<List>() ? saved.as<List>() : saved.as<Tuple>().items;
-    if (items.size() != 2) throw Error(ErrorCode::mismatch, describe(saved) + " is no pair");
+    if (items.size() != 2) throw Error(ErrorCode::mismatch, describe(saved) + " is not a pair");
     pair = {Plain<double>::decode(items[0]), Plain<double>::decode(items[1])};
   }
 

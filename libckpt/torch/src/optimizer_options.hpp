@@ -93,7 +93,7 @@ class InitialOptions {
     return initial;
   }
 
-  // A new learning rate keeps the decay that the old one has had.
+  // A new learning rate is scaled by the factor by which the scheduler had decayed the old one.
   void keep(std::size_t group, const Map& changed, Loader& loader) {
     const double reached = live(group).lr(), initial = in_force_[group].lr();
     decode(changed, live(group), loader);

@@ -104,7 +104,7 @@ at::Tensor new_tagged(const Value& saved, at::Device device, Loader& loader) {
   }
   const auto dtype = dtype_named(parts.at("dtype").as<std::string>());
   if (tagged.tag() != quantized_tag || !dtype)
-    throw Error(ErrorCode::mismatch, describe(saved) + " is no tensor");
+    throw Error(ErrorCode::mismatch, describe(saved) + " is not a tensor");
   const auto options = at::dtype(torch_type(*dtype)).device(device);
   at::Tensor tensor =
       parts.find("axis")
