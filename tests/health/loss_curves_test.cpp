@@ -78,7 +78,7 @@ CurveScore score_of(const loss_curves::Kind& kind) {
 
 }  // namespace
 
-// Run it with --success to see the table that docs/health.md sums up.
+// Run it with --success to see the table that docs/watching.md sums up.
 TEST_CASE("on every kind of loss curve, each divergence is found and no healthy run is called diverged",
           "[slow][exhaustive]") {
   for (const loss_curves::Kind& kind : loss_curves::kinds()) {
