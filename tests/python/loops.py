@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import ckpt
 
-PAGE = Path(__file__).parents[2] / "docs" / "loops.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 class Crash(Exception):
@@ -72,16 +72,46 @@ class PairStream(IterableDataset):
         return (pairs[index] for index in range(len(pairs)))
 
 
-def run_recipe(word, directory, options, **names):
-    """Runs the manual's snippet that has `word`, with other Manager options. Returns its variables."""
-    (code,) = [it for it in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S) if word in it]
+def blocks_by_heading(page):
+    """Maps each "## " heading of a page of the manual to the code blocks under it."""
+    _, *parts = re.split(r"^## (.*)\n", (DOCS / page).read_text(), flags=re.M)
+    blocks = [re.findall(r"^```\w+\n(.*?)^```$", it, re.M | re.S) for it in parts[1::2]]
+    return dict(zip(parts[::2], blocks, strict=True))
 
-    def manager(_directory, **given):
-        return ckpt.Manager(directory, health=False, **given | options)
 
-    names |= {"ckpt": SimpleNamespace(Manager=manager), "sys": sys}
+LOOPS, RECIPES = blocks_by_heading("loops.md"), blocks_by_heading("recipes.md")
+
+
+def run_recipe(code, directory, options, names):
+    """Runs a snippet with these variables, and returns them as it has left them.
+
+    Its Manager gets `options` on top of its own, and `directory` unless that is None.
+    """
+
+    def manager(printed_directory, **given):
+        return ckpt.Manager(directory or printed_directory, health=False, **given | options)
+
+    names |= {"ckpt": SimpleNamespace(Manager=manager), "sys": sys, "torch": torch}
     with contextlib.suppress(Crash):
         exec(code, names)
+    return names
+
+
+def trainer_parts(fuse, seed, size=54):
+    """Returns the variables that the manual's loops take for granted. An epoch has 14 batches by default."""
+    seed_all(seed)
+    model = network()
+
+    def train_step(inputs, targets):
+        fuse()
+        loss = mse_loss(model(inputs), targets)
+        loss.backward()
+        names["optimizer"].step()  # A snippet may have made its own.
+        names["optimizer"].zero_grad()
+        return loss
+
+    names = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "train_step": train_step}
+    names |= {"loader": DataLoader(Pairs(size), 4, shuffle=True), "epochs": 5}
     return names
 
 
@@ -111,6 +141,7 @@ def check_accelerate(folder, name, **options):
     import accelerate
 
     settings, make_loader = ACCELERATED[name]
+    (code,) = RECIPES["Accelerate"]
 
     def run(directory, fuse, seed):
         accelerate.state.GradientState._reset_state()
@@ -125,7 +156,7 @@ def check_accelerate(folder, name, **options):
         names = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.9), "loader": make_loader()}
         names |= {"accelerator": accelerator, "model": model, "optimizer": optimizer, "epochs": 3}
         names["loss_of"] = lambda *pair: fuse() or mse_loss(*pair)
-        names = run_recipe("accelerator.prepare", directory, {"every": 1} | options, **names)
+        names = run_recipe(code, directory, {"every": 1} | options, names)
         accelerator.wait_for_everyone()
         return weights_of(model), names["at"]
 

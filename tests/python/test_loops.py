@@ -1,4 +1,7 @@
-"""Whole training loops are stopped and resumed. Those of docs/loops.md run as they are printed."""
+"""Whole training loops are stopped and resumed. Those of docs/loops.md run as they are printed.
+
+So do the loops of docs/recipes.md for Accelerate and nanoGPT.
+"""
 
 import contextlib
 
@@ -6,6 +9,8 @@ import pytest
 import torch
 from loops import (
     ACCELERATED,
+    LOOPS,
+    RECIPES,
     Crash,
     Fuse,
     Pairs,
@@ -15,13 +20,75 @@ from loops import (
     run_recipe,
     saved_weights,
     seed_all,
+    trainer_parts,
     weights_of,
 )
 from support import HERE, ckpt_json, run_python, steps_in, warnings_in
 from torch.nn.functional import mse_loss
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import ckpt
+
+
+def test_the_page_has_no_snippet_without_a_test():
+    counts = {heading: len(blocks) for heading, blocks in LOOPS.items() if blocks}
+    assert counts == {"The place in the data": 1, "Evaluating other weights": 2}
+
+
+class LoggedStream(IterableDataset):
+    """Keeps its place, and adds a byte to a file for each sample that a worker reads."""
+
+    def __init__(self, log):
+        self.pairs, self.index, self.log = Pairs(200), 0, log
+
+    def __iter__(self):
+        while self.index < len(self.pairs):
+            self.index += 1
+            with self.log.open("a") as file:
+                file.write(".")
+            yield self.pairs[self.index - 1]
+        self.index = 0
+
+    def state_dict(self):
+        return {"index": self.index}
+
+    def load_state_dict(self, state):
+        self.index = state["index"]
+
+
+def test_the_stateful_loader_recipe_is_exact_and_reads_nothing_again(tmp_path, caplog):
+    pytest.importorskip("torchdata")
+    (code,) = LOOPS["The place in the data"]
+
+    def run(directory, fuse, seed):
+        parts = trainer_parts(fuse, seed) | {"stream": LoggedStream(tmp_path / f"{seed}.log"), "epochs": 2}
+        return weights_of(run_recipe(code, directory, {}, parts)["model"])
+
+    assert_exact_after_crashes(tmp_path, run, [25, 65])
+    assert (tmp_path / "99.log").stat().st_size == 4 * 20  # The last start had steps 81 to 100 left.
+    assert warnings_in(caplog) == []
+
+
+def test_the_moving_average_recipe_keeps_the_scored_weights_and_is_exact(tmp_path, caplog):
+    code, _ = LOOPS["Evaluating other weights"]
+    scored = {}
+
+    def run(directory, fuse, seed):
+        parts = trainer_parts(fuse, seed)
+        average = torch.optim.swa_utils.AveragedModel(parts["model"])
+
+        def validate():
+            fuse()
+            score = torch.rand(1).item()
+            scored[score] = weights_of(average.module)
+            return score
+
+        parts |= {"average": average, "validate": validate}
+        return weights_of(run_recipe(code, directory, {}, parts)["model"]), weights_of(average)
+
+    assert_exact_after_crashes(tmp_path, run, [25, 9, 12, 30])
+    assert saved_weights(tmp_path / "broken", "best") == scored[min(scored)]
+    assert [it for it in warnings_in(caplog) if "passing over step-00000056" not in it] == []
 
 
 @pytest.mark.frameworks
@@ -91,8 +158,10 @@ def nano_gpt_parts(fuse, seed):
 
 @pytest.mark.parametrize("options", [{"every": 2}, {"every": 1, "overlap": True}])
 def test_the_nano_gpt_recipe_is_exact_when_stopped_at_any_step(tmp_path, caplog, options):
+    _, code = RECIPES["Prefetching"]
+
     def run(directory, fuse=None, seed=0):
-        names = run_recipe("estimate_loss", directory, options, **nano_gpt_parts(fuse or Fuse(), seed))
+        names = run_recipe(code, directory, options, nano_gpt_parts(fuse or Fuse(), seed))
         return weights_of(names["model"])
 
     def best_of(directory):
@@ -124,6 +193,7 @@ def test_evaluating_a_step_again_after_a_resume_is_reported(tmp_path, caplog):
 @pytest.mark.parametrize("kind", ["AdamWScheduleFree", "SGDScheduleFree", "RAdamScheduleFree"])
 def test_the_schedule_free_recipe_keeps_the_scored_weights_and_is_exact(tmp_path, caplog, kind):
     schedulefree = pytest.importorskip("schedulefree")
+    _, code = LOOPS["Evaluating other weights"]
     scored = {}
 
     def run(directory, fuse, seed):
@@ -145,10 +215,8 @@ def test_the_schedule_free_recipe_keeps_the_scored_weights_and_is_exact(tmp_path
             return score
 
         names = {"model": model, "optimizer": optimizer, "train_step": train_step, "validate": validate}
-        loader = DataLoader(Pairs(12), 4, shuffle=True)
-        run_recipe(
-            "optimizer.eval()", directory, {"every": 1, "overlap": True}, loader=loader, epochs=4, **names
-        )
+        names |= {"loader": DataLoader(Pairs(12), 4, shuffle=True), "epochs": 4}
+        run_recipe(code, directory, {"every": 1, "overlap": True}, names)
         return weights_of(model)
 
     assert_exact_after_crashes(tmp_path, run, [4, 2, 2, 3, 2])
