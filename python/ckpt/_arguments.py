@@ -47,6 +47,10 @@ def setting_texts(settings: Mapping[str, Any]) -> dict[str, str]:
     return {name: text_of(name, value) for name, value in settings.items() if value is not None}
 
 
+def health_settings(health: Mapping[str, Any] | bool) -> dict[str, Any]:
+    return dict(health) if isinstance(health, Mapping) else {"enabled": health}
+
+
 def mirror_settings(mirror: PathLike | None, timeout_seconds: float | None) -> dict[str, Any]:
     """Returns the two options as the extension takes them, without those that are None."""
     if mirror is not None and not isinstance(mirror, str | bytes | os.PathLike):
@@ -69,7 +73,9 @@ def counts_of(at: Progress) -> Counts:
             at.rank,
         )
     except (AttributeError, TypeError):
-        raise Error("invalid_argument", f"{at!r} is no Progress of whole numbers") from None
+        raise Error(
+            "invalid_argument", f"`at` must be a ckpt.Progress whose counts are whole numbers, not {at!r}"
+        ) from None
 
 
 def number_of(name: str, value: SupportsFloat) -> float:

@@ -19,7 +19,8 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from . import _core
 from ._dcp_writer import completed_future
 from ._encoding import tensors
-from ._encoding.decode import Decoder, entries_of
+from ._encoding.decode import Decoder
+from ._encoding.nodes import entries_of
 from ._store import ReadQueue, Ref, Store, is_bookkeeping
 from ._types import Error, PathLike
 

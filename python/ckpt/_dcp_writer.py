@@ -73,7 +73,10 @@ class StorageWriter(storage.StorageWriter):
         **retention: Unpack[Retention],
     ) -> None:
         if min(step or 0, epoch, batch_index) < 0:
-            raise Error("invalid_argument", f"the progress at step {step} has a negative count")
+            raise Error(
+                "invalid_argument",
+                f"step={step}, epoch={epoch} and batch_index={batch_index} must not be negative",
+            )
         self._directory = str(_core.directory_to_write(os.fsencode(directory)))
         # To the core, a negative step means the one after the latest checkpoint's.
         at = Progress(-1 if step is None else step, epoch, batch_index)
@@ -90,7 +93,9 @@ class StorageWriter(storage.StorageWriter):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
-            raise Error("unsupported", "one commit for all ranks needs use_collectives=True")
+            raise Error(
+                "unsupported", "libckpt commits all ranks' files together; save with use_collectives=True"
+            )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -108,7 +113,10 @@ class StorageWriter(storage.StorageWriter):
             if item.tensor_data is None:
                 # resolve_data() would pickle the value, so it is looked up directly.
                 if not isinstance(planner, DefaultSavePlanner):
-                    raise Error("unsupported", f"{name} is no tensor, so it needs a DefaultSavePlanner")
+                    raise Error(
+                        "unsupported",
+                        f"{name} is not a tensor, so it can be saved only with a DefaultSavePlanner",
+                    )
                 values[name] = encode(planner.lookup_object(item.index), name)
                 continue
             view = encode(tensors.without_subclass(planner.resolve_data(item)), name)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import _core
-from ._arguments import names_of
+from ._arguments import health_settings, names_of
 from ._data import rng
 from ._distributed import shards
 from ._encoding.decode import Decoder
@@ -18,7 +18,7 @@ from ._manager import Manager
 from ._state.base import State, tensors_in
 from ._store import Store, is_bookkeeping
 from ._training.metrics import StepMetrics
-from ._types import CheckpointInfo, Error, PathLike, Progress
+from ._types import CheckpointInfo, Error, PathLike, Progress, logger
 
 # A framework's entry with fewer bytes of tensors than this is saved by every rank.
 _PER_RANK_BYTES = 1 << 20
@@ -29,7 +29,9 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
     """Patches a method until the block ends: a call becomes `wrapper(original, *args, **kwargs)`."""
     if not hasattr(owner, name):
         raise Error(
-            "unsupported", f"this version of {type(owner).__module__} has no {name}, which libckpt needs"
+            "unsupported",
+            f"this version of {type(owner).__module__} has no {name}, which libckpt needs; "
+            "install a version that docs/frameworks.md lists",
         )
     method, was_own = getattr(owner, name), name in vars(owner)
     setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
@@ -52,8 +54,8 @@ class DeferredState(State):
     def capture(self) -> Any:
         entries = self._capture()
         encoded = encode(entries)
-        # Loaders and callbacks differ between ranks. One tensor that is stored only once would make the core
-        # keep only rank 0's values, so that is left to large ones, such as averaged weights.
+        # Loaders and callbacks differ between ranks, and one replicated tensor in an entry would make the
+        # core keep only rank 0's values. So only large entries, such as averaged weights, are replicated.
         for key, value in entries.items() if isinstance(encoded, dict) else ():
             if sum(it.numel() * it.element_size() for it in tensors_in(value)) < _PER_RANK_BYTES:
                 set_per_rank(encoded.get(key))
@@ -75,6 +77,13 @@ def scalars_of(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items() if is_scalar(value)}
 
 
+def warn_of_early_stop() -> None:
+    logger.warning(
+        "this run has stopped early because of its early-stopping callback, and trains no further; to go "
+        "on, roll it back to an earlier checkpoint with `ckpt rollback`"
+    )
+
+
 class FrameworkRun:
     """Owns the Manager and the patches to the framework's objects during one call of fit() or train().
 
@@ -88,11 +97,8 @@ class FrameworkRun:
         self._directory = _core.directory_to_write(os.fsencode(directory))
         self._keeps_best = False
         self._places = [self._directory, *filter(None, [options.get("mirror")])]
-        health = options.get("health", True)
         # The framework chooses the batch size, and would ignore advice to use smaller micro-batches.
-        options["health"] = {"shrink_micro_batch": False} | (
-            dict(health) if isinstance(health, Mapping) else {"enabled": health}
-        )
+        options["health"] = {"shrink_micro_batch": False} | health_settings(options.get("health", True))
         self.cleanup = ExitStack()
         self.manager = Manager(self._directory, **options)
         self.cleanup.callback(self.manager._release)
@@ -128,7 +134,7 @@ class FrameworkRun:
         return None
 
     def _resume_imported(self, options: Mapping[str, Any], counters: str) -> bool:
-        """Resumes from a latest checkpoint that lacks the part `counters`. Returns False if it has that."""
+        """Resumes from an imported checkpoint. Returns False if the latest one has the part `counters`."""
         latest = self.latest()
         if latest is None:
             return False
@@ -137,7 +143,7 @@ class FrameworkRun:
             if counters in parts:
                 return False
             others = [key for key, it in parts.items() if key not in self._parts and not is_bookkeeping(it)]
-            # Only Lightning's files hold entries that the framework takes back. Of any other, resume() warns.
+            # Lightning restores its own file's other entries. For any other file, resume() warns of them.
             others = [str(it) for it in others] if counters == "lightning" and "loops" in parts else []
             # These options choose among the weights of init_from, which a run with a checkpoint never reads.
             unused = ("init_from", "only", "skip") if options.get("init_from") else ()
@@ -154,7 +160,8 @@ class FrameworkRun:
             if counters in names_of(options.get("skip")):
                 raise Error(
                     "invalid_argument",
-                    f"a run can't go on without '{counters}'; to start anew, use init_from",
+                    f"'{counters}' holds the step and the epoch, so a resume can't skip it; to start at "
+                    "step 0 from these weights, use a new directory and init_from",
                 )
             if only := names_of(options.get("only")):
                 options = {**options, "only": [*only, counters]}

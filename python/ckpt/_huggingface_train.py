@@ -13,7 +13,7 @@ import transformers.trainer
 from transformers import trainer_callback
 
 from ._data import loaders, rng
-from ._framework import DeferredState, FrameworkRun, scalars_of
+from ._framework import DeferredState, FrameworkRun, scalars_of, warn_of_early_stop
 from ._types import Error, logger
 
 # The Trainer's methods that read a checkpoint's folder.
@@ -69,9 +69,8 @@ class TrainCall:
         self._has_stopped_early = False
         self._epochs = -1  # It is set when the run has resumed.
         self._first_batch = 0
-        self._dropped = (
-            0  # the batches of this epoch that have been left out, which the Trainer has not counted
-        )
+        # The number of this epoch's batches that have been left out. The Trainer has not counted them.
+        self._dropped = 0
 
     def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -173,7 +172,7 @@ class TrainCall:
             patience = getattr(callback, "early_stopping_patience", None)
             if patience is not None and callback.early_stopping_patience_counter >= max(patience, 1):
                 self._has_stopped_early = True
-                logger.warning("this run has stopped early; to train on, roll it back")
+                warn_of_early_stop()
 
     def _plan(self, plan: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Writes the state file, once the Trainer has counted the steps of an epoch and of the whole run."""
@@ -199,8 +198,8 @@ class TrainCall:
         self._epochs = epochs
         if has_changed:
             logger.warning(
-                "a step now trains on another number of samples. The place in the data is kept, and the "
-                "run and its learning rate schedule end at step %d",
+                "the number of samples per step differs from the saved run's. The place in the data is kept, "
+                "and the run and its learning rate schedule now end at step %d",
                 max_steps,
             )
         # The Trainer derives its epoch and batch from the step count. That is wrong for a stream, and after a
@@ -287,7 +286,7 @@ class TrainCall:
         loader = self._trainer.callback_handler.train_dataloader
         loader, data_order = getattr(loader, "base_dataloader", loader), self._run.manager._data_order
         if getattr(loader, "persistent_workers", False):
-            data_order.warn_inexact("persistent workers draw a seed when they start anew")
+            data_order.warn_inexact("the loader's persistent workers get new seeds when they are restarted")
         elif loaders.is_map_style(loader) and loader.num_workers and self._run.at.batch_index > 0:
             indices = list(range(min(len(loader), self._trainer._train_batch_size)))
             if not loaders.loads_repeatably(loader, indices):

@@ -8,9 +8,9 @@ import torch
 
 from ._data import loaders, rng
 from ._distributed import shards
-from ._framework import DeferredState, FrameworkRun, scalars_of, wrapped
+from ._framework import DeferredState, FrameworkRun, scalars_of, warn_of_early_stop, wrapped
 from ._lightning_import import state_of_import
-from ._types import Progress, logger
+from ._types import Progress
 
 # The keys of Lightning's checkpoint that are not saved. Optimizers and schedulers are tracked separately, and
 # hyperparameters come from the user's code.
@@ -158,7 +158,7 @@ class FitCall:
                 f"the loader saved its place for {before[0]} data-parallel ranks and there are now {now[0]}, "
                 "so this epoch may repeat or leave out samples"
             )
-        elif before[0] * before[1] == now[0] * now[1]:  # Of another number of ranks, resume() has warned.
+        elif before[0] * before[1] == now[0] * now[1]:  # Otherwise resume() has warned already.
             self.run.manager._data_order.warn_inexact(
                 f"the data-parallel size was {before[0]} and is now {now[0]}"
             )
@@ -188,7 +188,7 @@ class FitCall:
             for it in self._trainer.early_stopping_callbacks
         ):
             self._trainer.should_stop = True
-            logger.warning("this run has stopped early; to train on, roll it back")
+            warn_of_early_stop()
 
     def _load_counters(self) -> None:
         self._fit_loop.load_state_dict(self._loop_state.restored["loops"]["fit_loop"])
@@ -258,7 +258,7 @@ class FitCall:
         train_loaders = self._fit_loop._combined_loader.flattened
         if not all(isinstance(it, _ResumableLoader) or loaders.has_state(it) for it in train_loaders):
             self.run.manager._data_order.warn_inexact(
-                "combined loaders without state start this epoch's data again"
+                "combined loaders that have no state_dict() start this epoch's data again"
             )
         if len(train_loaders) == 1 and isinstance(train_loaders[0], _ResumableLoader):
             done = self.run.at.batch_index = self.run.manager._data_order.adjusted_batch_index(

@@ -32,7 +32,10 @@ def _move_counters(loop: dict[str, Any], at: Progress, is_automatic: bool) -> No
 
 
 def state_of_import(trainer: Any, entries: dict[str, Any], at: Progress) -> dict[str, Any]:
-    """`entries` is empty if the file was not Lightning's. The counters then come from `at` alone."""
+    """Returns the state that the adapter would have saved at `at`, from an imported file's `entries`.
+
+    `entries` is empty if the file was not Lightning's. The counters then come from `at` alone.
+    """
     loop = trainer.fit_loop.state_dict() | entries.get("loops", {}).get("fit_loop", {})
     _move_counters(loop, at, trainer.lightning_module.automatic_optimization)
     return entries | {

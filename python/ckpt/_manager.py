@@ -13,6 +13,7 @@ from . import _core
 from ._arguments import (
     Retention,
     counts_of,
+    health_settings,
     int_if_whole,
     mirror_settings,
     names_of,
@@ -214,7 +215,7 @@ class Manager:
             "every_seconds": every_seconds,
             "max_overhead": max_overhead,
             "rewind": rewind,
-            "health": dict(health) if isinstance(health, Mapping) else {"enabled": health},
+            "health": health_settings(health),
             "micro_batch_size": micro_batch_size,
             "async_": async_,
             "overlap": overlap,
@@ -655,7 +656,7 @@ class Manager:
         from ._training.out_of_memory import out_of_memory_cause
 
         if isinstance(error, Exception) and self._core.has_unanswered_signal():
-            logger.error("training has failed", exc_info=error)
+            logger.error("training has failed while a signal was pending", exc_info=error)
         is_wanted = isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code)
         if is_wanted and self._core.is_open():
             self._core.note_requested_end()

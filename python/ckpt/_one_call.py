@@ -91,7 +91,8 @@ def save(
     """
     if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
         raise Error(
-            "invalid_argument", 'the state must be a dict by names, such as {"model": model.state_dict()}'
+            "invalid_argument",
+            'the state must be a dict with string keys, such as {"model": model.state_dict()}',
         )
     parts = {name: it.state_dict() if has_state_dict(it) else it for name, it in state.items()}
     at, mirroring = Progress(step, epoch, batch_index), mirror_settings(mirror, mirror_timeout_seconds)

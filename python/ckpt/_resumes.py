@@ -15,7 +15,7 @@ from ._types import Counts, Error, Progress
 
 
 class Resumes:
-    """Makes the calls of the core that restore, with the work that Python has to do around each.
+    """Calls the core's resume and rewind, and does the work that Python has to do before and after.
 
     A rewind within the epoch goes on in the trainer's loop over its batches. For an earlier epoch that loop
     has to end, since the trainer may make a loader for each epoch. The trainer then does its closing work for
@@ -34,7 +34,7 @@ class Resumes:
         self._rewinds = 0
         self._rewound_step = 0
         self._is_in_loop = False
-        self.has_left_loop = False  # True from such an end of the loop until the trainer goes on.
+        self.has_left_loop = False  # True from a rewind that ends that loop until the next restore.
 
     def resume(self, restore: Callable[[], Counts], keep_new_options: bool) -> Progress:
         self._keeps_new_options = keep_new_options

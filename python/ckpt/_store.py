@@ -11,7 +11,8 @@ from typing import Any, Self, SupportsFloat, Unpack
 
 from . import _core
 from ._arguments import Retention, names_of, numbers_of, setting_texts
-from ._encoding.decode import Decoder, decode_without_tensors, entries_of
+from ._encoding.decode import Decoder, decode_without_tensors
+from ._encoding.nodes import entries_of
 from ._encoding.scope import Scope
 from ._types import CheckpointInfo, Error, PathLike, PruneReport, RollbackReport, RunSummary, Tagged
 
@@ -95,7 +96,9 @@ class Checkpoint:
                 wrong, and `invalid_state` if the checkpoint has been closed.
         """
         if self._core is None:
-            raise Error("invalid_state", f"{self.info.id} is closed")
+            raise Error(
+                "invalid_state", f"the checkpoint {self.info.id} is closed; open it again to load from it"
+            )
         state = self._core.state()
         if only is None:
             chosen = {key: value for key, value in state.items() if not is_bookkeeping(value)}

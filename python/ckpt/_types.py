@@ -57,7 +57,8 @@ class Tagged:
     """A stored value that was not rebuilt as a Python object.
 
     A load returns one in place of an object whose class you have not allowed with
-    `torch.serialization.add_safe_globals()`, and of a value that has no Python type.
+    `torch.serialization.add_safe_globals()`, and of a value that has no Python type. A value that
+    could not be stored has the tag `"ckpt.missing"`, and the reason as its `value`.
 
     Attributes:
         tag: The kind of the value, such as `"python.object"`. The tags are listed in docs/format.md.

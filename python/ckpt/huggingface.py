@@ -43,7 +43,9 @@ def attach(
     patched: Any = trainer
     if patched.model_init is not None or patched.is_deepspeed_enabled:
         raise _types.Error(
-            "unsupported", "a Trainer with model_init or DeepSpeed builds its model inside train()"
+            "unsupported",
+            "libckpt can't save a Trainer with model_init or DeepSpeed, which builds its model inside "
+            "train(); pass a model to the Trainer, and shard it with FSDP2 if needed",
         )
     if patched.is_fsdp_enabled and getattr(patched.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
         raise _types.Error(

@@ -58,6 +58,19 @@ def test_imports_point_one_way() -> None:
     ] == []
 
 
+@pytest.mark.frameworks
+@pytest.mark.parametrize("name", ["ckpt.dcp", "ckpt.huggingface", "ckpt.lightning"])
+def test_a_public_module_shows_none_of_our_helpers(name: str) -> None:
+    module = importlib.import_module(name)
+    ours = {
+        key
+        for key, it in vars(module).items()
+        if not key.startswith("_")
+        and getattr(it, "__module__", getattr(it, "__name__", "")).startswith("ckpt")
+    }
+    assert ours == set(module.__all__)
+
+
 # A pickle names a class or function by the module that defined it when the pickle was written.
 RELEASED_MODULES = {
     "ckpt._types": [

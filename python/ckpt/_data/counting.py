@@ -20,8 +20,8 @@ class BatchCount:
         self._warn = warn
         self._cursor: Cursor | None = None
         self._step, self._index = 0, 0  # `at` as it was last seen
-        self._uncounted = 0  # batches of earlier epochs
-        self.last_lead = last_lead  # how many it was ahead at the last step of this epoch
+        self._uncounted = 0  # batches of earlier epochs that no step has counted yet
+        self.last_lead = last_lead  # how many batches the loader was ahead of `at` at the last step
         self.lead = lead  # how many batches a prefetcher stays ahead, once two steps have shown it
         self.unstepped = 0  # the batches that the trainer has finished with since its last step
         self.reported: Progress | None = None  # the position of the checkpoint under way, if it is not `at`
@@ -59,16 +59,16 @@ class BatchCount:
             return
         is_running = cursor.end is None and cursor.epoch == at.epoch
         if self._uncounted:
-            self._take_back(at, cursor.fetched if is_running else 0)
+            self._subtract_earlier_epochs(at, cursor.fetched if is_running else 0)
         if is_running:
             self._check_lead(cursor, cursor.fetched - at.batch_index)
         self._step, self._index, self.unstepped = at.step, at.batch_index, 0
 
     def note_dropped(self) -> None:
-        """`at` has been moved past a batch that the trainer did not get."""
+        """Records that `at` has been moved past a batch that the trainer did not get."""
         self._index += 1
 
-    def _take_back(self, at: Progress, fetched: int) -> None:
+    def _subtract_earlier_epochs(self, at: Progress, fetched: int) -> None:
         added = at.batch_index - self._index
         taken = max(min(self._uncounted, added, at.batch_index - fetched + self.lead), 0)
         if taken:

@@ -26,8 +26,8 @@ class Place(TypedDict):
     # The generators before the last few batches, by the batch's number, if loading it drew from them.
     draws: dict[int, dict[str, Any]]
     loader_draws: list[str]  # the global generators that the loader has drawn from after its first batch
-    trainer_draws: list[str]  # and those that the trainer has drawn from between batches
-    digests: dict[int, str | None]  # of a stream's batches 0, 1, 3, 7 and so on
+    trainer_draws: list[str]  # the global generators that the trainer has drawn from between batches
+    digests: dict[int, str | None]  # the digests of a stream's batches 0, 1, 3, 7 and so on
 
 
 class Cursor:
@@ -51,8 +51,8 @@ class Cursor:
             self._digests_below = 0
         self._moves = resumed["moves"] if resumed else None if holders.need_observing else True
         self._shuffles_globally = bool(resumed and resumed["shuffles_globally"])
-        self._draws: dict[int, rng.Glimpse] = {}
-        self._last: rng.Glimpse | None = None
+        self._draws: dict[int, rng.HostStates] = {}
+        self._last: rng.HostStates | None = None
         self._loader_draws = set(resumed["loader_draws"] if resumed else ())
         self._trainer_draws = set(resumed["trainer_draws"] if resumed else ())
         self._digests = dict(resumed["digests"] if resumed else {})
@@ -65,7 +65,7 @@ class Cursor:
         if self.holders and loaders.is_map_style(self._loader):
             loaders.on_short_batch(self._loader, source, weakref.WeakMethod(self._note_spent))
         while True:
-            before = rng.Glimpse(self._generators)
+            before = rng.HostStates(self._generators)
             is_observed = self._moves is None and self.fetched > self._first
             digest = self.holders.digest() if is_observed else None
             try:
@@ -93,10 +93,10 @@ class Cursor:
     def _note_spent(self) -> None:
         self.is_spent = True
 
-    def _note_draws(self, before: rng.Glimpse) -> set[str]:
+    def _note_draws(self, before: rng.HostStates) -> set[str]:
         if self._last:
             self._trainer_draws |= before.drawn_since(self._last)
-        self._last = rng.Glimpse(self._generators)
+        self._last = rng.HostStates(self._generators)
         if (drawn := self._last.drawn_since(before)) or self._last.own != before.own:
             self._draws[self.fetched] = before
             self._loader_draws |= drawn if self.fetched > 0 else set()

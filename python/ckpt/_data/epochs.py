@@ -37,11 +37,12 @@ class DataOrder:
         # The restored states of the loader's generators. They wait here until the trainer passes the loader.
         self._resumed_states: list[Any] | None = None
         self._resumed_place: Place | None = None
-        self.resumed_rng: dict[str, Any] | None = None  # the restored global generators, until the same time
+        self.resumed_rng: dict[str, Any] | None = None  # The restored global generators wait too.
         # A restored state that had run out may give an empty epoch first, as that of many samplers does.
-        self._may_be_spent = False
+        self._may_be_exhausted = False
         self._was_restored = False
-        # A method would put the loader into a cycle, in which it takes seconds to shut its workers down.
+        # A bound method would put the loader into a reference cycle, and then its workers take seconds to
+        # shut down.
         self.warn_once = partial(_warn_once, set())
         self.count = BatchCount(self.warn_once)
         # What the Manager says about the checkpoint that it is saving, and said about the restored one.
@@ -73,10 +74,10 @@ class DataOrder:
         self.resumed_notes = saved.get("notes", {})
         self.resumed_behind = tuple(saved.get("behind", ())) or None
         self.has_loader |= self._start is not None
-        self._was_restored = self._may_be_spent = True
+        self._was_restored = self._may_be_exhausted = True
 
     def begin_skip(self, at: Progress, end: DataPlace) -> None:
-        """Has the trainer go on at `end`, which is where the core is."""
+        """Starts to leave out batches up to `end`, the position that the core has already moved to."""
         self.skip = Skip(at, end, self.count.lead) if place_of(at)[:2] < end[:2] else None
         if self.skip and not self.has_loader:
             self.skip.jump()
@@ -105,8 +106,8 @@ class DataOrder:
     def follow(self, loader: Iterable[Any], at: Progress, is_tracked: Callable[[Any], bool]) -> Iterator[Any]:
         """Yields the rest of this epoch while it keeps `at` and the loader in step, then ends the epoch."""
         holders = Holders(loader, is_tracked)
-        may_be_spent = self._may_be_spent and bool(holders) and at.batch_index == 0
-        self._may_be_spent = False
+        may_be_exhausted = self._may_be_exhausted and bool(holders) and at.batch_index == 0
+        self._may_be_exhausted = False
         # The seed that an already started loader has drawn is one that the saved run had drawn before.
         resumed_rng, self.resumed_rng = self.resumed_rng, None
         had_fetched = at.batch_index or (self._resumed_place and self._resumed_place["fetched"])
@@ -114,7 +115,7 @@ class DataOrder:
             rng.restore(resumed_rng)
         batches, place = self._open(loader, at, holders, is_tracked(getattr(loader, "dataset", self)))
         cursor = Cursor(loader, at, holders, place)
-        start_again = (lambda: self._start_again(loader)) if may_be_spent else None
+        start_again = (lambda: self._start_again(loader)) if may_be_exhausted else None
         batches = self._leave_out(
             cursor, cursor.follow(batches, start_again), place["fetched"] if place else 0
         )
@@ -161,11 +162,11 @@ class DataOrder:
                     f"the dataset had {before} samples when this epoch began, and now has {now}"
                 )
             if is_held:
-                return replay.go_on(), place
-        if not (replay.is_left_to_holders(at.batch_index, is_resumed) if start else holders.are_tracked):
+                return replay.continue_in_place(), place
+        if not (replay.is_restored_by_holders(at.batch_index, is_resumed) if start else holders.are_tracked):
             return replay.skip_to(at.batch_index), place
-        self._may_be_spent = bool(place and place["is_spent"])
-        return iter(()) if self._may_be_spent else replay.go_on(), place
+        self._may_be_exhausted = bool(place and place["is_spent"])
+        return iter(()) if self._may_be_exhausted else replay.continue_in_place(), place
 
     def _begin(
         self, loader: Iterable[Any], at: Progress, holders: Holders, is_resumed: bool

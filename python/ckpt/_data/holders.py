@@ -127,7 +127,7 @@ class Holders:
         return not (has_workers and epoch > 0 and any(it.epoch for it in self._streams))
 
     def digest(self, only_untracked: bool = False) -> str | None:
-        """With `only_untracked`, it covers those that nothing else would bring to the right epoch."""
+        """Returns a digest of the states. `only_untracked` omits the tracked and those with set_epoch()."""
         chosen = self._unknown
         if only_untracked:
             chosen = [it for it in chosen if not hasattr(it, "set_epoch")]

@@ -106,7 +106,7 @@ def counters_of(loader: object) -> list[tuple[str, int]]:
 
 
 def stream_counters_of(loader: object) -> dict[str, int]:
-    """The same for its stream. That may count samples too, so only a rise by one means an epoch."""
+    """Like counters_of(), for the loader's stream. It may count samples, so only a rise by 1 is an epoch."""
     stream = getattr(loader, "dataset", None)
     if not isinstance(stream, IterableDataset) or hasattr(stream, "set_epoch") or has_state(stream):
         return {}
@@ -248,9 +248,8 @@ class SkippingSampler:
         self._skip: tuple[int, int] | None = (samples, batches)
         self._remaining: Iterator[Any] | None = None
         self.first: Any = None  # the indices of the first batch after the skipped samples
-        self.draws_while_iterating = (
-            False  # whether the sampler drew from a global generator after that batch
-        )
+        # Whether the sampler drew from a global generator after that batch.
+        self.draws_while_iterating = False
         self.on_first: Callable[[Any], None] | None = None  # It is called once, with `first`.
         self.is_paused = False  # While this is True the sampler yields nothing, so that workers start idle.
 

@@ -46,7 +46,7 @@ def _skipping(loader: Any, sampler: loaders.SkippingSampler, workers_were_up: bo
 def restart_workers(loader: Any, warn: Warn) -> None:
     """Starts persistent workers for an epoch in which those of an uninterrupted run would be up already."""
     if not loaders.can_skip_indices(loader):
-        warn("the stream's persistent workers start anew")
+        warn("the stream's persistent workers were restarted and have lost their state")
         loaders.start_persistent_workers(loader)
         return
     base = loaders.base_of(loader)
@@ -84,7 +84,7 @@ class Replay:
         self._warn = warn
         self._has_found_data = False
 
-    def is_left_to_holders(self, batch_index: int, is_resumed: bool) -> bool:
+    def is_restored_by_holders(self, batch_index: int, is_resumed: bool) -> bool:
         """Whether the loader's tracked parts are at the place already, so that nothing may be skipped."""
         holders, place = self._holders, self._place
         if not holders.are_tracked:
@@ -94,14 +94,16 @@ class Replay:
             return not holders.can_rewind(self._states)
         if place is None:  # Release 0.1.0 noted no place.
             if holders.need_observing and loaders.can_skip_indices(self._loader):
-                self._warn("the checkpoint does not say whether the sampler's state holds its place")
+                self._warn(
+                    "the checkpoint does not say whether the sampler's state includes its place in the epoch"
+                )
                 return False
             return is_in_step or not holders.can_rewind(None)
         if holders.can_rewind(self._states) or place["moves"] is False:
             # Indices are cheap to replay, and that also leaves a sampler that has run out as it was.
             return place["is_held"] and not (place["is_spent"] and loaders.can_skip_indices(self._loader))
         if place["fetched"] > batch_index or not is_in_step:
-            self._warn("the loader's state was saved ahead of the training, and some samples are left out")
+            self._warn("the loader had read ahead when its state was saved, and those samples are left out")
         return True
 
     @contextmanager
@@ -113,7 +115,7 @@ class Replay:
             yield
         loaders.set_states(self._generators, now)
 
-    def go_on(self) -> Iterator[Any]:
+    def continue_in_place(self) -> Iterator[Any]:
         """Starts a loader that knows its place. Starting it draws a seed, as it did at the epoch's start."""
         with self._at_the_start():
             return loaders.start(self._loader)
@@ -170,11 +172,13 @@ class Replay:
         elif not isinstance(loader, Sequence) and not loaders.has_indices(loaders.base_of(loader)):
             if self._place and self._place["digests"].get(0):
                 logger.info(
-                    "reading %d batches of this epoch again, to get to the place", batch_index - first
+                    "reading %d batches of this epoch again, to get back to where the checkpoint was saved",
+                    batch_index - first,
                 )
             else:
                 self._warn(
-                    "this loader has no tracked state and its batches can't be compared; it is read again"
+                    "this loader has no tracked state and is read again from the start of the epoch, with no "
+                    "way to check that it gives the same batches"
                 )
         if self._start["workers_were_up"] and loaders.has_persistent_workers(loader):
             loaders.start_persistent_workers(loader)

@@ -64,7 +64,7 @@ def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
     }
 
 
-class Glimpse:
+class HostStates:
     """The states of the host's global generators. Unlike capture(), it is cheap enough for every batch.
 
     `own` are further generators, such as a dataset's.
@@ -79,7 +79,7 @@ class Glimpse:
     def _numpy_key(self) -> list[Any]:
         return [it.tobytes() if isinstance(it, np.ndarray) else it for it in self._numpy["state"].values()]
 
-    def drawn_since(self, earlier: "Glimpse") -> set[str]:
+    def drawn_since(self, earlier: "HostStates") -> set[str]:
         """Returns the names of the global generators that have moved."""
         moved = {
             "python": self._python != earlier._python,

@@ -38,7 +38,7 @@ class Skip:
         move(self._at, self._end)
 
     def start_loader(self, at: Progress) -> None:
-        """Takes a jump back, because the trainer has a loader after all."""
+        """Undoes jump(), because the trainer has turned out to use a loader."""
         if self._start and place_of(at) == self._end and at.step <= self._last_step:
             move(at, self._start)
         self._at, self._start = at, None

@@ -29,13 +29,15 @@ def local_part(tensor: Any) -> torch.Tensor:
 def why_unstorable(tensor: Any) -> str | None:
     """Returns the reason why the DTensor can't be stored, or None if it can."""
     if any(it.is_partial() for it in tensor.placements):
-        return "a DTensor with a Partial placement holds terms of a sum; redistribute it first"
+        return "a DTensor with a Partial placement has not been reduced yet; redistribute it first"
     if tensor.device_mesh.get_coordinate() is None:
         return "a DTensor whose mesh leaves out this rank can't be stored"
     if _local_shape_and_offset(tensor.shape, tensor.device_mesh, tensor.placements)[0] != tuple(
         tensor._local_tensor.shape
     ):
-        return f"a DTensor placed as {tensor.placements} is not cut into boxes, and can't be stored"
+        return (
+            f"a DTensor placed as {tensor.placements} can't be stored: its shards are not contiguous blocks"
+        )
     return None
 
 

@@ -14,9 +14,7 @@ from .._types import Error, Tagged
 from . import arrays, classes, objects
 from .encode import FACTORIES, has_state_dict
 from .forms import exactly, plain
-from .nodes import METADATA, METADATA_KEY, MISSING, PACKED, fields_of, has_tag, nodes_in, unpacked
-from .nodes import child_of as child_of
-from .nodes import entries_of as entries_of
+from .nodes import METADATA, METADATA_KEY, MISSING, PACKED, child_of, fields_of, has_tag, nodes_in, unpacked
 from .scope import Scope, active_scope
 from .special import special_for
 
@@ -394,7 +392,7 @@ def _fields_if_any(take_apart: Callable[[Any], dict[str, Any]], live: Any) -> di
 
 class _NoTensors:
     def read_into(self, saved: _core.SavedTensor, target: _core.TensorView, /) -> None:
-        raise Error("unsupported", "the checkpoint holds a tensor where none can be")
+        raise Error("unsupported", "the checkpoint holds a tensor where only plain values are allowed")
 
     def wait(self) -> None:
         pass

@@ -38,7 +38,9 @@ _MANY_TENSORS = 256
 
 # LibTorch and the optimizer's adapter read these entries of an optimizer's state as they are in the tree.
 _OPTIMIZER_STRUCTURE = frozenset({"state", "param_groups", "params", "param_names"})
-_MOMENTS = frozenset(
+
+# In torch.optim, state tensors with these names have the shape of their parameter.
+PER_ELEMENT_STATE = frozenset(
     ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "sum"]
 )
 
@@ -242,7 +244,9 @@ class _Encoder:
     def _tensor(self, tensor: Any, depth: int, key: Any) -> Any:
         view = _DENSE_TENSORS[type(tensor)](tensor)
         # A new optimizer has no tensor that shows the strides of a matrix such as a basis from an SVD.
-        keeps_details = self._in_object or (self._in_optimizer and key not in _MOMENTS and tensor.ndim == 2)
+        keeps_details = self._in_object or (
+            self._in_optimizer and key not in PER_ELEMENT_STATE and tensor.ndim == 2
+        )
         return self._with_details(tensor, view, {}) if keeps_details else view
 
     def _with_details(self, tensor: Any, view: Any, fields: dict[str, Any]) -> Any:

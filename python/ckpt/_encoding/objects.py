@@ -99,7 +99,7 @@ def has_own_reducer(kind: type) -> bool:
 
 
 def is_importable(thing: Any) -> bool:
-    """Whether a function can be told by its name. A lambda or a closure can't."""
+    """Whether a function can be found by its name. A lambda or a closure can't."""
     try:
         module = sys.modules.get(module_name_of(thing) or "")
         names = [getattr(thing, it, None) or "" for it in ("__qualname__", "__name__")]

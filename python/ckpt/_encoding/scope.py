@@ -35,7 +35,7 @@ def _allowed(name: str) -> Any:
 
 @dataclass
 class Scope:
-    """The surroundings of one capture, restore or load.
+    """The context of one capture, restore or load.
 
     A name from a file is only ever compared with the names of classes and functions that the program has.
     """

@@ -21,9 +21,8 @@ class Special(NamedTuple):
     get: Callable[[Any], Any]
     make: Callable[[Any, Any], Any]
     set: Callable[[Any, Any], object] | None = None
-    check: Callable[[Any], Any] = (
-        plain  # It is given a state from a file, and returns it if its form is right.
-    )
+    # This is given a state from a file, and returns it if its form is right.
+    check: Callable[[Any], Any] = plain
 
 
 BIT_GENERATORS = {

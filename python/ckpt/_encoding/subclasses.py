@@ -14,7 +14,7 @@ from .objects import attributes_of, set_attributes
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """Whether this is a tensor subclass that keeps its values in inner tensors, and is no DTensor."""
+    """Whether this is a tensor subclass that keeps its values in inner tensors, and not a DTensor."""
     return (
         isinstance(tensor, torch.Tensor)
         and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -65,7 +65,7 @@ CONSTANTS: dict[str, Callable[[Any], Any]] = {
 
 
 def encode_constant(value: Any) -> Any:
-    """Encodes a value of PyTorch that is no tensor. Returns None for any other value."""
+    """Encodes a value of PyTorch that is not a tensor. Returns None for any other value."""
     if isinstance(value, torch.Size):
         return Tagged("torch.Size", tuple(value))
     if isinstance(value, torch.dtype):

@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from .. import _core
 from .._distributed import shards
 from .._encoding import tensors
-from .._encoding.decode import Decoder, entries_of
+from .._encoding.decode import Decoder
 from .._encoding.encode import encode
+from .._encoding.nodes import entries_of
 from .._types import Tagged
 from .overlap import FindChanged
 
@@ -23,7 +24,7 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
         yield value
     elif isinstance(value, Mapping | list | tuple | deque) and depth < 8:
         for item in value.values() if isinstance(value, Mapping) else value:
-            if type(item) is torch.Tensor:  # A generator for each of many thousand tensors would be felt.
+            if type(item) is torch.Tensor:  # Recursing for each of thousands of tensors would be slow.
                 yield item
             else:
                 yield from tensors_in(item, depth + 1)

@@ -16,7 +16,7 @@ from torch import nn
 from .._distributed import shards
 from .._encoding.tensors import VIEWER
 from .base import tensors_in
-from .outline import WhileUnchanged
+from .outline import ModuleCache
 
 _SAMPLE_SIZE = 64
 
@@ -76,14 +76,13 @@ class Boundary:
 
     def __init__(self) -> None:
         self._things: list[Any] = []
-        self._walks: list[WhileUnchanged[list[nn.Module]]] = []
+        self._walks: list[ModuleCache[list[nn.Module]]] = []
         self._weights: list[torch.Tensor] = []
         self._versions: list[int] = []
         self._samples: list[_Sample] = []
         self._buffers: list[_Sample] = []
-        self._bystanders: set[int] = (
-            set()
-        )  # the ids of the modules that no optimizer trains, and of their weights
+        # The ids of the modules that no optimizer trains, and of their weights.
+        self._untrained: set[int] = set()
         self._trained_samples: list[_Sample] = []
         # A weight whose gradient the last step has left in place, that gradient, and a sample of it.
         self._gradient: tuple[torch.Tensor, weakref.ref[Any], _Sample] | None = None
@@ -91,7 +90,7 @@ class Boundary:
     def watch(self, thing: Any) -> None:
         self._things.append(thing)
         if isinstance(thing, nn.Module):
-            self._walks.append(WhileUnchanged(thing, list))
+            self._walks.append(ModuleCache(thing, list))
         self._weights, self._versions = [], []
 
     def _modules(self) -> Iterator[nn.Module]:
@@ -108,7 +107,7 @@ class Boundary:
         unique = {id(it): it for it in found if it is not None}.values()
         return [it for it in unique if not nn.parameter.is_lazy(it) and not it.is_inference()]
 
-    def _find_bystanders(self) -> set[int]:
+    def _find_untrained(self) -> set[int]:
         """Finds the parts of a moving average or a teacher that is tracked beside the trained model."""
         optimizers = (it for it in self._things if isinstance(it, torch.optim.Optimizer))
         trained = {id(it) for one in optimizers for group in one.param_groups for it in group["params"]}
@@ -121,13 +120,13 @@ class Boundary:
     def mark_weights(self, is_saved: bool) -> None:
         """Marks the weights. This runs at every step, so it samples all of them only if they were saved."""
         if is_saved or not self._weights:
-            self._bystanders = self._find_bystanders()
+            self._untrained = self._find_untrained()
             # An unsaved step samples the first weight, so that must be a trained one.
-            self._weights = sorted(self._find_weights(), key=lambda it: id(it) in self._bystanders)
+            self._weights = sorted(self._find_weights(), key=lambda it: id(it) in self._untrained)
         self._versions = [it._version for it in self._weights]
         sampled = self._weights
         if not is_saved:
-            trained = (it for it in reversed(sampled) if it.requires_grad and id(it) not in self._bystanders)
+            trained = (it for it in reversed(sampled) if it.requires_grad and id(it) not in self._untrained)
             sampled = [*sampled[:1], *islice(trained, 1)]
         weights = [(it, _Sample(partial(_itself, it))) for it in sampled]
         buffers = [
@@ -136,9 +135,7 @@ class Boundary:
             for name in module._buffers.keys() - module._non_persistent_buffers_set
         ]
         self._samples, self._buffers = [it for _, it in weights], [it for _, it in buffers]
-        self._trained_samples = [
-            it for owner, it in (*weights, *buffers) if id(owner) not in self._bystanders
-        ]
+        self._trained_samples = [it for owner, it in (*weights, *buffers) if id(owner) not in self._untrained]
 
     def mark_gradients(self) -> None:
         last = next((it for it in reversed(self._weights) if it.is_leaf and it.grad is not None), None)

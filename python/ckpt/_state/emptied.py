@@ -1,6 +1,6 @@
 """Finds what Module.to_empty() has undone and no checkpoint restores: ties, and non-persistent buffers.
 
-to_empty() leaves no mark on a module, so uninitialized memory is told by its contents.
+to_empty() leaves no mark on a module, so uninitialized memory is recognized by its contents.
 """
 
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _is_garbage(values: torch.Tensor) -> bool:
-    """Whether the values hold what computed ones hardly do. Old addresses and sizes read as such numbers."""
+    """Whether the values look uninitialized. Leftover pointers and sizes read as tiny or huge numbers."""
     if values.dtype == torch.bool:
         return bool((values.view(torch.uint8) > 1).any())
     if values.is_complex():

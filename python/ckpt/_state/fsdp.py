@@ -14,8 +14,9 @@ from .. import _core
 from .._distributed import flat_shards
 from .._distributed.flat_shards import Span
 from .._encoding import tensors
-from .._encoding.decode import Decoder, entries_of
+from .._encoding.decode import Decoder
 from .._encoding.encode import encode
+from .._encoding.nodes import entries_of
 from .._types import Tagged
 from .base import State
 from .in_place import describe_saved

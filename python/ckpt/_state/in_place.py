@@ -17,6 +17,9 @@ CONTAINERS = (dict, list, set, deque)
 _BUILTIN_CONTAINERS = (*CONTAINERS, OrderedDict, Counter, defaultdict)
 
 
+IS_ON_META = "is on the meta device here; call to_empty() before resume()"
+
+
 def refill(container: Container, contents: Any) -> None:
     container.clear()
     if isinstance(container, dict):
@@ -77,7 +80,7 @@ class InPlaceReads:
             if isinstance(saved, _core.SavedTensor):
                 self.claim(saved, live)
         elif live.is_meta:
-            check.mismatch(key, "is on the meta device here; call to_empty() before resume()")
+            check.mismatch(key, IS_ON_META)
         elif not torch.nn.parameter.is_lazy(live) and not _can_copy(saved, live):
             here = tensors.describe(live) + (
                 f" ({name_of(type(live))})" if subclasses.is_wrapper(live) else ""

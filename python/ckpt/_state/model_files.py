@@ -17,7 +17,7 @@ from .._distributed.flat_shards import clean_name
 from .._types import Tagged
 from .base import State
 from .modules import unwrapped_name
-from .outline import WhileUnchanged
+from .outline import ModuleCache
 
 MODEL_FILES = "ckpt.pretrained"
 
@@ -131,7 +131,7 @@ class _Model:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._facts: WhileUnchanged[tuple[Any, dict[Any, dict[str, str]]]] = WhileUnchanged(
+        self._facts: ModuleCache[tuple[Any, dict[Any, dict[str, str]]]] = ModuleCache(
             model, lambda modules: (_first_adapter_layer(modules), {})
         )
 

@@ -18,8 +18,8 @@ from .._encoding.nodes import METADATA, METADATA_KEY, entries_of, fields_of, has
 from .._types import Error
 from .base import State, Undo
 from .emptied import EmptiedModule, untied_names
-from .in_place import InPlaceDecoder, InPlaceReads
-from .outline import WhileUnchanged
+from .in_place import IS_ON_META, InPlaceDecoder, InPlaceReads
+from .outline import ModuleCache
 from .overlap import FindChanged, SteadyTensors
 from .own_loading import OwnLoading, metadata_to_store
 
@@ -128,7 +128,7 @@ class ModuleState(State):
         self._reads = reads
         self._steady = SteadyTensors() if overlap else None
         self._unwrap = partial(unwrapped_name, module)
-        self._members = WhileUnchanged(module, partial(_Members, module))
+        self._members = ModuleCache(module, partial(_Members, module))
         self._keeps_vars = _takes_keep_vars(module)
         self._emptied: EmptiedModule | None = None
         self._warned: set[str] = set()
@@ -199,7 +199,7 @@ class ModuleState(State):
         entries = self._saved_entries(saved, keys)
         if not entries.keys() <= (entries_of(saved) or {}).keys():
             loader.warn(
-                "the saved names have a wrapper's 'module' or '_orig_mod' in them, which was left out"
+                "the saved names contain a wrapper's 'module' or '_orig_mod', and were matched without it"
             )
         entries = {name: it for name, it in entries.items() if loader.wanted(str(name))}
         wanted = {name: it for name, it in live.items() if loader.wanted(name)}
@@ -280,7 +280,7 @@ class ModuleState(State):
             if name not in live or not isinstance(entry, _core.SavedTensor):
                 continue
             if live[name].is_meta:
-                raise Error("mismatch", f"{name} is on the meta device here; call to_empty() before resume()")
+                raise Error("mismatch", f"{name} {IS_ON_META}")
             if own.decides(name) and entry.dtype != (dtype := tensors.dtype_name(live[name].dtype)):
                 cast.append(f"{name} is {entry.dtype} in the checkpoint, and was converted to {dtype}")
         emptied = self._emptied.warnings(untied_names(entries, live)) if self._emptied else []

@@ -11,8 +11,9 @@ import torch
 
 from .. import _core
 from .._encoding import tensors
-from .._encoding.decode import Decoder, Reader, entries_of
-from .._encoding.encode import encode
+from .._encoding.decode import Decoder, Reader
+from .._encoding.encode import PER_ELEMENT_STATE, encode
+from .._encoding.nodes import entries_of
 from .base import StateDictState, Undo, tensors_in
 from .in_place import describe_saved
 from .modules import ModuleState, match_names
@@ -36,10 +37,6 @@ _DISTINGUISHING_OPTIONS = frozenset(
         "ns_steps",
         "rho",
     ]
-)
-# In torch.optim, state tensors with these names have the shape of their parameter.
-_PER_ELEMENT_STATE = frozenset(
-    ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "sum"]
 )
 # The keys of a parameter group that list its parameters. All other keys are options.
 _PARAMETER_KEYS = ("params", "param_names")
@@ -213,7 +210,7 @@ class OptimizerState(StateDictState):
         # Optimizers from other libraries may keep low-rank or packed moments under the same names.
         if not type(self.owner).__module__.startswith("torch.optim") or torch.nn.parameter.is_lazy(parameter):
             return
-        for name in _PER_ELEMENT_STATE.intersection(saved):
+        for name in PER_ELEMENT_STATE.intersection(saved):
             if isinstance(saved[name], _core.SavedTensor) and saved[name].shape != tuple(parameter.shape):
                 there, here = describe_saved(saved[name]), tensors.describe(parameter)
                 check.mismatch(

@@ -30,7 +30,7 @@ _MOST_NAMED = 6
 
 
 def _plain(value: Any) -> Any:
-    """Returns the value as JSON would give it back. Raises TypeError if it is no small, plain value."""
+    """Returns the value as JSON would give it back. Raises TypeError unless it is small and plain."""
     if isinstance(value, torch.Tensor | np.generic) and np.prod(value.shape) == 1:
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -79,7 +79,7 @@ def _is_scheduler(thing: Any) -> bool:
 
 
 def _steps_of(scheduler: Any) -> int:
-    """A ChainedScheduler does not count, but each of its schedulers does."""
+    """Returns the scheduler's count of steps. A ChainedScheduler has none, but those inside it do."""
     return (
         int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else _steps_of(scheduler._schedulers[0])
     )
@@ -138,9 +138,8 @@ class _Part:
             group, new = self.thing.param_groups[int(index)], self.from_code[path]
             if key == "lr" and "initial_lr" in group:
                 _set(group, "initial_lr", new)
-            if (
-                key == "lr" and old and new is not None
-            ):  # The new rate keeps the decay that the old one has had.
+            # The new rate keeps the decay that the old one has had.
+            if key == "lr" and old and new is not None:
                 new *= float(group["lr"]) / old
             _set(group, key, new)
 
@@ -200,7 +199,7 @@ class DeclaredOptions:
             f"{name}.{path} is {old!r}, not {self._parts[name].from_code[path]!r}"
             for name, options in replaced.items()
             for path, old in options.items()
-            if not path.endswith("base_lrs")  # The optimizer's line says that.
+            if not path.endswith("base_lrs")  # These repeat the optimizer's learning rates.
         ]
         if len(lines) > _MOST_NAMED:
             lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED} more"]

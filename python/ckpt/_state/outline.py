@@ -9,7 +9,7 @@ from torch import nn
 _Facts = TypeVar("_Facts")
 
 
-class WhileUnchanged(Generic[_Facts]):
+class ModuleCache(Generic[_Facts]):
     """Caches what `derive` finds in a list of modules, until one of them gains, loses or replaces a member.
 
     PyTorch's walks take several times as long as this check, and training waits for them at each save.

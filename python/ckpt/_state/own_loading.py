@@ -58,7 +58,7 @@ def metadata_to_store(
 
 
 class OwnLoading:
-    """Tells who decides about each entry of a module's state. All names are those without wrappers."""
+    """Says which entries of a module's state go through its own loading code. Names have no wrappers."""
 
     def __init__(self, root: nn.Module, unwrap: Callable[[str], str]) -> None:
         self._unwrap = unwrap

@@ -1,4 +1,4 @@
-"""Does for every tracked part what the objects within its state need, whichever adapter it has."""
+"""Wraps each tracked part's adapter, and checks that the objects in its saved state can be rebuilt."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from .base import State, StateDictState
 
 
 @dataclass
-class Surroundings:
+class SharedByParts:
     """What the parts of one Manager know of each other."""
 
     states: Mapping[str, State]
@@ -30,16 +30,16 @@ def _dotted(path: Path) -> str:
 class Part:
     """Passes the core's calls on to an adapter, within the scope that its encoders and decoders need."""
 
-    def __init__(self, name: str, state: State, surroundings: Surroundings) -> None:
+    def __init__(self, name: str, state: State, shared: SharedByParts) -> None:
         self._name = name
         self._state = state
-        self._surroundings = surroundings
+        self._shared = shared
 
     def __getattr__(self, method: str) -> Any:
         return getattr(self._state, method)
 
     def _scope(self, **options: Any) -> Scope:
-        return Scope(self._name, self._surroundings.tracked, self._surroundings.held, **options)
+        return Scope(self._name, self._shared.tracked, self._shared.held, **options)
 
     def _restoring(self, saved: Any) -> Scope:
         surveys = self._surveys()
@@ -48,7 +48,7 @@ class Part:
     def _surveys(self) -> Iterator[None]:
         for state in (
             self._state,
-            *(it for it in self._surroundings.states.values() if it is not self._state),
+            *(it for it in self._shared.states.values() if it is not self._state),
         ):
             # A state that can't be captured before its first step holds no class yet.
             with self._scope().active(), contextlib.suppress(Exception):
@@ -60,7 +60,8 @@ class Part:
             return saved
         return {key: it for key, it in (entries_of(saved) or {}).items() if selection.wanted(str(key))}
 
-    # What an import could not rebuild stays inert data, as the trainer may never use it. An optimizer would.
+    # An imported object that can't be rebuilt stays a Tagged value, since the trainer may never use it. An
+    # optimizer does use all of its state, so there it is a mismatch.
     # A dense tensor of an unknown subclass becomes a plain one.
     def _may_stay_inert(self, node: Any) -> bool:
         is_optimizer = isinstance(self._state, StateDictState) and isinstance(

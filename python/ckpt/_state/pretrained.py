@@ -14,8 +14,10 @@ from torch import nn
 
 from .. import _core
 from .._distributed import shards
-from .._encoding.decode import Decoder, entries_of
+from .._encoding.decode import Decoder
+from .._encoding.nodes import entries_of
 from .._types import Error
+from .in_place import IS_ON_META
 from .modules import ModuleState, unwrapped_name
 
 _CONVERSIONS = "transformers.core_model_loading"
@@ -80,9 +82,9 @@ class PretrainedState(ModuleState):
         dtypes = {f"torch.{it.dtype}" for it in (entries_of(saved) or {}).values()}
         for name, value in live.items():
             if check.wanted(name) and value.is_meta:
-                check.mismatch(name, "is on the meta device here; call to_empty() before resume()")
+                check.mismatch(name, IS_ON_META)
             elif check.wanted(name) and str(value.dtype) not in dtypes:
-                check.mismatch(name, f"is {value.dtype} here, and nothing in the checkpoint is")
+                check.mismatch(name, f"is {value.dtype} here, and the checkpoint has no tensor of that dtype")
 
     def restore(self, saved: Any, loader: _core.Loader) -> None:
         live = self._weights_to_convert(saved)

@@ -15,8 +15,9 @@ from .. import _core
 from .._distributed import flat_shards
 from .._distributed.flat_shards import Span
 from .._encoding import tensors
-from .._encoding.decode import Decoder, entries_of
+from .._encoding.decode import Decoder
 from .._encoding.encode import encode
+from .._encoding.nodes import entries_of
 from .._types import Error, Tagged
 from .base import Undo, tensors_in
 from .fsdp import FsdpModuleState, boxes_in, capture_span, restore_span
@@ -69,7 +70,10 @@ class _WholeOptimizer:
             if not flat_shards.is_flattened(holder):
                 yield _Member(holder, holder)
             elif id(holder) not in spans:
-                raise Error("invalid_state", "its parameters are FSDP's; track the wrapped model too")
+                raise Error(
+                    "invalid_state",
+                    "the optimizer's parameters belong to FSDP; track the wrapped model too",
+                )
             for it in spans.get(id(holder), ()):
                 yield _Member(it.whole, holder, it, it.offset if it.original is None else 0)
 
@@ -177,7 +181,9 @@ def _capture_entry(name: str, member: _Member, value: Any) -> Any:
         return encode(value, name)
     if value.numel() != _holder_size(member, member.span) or not tensors.is_viewable(value):
         raise Error(
-            "unsupported", f"{name} has no plain number for each element, so FSDP's shards can't be joined"
+            "unsupported",
+            f"{name} is not a plain tensor with one number for each element of its parameter, so its FSDP1 "
+            "shards can't be joined; use fully_shard, or another optimizer",
         )
     return capture_span(name, member.span, value, member.offset)
 

@@ -1,4 +1,4 @@
-"""Makes the calls of the core that may save, and first tells it whether the trainer is between two steps."""
+"""Wraps each of the core's calls that may save, and first tells the core whether a step is half done."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from .._data.skips import place_of
 from .._types import Advice, Counts, Progress, logger
 from .boundary import Boundary
 
-Measures = tuple[float | None, dict[str, float]]
+LossAndMetrics = tuple[float | None, dict[str, float]]
 
 _PENDING = "the checkpoint was saved while gradients were being accumulated, and lacks them"
 _PENDING_IN_AFTER_STEP = f"{_PENDING} (call after_step only after the optimizer's step)"
@@ -26,8 +26,8 @@ _RECORDED_AGAIN = (
 )
 
 
-def _unless_it_fails(look: Callable[[], bool | None]) -> bool:
-    """No fault in looking at the weights may keep them from being saved."""
+def _false_on_error(look: Callable[[], bool | None]) -> bool:
+    """Runs a check of the weights. An error in it counts as False, because it must not prevent a save."""
     try:
         return bool(look())
     except Exception as error:
@@ -54,7 +54,7 @@ class Steps:
         self._steps_move_versions: bool | None = None
         self._has_recorded_early = False  # record() has come before this step's after_step()
         self._were_training: list[Any] = []
-        self._resumed_rng: rng.Glimpse | None = None  # set after a resume from a checkpoint of record()
+        self._resumed_rng: rng.HostStates | None = None  # set after a resume from a checkpoint of record()
         self._warning = ""
 
     def watch(self, thing: Any) -> None:
@@ -74,18 +74,18 @@ class Steps:
         notes = self._data.resumed_notes
         if notes.get("inexact") and at.rank == 0:
             self._data.warn_inexact(notes["inexact"])
-        self._resumed_rng = rng.Glimpse() if notes.get("recorded") else None
+        self._resumed_rng = rng.HostStates() if notes.get("recorded") else None
         self._step, self._has_recorded_early = None, False
         self._mark(at, is_saved=True)
 
     def _mark(self, at: Progress, is_saved: bool) -> None:
-        _unless_it_fails(lambda: self._boundary.mark_weights(is_saved))
+        _false_on_error(lambda: self._boundary.mark_weights(is_saved))
         if at.step != self._step:
             self._step, self._has_changed_in_step, self._is_swapped = at.step, False, False
-            _unless_it_fails(self._boundary.mark_gradients)
+            _false_on_error(self._boundary.mark_gradients)
 
     def _has_other_weights(self, at: Progress) -> bool:
-        has_changed = at.step == self._step and _unless_it_fails(self._boundary.have_weights_changed)
+        has_changed = at.step == self._step and _false_on_error(self._boundary.have_weights_changed)
         self._has_changed_in_step |= has_changed
         return has_changed
 
@@ -98,9 +98,9 @@ class Steps:
         boundary, count = self._boundary, self._data.count
         if at.step != self._step:
             return self._is_accelerate_accumulating()
-        if count.has_stepped_on_all_batches:  # Any gradients are those of an evaluation, such as an attack.
+        if count.has_stepped_on_all_batches:  # Any gradients then come from an evaluation.
             return False
-        has_gradients = _unless_it_fails(boundary.has_new_gradients) or bool(
+        has_gradients = _false_on_error(boundary.has_new_gradients) or bool(
             count.unstepped and boundary.may_hide_gradients()
         )
         if not has_gradients or (count.unstepped and at.step > 0):
@@ -119,7 +119,8 @@ class Steps:
         if boundary.have_versions_moved():
             self._steps_move_versions = True
             return False
-        # Comparing values waits for a GPU, so it ends once the counters have proved useful or useless.
+        # Comparing values waits for a GPU, so it is done only until it is known whether this optimizer's
+        # steps move the version counters.
         if not self._steps_move_versions and boundary.have_weights_changed():
             self._steps_move_versions = False
             return False
@@ -136,16 +137,16 @@ class Steps:
             self._data.notes, self._data.count.reported = {}, None
 
     def _note(self, at: Progress) -> None:
-        counts_of(at)  # This refuses anything that is no Progress.
+        counts_of(at)  # This raises if `at` is not a valid Progress.
         self._data.count.note(at)
 
     def _counts(self, at: Progress) -> Counts:
         return counts_of(self._data.position(at))
 
-    def after_step(self, at: Progress, measure: Callable[[], Measures]) -> tuple[Advice, bool]:
+    def after_step(self, at: Progress, measure: Callable[[], LossAndMetrics]) -> tuple[Advice, bool]:
         """Returns the advice, and whether a rewind is due."""
         self._note(at)
-        if self._is_accelerate_accumulating() and not _unless_it_fails(self._boundary.have_weights_changed):
+        if self._is_accelerate_accumulating() and not _false_on_error(self._boundary.have_weights_changed):
             return Advice(False, False, self._core.micro_batch_size()), False
         if self._warning and at.rank == 0:
             self._data.warn_inexact(self._warning)
@@ -153,7 +154,7 @@ class Steps:
         count = self._data.count
         position = count.reported = count.position_after_step(at)
         inexact = _UNTRAINED if count.has_untrained_batches and position is at else ""
-        if at.step != self._step and _unless_it_fails(self._has_skipped_the_optimizer):
+        if at.step != self._step and _false_on_error(self._has_skipped_the_optimizer):
             inexact = _PENDING_IN_AFTER_STEP
         was_swapped = self._has_recorded_early and self._has_other_weights(at)
         self._has_recorded_early = False
@@ -171,7 +172,7 @@ class Steps:
         with self._saving(self._is_mid_step(at), in_batches=in_batches):
             self._core.start_epoch(self._counts(at))
 
-    def save(self, at: Progress, major: bool, measures: Measures) -> None:
+    def save(self, at: Progress, major: bool, measures: LossAndMetrics) -> None:
         self._note(at)
         with self._saving(self._is_mid_step(at)):
             self._core.save(self._counts(at), major, measures)
@@ -183,16 +184,16 @@ class Steps:
             self._core.record(counts_of(at), metrics)
             return
         has_other_weights = self._has_other_weights(at) or (
-            at.step == self._step and _unless_it_fails(self._boundary.have_buffers_changed)
+            at.step == self._step and _false_on_error(self._boundary.have_buffers_changed)
         )
         if self._resumed_rng and at.step == self._step:
-            has_drawn = rng.Glimpse().drawn_since(self._resumed_rng)
+            has_drawn = rng.HostStates().drawn_since(self._resumed_rng)
             self._warning = _RECORDED_AGAIN.format(at.step) if has_drawn or has_other_weights else ""
         # In evaluation mode, a schedule-free optimizer's state tells how to get the training weights back.
         is_undone_by_train = any(False in _modes_of(it) for it in self._optimizers)
         # Before the first step, a change of the weights is their initialization.
         is_swapped = has_other_weights and not is_undone_by_train and at.step > 0
-        is_swapped = is_swapped and _unless_it_fails(self._boundary.has_trained_model_changed)
+        is_swapped = is_swapped and _false_on_error(self._boundary.has_trained_model_changed)
         if has_other_weights:
             self._is_swapped = is_swapped
         is_mid_step = is_swapped or self._is_mid_step(at)

@@ -16,7 +16,7 @@ from .in_place import CONTAINERS, InPlaceReads
 from .model_files import ModelFiles
 from .modules import ModuleState
 from .optimizers import OptimizerState
-from .parts import Part, Surroundings
+from .parts import Part, SharedByParts
 from .pretrained import PretrainedState, pretrained_model_in
 from .sharded_optimizers import ShardedOptimizerState, is_sharded_optimizer
 from .values import ArrayState, ContainerState, TensorState
@@ -33,7 +33,7 @@ class TrackedStates:
         self._modules: list[Any] = []
         self._model_files = ModelFiles()
         self._reads = InPlaceReads()
-        self._surroundings = Surroundings(self._states)
+        self._shared = SharedByParts(self._states)
 
     def state_of(self, name: str, thing: Any) -> State:
         if isinstance(thing, State):
@@ -64,11 +64,11 @@ class TrackedStates:
 
     def part(self, name: str, state: State) -> Part:
         """Returns the object whose methods the core calls for this state."""
-        return Part(name, state, self._surroundings)
+        return Part(name, state, self._shared)
 
     def add(self, name: str, state: State, thing: Any) -> None:
         self._states[name] = state
-        self._surroundings.tracked[name] = thing
+        self._shared.tracked[name] = thing
         self.has_optimizer |= isinstance(state, OptimizerState)
         self.has_scaler |= isinstance(thing, torch.GradScaler) and thing.is_enabled()
         if isinstance(state, ModuleState | FsdpModuleState):

@@ -52,7 +52,9 @@ class TensorBoardLogger:
                     when = datetime.fromisoformat(event["time"]).timestamp()
                     self._writer.add_scalar(name, float(value), event["step"], when)
         except Exception as error:  # A TensorBoard failure must not end the training run.
-            logger.warning("nothing more goes to TensorBoard: %s", error)
+            logger.warning(
+                "writing to TensorBoard failed, so it gets no more metrics from this start: %s", error
+            )
             self._writer = None
 
     def close(self) -> None:
