@@ -92,7 +92,7 @@ class FrameworkRun:
 
     def __init__(self, directory: PathLike, options: Mapping[str, Any]) -> None:
         options = dict(options)
-        if not options.keys() & {"every", "every_epochs", "every_seconds", "max_overhead"}:
+        if all(options.get(it) is None for it in ("every", "every_epochs", "every_seconds", "max_overhead")):
             options["every_epochs"] = 1
         self._directory = _core.directory_to_write(os.fsencode(directory))
         self._keeps_best = False

@@ -156,6 +156,11 @@ def test_a_run_cut_short_by_max_steps_can_be_extended_and_a_finished_one_stays(t
     assert steps_in(tmp_path) == [7, 15]
 
 
+def test_a_schedule_of_none_as_from_argparse_still_saves_each_epoch(tmp_path):
+    fit(tmp_path, saving={"every": None, "every_seconds": None})
+    assert steps_in(tmp_path) == [5, 10, 15]
+
+
 def test_retention_ranks_by_a_logged_metric_and_replaces_lightnings_own(tmp_path):
     saving = {"keep_last": 1, "keep_best": 1, "best_metric": "val_loss", "best_mode": "max"}
     module, trainer = fit(tmp_path / "all", saving={"every_epochs": 1}, default_root_dir=tmp_path)
