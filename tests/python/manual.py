@@ -8,7 +8,7 @@ import pytest
 from support import HERE
 
 ROOT = HERE.parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # A test can't run these: they need root, or take from minutes to an hour. Each is checked in another way.
 APT_GET = re.compile(r"apt-get install (.*)")

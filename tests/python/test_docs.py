@@ -106,6 +106,8 @@ def test_commands(folder, code, request):
 
 @pytest.mark.parametrize("code", snippets("console"))
 def test_a_terminal_session_prints_the_words_that_it_shows(folder, code):
+    if "runs/first" in code:
+        exec(next(it.values[0] for it in snippets("python") if '"runs/first"' in it.values[0]), {})
     shown = re.sub(r"(?m)^\$ .*", "", code)
     assert words_in(run_commands(commands_in(code))) == words_in(shown)
 
@@ -186,3 +188,14 @@ def test_python(tmp_path, monkeypatch, code, request):
         assert {it.status for it in ckpt.Store(run).verify()} == {"ok"}, run
     if "manager.batches(" in code and '"runs/gpt"' in code:
         assert ckpt.Store("runs/gpt").find("latest").samples == names["epochs"] * len(pairs)
+
+
+def test_troubleshooting_quotes_messages_that_the_source_has():
+    folders = ["formats", "libckpt", "ckpt_cli", "python", "cmake"]
+    files = [it for name in folders for it in (ROOT / name).rglob("*.*") if it.suffix != ".pyc"]
+    # A long message is written as several adjacent string literals.
+    source = re.sub(r'"\s+f?"', "", "".join(it.read_text() for it in files))
+    quotes = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert len(quotes) == len(set(quotes)) > 100
+    patterns = {it: ".{1,80}".join(map(re.escape, it.strip("… ").split("…"))) for it in quotes}
+    assert [quote for quote, pattern in patterns.items() if not re.search(pattern, source)] == []
