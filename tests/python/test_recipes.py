@@ -83,7 +83,7 @@ def test_the_old_loops_file_is_imported_and_trained_on(caplog):
     names["first_epoch"] = old["epoch"]
     expected = weights_of(run_recipe(OLD_LOOP, None, {}, names)["model"])
     train(LOOP, fuse=Fuse(25), seed=1)
-    assert any("no random state" in it for it in warnings_in(caplog))
+    assert ["no random state" in it for it in warnings_in(caplog)] == [True]
     caplog.clear()
     assert train(LOOP, seed=2) == expected
     assert steps_in("runs/gpt")[-1] == 5000 + 3 * 14

@@ -48,8 +48,8 @@ void prefer_resume_points(const Catalog& catalog, const Log& log, std::vector<st
     log.warn("passing over {}, which rank 0 saved alone, without the other ranks' state", newest);
   } else if (passed.entry.step != catalog.named(names.front())->entry.step) {
     log.warn(
-        "passing over {}, which was saved in the middle of a step; to resume from it anyway, pass "
-        "accept_unhealthy",
+        "passing over {}, which was saved in the middle of a step or with other weights swapped in; the run "
+        "repeats the steps since the checkpoint before it",
         newest);
   }
 }

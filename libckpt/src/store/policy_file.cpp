@@ -79,8 +79,11 @@ Retention merge_trainer_policy(const Context& context, const Settings& wanted,
                                     setting.name, shown(in_file), policy_name, shown(in_code)));
       continue;
     }
-    context.log.warn("{} was {} in {} and is now {}, to match the trainer's options", setting.name,
-                     shown(in_file), policy_name, shown(in_code));
+    // The first options that a run is given replace nothing, as after an import.
+    const bool is_first = !last_time || last_time->empty();
+    context.log.write(is_first ? LogLevel::info : LogLevel::warning,
+                      fmt::format("{} was {} in {} and is now {}, to match the trainer's options",
+                                  setting.name, shown(in_file), policy_name, shown(in_code)));
     merged.erase(std::string(setting.name));
     if (!in_code.empty()) merged.emplace(setting.name, in_code);
   }
