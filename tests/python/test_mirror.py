@@ -43,6 +43,7 @@ def test_a_wrong_setup_shows_in_one_line_when_the_manager_is_made(tmp_path, buck
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET + "-not")
     assert "check the credentials" in refusal(bucket.url)
     monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "rclone").write_text("A file that can't be run is passed over, as a shell does.")
     assert "apt install rclone" in refusal(bucket.url)
     assert not (tmp_path / "run").exists()
 

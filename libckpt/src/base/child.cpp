@@ -151,7 +151,8 @@ Path find_program(const std::string& name, const Variables& environment) {
   std::istringstream folders(path == environment.end() ? "/usr/local/bin:/usr/bin:/bin" : path->second);
   for (std::string folder; std::getline(folders, folder, ':');) {
     const auto status = try_status(real_file_system(), Path(folder) / name);
-    if (status && status->type == FileType::regular) return normalized(Path(".") / folder / name);
+    if (status && status->type == FileType::regular && status->is_executable)
+      return normalized(Path(".") / folder / name);
   }
   return {};
 }

@@ -42,6 +42,7 @@ struct FileStatus {
   Timestamp modified{};  // Our own checkpoints are dated by their manifests, not by this.
   std::uint64_t inode = 0;
   std::uint64_t device = 0;
+  bool is_executable = false;  // by anyone at all
 };
 
 // A new file that is written from front to back. If it is destroyed without close(), no error is reported.

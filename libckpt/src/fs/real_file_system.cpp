@@ -235,7 +235,8 @@ class RealFileSystem final : public FileSystem {
         Timestamp(std::chrono::seconds(std::clamp<std::int64_t>(status.st_mtim.tv_sec, 0, last_second)) +
                   std::chrono::microseconds(status.st_mtim.tv_nsec / 1000)),
         status.st_ino,
-        status.st_dev};
+        status.st_dev,
+        (status.st_mode & (S_IXUSR | S_IXGRP | S_IXOTH)) != 0};
   }
 
   std::uint64_t free_bytes(const Path& path) override {

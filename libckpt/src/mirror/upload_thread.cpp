@@ -86,7 +86,8 @@ UploadStatus UploadThread::try_once(std::int64_t sequence, bool is_awaited) {
   try {
     UploadStatus status{sequence, "", true};
     for (const auto& [id, cause] : uploader_.catch_up(is_awaited).unsendable)
-      status.problem = fmt::format("{} can't be sent to the mirror: {}", id, cause);
+      status.problem +=
+          fmt::format("{}{} can't be sent to the mirror: {}", status.problem.empty() ? "" : "; ", id, cause);
     return status;
   } catch (const Refusal& refusal) {
     return {sequence, refusal.what(), true, true};
