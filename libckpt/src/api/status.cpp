@@ -100,7 +100,7 @@ std::string why_nothing_is_listed(const Store& store) {
       example = pattern_for(named->series).value_or(example);
   }
   return fmt::format(
-      "nothing in {} is recognised as a checkpoint; if there are some, name them with --pattern, such as {}",
+      "nothing in {} is recognized as a checkpoint; if there are some, name them with --pattern, such as {}",
       directory.native(), "'" + example + "'");
 }
 

@@ -114,7 +114,7 @@ CheckpointInfo fork_native(const Backend& backend, const OpenCheckpoint& source,
     throw;
   }
   writer.commit(manifest);
-  if (!metadata.finite || !metadata.suspect.empty()) {
+  if (!is_finite_and_trusted(metadata)) {
     target.log.warn("{} is {}, so a resume from it needs accept_unhealthy", source.info.id,
                     metadata.finite ? "suspect" : "not finite");
   } else if (!is_resume_point(metadata)) {

@@ -16,6 +16,8 @@ inline constexpr std::string_view rewound_event = "rewound";
 inline constexpr std::string_view skipped_event = "skipped";
 inline constexpr std::string_view restart_event = "restarts to rewind";
 inline constexpr std::string_view rewind_failed_event = "rewind failed";
+inline constexpr std::string_view preempted_event = "preempted";
+inline constexpr std::string_view out_of_memory_event = "out of memory";
 // The detail of a `resumed` event that is part of a rewind, and so no restart.
 inline constexpr const char* within_trainer = "by the running trainer";
 

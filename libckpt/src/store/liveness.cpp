@@ -104,9 +104,9 @@ class LivenessJudge {
     if (is_logged(events, "run: stalled")) {
       how = "`ckpt run` has ended it for a hang";
     } else if (writer_.is_asked_to_stop ||
-               (writer_.pid_namespace.empty() && is_logged(events, "preempted"))) {
+               (writer_.pid_namespace.empty() && is_logged(events, preempted_event))) {
       return {RunState::stopped};
-    } else if (is_logged(events, "out of memory") || is_logged(events, "run: oom")) {
+    } else if (is_logged(events, out_of_memory_event) || is_logged(events, "run: oom")) {
       how = "it ran out of memory";
     }
     return {.state = RunState::crashed, .detail = std::move(how), .will_restart = awaits_restart(events)};

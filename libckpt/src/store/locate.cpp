@@ -55,7 +55,7 @@ Context locate(Context context) {
     fail(ErrorCode::not_found, "{} is neither a run's directory nor part of a checkpoint", given.native());
   if (!looks_like_store(context))
     fail(ErrorCode::not_found,
-         "{} is not a run's directory: it holds no checkpoints that are recognised; --pattern can name "
+         "{} is not a run's directory: it holds no checkpoints that are recognized; --pattern can name "
          "another tool's",
          given.native());
   return context;

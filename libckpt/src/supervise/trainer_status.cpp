@@ -17,8 +17,8 @@ std::vector<Alert> TrainerStatus::refresh() {
       const std::string name = text_in(event, "event"), detail = text_in(event, "detail"),
                         id = text_in(event, "id");
       if (name == "resumed") flags_ = {.has_rewound = flags_.has_rewound};
-      flags_.preempted |= name == "preempted";
-      flags_.out_of_memory |= name == "out of memory";
+      flags_.preempted |= name == preempted_event;
+      flags_.out_of_memory |= name == out_of_memory_event;
       // A resume from a mirror brings the whole log of the run back.
       if (parse_timestamp(text_in(event, "time")).value_or(since_) < since_) continue;
       flags_.wants_restart |= name == restart_event;

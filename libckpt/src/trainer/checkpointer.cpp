@@ -137,7 +137,7 @@ void Checkpointer::save_as_granted(const Proposal& granted, const std::string& d
   const std::string& cause = granted.alarm.empty() ? granted.stop : granted.alarm;
   const LeaderLog log(context, team);
   log.warn("{}; saving step {}", cause, position.at()->step);
-  log.event(granted.stop.empty() ? "alarm" : "preempted", cause);
+  log.event(granted.stop.empty() ? "alarm" : preempted_event, cause);
   save_urgently(due.empty() ? describe(Kind::emergency, cause) : describe(kind, due + "; " + cause));
   guard.note_saved(granted);
 }

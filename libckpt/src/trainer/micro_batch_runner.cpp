@@ -9,7 +9,7 @@ namespace ckpt::internal {
 
 void MicroBatchRunner::note_out_of_memory(const std::string& cause) const {
   life_cycle.note_failure();
-  note_event(context, "out of memory", "",
+  note_event(context, out_of_memory_event, "",
              team.is_alone() ? cause : fmt::format("rank {}: {}", team.rank(), cause));
   batch_sizer.note_out_of_memory();
 }
@@ -23,7 +23,7 @@ void MicroBatchRunner::give_up(const Progress& at, const std::string& cause,
   saver.release_staging();
   if (position.has_unsaved_step())
     checkpointer.save_urgently(checkpointer.describe(Kind::emergency, "out of memory"));
-  note_event(context, "out of memory", "", cause);
+  note_event(context, out_of_memory_event, "", cause);
   fail(ErrorCode::out_of_memory, "out of memory even with micro-batches of 1; {}. {}",
        at.step > 0 ? fmt::format("step {} is saved", at.step) : "no step had been finished", cause);
 }

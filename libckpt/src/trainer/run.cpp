@@ -70,7 +70,7 @@ Run::~Run() {
     // The event keeps `ckpt run` from taking the signal's exit status for a crash.
     if (const std::string cause = guard_.unanswered_signal(); !cause.empty()) {
       context_.log.warn("{}, which came after the last step", cause);
-      note_event(context_, "preempted", "", cause);
+      note_event(context_, preempted_event, "", cause);
       note_stop(true);
     }
     wait_for_mirror(Mirroring::Wait::end);
