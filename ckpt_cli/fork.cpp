@@ -2,6 +2,7 @@
 #include <string>
 #include <vector>
 
+#include "api/reference.hpp"
 #include "command.hpp"
 #include "json.hpp"
 #include "output.hpp"
@@ -30,8 +31,8 @@ class ForkCommand final : public Command {
       internal::fail(ErrorCode::invalid_argument, "give DIR, an optional REF, and the new directory");
     // With NEW left out by mistake, the REF would become the name of a new run.
     const std::string& target = words_.back();
-    if (words_.size() == 1 && (target == "latest" || target == "best" ||
-                               target.find_first_not_of("0123456789") == std::string::npos))
+    if (words_.size() == 1 &&
+        (internal::Reference(target).is_keyword_or_step() || internal::step_in_name(target)))
       internal::fail(ErrorCode::invalid_argument,
                      "give the new run's directory last; if that is '{0}', write ./{0}", target);
     const CheckpointInfo info = run_.store().fork(words_.size() == 2 ? words_[0] : "latest", target);

@@ -123,6 +123,8 @@ def test_refusals_change_nothing(tmp_path, monkeypatch):
         (["."], "another tool's checkpoints", 1),
         (["b/step-00000001/x"], "outside of it", 2),
         (["best"], "write ./best", 2),
+        (["Latest"], "write ./Latest", 2),
+        (["step-00000001"], "write ./step-00000001", 2),
         ([7, "c"], "no checkpoint at step 7", 1),
     ]:
         assert message in run_ckpt("fork", "a", *arguments, expect=code).stderr

@@ -20,6 +20,10 @@ std::optional<std::int64_t> Reference::step() const {
   return parse_count(digits);
 }
 
+bool Reference::is_keyword_or_step() const {
+  return is_latest() || is_best() || name_.find_first_not_of("0123456789") == std::string::npos;
+}
+
 std::vector<std::size_t> Reference::select(std::span<const Candidate> line, const Retention& policy) const {
   std::vector<std::size_t> positions;
   if (is_latest()) {

@@ -28,6 +28,9 @@ class Reference {
   // "100", "000100" and "step-00000100" all give 100.
   std::optional<std::int64_t> step() const;
 
+  // Returns whether it is "latest", "best" or a number, and so is unlikely to be meant as a path.
+  bool is_keyword_or_step() const;
+
   // Returns the positions that a keyword or a step selects from one live line, which is given oldest first.
   // Only a step can select more than one.
   std::vector<std::size_t> select(std::span<const Candidate> line, const Retention& policy) const;
