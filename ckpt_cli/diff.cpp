@@ -4,7 +4,9 @@
 #include <utility>
 #include <vector>
 
+#include "api/diff.hpp"
 #include "api/files.hpp"
+#include "api/reference.hpp"
 #include "api/text.hpp"
 #include "command.hpp"
 #include "json.hpp"
@@ -24,9 +26,7 @@ struct Compared {
 std::vector<Compared> sides_in(const std::vector<std::string>& words) {
   std::vector<Compared> sides;
   for (const std::string& word : words) {
-    const std::string lower = internal::lowercase(word);
-    const bool is_ref_word =
-        lower == "latest" || lower == "best" || word.find_first_not_of("0123456789") == std::string::npos;
+    const bool is_ref_word = internal::Reference(word).is_keyword_or_step();
     const bool is_path = word.find('/') != std::string::npos || (!is_ref_word && internal::path_exists(word));
     if (is_path || sides.empty() || internal::is_file(sides.back().path)) {
       sides.push_back({word});
@@ -67,8 +67,7 @@ class DiffCommand final : public Command {
     const Checkpoint second = Store(sides[1].path).open(sides[1].ref.value_or("latest"));
     ProgressBar bar("comparing");
     options_.progress = bar.report();
-    options_.skip_rng = !rng_;
-    const std::vector<Difference> differences = diff(first, second, options_);
+    const std::vector<Difference> differences = internal::diff_states(first, second, options_, !rng_);
     bar.erase();
     if (json_) {
       print_as_json(first, second, differences);

@@ -1,9 +1,9 @@
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "api/export.hpp"
 #include "api/files.hpp"
 #include "api/text.hpp"
 #include "command.hpp"
@@ -13,19 +13,6 @@
 
 namespace ckpt::cli {
 namespace {
-
-DType parse_dtype(const std::string& text) {
-  const std::map<std::string, DType> short_names{
-      {"bf16", DType::bfloat16}, {"f16", DType::float16}, {"fp16", DType::float16},
-      {"half", DType::float16},  {"f32", DType::float32}, {"fp32", DType::float32},
-      {"float", DType::float32}, {"f64", DType::float64}, {"fp64", DType::float64}};
-  std::string name = internal::lowercase(internal::trim(text));
-  if (name.starts_with("torch.")) name.erase(0, 6);
-  const auto dtype = short_names.contains(name) ? short_names.at(name) : dtype_named(name);
-  if (!dtype)
-    internal::fail(ErrorCode::invalid_argument, "'{}' is not one of bf16, fp16, fp32 and fp64", text);
-  return *dtype;
-}
 
 class ExportCommand final : public Command {
  public:
@@ -37,7 +24,7 @@ class ExportCommand final : public Command {
                      "or NAME/ for a folder that Hugging Face's from_pretrained opens");
     arguments.only(options_.only);
     arguments.option("--dtype", "TYPE", "Convert floating-point tensors to bf16, fp16, fp32 or fp64",
-                     [this](const std::string& text) { options_.dtype = parse_dtype(text); });
+                     [this](const std::string& text) { options_.dtype = internal::parse_dtype(text); });
     arguments.option(
         "--max-shard-size", "SIZE",
         "When writing a folder, split the weights into files of at most this size (default: 5GB)",

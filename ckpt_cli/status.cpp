@@ -139,7 +139,7 @@ class StatusCommand final : public Command {
 
  private:
   std::vector<std::string> roots_;
-  std::chrono::seconds stall_timeout_ = RunSummary::usual_stall_timeout;
+  std::chrono::seconds stall_timeout_ = internal::default_stall_timeout;
   bool check_ = false;
   bool prometheus_ = false;
   bool json_ = false;

@@ -283,7 +283,7 @@ class Store:
             only: The parts to export, such as `"model"`. Each may also be a dotted path such as
                 `"model.head"`, or a pattern such as `"*.lora_*"`. By default a file gets all parts, and a
                 folder gets the model.
-            dtype: The type to cast floating-point tensors to, such as `torch.bfloat16` or `"bfloat16"`. By
+            dtype: The type to cast floating-point tensors to, such as `torch.bfloat16` or `"bf16"`. By
                 default they keep theirs.
             force: If True, replace a file or a model that is already at `path`.
             max_shard_bytes: The size at which a folder's weights are split into several files, in bytes or as
@@ -297,12 +297,9 @@ class Store:
                 `not_found` if a name in `only` matches nothing, and `unsupported` if the format can't hold a
                 tensor.
         """
-        target = os.fsencode(path)
-        if Path(path).suffix.lower() not in (".pt", ".pth", ".bin", ".ckpt", ".safetensors"):
-            target += b"/"  # A pathlib.Path drops the slash that marks a folder.
         if isinstance(max_shard_bytes, str):
             max_shard_bytes = _core.parse_size(max_shard_bytes)
-        name = None if dtype is None else str(dtype).removeprefix("torch.")
+        target, name = os.fsencode(path), None if dtype is None else str(dtype)
         return self._core.export(str(ref), target, names_of(only), name, bool(force), max_shard_bytes)
 
     def verify(self, ref: Ref | None = None) -> builtins.list[CheckpointInfo]:

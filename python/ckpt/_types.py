@@ -191,8 +191,6 @@ class CheckpointInfo:
         finite: True if its tensors have no NaN and its loss is finite.
         suspect: Why its values may be wrong, such as a GPU memory error. It is None if they are trusted.
         mirrored: True if the run's mirror held it when this directory last heard from there.
-        best: True if it is the checkpoint that `"best"` names. Only `Store.list()` sets this, and not if some
-            of the run's checkpoints are only in its mirror.
     """
 
     id: str
@@ -221,7 +219,6 @@ class CheckpointInfo:
     finite: bool | None = None
     suspect: str | None = None
     mirrored: bool = False
-    best: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/events.hpp"
+#include "api/export.hpp"
 #include "api/follow.hpp"
 #include "api/json.hpp"
 #include "api/settings.hpp"
@@ -102,14 +103,14 @@ std::uint64_t export_ref(StoreHandle& self, const std::string& ref, const nb::by
                          std::vector<std::string> only, const std::optional<std::string>& dtype, bool force,
                          std::optional<std::uint64_t> max_shard_bytes) {
   const ExportOptions options{.only = std::move(only),
-                              .dtype = dtype ? dtype_named(*dtype) : std::nullopt,
+                              .dtype = dtype ? std::optional(internal::parse_dtype(*dtype)) : std::nullopt,
                               .force = force,
                               .log = self.log_buffer.logger(),
                               .max_shard_bytes = max_shard_bytes};
-  if (dtype && !options.dtype) throw Error(ErrorCode::invalid_argument, "there is no dtype '" + *dtype + "'");
-  return self.call([&, target = to_path(path)](Store& store) {
-    return export_checkpoint(store.open(ref), target, options);
-  });
+  std::filesystem::path target = to_path(path);
+  // A pathlib.Path drops the slash that marks a folder.
+  if (!internal::names_export_file(target)) target /= "";
+  return self.call([&](Store& store) { return export_checkpoint(store.open(ref), target, options); });
 }
 
 void bind_follower(nb::module_& module) {
@@ -188,7 +189,7 @@ nb::object to_python(const CheckpointInfo& info) {
       "status"_a = name_of(info.status), "problem"_a = optional_str(info.problem),
       "parent"_a = optional_str(info.parent), "bytes"_a = info.bytes, "shared_bytes"_a = info.shared_bytes,
       "tensor_bytes"_a = info.tensor_bytes, "live"_a = info.live, "pinned"_a = info.pinned,
-      "copied_in"_a = info.copied_in, "mirrored"_a = info.mirrored, "best"_a = info.best, **fields);
+      "copied_in"_a = info.copied_in, "mirrored"_a = info.mirrored, **fields);
 }
 
 void bind_store(nb::module_& module) {

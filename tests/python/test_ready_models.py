@@ -84,6 +84,8 @@ def test_the_best_checkpoint_opens_in_shards(tmp_path, caplog, kind, settings):
     assert "--force" in run_ckpt("export", tmp_path / "run", "-o", tmp_path / "ready", expect=1).stderr
     (tmp_path / "ready/tokenizer.json").write_text("{}")
     ckpt.Store(tmp_path / "run").export("latest", tmp_path / "ready", dtype=torch.bfloat16, force=True)
+    ckpt.Store(tmp_path / "run").export("latest", tmp_path / "short", dtype="bf16")
+    assert run_ckpt("diff", tmp_path / "ready", tmp_path / "short").returncode == 0
     assert opened(tmp_path / "ready").dtype == torch.bfloat16
     assert sorted(it.name for it in (tmp_path / "ready").iterdir()) == [
         "config.json",

@@ -218,7 +218,7 @@ def test_the_manual_s_cron_line_writes_what_prometheus_parses(tmp_path):
 def test_list_shows_the_ranking_metric_and_marks_the_best(run):
     for step, score in enumerate([0.5, 0.9, 0.7]):
         ckpt.save(run, {"w": torch.ones(1)}, step=step, loss=step, metrics={"top1": score})
-    assert [it.best for it in ckpt.Store(run).list()] == [True, False, False]
+    assert [it["best"] for it in ckpt_json("list", run)] == [True, False, False]
     run_ckpt("policy", run, "--best-metric", "top1", "--best-mode", "max")
     heading, _, best, *_ = run_ckpt("list", run).stdout.splitlines()
     assert "top1" in heading and "0.90000" in best and best.endswith("ok, best")

@@ -41,8 +41,8 @@ CheckpointInfo import_checkpoint(const Checkpoint& source, const std::filesystem
                                  const ImportOptions& options = {});
 
 struct ExportOptions {
-  std::vector<std::string>
-      only{};                    // parts to export, or paths within them such as "model.head" or "*.lora_*"
+  // The parts to export, or paths within them such as "model.head" or "*.lora_*".
+  std::vector<std::string> only{};
   std::optional<DType> dtype{};  // the type that tensors of 16- to 64-bit floats are cast to
   bool force = false;            // replace the file if it exists
   Logger log{};
@@ -73,7 +73,6 @@ struct Difference {
 struct DiffOptions {
   std::vector<std::string> only{};
   ProgressReport progress{};
-  bool skip_rng = false;  // leave out the states of random generators, unless `only` names one
 };
 
 // Returns every tensor and value that is not the same, bit for bit, in the two states. They are named as an

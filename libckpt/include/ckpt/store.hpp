@@ -155,8 +155,6 @@ std::string_view name_of(RunState state);
 
 // How a run is doing. This is one row of `ckpt status`.
 struct RunSummary {
-  static constexpr std::chrono::minutes usual_stall_timeout{30};
-
   std::filesystem::path path{};
   RunState state = RunState::stopped;
   std::string detail{};  // why it is in that state, if there is more to say
@@ -210,8 +208,8 @@ class Store {
   RunStatus status() const;
 
   // Says how the run is doing, without a lock and without contacting its mirror. A trainer has stalled if its
-  // heartbeat has shown no progress for `stall_timeout`.
-  RunSummary summary(std::chrono::seconds stall_timeout = RunSummary::usual_stall_timeout) const;
+  // heartbeat has shown no progress for `stall_timeout`, by default 30 minutes.
+  RunSummary summary(std::optional<std::chrono::seconds> stall_timeout = {}) const;
 
   // Returns the runs at or below `root`, sorted. A folder that can't be read causes a warning.
   static std::vector<std::filesystem::path> find_runs(const std::filesystem::path& root, Logger log = {});

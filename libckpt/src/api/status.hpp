@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ckpt/store.hpp"
+#include "store/liveness.hpp"
 
 namespace ckpt::internal {
 

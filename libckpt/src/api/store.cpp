@@ -57,9 +57,9 @@ CheckpointInfo Store::find(std::string_view ref) const { return backend_->find(r
 Checkpoint Store::open(std::string_view ref) const { return backend_->open(ref); }
 RunStatus Store::status() const { return backend_->status(); }
 
-RunSummary Store::summary(std::chrono::seconds stall_timeout) const {
+RunSummary Store::summary(std::optional<std::chrono::seconds> stall_timeout) const {
   refuse_single(backend_->context, "a summary is of");
-  return backend_->finished_survey(stall_timeout).summary;
+  return backend_->finished_survey(stall_timeout.value_or(default_stall_timeout)).summary;
 }
 
 std::vector<std::filesystem::path> Store::find_runs(const std::filesystem::path& root, Logger log) {

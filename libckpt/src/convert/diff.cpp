@@ -1,3 +1,5 @@
+#include "convert/diff.hpp"
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -9,7 +11,6 @@
 #include <utility>
 #include <vector>
 
-#include "ckpt/convert.hpp"
 #include "convert/parts.hpp"
 #include "convert/progress.hpp"
 #include "formats/fail.hpp"
@@ -71,7 +72,8 @@ Value without_generators(const Value& value) {
 
 // One of the two checkpoints that are compared, with its leaves by path.
 struct Side {
-  Side(const Checkpoint& checkpoint, const DiffOptions& options) : contents(Contents::of(checkpoint)) {
+  Side(const Checkpoint& checkpoint, const DiffOptions& options, bool skip_rng)
+      : contents(Contents::of(checkpoint)) {
     const Map selected = select_parts(usual_layout(contents).state, options.only, contents.info.id);
     std::set<std::string> ignored;
     for (const auto& [key, part] : selected) {
@@ -79,7 +81,7 @@ struct Side {
       const bool is_asked_for = std::ranges::any_of(options.only, [&](const std::string& it) {
         return names_generator(it) || (is_rng && it.starts_with(to_string(key)));
       });
-      const bool skips_rng = options.skip_rng && !is_asked_for;
+      const bool skips_rng = skip_rng && !is_asked_for;
       if (is_kept_for_export(part) || (skips_rng && is_rng)) continue;
       for_each_leaf(with_plain_types(skips_rng ? without_generators(part) : part, ignored), to_string(key),
                     [&](const std::string& path, const Value& leaf) {
@@ -147,7 +149,12 @@ bool compare_tensors(Side& first, const SavedTensor& a, Side& second, const Save
 }  // namespace
 
 std::vector<Difference> diff(const Checkpoint& first, const Checkpoint& second, const DiffOptions& options) {
-  Side a(first, options), b(second, options);
+  return diff_states(first, second, options, false);
+}
+
+std::vector<Difference> internal::diff_states(const Checkpoint& first, const Checkpoint& second,
+                                              const DiffOptions& options, bool skip_rng) {
+  Side a(first, options, skip_rng), b(second, options, skip_rng);
   std::uint64_t total = 0;
   for (const auto& [name, leaf] : a.leaves) total += b.leaves.contains(name) ? tensor_bytes_in(leaf) : 0;
   const Tick tick =

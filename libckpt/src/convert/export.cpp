@@ -1,3 +1,5 @@
+#include "convert/export.hpp"
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -138,30 +140,47 @@ std::uint64_t export_file(ExportSource& source, const Path& target, bool is_safe
   return size;
 }
 
+constexpr std::array<std::string_view, 5> export_extensions{".pt", ".pth", ".bin", ".ckpt", ".safetensors"};
+
 }  // namespace
+
+bool internal::names_export_file(const std::filesystem::path& path) {
+  return std::ranges::count(export_extensions, lowercase(path.extension().native())) > 0;
+}
+
+DType internal::parse_dtype(std::string_view text) {
+  const std::map<std::string, DType> short_names{
+      {"bf16", DType::bfloat16}, {"f16", DType::float16}, {"fp16", DType::float16},
+      {"half", DType::float16},  {"f32", DType::float32}, {"fp32", DType::float32},
+      {"float", DType::float32}, {"f64", DType::float64}, {"fp64", DType::float64}};
+  std::string name = lowercase(trim(text));
+  if (name.starts_with("torch.")) name.erase(0, 6);
+  const auto dtype = short_names.contains(name) ? short_names.at(name) : dtype_named(name);
+  if (!dtype) fail(ErrorCode::invalid_argument, "'{}' is not one of bf16, fp16, fp32 and fp64", text);
+  return *dtype;
+}
 
 std::uint64_t export_checkpoint(const Checkpoint& source, const std::filesystem::path& file,
                                 const ExportOptions& options) {
-  constexpr std::array<std::string_view, 5> extensions{".pt", ".pth", ".bin", ".ckpt", ".safetensors"};
   const std::string extension = lowercase(file.extension().native());
   FileSystem& fs = real_file_system();
   const Path target = normalized(file);
   const std::optional<FileStatus> status = fs.status(target);
-  const bool is_file = std::ranges::count(extensions, extension) > 0;
+  const bool is_file = names_export_file(file);
   const bool is_folder =
       !is_file && !file.empty() && (status ? status->type == FileType::directory : !file.has_filename());
   if (!is_file && !is_folder)
     fail(ErrorCode::invalid_argument, "{} must end in one of {}, or in / for a folder", file.native(),
-         fmt::join(extensions, ", "));
+         fmt::join(export_extensions, ", "));
   if (is_file) check_file_target(fs, target, options.force);
   if (is_folder &&
       (is_ours(fs, target) || layout_of_entry(fs, target) || is_same_file(fs, target, source.info().path)))
     fail(ErrorCode::invalid_argument, "{} is a run or a checkpoint; export the model to a folder of its own",
          target.native());
   ExportSource exported(source, options);
-  const std::uint64_t size =
-      is_folder ? export_model_folder(exported, target, options)
-                : export_file(exported, target, extension == extensions.back(), options.force);
+  const std::uint64_t size = is_folder
+                                 ? export_model_folder(exported, target, options)
+                                 : export_file(exported, target, extension == ".safetensors", options.force);
   exported.warn_of_overflow();
   return size;
 }

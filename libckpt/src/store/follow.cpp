@@ -45,7 +45,7 @@ Follower::Seen Follower::seen_as(const CheckpointInfo& info) {
 }
 
 bool Follower::is_trainer_gone() {
-  const Liveness trainer = backend_->liveness(RunSummary::usual_stall_timeout);
+  const Liveness trainer = backend_->liveness(default_stall_timeout);
   const bool has_not_begun = !trainer.has_trainer && seen_.empty() && backend_->list(false).empty();
   if (auto foreign = has_not_begun ? reopen_() : nullptr) {
     backend_ = std::move(foreign);

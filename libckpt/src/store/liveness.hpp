@@ -24,6 +24,8 @@ struct Liveness {
   bool is_alive() const { return state == RunState::running || state == RunState::stalled; }
 };
 
+inline constexpr std::chrono::seconds default_stall_timeout = std::chrono::minutes(30);
+
 void check_stall_timeout(std::chrono::seconds timeout);
 
 // A mirror has no heartbeat, so its caller says in `heard` when the mirror last changed.
