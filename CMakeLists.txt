@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-project(ckpt VERSION 0.1.0 LANGUAGES CXX)
+# cmake/dependencies.cmake enables C++, so that it can report a missing compiler with the missing libraries.
+project(ckpt VERSION 0.2.0 LANGUAGES NONE)
 
 option(CKPT_TORCH "Build the LibTorch adapter, ckpt::torch" ON)
 option(CKPT_PYTHON "Build the Python package" OFF)
@@ -9,9 +10,12 @@ option(CKPT_INSTALL "Add the rules for cmake --install and CPack" ${PROJECT_IS_T
 option(CKPT_FUZZ "Build the fuzzers; needs Clang" OFF)
 option(CKPT_WERROR "Treat warnings as errors" OFF)
 set(CKPT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+option(CKPT_SELF_CONTAINED "Link for other machines; only for tools/release/build" OFF)
+mark_as_advanced(CKPT_SELF_CONTAINED)
 
-include(cmake/targets.cmake)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
 
 add_subdirectory(formats)
 add_subdirectory(libckpt)

@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 add_library(ckpt_shared SHARED $<TARGET_OBJECTS:ckpt_core> $<TARGET_OBJECTS:ckpt_formats>)
 target_compile_features(ckpt_shared PUBLIC cxx_std_20)
 target_link_libraries(ckpt_shared PRIVATE
-  Boost::filesystem fmt::fmt Threads::Threads ZLIB::ZLIB ${ZSTD_LIBRARY} ${CMAKE_DL_LIBS})
+  Boost::filesystem ${ckpt_fmt} Threads::Threads ZLIB::ZLIB ${ZSTD_LIBRARY} ${CMAKE_DL_LIBS})
 # LibTorch brings its own fmt and JSON, which must not stand in for ours.
 target_link_options(ckpt_shared PRIVATE LINKER:-Bsymbolic-functions)
 
@@ -33,6 +33,9 @@ install(DIRECTORY formats/include/ libckpt/include/ libckpt/torch/include/ TYPE 
 install(DIRECTORY libckpt/torch/src/ DESTINATION ${CMAKE_INSTALL_DATADIR}/ckpt/torch)
 install(DIRECTORY docs TYPE DOC)
 install(FILES LICENSE README.md TYPE DOC)
+if(CKPT_SELF_CONTAINED)
+  install(DIRECTORY ${CKPT_BUNDLED_LICENSES}/ DESTINATION ${CMAKE_INSTALL_DOCDIR}/licenses)
+endif()
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/ckpt)
 set(ADAPTER_DIR ${CMAKE_INSTALL_DATADIR}/ckpt/torch)

@@ -1,4 +1,3 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -23,8 +22,7 @@ target_link_libraries(ckpt_python PRIVATE ckpt::ckpt ckpt_internals)
 target_link_options(ckpt_python PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)
-  install(TARGETS ckpt_python LIBRARY DESTINATION ckpt)
-  install(TARGETS ckpt RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  include(${PROJECT_SOURCE_DIR}/cmake/wheel.cmake)
 else()
   # With links to the sources beside the extension, this folder can go on PYTHONPATH.
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ckpt/*.py)
