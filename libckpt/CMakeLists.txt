@@ -15,6 +15,13 @@ target_link_libraries(ckpt_core
   PUBLIC ckpt_formats
   PRIVATE ckpt_internals Boost::filesystem Threads::Threads ${CMAKE_DL_LIBS})
 
+# Most folders would spend seconds on these same headers. ccache and clang-tidy can't use GCC's precompiled ones.
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER MATCHES ccache AND NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  target_precompile_headers(ckpt_core PRIVATE
+    <algorithm> <chrono> <condition_variable> <filesystem> <functional> <future> <map> <ranges> <set> <thread>
+    <variant> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
+endif()
+
 if(CKPT_TORCH)
   add_subdirectory(torch)
 endif()
