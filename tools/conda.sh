@@ -19,8 +19,22 @@ create_environment() {
   elif command -v mamba >/dev/null; then
     mamba env create --yes --quiet --prefix "$2" --file "$1"
   elif command -v conda >/dev/null; then
-    conda env create --quiet --prefix "$2" --file "$1"
+    # Given the file, conda 26.7 takes "nodefaults" for the name of a channel.
+    local packages
+    mapfile -t packages < <(sed -n '/^dependencies:/,$s/^  - //p' "$1")
+    conda create --yes --quiet --prefix "$2" --override-channels --channel conda-forge "${packages[@]}"
   else
     create_with_rattler "$1" "$2"
   fi
+}
+
+# ensure_environment FILE PREFIX [COMMAND...] creates the environment and then runs COMMAND, unless both were
+# done for this FILE. The stamp holds the location too, since an environment does not survive a move.
+ensure_environment() {
+  local stamp
+  stamp="$2 $(cksum <"$1")"
+  [[ $(cat "$2/.stamp" 2>/dev/null) != "$stamp" ]] || return 0
+  create_environment "$1" "$2" >&2
+  "${@:3}"
+  echo "$stamp" >"$2/.stamp"
 }

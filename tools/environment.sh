@@ -3,13 +3,8 @@
 prefix=$root/.dev/env
 source "$root/tools/conda.sh"
 
-# The stamp holds the location too, since neither an environment nor a build survives a move.
-stamp="$prefix $(cksum <"$root/environment.yml")"
-if [[ $(cat "$prefix/.stamp" 2>/dev/null) != "$stamp" ]]; then
-  rm -rf "$root"/build/{dev,asan,tsan,fuzz}
-  create_environment "$root/environment.yml" "$prefix" >&2
-  echo "$stamp" >"$prefix/.stamp"
-fi
+# What was built with an earlier environment can't be used with a new one.
+ensure_environment "$root/environment.yml" "$prefix" rm -rf "$root"/build/{dev,asan,tsan,fuzz}
 
 export PATH=$root/build/dev/bin:$prefix/bin:$PATH
 export PYTHONPATH=$root/build/dev/python${PYTHONPATH:+:$PYTHONPATH}
