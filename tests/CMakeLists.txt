@@ -182,7 +182,9 @@ if(CKPT_PYTHON AND CKPT_TORCH)
   ckpt_add_pytest("the frameworks and torchrun" "not slow and (frameworks or torchrun)")
   ckpt_add_pytest("slow torchrun jobs" "slow and torchrun" LABELS slow)
   ckpt_add_pytest("slow tests of buckets" "slow and buckets and not torchrun" LABELS slow)
-  ckpt_add_pytest("other slow tests" "slow and not (buckets or torchrun)" LABELS slow)
+  ckpt_add_pytest("other slow tests" "slow and not (buckets or installs or torchrun)" LABELS slow)
+  # This part compiles the library twice.
+  ckpt_add_pytest("installs with pip" "slow and installs" LABELS slow TIMEOUT 2400 COST 200)
 
   # Another Python can load the extension only if it uses the stable ABI.
   if(Python_VERSION VERSION_GREATER_EQUAL 3.12)
