@@ -72,6 +72,13 @@ struct Pipe {
   Channel in;
 };
 
+// A build for old systems has kernel headers without close_range, and may still run on a kernel that has it.
+#ifdef SYS_close_range
+constexpr long close_range_call = SYS_close_range;
+#else
+constexpr long close_range_call = 436;  // on x86-64, Arm and POWER
+#endif
+
 // This runs in the memory of the parent, so it makes only system calls.
 [[noreturn]] void become_program(pid_t parent, const std::array<int, 3>& streams, char* const* arguments,
                                  char* const* environment) {
@@ -82,9 +89,7 @@ struct Pipe {
   for (int signal = 1; signal < NSIG; ++signal) sigaction(signal, &usual, nullptr);
   for (int target = 0; target <= STDERR_FILENO; ++target)
     dup2(streams[static_cast<std::size_t>(target)], target);
-#ifdef SYS_close_range
-  syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, 0);
-#endif
+  syscall(close_range_call, STDERR_FILENO + 1, ~0U, 0);
   setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + child_niceness);
   sigset_t none;
   sigemptyset(&none);
