@@ -5,13 +5,13 @@ ckpt_add_program(ckpt
   export.cpp
   fork.cpp
   health.cpp
+  help.cpp
   import.cpp
   inspect.cpp
   json.cpp
   list.cpp
   log.cpp
   main.cpp
-  man_page.cpp
   output.cpp
   pin.cpp
   policy.cpp
