@@ -178,7 +178,10 @@ Exit run(int argc, char** argv) {
     // CLI11 puts the program's name before some messages, and so does print_error().
     std::string_view message = error.what();
     if (message.starts_with("ckpt: ")) message.remove_prefix(6);
-    print_error(fmt::format("{}; see `ckpt {}--help`", message,
+    const bool lacks_dashes = dynamic_cast<const CLI::ExtrasError*>(&error) && !chosen.empty() &&
+                              chosen.front()->get_name() == "run";
+    print_error(fmt::format("{}; {}see `ckpt {}--help`", message,
+                            lacks_dashes ? "the trainer's command goes after --; " : "",
                             chosen.empty() ? "" : chosen.front()->get_name() + " "));
     return Exit::usage;
   }

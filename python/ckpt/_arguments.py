@@ -1,8 +1,10 @@
 """Converts the arguments of the public API to the types that the extension takes."""
 
+import difflib
+import inspect
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, SupportsFloat, TypedDict
 
@@ -28,6 +30,17 @@ class Retention(TypedDict, total=False):
     max_bytes: float | str | None
     keep_spikes: int | None
     keep_local: int | None
+
+
+def check_option_names(function: Callable[..., object], retention: Mapping[str, Any]) -> None:
+    """Raises for a mistyped keyword of `function`, which Python has put among its retention settings."""
+    parameters = inspect.signature(function).parameters.values()
+    known = [it.name for it in parameters if it.kind is it.KEYWORD_ONLY] + list(Retention.__annotations__)
+    for name, value in retention.items():
+        if name not in known and value is not None:
+            similar = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean '{similar[0]}'?" if similar else f"the options are {', '.join(known)}"
+            raise Error("invalid_argument", f"there is no option '{name}'; {hint}")
 
 
 def int_if_whole(number: Any) -> Any:

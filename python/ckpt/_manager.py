@@ -12,6 +12,7 @@ from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 from . import _core
 from ._arguments import (
     Retention,
+    check_option_names,
     counts_of,
     health_settings,
     int_if_whole,
@@ -188,6 +189,7 @@ class Manager:
         mirror_timeout_seconds: float | None = None,
         **retention: Unpack[Retention],
     ) -> None:
+        check_option_names(Manager.__init__, retention)
         # PyTorch and the modules that use it are imported late, so that Store works without it.
         import torch
 
@@ -196,6 +198,7 @@ class Manager:
         from ._data.workers import signal_watchers
         from ._distributed.ranks import ranks_of_job
         from ._resumes import Resumes
+        from ._state.mistakes import LoopMistakes
         from ._state.options import DeclaredOptions
         from ._state.overlap import hook_optimizers
         from ._state.steps import Steps
@@ -239,6 +242,7 @@ class Manager:
         signal_watchers.add(self)
         self._steps = Steps(self._core, self._data_order)
         self._resumes = Resumes(self._core, self._runtime, self._options, self._steps, self._data_order)
+        self._mistakes = LoopMistakes(self._steps.have_weights_changed, is_rank_zero)
         self._at: Progress | None = None
         self._has_stepped = False
         # A finalizer also runs at exit, before the interpreter is torn down.
@@ -299,6 +303,7 @@ class Manager:
             self._runtime.buckets.watch(thing)
             self._options.watch(name, thing)
             self._steps.watch(thing)
+            self._mistakes.watch(name, thing)
             if self._overlap:
                 weakref.finalize(self, hook_mode_switches(thing, self._core))
 
@@ -352,6 +357,7 @@ class Manager:
                 and there is none to go back to.
         """
         options = (bool(required), os.fsencode(init_from or ""), names_of(only), names_of(skip))
+        self._mistakes.note_resume()
         self._at = self._resumes.resume(
             lambda: self._core.resume(*options, bool(accept_unhealthy), names_of(allow_missing)),
             bool(keep_new_options),
@@ -378,10 +384,11 @@ class Manager:
             self._data_order.note_loader(at)
             if at.batch_index == 0:
                 self._at = at
+                self._mistakes.note_new_epoch()
                 self._steps.start_epoch(at, in_batches=True)
             return self._data_order.follow(loader, at, self._tracked.has)
 
-        yield from self._resumes.follow(loader, at, start)
+        yield from self._mistakes.follow(self._resumes.follow(loader, at, start))
 
     def after_step(
         self, at: Progress, /, loss: SupportsFloat | None = None, **metrics: SupportsFloat | None
@@ -410,6 +417,9 @@ class Manager:
         if is_rewind_due:
             self._resumes.rewind(at)
             advice.micro_batch_size = self.micro_batch_size
+            self._mistakes.note_resume()
+        else:
+            self._mistakes.note_step(at, advice.saved)
         return advice
 
     def _end_step(self, at: Progress, metrics: StepMetrics) -> tuple[Advice, bool]:
@@ -452,6 +462,7 @@ class Manager:
         """
         self._at = at
         if not self._resumes.has_left_loop:
+            self._mistakes.note_new_epoch()
             self._steps.start_epoch(at)
 
     def save(
@@ -499,6 +510,7 @@ class Manager:
         """
         if not self._resumes.has_left_loop:
             self._steps.record(at, numbers_of(metrics))
+            self._mistakes.note_record(at)
 
     def run_micro_batches(self, at: Progress, batch_size: int, run: Callable[[MicroBatch], Any]) -> Any:
         """Runs a step's forward and backward passes in slices that fit into memory.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, Unpack
 
 from . import _core
-from ._arguments import Retention, counts_of, mirror_settings, setting_texts
+from ._arguments import Retention, check_option_names, counts_of, mirror_settings, setting_texts
 from ._encoding.config import encode_config
 from ._encoding.encode import encode, has_state_dict
 from ._encoding.scope import Scope
@@ -89,6 +89,7 @@ def save(
         Error: With the code `busy` if a trainer has the run open, `invalid_state` if `step` is below the
             latest checkpoint's step, and `no_space` or `io` if the files can't be written.
     """
+    check_option_names(save, retention)
     if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
         raise Error(
             "invalid_argument",

@@ -1,7 +1,7 @@
 """Restores the tracked state at a resume or a rewind, and takes the trainer's loop to the restored place."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from . import _core
@@ -74,7 +74,7 @@ class Resumes:
 
     def follow(
         self, loader: Iterable[Any], at: Progress, start: Callable[[], Iterator[Any]]
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         """Yields the batches of `start()`, and calls that again after a rewind within the epoch."""
         if self.has_left_loop:
             self._restore(lambda: self._core.rewind(True), at)

@@ -83,6 +83,7 @@ TEST_CASE("a wrong path, ref or flag gets one clear line and changes nothing") {
       {{"prune", run, "--keep-within", "90"}, 2, "with a unit"},
       {{"prune", run + "/step-00000001", "--keep-last", "1"}, 2, "one checkpoint"},
       {{"prune", "--recursive", temp.path, "--keep-last", "1"}, 2, "no policy flags"},
+      {{"run", run, "python", "train.py"}, 2, "goes after --"},
       {{"policy", run, "--unset", "keep"}, 2, "no setting 'keep'"},
       {{"record", run, "1", "val=low"}, 2, "'low' is not a number"},
       {{"list"}, 2, "DIR"},

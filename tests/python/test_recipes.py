@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,7 +34,7 @@ from torch.utils.data import DataLoader
 
 import ckpt
 
-OLD_LOOP, LOOP, CONVERSIONS = RECIPES["Moving over from torch.save"]
+OLD_LOOP, LOOP, CONVERSIONS, LOADING_BY_HAND = RECIPES["Moving over from torch.save"]
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +51,7 @@ def train(code, directory=None, fuse=None, seed=0, options=None, **others):
 
 def test_the_page_has_no_snippet_without_a_test():
     assert {heading: len(blocks) for heading, blocks in RECIPES.items()} == {
-        "Moving over from torch.save": 3,
+        "Moving over from torch.save": 4,
         "Gradient accumulation": 1,
         "Prefetching": 2,
         "Accelerate": 1,
@@ -66,6 +67,15 @@ def test_the_page_has_no_snippet_without_a_test():
 def test_the_new_loop_trains_as_the_old_one_did_and_resumes_exactly(tmp_path, caplog):
     weights = assert_exact_after_crashes(tmp_path, lambda *start: train(LOOP, *start), [5, 25, 30])
     assert weights == train(OLD_LOOP, first_epoch=0)
+    assert warnings_in(caplog) == []
+
+
+def test_a_file_with_the_finished_epoch_is_loaded_by_hand(tmp_path, caplog):
+    train(OLD_LOOP.replace("epoch + 1", "epoch"), first_epoch=0, epochs=2)
+    lines = LOOP.splitlines(keepends=True)
+    code = "".join([*lines[:3], textwrap.indent(LOADING_BY_HAND, "    "), *lines[3:]])
+    assert_exact_after_crashes(tmp_path, lambda *start: train(code, *start), [3, 25])
+    assert ckpt.Store(tmp_path / "broken").find("latest").step == 5 * 14
     assert warnings_in(caplog) == []
 
 

@@ -70,8 +70,11 @@ struct SpikeWatch::Report {
     try {
       id = record(catalog);
       if (!id.empty())
-        outcome =
-            fmt::format("{} goes back to {}", rewinds ? "a rewind" : "`ckpt rollback --before-spike`", id);
+        outcome = rewinds ? "a rewind goes back to " + id
+                          : fmt::format(
+                                "`ckpt rollback DIR --before-spike` goes back to {}; add --skip-data if bad "
+                                "data was the cause",
+                                id);
     } catch (const Error& error) {
       outcome = fmt::format("no checkpoint could be held: {}", error.what());
     }

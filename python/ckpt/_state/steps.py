@@ -89,6 +89,10 @@ class Steps:
         self._has_changed_in_step |= has_changed
         return has_changed
 
+    def have_weights_changed(self) -> bool:
+        """Whether they have changed since the last save, or the first call at the present step."""
+        return _false_on_error(self._boundary.have_weights_changed)
+
     def _is_accelerate_accumulating(self) -> bool:
         states = (getattr(it, "gradient_state", None) for it in self._optimizers)
         return any(it is not None and not it.sync_gradients for it in states)
