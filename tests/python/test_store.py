@@ -46,6 +46,15 @@ def test_a_part_loads_without_reading_the_rest(tmp_path):
     assert [it.status for it in ckpt.Store(tmp_path).verify()] == ["damaged"]
 
 
+@pytest.mark.parametrize(("steps", "stored"), [([1, 2, 3], None), ([1, 2, 3], 100), ([1], 100)])
+def test_a_trainer_warns_if_its_policy_replaces_one_or_may_delete(tmp_path, caplog, steps, stored):
+    fill(tmp_path, steps)
+    ckpt.Store(tmp_path).set_policy(keep_last=stored)
+    with ckpt.Manager(tmp_path, keep_last=2) as manager:
+        manager.resume()
+    assert "is now 2, to match the trainer's options" in caplog.text
+
+
 def test_one_call_saves_follow_the_policy(tmp_path):
     fill(tmp_path, range(20, 140, 20), keep_last=2, major_every=60)
     assert steps_in(tmp_path) == [60, 100, 120]

@@ -63,7 +63,7 @@ void write_policy(const Context& context, const Retention& policy, const std::ve
 }
 
 Retention merge_trainer_policy(const Context& context, const Settings& wanted,
-                               const std::optional<Settings>& last_time) {
+                               const std::optional<Settings>& last_time, bool is_new_run) {
   const auto text = read_text(context);
   Settings merged = text ? to_settings(parse(context, *text)) : wanted;
   for (const Setting& setting : all_settings()) {
@@ -79,9 +79,7 @@ Retention merge_trainer_policy(const Context& context, const Settings& wanted,
                                     setting.name, shown(in_file), policy_name, shown(in_code)));
       continue;
     }
-    // The first options that a run is given replace nothing, as after an import.
-    const bool is_first = !last_time || last_time->empty();
-    context.log.write(is_first ? LogLevel::info : LogLevel::warning,
+    context.log.write(is_new_run && in_file.empty() ? LogLevel::info : LogLevel::warning,
                       fmt::format("{} was {} in {} and is now {}, to match the trainer's options",
                                   setting.name, shown(in_file), policy_name, shown(in_code)));
     merged.erase(std::string(setting.name));

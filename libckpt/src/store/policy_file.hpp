@@ -23,8 +23,9 @@ void write_policy(const Context& context, const Retention& policy,
                   const std::vector<std::string>& replaced = {});
 
 // Merges the trainer's options into the file. A setting that the trainer has not changed since `last_time`
-// keeps the value that the operator gave it. Returns the policy now in force.
+// keeps the value that the operator gave it. Returns the policy now in force. `is_new_run` says that the
+// run has at most one checkpoint, as after an import, so that a first setting can't delete any.
 Retention merge_trainer_policy(const Context& context, const Settings& wanted,
-                               const std::optional<Settings>& last_time);
+                               const std::optional<Settings>& last_time, bool is_new_run);
 
 }  // namespace ckpt::internal

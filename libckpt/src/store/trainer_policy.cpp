@@ -25,7 +25,8 @@ void TrainerPolicy::reload() {
 void TrainerPolicy::merge(Catalog& catalog) {
   if (!wanted_ || must_wait_for_policy(catalog)) return;
   try {
-    current_ = merge_trainer_policy(context_, *wanted_, catalog.state().trainer_policy);
+    current_ =
+        merge_trainer_policy(context_, *wanted_, catalog.state().trainer_policy, catalog.items().size() <= 1);
   } catch (const Error& error) {
     // No fault in ckpt.toml may prevent a checkpoint. Each save tries again.
     return warn_(fmt::format("nothing is pruned: {}", error.what()));
