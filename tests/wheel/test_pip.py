@@ -135,6 +135,12 @@ def test_python_3_11_has_a_wheel_too(tmp_path, dist):
     assert user.run_python(code) == "{'count': 1}\n"
     assert "1 checkpoint whole" in user.run("ckpt verify run")
 
+    # The command also finds its program where Python does not look, and with cron's empty environment.
+    user.run("pip uninstall --yes libckpt")
+    for flag in ("target", "prefix"):
+        user.run(f"pip install --no-compile --no-deps --{flag} {flag} {dist}/*cp311*.whl")
+        assert "1 checkpoint whole" in user.run(f"env -i {flag}/bin/ckpt verify run")
+
 
 @pytest.mark.parametrize("tags", ["cp311-cp311", "cp312-abi3"])
 def test_a_wheel_has_its_types_and_licences(dist, tags):
