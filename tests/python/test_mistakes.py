@@ -10,11 +10,13 @@ from torch.utils.data import DataLoader
 import ckpt
 
 
-def train(directory, in_step, after_epoch="", every=7, fused=False):
+def train(directory, in_step, after_epoch="", every=7, fused=False, chained=False):
     """Trains 3 epochs of 10 batches. The two texts name the calls to make, in their order."""
     model = network()
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    if chained:
+        scheduler = torch.optim.lr_scheduler.ChainedScheduler([scheduler])
     with ckpt.Manager(directory, every=every, health=False) as manager:
         manager.track(model=model, optimizer=optimizer, scheduler=scheduler)
         at = manager.resume()
@@ -41,6 +43,7 @@ def train(directory, in_step, after_epoch="", every=7, fused=False):
         (["after_step"], "call at.advance()"),
         (["after_step", "", 7, True], "call at.advance()"),
         (["advance after_step schedule"], "before after_step()"),
+        (["advance after_step schedule", "", 7, False, True], "before after_step()"),
         (["advance after_step", "record schedule"], "before record()"),
     ],
 )

@@ -38,11 +38,12 @@ class LoopMistakes:
             logger.warning("%s", message)
 
     def _counts(self) -> list[int]:
-        return [it.last_epoch for it in self._schedulers]
+        return [getattr(it, "last_epoch", 0) for it in self._schedulers]
 
     def watch(self, name: str, thing: Any) -> None:
         if isinstance(thing, LRScheduler):
-            self._schedulers.append(thing)
+            # A ChainedScheduler has no count of its own.
+            self._schedulers += [thing, *getattr(thing, "_schedulers", ())]
         for kind, keys in _STATE_DICT_KEYS.items():
             if isinstance(thing, dict) and keys <= thing.keys():
                 self._warn(
