@@ -18,7 +18,8 @@ constexpr const char* purpose = "manage the checkpoints of training runs";
 
 constexpr std::array terms{
     "A run is one training job, and DIR is the directory that holds its checkpoints. A minor checkpoint is a "
-    "routine one, which is deleted (pruned) as newer ones arrive. A major checkpoint is meant to stay. A "
+    "routine one, which a policy such as --keep-last deletes (prunes) as newer ones arrive. A major "
+    "checkpoint is meant to stay. A "
     "mirror is a second copy of the run, in a bucket or another directory.",
     "A REF names one checkpoint of a run: a step such as 100, an id such as step-00000100, latest, or best "
     "(by default, the lowest loss). You can also give a checkpoint's own path in place of DIR and REF, or a "

@@ -41,7 +41,8 @@ class RollbackCommand final : public Command {
         .usage = {"DIR REF [OPTIONS]", "DIR --before-spike [--skip-data] [OPTIONS]", "DIR --undo [OPTIONS]"},
         .details =
             "Stop the trainer first. Nothing is deleted: the later checkpoints are abandoned, and by default "
-            "stay on disk for at least a week, so you can undo the rollback.",
+            "stay on disk for a week, unless the policy's --max-bytes needs the room. Until then you can "
+            "undo the rollback.",
         .examples = {"ckpt rollback runs/gpt 4000",
                      "ckpt rollback runs/gpt --before-spike --skip-data --dry-run",
                      "ckpt rollback runs/gpt --undo"}};

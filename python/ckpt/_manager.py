@@ -152,7 +152,8 @@ class Manager:
             - `keep_within`: Keep all checkpoints that were saved within this time of the newest.
             - `keep_abandoned_for` (`"7d"`): Keep abandoned checkpoints for this time after their rollback.
             - `max_bytes`: A size that the checkpoints should stay under. To meet it, a prune also deletes
-              checkpoints that other rules keep, but never a major, a pinned or a best one.
+              checkpoints that other rules keep, abandoned ones first. It never deletes a pinned one, nor a
+              major or a best one on the live line.
             - `keep_spikes` (3): Keep the last good checkpoint before each of the newest N loss spikes, for 7
               days.
             - `keep_local`: With a mirror, keep only the newest N checkpoints on the local disk. The others

@@ -336,7 +336,8 @@ class Store:
         """Makes the run resume from an earlier checkpoint, after verifying it.
 
         The later checkpoints are abandoned. They stay on disk for the policy's `keep_abandoned_for`, by
-        default a week, and until then `undo_rollback()` brings them back.
+        default a week, or less if `max_bytes` needs the room. While they are there, `undo_rollback()` brings
+        them back.
 
         Args:
             ref: The checkpoint to go back to, as `"latest"`, `"best"`, a step or an id.

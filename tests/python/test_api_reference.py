@@ -86,13 +86,21 @@ def documented_settings(argument):
 
 
 @pytest.mark.parametrize(
-    ("argument", "options"), [("health", {"health": {"unknown": 1}}), ("**retention", {"unknown": 1})]
+    ("argument", "call"),
+    [
+        ("health", lambda run: ckpt.Manager(run, health={"unknown": 1})),
+        ("**retention", lambda run: ckpt.Store(run).prune(unknown=1)),
+    ],
 )
-def test_the_settings_are_those_that_the_core_takes(tmp_path, argument, options):
+def test_the_settings_are_those_that_the_core_takes(tmp_path, argument, call):
     with pytest.raises(ckpt.Error) as refusal:
-        ckpt.Manager(tmp_path, **options)
+        call(tmp_path)
     taken = re.search(r"(\w+, ){5,}\w+", str(refusal.value))[0].split(", ")
     assert sorted(documented_settings(argument)) == sorted(taken)
+
+
+def test_the_manager_takes_every_retention_setting_of_the_page():
+    assert documented_settings("**retention").keys() == ckpt._arguments.Retention.__annotations__.keys()
 
 
 def test_the_health_defaults_are_those_of_the_core():

@@ -67,8 +67,9 @@ constexpr std::array settings{
                                      "Keep all checkpoints that were saved within this time of the newest"),
     setting<&Retention::keep_abandoned_for>("keep_abandoned_for", "TIME",
                                             "Keep what a rollback has abandoned for this long (default: 7d)"),
-    setting<&Retention::max_bytes>("max_bytes", "SIZE",
-                                   "Delete minor checkpoints to keep the run under this size, such as 500G"),
+    setting<&Retention::max_bytes>(
+        "max_bytes", "SIZE",
+        "Delete abandoned, emergency and then minor checkpoints to stay under this size"),
     setting<&Retention::keep_spikes>(
         "keep_spikes", "N", "Keep the last good checkpoint before each of N loss spikes (default: 3)"),
     setting<&Retention::keep_local>("keep_local", "N",
