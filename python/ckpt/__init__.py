@@ -8,10 +8,11 @@ A trainer saves and resumes through a `Manager`. A `Store` inspects and manages 
 import faulthandler as _faulthandler
 
 from . import _core
+from ._checkpoint import Checkpoint
 from ._health import read_health
 from ._manager import Manager
 from ._one_call import load, save
-from ._store import Checkpoint, Store
+from ._store import Store
 from ._types import (
     Advice,
     CheckpointInfo,

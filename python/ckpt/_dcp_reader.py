@@ -17,11 +17,12 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 
 from . import _core
+from ._checkpoint import ReadQueue, is_bookkeeping
 from ._dcp_writer import completed_future
 from ._encoding import tensors
 from ._encoding.decode import Decoder
 from ._encoding.nodes import entries_of
-from ._store import ReadQueue, Ref, Store, is_bookkeeping
+from ._store import Ref, Store
 from ._types import Error, PathLike
 
 

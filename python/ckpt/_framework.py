@@ -9,6 +9,7 @@ import torch
 
 from . import _core
 from ._arguments import health_settings, names_of
+from ._checkpoint import is_bookkeeping
 from ._data import rng
 from ._distributed import shards
 from ._encoding.decode import Decoder
@@ -16,7 +17,7 @@ from ._encoding.encode import encode
 from ._encoding.nodes import set_per_rank
 from ._manager import Manager
 from ._state.base import State, tensors_in
-from ._store import Store, is_bookkeeping
+from ._store import Store
 from ._training.metrics import StepMetrics
 from ._types import CheckpointInfo, Error, PathLike, Progress, logger
 
